@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Synchronisation tools that the `kernel` crate lacks.
+
+mod bh_lock;
+mod rate_limit;
+mod worker;
+
+pub use bh_lock::{SpinLockBh, SpinLockBhBackend, SpinLockBhGuard};
+pub use rate_limit::RateLimit;
+pub use worker::{Job, NoIo, Worker};
+
+use ffi_ext as bindings;
+use kernel::time::{ClockSource, Monotonic, NSEC_PER_MSEC};
+
+/// Milliseconds on the monotonic clock.
+#[inline]
+pub fn now_ms() -> u64 {
+    (Monotonic::ktime_get() / NSEC_PER_MSEC).unsigned_abs()
+}
+
+/// The number of CPUs that are online.
+#[inline]
+pub fn online_cpus() -> u32 {
+    // SAFETY: The call has no precondition.
+    unsafe { bindings::num_online_cpus() }
+}
+
+/// A random number from the kernel's generator. Works in any context.
+#[inline]
+pub fn random_u32() -> u32 {
+    // SAFETY: The call has no precondition.
+    unsafe { bindings::get_random_u32() }
+}
