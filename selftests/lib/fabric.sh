@@ -67,7 +67,7 @@ fabric_check_arguments() {
 	local host module
 
 	(($# >= 1 && $# <= 254)) || fabric_error "a fabric has 1 to 254 hosts, not $#" || return
-	for host in "${@,,}"; do
+	for host; do
 		[[ $host =~ ^(ours|intree)(:|$) ]] ||
 			fabric_error "'$host' is neither ours[:OPTIONS] nor intree[:OPTIONS]" || return
 	done
@@ -83,7 +83,7 @@ fabric_check_arguments() {
 fabric_add_adapters() {
 	local host options index=0
 
-	[[ -d /sys/kernel/debug/ && -n $(compgen -G '/sys/kernel/debug/*') ]] ||
+	compgen -G '/sys/kernel/debug/*' >/dev/null ||
 		mount -t debugfs none /sys/kernel/debug || return
 	modprobe -a ib_umad ib_vhca || return
 	for host; do
@@ -191,8 +191,9 @@ fabric_attach() {
 fabric_up() {
 	local number numbers=()
 
-	fabric_check_arguments "$@" || return
 	set -- "${@,,}"
+	set -- "${@/#in-tree/intree}"
+	fabric_check_arguments "$@" || return
 	fabric_down || true
 	mkdir -p "$FABRIC_STATE" || return
 	for ((number = 1; number <= $#; number++)); do
