@@ -1,0 +1,174 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Boots the guest that lab.d/inside has staged, relays its output and judges the run."""
+
+import argparse
+import os
+import selectors
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from verdict import judge
+
+TIMED_OUT = 124
+LAB_FAILED = 125
+
+OUT = Path("/out")
+PORTS = ("stdout", "stderr", "reports")
+
+
+def parse_arguments() -> argparse.Namespace:
+    """Reads the options, which scripts/lab has checked."""
+    parser = argparse.ArgumentParser()
+    for option in ("--drivers", "--cpus", "--memory", "--append", "--host-output"):
+        parser.add_argument(option, required=True)
+    parser.add_argument("--timeout", type=int, required=True)
+    parser.add_argument("--icount", action="store_true")
+    parser.add_argument("--kunit", action="store_true")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    job = parser.parse_args()
+    job.command = job.command[1:]  # drops the "--"
+    return job
+
+
+def write_settings(job: argparse.Namespace) -> None:
+    """Leaves the job where guest/main reads it."""
+    size = shutil.get_terminal_size()
+    Path("/job/settings").write_bytes(
+        os.fsencode(
+            f"drivers=({job.drivers})\n"
+            f"command=({shlex.join(job.command)})\n"
+            f"LINES={size.lines} COLUMNS={size.columns}\n"
+            f"export TERM={shlex.quote(os.environ['TERM'])}\n"
+        )
+    )
+
+
+def kernel_arguments(job: argparse.Namespace) -> str:
+    """Returns the kernel's command line."""
+    return (
+        "console=ttyS0 loglevel=5 panic=-1 oops=panic reboot=t nokaslr no_timer_check "
+        "tsc=reliable printk.devkmsg=on sysctl.kernel.hung_task_timeout_secs=60 "
+        f"kunit.enable={int(job.kunit)} {job.append}"
+    )
+
+
+def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) -> list[str]:
+    """Returns the command that runs the guest, with no network device."""
+    share = "local,security_model=none,multidevs=remap"
+    options = [
+        ("-accel", "tcg"),
+        ("-smp", job.cpus),
+        ("-m", job.memory),
+        ("-nic", "none"),
+        ("-display", "none"),
+        ("-kernel", "/run/kernel"),
+        ("-initrd", "/run/initramfs.cpio"),
+        ("-append", kernel_arguments(job)),
+        ("-virtfs", f"{share},mount_tag=root,path=/,readonly=on"),
+        ("-virtfs", f"{share},mount_tag=out,path={OUT}"),
+        ("-device", "virtio-serial-pci"),
+        *(("-chardev", f"socket,id={name},fd={end.fileno()}") for name, end in channels.items()),
+        *(("-device", f"virtserialport,chardev={name},name={name}") for name in PORTS),
+        ("-serial", "chardev:console"),
+    ]
+    if job.icount:
+        options.append(("-icount", "shift=0,sleep=off"))
+    if not job.command:
+        options.append(("-chardev", "stdio,id=shell,signal=off"))
+        options.append(("-device", "virtconsole,chardev=shell"))
+    # setpriv ends QEMU with this process, even if that is killed outright.
+    command = ["setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"]
+    return command + [word for option in options for word in option]
+
+
+def relay(sinks: dict[socket.socket, list[BinaryIO]], timeout: int) -> bool:
+    """Copies each channel to its files until QEMU ends. Returns False if time ran out."""
+    deadline = time.monotonic() + timeout
+    with selectors.DefaultSelector() as selector:
+        for channel, files in sinks.items():
+            selector.register(channel, selectors.EVENT_READ, files)
+        while selector.get_map():
+            if timeout and time.monotonic() > deadline:
+                return False
+            for key, _ in selector.select(1):
+                data = os.read(key.fd, 1 << 16)
+                if not data:
+                    selector.unregister(key.fileobj)
+                for file in key.data:
+                    file.write(data)
+                    file.flush()
+    return True
+
+
+def run_guest(job: argparse.Namespace) -> bool:
+    """Runs QEMU to its end. Returns False if time ran out."""
+    with (
+        open(OUT / "console.log", "wb") as console,
+        open(OUT / "output.log", "wb") as output,
+        open("/job/reports", "wb") as reports,
+    ):
+        files: dict[str, list[BinaryIO]] = {
+            "console": [console],
+            "stdout": [output, sys.stdout.buffer],
+            "stderr": [output, sys.stderr.buffer],
+            "reports": [reports],
+        }
+        pairs = {name: socket.socketpair() for name in files}
+        far_ends = {name: pair[1] for name, pair in pairs.items()}
+        with subprocess.Popen(
+            qemu_command(job, far_ends),
+            stdin=subprocess.DEVNULL if job.command else None,
+            pass_fds=[end.fileno() for end in far_ends.values()],
+        ) as qemu:
+            for end in far_ends.values():
+                end.close()
+            try:
+                return relay({pairs[name][0]: files[name] for name in files}, job.timeout)
+            finally:
+                end_qemu(qemu)
+
+
+def end_qemu(qemu: subprocess.Popen[bytes]) -> None:
+    """Lets QEMU restore the terminal, if it can, and makes sure that it is gone."""
+    for insist in (qemu.terminate, qemu.kill):
+        try:
+            qemu.wait(2)
+        except subprocess.TimeoutExpired:
+            insist()
+
+
+def main() -> int:
+    """Returns the job's status, unless the run failed for another reason."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    job = parse_arguments()
+    write_settings(job)
+    (OUT / "kmemleak.log").unlink(missing_ok=True)
+    in_time = run_guest(job)
+
+    verdict = judge(
+        (OUT / "console.log").read_text(errors="replace"), Path("/job/reports").read_text()
+    )
+    if not in_time:
+        verdict.failures.append(f"stopped after {job.timeout} s; --timeout sets the limit")
+    for line in verdict.excerpt:
+        print(line, file=sys.stderr)
+    for failure in verdict.failures:
+        print(f"lab: FAILED: {failure}", file=sys.stderr)
+    if verdict.failures or verdict.status:
+        print(f"lab: the logs are in {job.host_output}", file=sys.stderr)
+
+    if not in_time:
+        return TIMED_OUT
+    return LAB_FAILED if verdict.failures or verdict.status is None else verdict.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
