@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     for option in ("--drivers", "--cpus", "--memory", "--append", "--host-output"):
         parser.add_argument(option, required=True)
     parser.add_argument("--timeout", type=int, required=True)
+    parser.add_argument("--plugin")
     parser.add_argument("--icount", action="store_true")
     parser.add_argument("--kunit", action="store_true")
     parser.add_argument("command", nargs=argparse.REMAINDER)
@@ -64,6 +65,8 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
     share = "local,security_model=none,multidevs=remap"
     options = [
         ("-accel", "tcg"),
+        # Without RDRAND, the first program to want random bytes waits for seconds.
+        ("-cpu", "qemu64,+rdrand"),
         ("-smp", job.cpus),
         ("-m", job.memory),
         ("-nic", "none"),
@@ -80,6 +83,8 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
     ]
     if job.icount:
         options.append(("-icount", "shift=0,sleep=off"))
+    if job.plugin:
+        options.append(("-plugin", job.plugin))
     if not job.command:
         options.append(("-chardev", "stdio,id=shell,signal=off"))
         options.append(("-device", "virtconsole,chardev=shell"))

@@ -25,6 +25,7 @@ _PREFIX = re.compile(r"^(\[[^]]*\])* ?")
 # Bits of /proc/sys/kernel/tainted, for a splat that never reached the console.
 _TAINTS = {5: "a bad page", 7: "an oops", 9: "a warning", 14: "a soft lockup"}
 
+_MESSAGES = 20
 _CONTEXT_LINES = 60
 
 
@@ -49,7 +50,8 @@ def judge(console: str, reports: str) -> Verdict:
     lines = console.splitlines()
     splats = [number for number, line in enumerate(lines) if is_splat(line)]
     if splats:
-        verdict.failures.append(f"the kernel said: {_PREFIX.sub('', lines[splats[0]]).strip()}")
+        messages = dict.fromkeys(_PREFIX.sub("", lines[number]).strip() for number in splats)
+        verdict.failures += [f"the kernel said: {text}" for text in list(messages)[:_MESSAGES]]
         verdict.excerpt = lines[max(splats[0] - 5, 0) :][:_CONTEXT_LINES]
 
     for report in reports.splitlines():
