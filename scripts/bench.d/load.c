@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS udp SIZE COUNT
+ * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS tcp SIZE COUNT
+ *
+ * Plays both ends of COUNT round trips or writes of SIZE bytes, once to warm up
+ * and then ROUNDS times, and prints each round's nanoseconds. It never sleeps,
+ * so under QEMU's -icount those are instructions.
+ */
+
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <err.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "marks.h"
+
+#define ROUNDS 3
+#define MAX_SIZE (128 * 1024)
+#define PATIENCE_MS 10000
+
+static char sent[MAX_SIZE], received[MAX_SIZE];
+
+static long long now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static int socket_in(const char *netns, int type)
+{
+	int namespace = open(netns, O_RDONLY), fd;
+
+	if (namespace < 0 || setns(namespace, CLONE_NEWNET))
+		err(1, "%s", netns);
+	close(namespace);
+	fd = socket(AF_INET, type, 0);
+	if (fd < 0)
+		err(1, "socket");
+	return fd;
+}
+
+/* Connects the two sockets to each other. For TCP, replaces *server with the accepted one. */
+static void join(int client, int *server, const char *server_address, bool tcp)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET };
+	struct sockaddr *generic = (struct sockaddr *)&address;
+	socklen_t length = sizeof(address);
+
+	if (!inet_aton(server_address, &address.sin_addr))
+		errx(1, "bad address %s", server_address);
+	if (bind(*server, generic, length) || getsockname(*server, generic, &length) ||
+	    (tcp && listen(*server, 1)) || connect(client, generic, length))
+		err(1, "connecting to %s", server_address);
+	if (tcp)
+		*server = accept(*server, NULL, NULL);
+	else if (getsockname(client, generic, &length) || connect(*server, generic, length))
+		*server = -1;
+	if (*server < 0)
+		err(1, "connecting back");
+}
+
+/* Returns the bytes moved, or 0 if the call would have slept. */
+static size_t moved(ssize_t result)
+{
+	if (result < 0 && errno != EAGAIN)
+		err(1, "moving data");
+	return result < 0 ? 0 : result;
+}
+
+/* Lets the kernel's threads run. *since is 0 at the first try after any progress. */
+static void wait_busily(long long *since)
+{
+	if (!*since)
+		*since = now_ns();
+	else if (now_ns() - *since > PATIENCE_MS * 1000000LL)
+		errx(1, "the traffic stopped");
+	sched_yield();
+}
+
+static void pass_datagram(int from, int to, size_t size)
+{
+	long long since = 0;
+	size_t length;
+
+	while (!moved(send(from, sent, size, MSG_DONTWAIT)))
+		wait_busily(&since);
+	while (!(length = moved(recv(to, received, sizeof(received), MSG_DONTWAIT))))
+		wait_busily(&since);
+	if (length != size)
+		errx(1, "sent %zu bytes and received %zu", size, length);
+}
+
+static void round_trips(int client, int server, size_t size, long count)
+{
+	while (count--) {
+		pass_datagram(client, server, size);
+		pass_datagram(server, client, size);
+	}
+}
+
+static void stream(int client, int server, size_t size, long count)
+{
+	size_t to_send = size * count, to_receive = to_send, length;
+	long long since = 0;
+
+	while (to_receive) {
+		if (to_send)
+			to_send -= moved(send(client, sent, to_send < size ? to_send : size,
+					      MSG_DONTWAIT));
+		length = moved(recv(server, received, sizeof(received), MSG_DONTWAIT));
+		to_receive -= length;
+		if (length)
+			since = 0;
+		else
+			wait_busily(&since);
+	}
+}
+
+int main(int argc, char **argv)
+{
+	void (*work)(int, int, size_t, long);
+	long long elapsed[ROUNDS];
+	int client, server;
+	long size, count;
+	bool tcp;
+
+	if (argc != 7)
+		errx(2, "usage: load CLIENT_NETNS SERVER_NETNS ADDRESS udp|tcp SIZE COUNT");
+	tcp = !strcmp(argv[4], "tcp");
+	size = atol(argv[5]);
+	count = atol(argv[6]);
+	if (size < 1 || size > MAX_SIZE || count < 1)
+		errx(2, "SIZE is from 1 to %d, and COUNT at least 1", MAX_SIZE);
+
+	client = socket_in(argv[1], tcp ? SOCK_STREAM : SOCK_DGRAM);
+	server = socket_in(argv[2], tcp ? SOCK_STREAM : SOCK_DGRAM);
+	join(client, &server, argv[3], tcp);
+	memset(sent, 0xa5, sizeof(sent));
+
+	work = tcp ? stream : round_trips;
+	work(client, server, size, count);
+	MARK(MARK_START);
+	for (int round = 0; round < ROUNDS; round++) {
+		long long start = now_ns();
+
+		work(client, server, size, count);
+		elapsed[round] = now_ns() - start;
+	}
+	MARK(MARK_STOP);
+
+	if (memcmp(sent, received, tcp ? 1 : size))
+		errx(1, "the data changed on its way");
+	for (int round = 0; round < ROUNDS; round++)
+		printf("%lld%c", elapsed[round], round + 1 < ROUNDS ? ',' : '\n');
+	return 0;
+}
