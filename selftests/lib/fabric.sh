@@ -129,13 +129,13 @@ fabric_load_drivers() {
 	[[ -z $hcas ]] || modprobe ib_ipoib_rs "${ours_params[@]}"
 }
 
-# fabric_interface ADAPTER: sets REPLY to the name of port 1's interface in this namespace.
+# fabric_interface ADAPTER PORT: sets REPLY to the name of its interface in this namespace.
 fabric_interface() {
 	local path
 
 	for path in "/sys/class/infiniband/$1/device/net/"*; do
 		REPLY=${path##*/}
-		fabric_file_is "$path/dev_port" 0 && return
+		fabric_file_is "$path/dev_port" $(($2 - 1)) && return
 	done
 	return 1
 }
@@ -158,24 +158,23 @@ fabric_configure_host() {
 		fabric_wait "host$1's ib0 to run" fabric_file_is /sys/class/net/ib0/operstate up
 }
 
-# fabric_attach NUMBER...: makes ready hosts of interfaces that are still in the first namespace.
+# fabric_attach NUMBER[:ADAPTER:PORT]...: makes ready hosts of interfaces in the first namespace.
 fabric_attach() {
-	local number adapter commands='' jobs=() job status=0
+	local host number adapter port commands='' jobs=() job status=0
 
-	for number; do
-		adapter=vhca$((number - 1))
-		fabric_wait "$adapter's interface" fabric_interface "$adapter" || return
+	for host; do
+		[[ $host == *:* ]] || host+=:vhca$((host - 1)):1
+		IFS=: read -r number adapter port <<<"$host"
+		fabric_wait "$adapter's interface" fabric_interface "$adapter" "$port" || return
 		[[ -e /run/netns/host$number ]] || commands+="netns add host$number"$'\n'
 		commands+="link set $REPLY netns host$number name ib0"$'\n'
 		echo "host$number" >>"$FABRIC_STATE/namespaces"
+		fabric_wait "opensm to activate $adapter (see $FABRIC_STATE/opensm.log)" \
+			fabric_file_is "/sys/class/infiniband/$adapter/ports/$port/state" "4: ACTIVE" ||
+			return
 	done
 	ip -batch - <<<"$commands" || return
-	for number; do
-		adapter=vhca$((number - 1))
-		fabric_wait "opensm to activate $adapter (see $FABRIC_STATE/opensm.log)" \
-			fabric_file_is "/sys/class/infiniband/$adapter/ports/1/state" "4: ACTIVE" || return
-	done
-	for number; do
+	for number in "${@%%:*}"; do
 		FABRIC_MODE=${FABRIC_MODE-} FABRIC_TIMEOUT=${FABRIC_TIMEOUT-} ip netns exec "host$number" \
 			"$BASH" -c "$(declare -f fabric_{error,wait,file_is,configure_host})
 				    fabric_configure_host $number" &

@@ -1,0 +1,150 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Packets that fit the interface's MTU but must go by UD, and do not fit there."""
+
+import socket
+import struct
+
+from lib import site
+from lib.cases import FROM_OURS, INTREE_TO_OURS, IP_VERSIONS, case, main
+from lib.fabric import fabric, run
+from lib.host import Host
+from lib.kselftest import NetNSEnter, defer, ksft_eq
+from lib.traffic import LARGEST_DATAGRAM, MULTICAST, UD, UDP_HEADERS, Flow, carried_by, new_group
+from lib.vhca import UD_MTU
+from lib.wait import wait_for
+
+LEVELS = {4: socket.IPPROTO_IP, 6: socket.IPPROTO_IPV6}
+MTU_DISCOVER = {4: 10, 6: 23}
+RECVERR = {4: 11, 6: 25}
+PMTUDISC_DONT = 0
+PMTUDISC_DO = 2
+# As sock_extended_err has them: origin, type and code.
+TOO_BIG = {4: (2, 3, 4), 6: (3, 2, 0)}
+
+
+def large_sizes(version):
+    """The largest comes first, so that nothing the stack has learnt can help it.
+
+    The stack has split the largest already, so the driver fragments a fragment.
+    """
+    fits = UD_MTU - UDP_HEADERS[version]
+    return [LARGEST_DATAGRAM, 65472, 30001, 9000, fits + 1, fits]
+
+
+@case(FROM_OURS, IP_VERSIONS, anywhere=True)
+def multicast_is_fragmented(sender, receiver, version):
+    flow = Flow(sender, receiver, version, to=new_group(version))
+    flow.warm().check(MULTICAST, large_sizes(version))
+
+
+@case(FROM_OURS, anywhere=4 in site.VERSIONS)
+def broadcast_is_fragmented(sender, receiver):
+    Flow(sender, receiver, to="255.255.255.255").warm().check(MULTICAST, large_sizes(4))
+
+
+@case(FROM_OURS)
+def subnet_broadcast_is_fragmented(sender, receiver):
+    Flow(sender, receiver, to="192.0.2.255").warm().check(MULTICAST, large_sizes(4))
+
+
+@case(FROM_OURS, IP_VERSIONS)
+def fragments_of_a_burst_are_all_sent(sender, receiver, version):
+    """Together they need more send slots than a default ring has."""
+    flow = Flow(sender, receiver, version, to=new_group(version)).warm()
+    sizes = [60000] * 6
+    with carried_by(MULTICAST, sender, receiver, sum(sizes) // UD_MTU, sum(sizes)):
+        flow.expect(flow.send(sizes))
+
+
+@case(FROM_OURS, IP_VERSIONS)
+def fragmented_without_path_mtu_discovery(sender, receiver, version):
+    flow = Flow(sender, receiver, version, to=new_group(version)).warm()
+    flow.tx.setsockopt(LEVELS[version], MTU_DISCOVER[version], PMTUDISC_DONT)
+    flow.check(MULTICAST, [LARGEST_DATAGRAM, 9000])
+
+
+@case([INTREE_TO_OURS], IP_VERSIONS)
+def fragments_are_received(sender, receiver, version):
+    """The in-tree driver sends large multicast only if its stack has fragmented it."""
+    defer(sender.run, f"ip link set ib0 mtu {sender.mtu()}")
+    sender.run(f"ip link set ib0 mtu {UD_MTU}")
+    flow = Flow(sender, receiver, version, to=new_group(version))
+    flow.warm().check(MULTICAST, large_sizes(version))
+
+
+def forbid_fragments(flow, version):
+    flow.tx.setsockopt(LEVELS[version], MTU_DISCOVER[version], PMTUDISC_DO)
+
+
+def check_too_big(flow, version, size):
+    """Sends one datagram, which must draw the ICMP error that quotes the UD MTU."""
+    flow.tx.setsockopt(LEVELS[version], RECVERR[version], 1)
+    flow.send([size])
+    wait_for("an ICMP error", lambda: flow.tx.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+    flow.tx.setblocking(False)
+    _, ((_, _, error),), _, _ = flow.tx.recvmsg(0, 256, socket.MSG_ERRQUEUE)
+    ksft_eq(struct.unpack_from("4xBBBxI", error), (*TOO_BIG[version], UD_MTU))
+
+
+@case(FROM_OURS, IP_VERSIONS)
+def unicast_that_forbids_fragments_gets_too_big(sender, receiver, version):
+    defer(fabric.restart_links)
+    sender.pin_neighbour(receiver, version, flags=0)
+    flow = Flow(sender, receiver, version).warm()
+    forbid_fragments(flow, version)
+    fits = UD_MTU - UDP_HEADERS[version]
+    check_too_big(flow, version, fits + 1)
+    flow.check(UD, [fits])
+
+
+@case(FROM_OURS, IP_VERSIONS)
+def multicast_that_forbids_fragments_is_refused(sender, receiver, version):
+    flow = Flow(sender, receiver, version, to=new_group(version)).warm()
+    forbid_fragments(flow, version)
+    if version == 6:
+        check_too_big(flow, version, 9000)
+    else:
+        # ICMP for IPv4 never answers multicast (RFC 1122, 3.2.2).
+        flow.send([9000])
+    # Had the large one been sent, it would come first.
+    flow.check(MULTICAST, [1400])
+
+
+class Outsider(Host):
+    """A host on an Ethernet with a large MTU, which reaches the fabric through `router`."""
+
+    def __init__(self, router):
+        super().__init__("outsider", "eth0", {4: "198.51.100.2", 6: "2001:db8:1::2"})
+        run("ip", "netns", "add", self.name)
+        defer(run, "ip", "netns", "delete", self.name)
+        router.run(f"ip link add eth0 mtu 9000 type veth peer eth0 mtu 9000 netns {self.name}")
+        defer(router.run, "ip link delete eth0")
+
+    def entered(self):
+        return NetNSEnter(self.name)
+
+    def route_through(self, router, version):
+        gateway, prefix = {4: ("198.51.100.1", "24"), 6: ("2001:db8:1::1", "64 nodad")}[version]
+        router.sysctl(f"ipv{version}/conf/all/forwarding", "1")
+        for host, address in (router, gateway), (self, self.addresses[version]):
+            host.run(f"ip address add {address}/{prefix} dev eth0")
+            host.run("ip link set eth0 up")
+        self.run(f"ip route add default via {gateway}")
+
+
+@case(FROM_OURS, IP_VERSIONS)
+def forwarded_packet_gets_too_big(router, receiver, version):
+    """With default socket options: the source may fragment such a packet, but a router may not."""
+    defer(fabric.restart_links)
+    outsider = Outsider(router)
+    outsider.route_through(router, version)
+    router.pin_neighbour(receiver, version, flags=0)
+    flow = Flow(outsider, receiver, version).warm()
+    check_too_big(flow, version, 8000)
+    with carried_by(UD, router, receiver, 4, 8001):
+        flow.expect(flow.send([8001]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Turns functions into kselftest cases, each on its fabric and between its hosts."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import site, vhca
+from .fabric import MIXED, fabric
+from .kselftest import KsftNamedVariant, defer, ksft_eq, ksft_exit, ksft_run, ksft_variants
+
+Body = Callable[..., None]
+
+
+class Pair(NamedTuple):
+    """A sender and a receiver, as indexes into the hosts."""
+
+    name: str
+    sender: int
+    receiver: int
+
+
+OURS_TO_OURS = Pair("ours_to_ours", 0, 1)
+OURS_TO_INTREE = Pair("ours_to_intree", 0, 2)
+INTREE_TO_OURS = Pair("intree_to_ours", 2, 0)
+
+FROM_OURS = [OURS_TO_OURS, OURS_TO_INTREE]
+TO_OURS = [OURS_TO_OURS, INTREE_TO_OURS]
+EVERY_WAY = [OURS_TO_OURS, OURS_TO_INTREE, INTREE_TO_OURS]
+
+# At a site the local interface is ours, and the remote one may be either.
+SITE_PAIRS = {OURS_TO_INTREE: Pair("to_remote", 0, 1), INTREE_TO_OURS: Pair("from_remote", 1, 0)}
+
+IP_VERSIONS = {f"ipv{version}": version for version in site.VERSIONS}
+
+_cases: list[Any] = []
+
+
+def _check_violations(before: dict[str, int]) -> None:
+    counted = {name: n - before[name] for name, n in vhca.violations().items() if n != before[name]}
+    ksft_eq(counted, {}, "vhca counted violations")
+
+
+def _run(body: Body, layout: str, pair: Pair | None, *values: Any) -> None:
+    hosts: Sequence[Any]
+    if site.CONFIGURED:
+        hosts = site.hosts()
+    else:
+        fabric.require(layout)
+        # Deferred first, so that it also covers the case's own cleanup.
+        defer(_check_violations, vhca.violations())
+        hosts = fabric.hosts()
+    if pair:
+        hosts = [hosts[pair.sender], hosts[pair.receiver]]
+    try:
+        body(*hosts, *values)
+    except Exception:
+        fabric.spoil()
+        raise
+
+
+def case(
+    pairs: Sequence[Pair] = (),
+    *axes: Mapping[str, Any],
+    layout: str = MIXED,
+    anywhere: bool = False,
+) -> Callable[[Body], Body]:
+    """Registers a case for each pair, and each combination of the named values in `axes`.
+
+    The function takes the sender and the receiver (every host, if there are no pairs), then one
+    value from each axis. `anywhere` says that it is fit for a real interface too.
+    """
+
+    def register(body: Body) -> Body:
+        if site.CONFIGURED and not anywhere:
+            return body
+        ways = [SITE_PAIRS[p] for p in pairs if p in SITE_PAIRS] if site.CONFIGURED else pairs
+
+        @functools.wraps(body)
+        def bound(pair: Pair | None = None, *values: Any) -> None:
+            _run(body, layout, pair, *values)
+
+        variants = []
+        for pair, *items in itertools.product(ways or [None], *(axis.items() for axis in axes)):
+            names = ([pair.name] if pair else []) + [name for name, _ in items]
+            variants.append(KsftNamedVariant(".".join(names), pair, *(value for _, value in items)))
+        _cases.append(ksft_variants(variants)(bound) if pairs or axes else bound)
+        return body
+
+    return register
+
+
+def fabric_is_removed_cleanly() -> None:
+    fabric.remove()
+
+
+def main() -> None:
+    if site.CONFIGURED:
+        site.check_settings()
+        if not _cases:
+            print("TAP version 13\n1..0 # SKIP these cases need vhca; unset NETIF")
+            sys.exit(4)
+    else:
+        _cases.append(fabric_is_removed_cleanly)
+    try:
+        ksft_run(_cases)
+    finally:
+        fabric.remove()
+    ksft_exit()

@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The fabric that the cases of one file share. fabric.sh builds it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .host import FabricHost
+from .kselftest import cmd
+from .vhca import Adapter, Port
+from .wait import DEADLINE
+
+MIXED = "ours ours intree"
+OURS_ONLY = "ours ours"
+
+# Puts the in-tree driver wherever a case asks for ours, to show which cases tell them apart.
+INTREE_STANDS_IN = os.environ.get("IPOIB_DRIVER", "").lower() in ("intree", "in-tree")
+MODULE = "ib_ipoib" if INTREE_STANDS_IN else "ib_ipoib_rs"
+
+SCRIPT = Path(__file__).with_name("fabric.sh")
+
+
+def run(*command: str, fail: bool = True) -> Any:
+    """Runs a command in the first namespace."""
+    return cmd(list(command), fail=fail, timeout=10 * DEADLINE)
+
+
+class Fabric:
+    def __init__(self) -> None:
+        self._layout: str | None = None
+        self._hosts: dict[int, FabricHost] = {}
+        self._built = False
+
+    def hosts(self) -> list[FabricHost]:
+        return [self._hosts[number] for number in sorted(self._hosts)]
+
+    def require(self, layout: str) -> None:
+        """Builds a fabric from fabric_up's arguments, unless that is the one that stands."""
+        if layout == self._layout:
+            return
+        self.remove()
+        self._built = True
+        words = layout.replace("ours", "intree") if INTREE_STANDS_IN else layout
+        run(str(SCRIPT), "up", *words.split())
+        for index, word in enumerate(layout.split()):
+            port = Port(Adapter(f"vhca{index}"))
+            self._hosts[index + 1] = FabricHost(index + 1, port, word.startswith("ours"))
+        self._layout = layout
+
+    def spoil(self) -> None:
+        """Has the next case build its fabric anew."""
+        self._layout = None
+
+    def remove(self) -> None:
+        self.spoil()
+        while self._hosts:
+            self._hosts.popitem()[1].close()
+        if self._built:
+            self._built = False
+            run(str(SCRIPT), "down")
+
+    def attach(self, ports: dict[int, Port], mode: str = "connected") -> list[FabricHost]:
+        """Makes hosts, by number, of our interfaces that are in the first namespace."""
+        words = [f"{number}:{port.adapter.name}:{port.number}" for number, port in ports.items()]
+        run("env", f"FABRIC_MODE={mode}", str(SCRIPT), "attach", *words)
+        for number, port in ports.items():
+            self.forget(number)
+            self._hosts[number] = FabricHost(number, port, ours=True)
+        return [self._hosts[number] for number in ports]
+
+    def forget(self, number: int) -> None:
+        if number in self._hosts:
+            self._hosts.pop(number).close()
+
+    def restart_links(self) -> None:
+        """Leaves every host without connections, neighbours and path MTUs."""
+        for host in self.hosts():
+            host.set_link(up=False)
+        for host in self.hosts():
+            host.set_link(up=True)
+        for host in self.hosts():
+            host.wait_carrier()
+            host.adapter.wait_objects(qp_rc=0)
+
+
+fabric = Fabric()

@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The kernel's log, and its answers to writes."""
+
+import os
+from pathlib import Path
+
+from .kselftest import defer
+
+
+class Log:
+    """What the kernel has logged since this object was made."""
+
+    def __init__(self) -> None:
+        self._device = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        defer(os.close, self._device)
+        os.lseek(self._device, 0, os.SEEK_END)
+        self._lines: list[str] = []
+
+    def lines_with(self, text: str) -> list[str]:
+        while True:
+            try:
+                record = os.read(self._device, 8192).decode(errors="replace")
+            except BlockingIOError:
+                return [line for line in self._lines if text in line]
+            self._lines.append(record.partition(";")[2].partition("\n")[0])
+
+
+def errno_of_write(path: Path, data: bytes) -> int | None:
+    try:
+        path.write_bytes(data)
+    except OSError as error:
+        return error.errno
+    return None

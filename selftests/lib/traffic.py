@@ -1,0 +1,248 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Traffic whose every byte is checked, and checks of the transport that carried it."""
+
+import contextlib
+import ipaddress
+import itertools
+import random
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from .host import FAMILIES, FabricHost, Host
+from .kselftest import KsftFailEx, defer, ksft_lt
+from .wait import DEADLINE, wait_for
+
+RC = "rc"
+UD = "ud"
+MULTICAST = "mcast"
+
+LARGEST_DATAGRAM = 65507
+UDP_HEADERS = {4: 28, 6: 48}
+# Around the limits of a copied receive, a page, UD and the connected-mode MTU.
+SIZES = [1, 64, 255, 1400, 2017, 4096, 9000, 32768, 60000, 65472, 65492, LARGEST_DATAGRAM]
+
+SO_SNDBUFFORCE = 32
+SO_RCVBUFFORCE = 33
+BUFFER_BYTES = 64 << 20
+
+PROBE = b"probe"
+
+_random = random.Random(4755)
+_group_numbers = itertools.count(1)
+
+
+def payload(size: int) -> bytes:
+    """Differs at each call, so that a stale buffer cannot pass for a fresh one."""
+    return _random.randbytes(size)
+
+
+def check_payload(received: bytes, sent: bytes) -> None:
+    if len(received) != len(sent):
+        raise KsftFailEx(f"expected {len(sent)} bytes, received {len(received)}")
+    if received != sent:
+        offset = next(at for at in range(len(sent)) if received[at] != sent[at])
+        raise KsftFailEx(f"{len(sent)} bytes differ from those sent, first at offset {offset}")
+
+
+def new_group(version: int) -> str:
+    number = next(_group_numbers)
+    return f"239.255.47.{number}" if version == 4 else f"ff02::4755:{number:x}"
+
+
+def join(member: Host, sock: Any, group: str) -> None:
+    address = ipaddress.ip_address(group)
+    if address.version == 4:
+        request = struct.pack("4s4xi", address.packed, member.index())
+        sock.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, request)
+    else:
+        request = struct.pack("16si", address.packed, member.index())
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, request)
+
+
+def receive_within(sock: Any, seconds: float) -> bytes | None:
+    sock.settimeout(seconds)
+    try:
+        return bytes(sock.recv(1 << 17))
+    except TimeoutError:
+        return None
+    finally:
+        sock.settimeout(DEADLINE)
+
+
+@contextlib.contextmanager
+def carried_by(
+    transport: str, sender: Host, receiver: Host, packets: int, size: int
+) -> Iterator[None]:
+    """Checks by both ports' counters how the enclosed traffic went. Without vhca it does nothing.
+
+    The hosts also talk unasked (ARP, MLD, a last TCP ACK), so the counts are lower bounds.
+    """
+    if not (isinstance(sender, FabricHost) and isinstance(receiver, FabricHost)):
+        yield
+        return
+    sent, received = sender.port.tally(), receiver.port.tally()
+    yield
+    for tally, way in (sent, "tx"), (received, "rx"):
+        tally.wait(f"{transport}_{way}_packets", packets)
+        tally.wait(f"{transport}_{way}_bytes", size)
+    if transport != RC:
+        ksft_lt(sent["rc_tx_bytes"], size, "bytes sent by RC")
+
+
+class Flow:
+    """UDP from one host to another: to its own address, or to a group or broadcast address.
+
+    The sending socket has default options, but for SO_BROADCAST.
+    """
+
+    def __init__(
+        self,
+        sender: Host,
+        receiver: Host,
+        version: int = 4,
+        to: str | None = None,
+        ports: tuple[int, int] = (0, 0),
+    ) -> None:
+        self.sender = sender
+        self.receiver = receiver
+        self.tx = sender.open(FAMILIES[version], socket.SOCK_DGRAM)
+        self.rx = receiver.open(FAMILIES[version], socket.SOCK_DGRAM)
+        self.tx.bind((sender.addresses[version], ports[0]))
+        self.rx.bind(("", ports[1]))
+        self.rx.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_BYTES)
+        self.port = self.rx.getsockname()[1]
+        self.destination: tuple[Any, ...] = (to or receiver.addresses[version], self.port)
+        if to and version == 6:
+            self.destination += (0, sender.index())
+        if to and ipaddress.ip_address(to).is_multicast:
+            join(receiver, self.rx, to)
+        elif to:
+            self.tx.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+
+    def warm(self) -> "Flow":
+        """Probes until one arrives: the first packets may be lost to a join or a connect."""
+
+        def arrives() -> bool:
+            self.tx.sendto(PROBE, self.destination)
+            return receive_within(self.rx, 0.1) is not None
+
+        wait_for(f"a probe from {self.sender} to {self.destination[0]} at {self.receiver}", arrives)
+        return self
+
+    def discard(self) -> None:
+        """Lets the receiving socket overflow at once, for traffic that nobody reads."""
+        self.rx.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 0)
+
+    def send(self, sizes: Iterable[int]) -> list[bytes]:
+        datagrams = [payload(size) for size in sizes]
+        for datagram in datagrams:
+            self.tx.sendto(datagram, self.destination)
+        return datagrams
+
+    def receive(self, seconds: float = DEADLINE) -> bytes | None:
+        while (datagram := receive_within(self.rx, seconds)) == PROBE:
+            pass
+        return datagram
+
+    def expect(self, datagrams: list[bytes]) -> None:
+        """Each must arrive whole and in order."""
+        for number, sent in enumerate(datagrams, 1):
+            received = self.receive()
+            if received is None:
+                raise KsftFailEx(
+                    f"datagram {number} of {len(datagrams)} ({len(sent)} bytes) "
+                    f"from {self.sender} did not reach {self.receiver}"
+                )
+            check_payload(received, sent)
+
+    def check(self, transport: str, sizes: list[int]) -> None:
+        """Sends one datagram of each size, once, and checks its payload and its transport."""
+        with carried_by(transport, self.sender, self.receiver, len(sizes), sum(sizes)):
+            for size in sizes:
+                self.expect(self.send([size]))
+
+
+class Stream:
+    """A TCP connection that carries data one way."""
+
+    CHUNK = 256 << 10
+
+    def __init__(self, sender: Host, receiver: Host, version: int = 4) -> None:
+        self.sender = sender
+        self.receiver = receiver
+        # Resolves both directions first, so that the handshake does not sit out a lost SYN.
+        Flow(sender, receiver, version).warm()
+        Flow(receiver, sender, version).warm()
+        listener = receiver.open(FAMILIES[version], socket.SOCK_STREAM)
+        listener.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 4 * self.CHUNK)
+        listener.bind((receiver.addresses[version], 0))
+        listener.listen()
+        self._tx = sender.open(FAMILIES[version], socket.SOCK_STREAM)
+        self._tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 4 * self.CHUNK)
+        self._tx.connect(listener.getsockname())
+        self._rx = listener.accept()[0]
+        defer(self._rx.close)
+        self._rx.settimeout(DEADLINE)
+        # A reset leaves nothing behind that would retransmit during a later case.
+        for end in self._tx, self._rx:
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    def move_chunk(self) -> None:
+        sent = payload(self.CHUNK)
+        self._tx.sendall(sent)
+        received = bytearray()
+        while len(received) < len(sent) and (part := self._rx.recv(len(sent))):
+            received += part
+        check_payload(bytes(received), sent)
+
+    def check(self, transport: str, chunks: int = 4) -> None:
+        with carried_by(transport, self.sender, self.receiver, chunks, chunks * self.CHUNK):
+            for _ in range(chunks):
+                self.move_chunk()
+
+
+def check_both_ways(one: Host, other: Host) -> None:
+    """Checks that RC and multicast work between two hosts in connected mode."""
+    for sender, receiver in (one, other), (other, one):
+        Flow(sender, receiver).warm().check(RC, [64, 60000])
+        Flow(sender, receiver, to="255.255.255.255").warm().check(MULTICAST, [1400])
+
+
+class Background:
+    """Repeats a step in a thread, until stop() or the case's end. Its failure fails the case."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step
+        self._steps = 0
+        self._failure: Exception | None = None
+        self._stopping = False
+        self._thread = threading.Thread(target=self._repeat, daemon=True)
+        self._thread.start()
+        defer(self.stop)
+
+    def _repeat(self) -> None:
+        try:
+            while not self._stopping:
+                self._step()
+                self._steps += 1
+        except Exception as failure:
+            self._failure = failure
+
+    def _report(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def wait_progress(self) -> None:
+        """Waits for a whole step that begins after this call."""
+        goal = self._steps + 2
+        wait_for("background traffic", lambda: self._steps >= goal or self._failure)
+        self._report()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._thread.join()
+        self._report()
