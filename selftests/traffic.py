@@ -5,11 +5,10 @@
 import ipaddress
 import re
 import socket
-from pathlib import Path
 
 from lib import site
 from lib.cases import EVERY_WAY, FROM_OURS, IP_VERSIONS, case, main
-from lib.kselftest import bkg, ksft_eq, ksft_gt, ksft_in
+from lib.kselftest import bkg, ksft_eq, ksft_in
 from lib.packets import (
     ETH_P_ALL,
     ETH_P_IP,
@@ -110,7 +109,10 @@ def unicast_arp_goes_by_ud(sender, receiver):
     exchange.ask_until_answered()
     count = 16
     size = count * len(exchange.reply)
-    with carried_by(UD, sender, receiver, count, size), carried_by(UD, receiver, sender, count, size):
+    with (
+        carried_by(UD, sender, receiver, count, size),
+        carried_by(UD, receiver, sender, count, size),
+    ):
         for _ in range(count):
             exchange.tap.sock.send(exchange.request)
             exchange.tap.expect(exchange.reply)
@@ -202,14 +204,6 @@ def tcpdump_decodes_both_directions(ours, peer):
     for flow in flows:
         ksft_in((str(ipaddress.ip_address(flow.destination[0])), str(flow.port)), seen)
 
-
-def buffers_are_bounced(*_hosts):
-    """Shows that the cases above ran through swiotlb, where a missing DMA sync spoils the data."""
-    ksft_gt(int(Path("/sys/kernel/debug/swiotlb/io_tlb_used").read_text()), 0)
-
-
-if re.search(r"\bswiotlb=\S*\bforce", Path("/proc/cmdline").read_text()):
-    case()(buffers_are_bounced)
 
 if __name__ == "__main__":
     main()

@@ -83,9 +83,11 @@ def case(
             _run(body, layout, pair, *values)
 
         variants = []
-        for pair, *items in itertools.product(ways or [None], *(axis.items() for axis in axes)):
-            names = ([pair.name] if pair else []) + [name for name, _ in items]
-            variants.append(KsftNamedVariant(".".join(names), pair, *(value for _, value in items)))
+        for pair in list[Pair | None](ways) or [None]:
+            for names in itertools.product(*axes):
+                values = [axis[name] for axis, name in zip(axes, names, strict=True)]
+                title = ".".join((pair.name, *names) if pair else names)
+                variants.append(KsftNamedVariant(title, pair, *values))
         _cases.append(ksft_variants(variants)(bound) if pairs or axes else bound)
         return body
 

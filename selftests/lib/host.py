@@ -131,13 +131,13 @@ class FabricHost(Host):
         wait_for(f"carrier {'on' if present else 'off'} at {self}", reached)
 
     def pin_neighbour(self, peer: "FabricHost", version: int = 4, flags: int = FLAG_RC) -> None:
-        """Adds a static neighbour with the given first byte, which lasts until the link goes down."""
+        """Adds a static neighbour with the given first byte. It lasts until link down."""
         address = (bytes([flags]) + peer.link_address()[1:]).hex(":")
         self.run(f"ip neighbour replace {peer.addresses[version]} lladdr {address} dev ib0")
 
 
 def mount_sysfs() -> int:
-    """Sysfs as the current namespace sees it. It has no mount point, and goes with its descriptor."""
+    """Sysfs as the current namespace sees it, with no mount point but its descriptor."""
     libc = ctypes.CDLL(None, use_errno=True)
 
     def checked(result: int) -> int:
