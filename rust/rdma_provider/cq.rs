@@ -1,0 +1,206 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use crate::{
+    bindings,
+    interrupt::COMPLETION,
+    object::{Header, Lease},
+    ring, Received, Status,
+};
+use core::{mem::MaybeUninit, ptr};
+use kernel::prelude::*;
+
+/// A completion was lost, because the queue is full or is not the request's.
+pub struct Lost;
+
+/// Which completion is to cause an interrupt.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arm {
+    /// The next that failed, or received a solicited message.
+    Solicited,
+    /// The next one.
+    Any,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Completion<T> {
+    pub(crate) wr_id: u64,
+    pub(crate) qp: *mut bindings::ib_qp,
+    pub(crate) status: Status,
+    pub(crate) is_receive: bool,
+    pub(crate) byte_len: u32,
+    pub(crate) received: Received,
+    pub(crate) tag: T,
+}
+
+impl<T> Completion<T> {
+    /// A failure has only the fields that the verbs promise, so that relying on others shows.
+    #[inline]
+    fn to_raw(&self) -> bindings::ib_wc {
+        let mut wc: bindings::ib_wc = pin_init::zeroed();
+        wc.__bindgen_anon_1.wr_id = self.wr_id;
+        wc.qp = self.qp;
+        wc.status = self.status as u32;
+        if self.is_receive && self.status == Status::Success {
+            wc.opcode = bindings::ib_wc_opcode_IB_WC_RECV;
+            wc.byte_len = self.byte_len;
+            wc.src_qp = self.received.src_qp;
+            wc.slid = self.received.slid.into();
+            wc.pkey_index = self.received.pkey_index;
+            wc.sl = self.received.sl;
+            wc.dlid_path_bits = self.received.dlid_path_bits;
+            wc.port_num = self.received.port_num.into();
+            if self.received.has_grh {
+                wc.wc_flags = bindings::ib_wc_flags_IB_WC_GRH as c_int;
+            }
+        }
+        wc
+    }
+}
+
+/// The array given to one `ib_poll_cq`.
+///
+/// # Invariants
+///
+/// The first `filled` elements of `array` are completions from `cq`.
+pub struct Poll<'a> {
+    pub(crate) cq: *mut bindings::ib_cq,
+    pub(crate) array: &'a mut [MaybeUninit<bindings::ib_wc>],
+    pub(crate) filled: usize,
+}
+
+/// A completion queue. The driver keeps a `T` with each completion.
+///
+/// # Invariants
+///
+/// The completions from `tail` to `head` are of distinct requests, on live QPs that use `raw`.
+pub struct CompletionQueue<T> {
+    slots: KVVec<Completion<T>>,
+    capacity: u32,
+    tail: u32,
+    head: u32,
+    raw: *mut bindings::ib_cq,
+    lease: Lease,
+}
+
+// SAFETY: The pointers are only compared and handed back to the consumer.
+unsafe impl<T: Send> Send for CompletionQueue<T> {}
+
+impl<T: Copy + Default> CompletionQueue<T> {
+    #[inline]
+    fn slot(&mut self, position: u32) -> &mut Completion<T> {
+        let index = position as usize & (self.slots.len() - 1);
+        &mut self.slots[index]
+    }
+
+    /// Whether there is nothing to poll.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.head == self.tail
+    }
+
+    /// Adds a completion that belongs in `cq`.
+    #[inline]
+    pub(crate) fn push(
+        &mut self,
+        cq: *mut bindings::ib_cq,
+        completion: Completion<T>,
+    ) -> Result<(), Lost> {
+        if cq != self.raw || self.head.wrapping_sub(self.tail) >= self.capacity {
+            return Err(Lost);
+        }
+        *self.slot(self.head) = completion;
+        self.head = self.head.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Moves the oldest completion to `poll` if it has room, and returns the completion's tag.
+    #[inline]
+    pub fn pop(&mut self, poll: &mut Poll<'_>) -> Option<T> {
+        if self.is_empty() || poll.cq != self.raw {
+            return None;
+        }
+        let place = poll.array.get_mut(poll.filled)?;
+        let position = self.tail;
+        self.tail = position.wrapping_add(1);
+        let completion = self.slot(position);
+        place.write(completion.to_raw());
+        poll.filled += 1;
+        Some(completion.tag)
+    }
+
+    /// Removes the completions of one of `qp`'s queues. Returns whether this is `cq`.
+    pub(crate) fn purge(
+        &mut self,
+        cq: *mut bindings::ib_cq,
+        qp: *mut bindings::ib_qp,
+        is_receive: bool,
+        mut removed: impl FnMut(T),
+    ) -> bool {
+        let (mut position, end) = (self.tail, self.head);
+        self.head = position;
+        while position != end {
+            let completion = *self.slot(position);
+            if completion.qp == qp && completion.is_receive == is_receive {
+                removed(completion.tag);
+            } else {
+                *self.slot(self.head) = completion;
+                self.head = self.head.wrapping_add(1);
+            }
+            position = position.wrapping_add(1);
+        }
+        cq == self.raw
+    }
+
+    /// Has the consumer's completion handler called, on the CPU of the queue's vector.
+    #[inline]
+    pub fn interrupt(&self) {
+        self.lease.raise(COMPLETION);
+    }
+
+    /// Raises `IB_EVENT_CQ_ERR`.
+    pub fn raise_error(&self) {
+        self.lease.raise(bindings::ib_event_type_IB_EVENT_CQ_ERR);
+    }
+}
+
+/// A completion queue that a consumer asks for.
+pub struct NewCq<'a> {
+    pub(crate) raw: *mut bindings::ib_cq,
+    pub(crate) header: &'a Header,
+    pub(crate) attr: &'a bindings::ib_cq_init_attr,
+}
+
+impl NewCq<'_> {
+    /// The number of completions that it is to hold.
+    pub fn entries(&self) -> u32 {
+        self.attr.cqe
+    }
+
+    /// Its completion vector.
+    pub fn vector(&self) -> u32 {
+        self.attr.comp_vector
+    }
+
+    /// Allocates it, exactly that large.
+    pub fn build<T: Copy + Default>(self) -> Result<CompletionQueue<T>> {
+        let blank = Completion {
+            wr_id: 0,
+            qp: ptr::null_mut(),
+            status: Status::Success,
+            is_receive: false,
+            byte_len: 0,
+            received: Received::default(),
+            tag: T::default(),
+        };
+        Ok(CompletionQueue {
+            slots: ring::slots(self.entries(), blank)?,
+            capacity: self.entries(),
+            tail: 0,
+            head: 0,
+            raw: self.raw,
+            lease: self.header.lease(),
+        })
+    }
+}

@@ -1,0 +1,228 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Reading and writing memory by DMA address.
+//!
+//! The address is all that the adapter knows. When a buffer is bounced, it is the bounce buffer
+//! that is read and written, so a consumer that forgets a sync gets stale data.
+
+use crate::bindings;
+use core::{ptr, slice};
+use kernel::{page::PAGE_SIZE, prelude::*};
+
+/// The `local_dma_lkey` of every protection domain.
+pub(crate) const LOCAL_DMA_LKEY: u32 = 0x700;
+
+/// Why a request's memory could not be used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    /// An entry does not have the protection domain's key.
+    Lkey,
+    /// An entry names no memory.
+    Address,
+    /// The message does not fit.
+    Length,
+}
+
+/// An adapter's view of memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Dma {
+    /// The kernel's address for DMA address zero.
+    base: usize,
+}
+
+impl Dma {
+    /// A DMA address is a kernel address.
+    pub(crate) const VIRTUAL: Self = Self { base: 0 };
+
+    /// The view of a device that is coherent and directly mapped.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be a live device with no IOMMU and no range map.
+    pub(crate) unsafe fn direct(raw: *mut bindings::device) -> Result<Self> {
+        // SAFETY: `raw` is a live device.
+        unsafe {
+            if bindings::provider_has_dma_ops(raw) || !bindings::provider_dma_is_coherent(raw) {
+                return Err(EOPNOTSUPP);
+            }
+            Ok(Self {
+                base: bindings::provider_dma_to_virt(raw, 0) as usize,
+            })
+        }
+    }
+
+    #[inline]
+    fn pointer(self, entry: &bindings::ib_sge) -> *mut u8 {
+        self.base.wrapping_add(entry.addr as usize) as *mut u8
+    }
+
+    /// Checks an entry that is not empty.
+    #[inline]
+    fn check(self, entry: &bindings::ib_sge) -> Result<*mut u8, Fault> {
+        // SAFETY: The call takes any value.
+        let is_memory = |at: *mut u8| unsafe { bindings::provider_virt_addr_valid(at.cast()) };
+        let first = self.pointer(entry);
+        let length = entry.length as usize;
+        if entry.lkey != LOCAL_DMA_LKEY {
+            return Err(Fault::Lkey);
+        }
+        let one_page = length <= PAGE_SIZE - first as usize % PAGE_SIZE;
+        if is_memory(first) && (one_page || is_memory(first.wrapping_add(length - 1))) {
+            Ok(first)
+        } else {
+            Err(Fault::Address)
+        }
+    }
+}
+
+/// The bytes of a message: a posted send's memory, or the driver's own.
+///
+/// # Invariants
+///
+/// The entries of [`Source::Posted`] passed [`Dma::check`], and are lent by a consumer for `'a`.
+#[derive(Clone, Copy)]
+pub struct Payload<'a> {
+    source: Source<'a>,
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Bytes(&'a [u8]),
+    Posted(Dma, &'a [bindings::ib_sge]),
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self {
+            source: Source::Bytes(bytes),
+            len: bytes.len(),
+        }
+    }
+}
+
+impl<'a> Payload<'a> {
+    /// # Safety
+    ///
+    /// `entries` must be those of a send that stays posted for `'a`.
+    #[inline]
+    pub(crate) unsafe fn posted(dma: Dma, entries: &'a [bindings::ib_sge]) -> Result<Self, Fault> {
+        let mut len = 0usize;
+        for entry in entries.iter().filter(|entry| entry.length != 0) {
+            dma.check(entry)?;
+            len = len.saturating_add(entry.length as usize);
+        }
+        Ok(Self {
+            source: Source::Posted(dma, entries),
+            len,
+        })
+    }
+
+    /// The message's length.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the message has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Copies the message to the start of `buffer`.
+    pub fn read(&self, buffer: &mut [u8]) -> Result<(), Fault> {
+        let mut scatter = Scatter {
+            at: buffer.as_mut_ptr(),
+            left: buffer.len(),
+            entries: [].iter(),
+            dma: Dma::VIRTUAL,
+        };
+        scatter.write(self)
+    }
+}
+
+/// A position in memory that is being filled.
+///
+/// # Invariants
+///
+/// `left` bytes at `at`, and the memory of each of `entries` that passes [`Dma::check`], may be
+/// written during `'a`.
+pub(crate) struct Scatter<'a> {
+    at: *mut u8,
+    left: usize,
+    entries: slice::Iter<'a, bindings::ib_sge>,
+    dma: Dma,
+}
+
+impl<'a> Scatter<'a> {
+    /// # Safety
+    ///
+    /// `entries` must be those of a receive that stays posted for `'a`.
+    #[inline]
+    pub(crate) unsafe fn posted(dma: Dma, entries: &'a [bindings::ib_sge]) -> Self {
+        Self {
+            at: ptr::null_mut(),
+            left: 0,
+            entries: entries.iter(),
+            dma,
+        }
+    }
+
+    /// Steps over the next bytes that are contiguous, at most `wanted`, and returns them.
+    ///
+    /// Like hardware, it looks at an entry only when the message reaches it.
+    #[inline]
+    fn advance(&mut self, wanted: usize) -> Result<(*mut u8, usize), Fault> {
+        while self.left == 0 {
+            let entry = self.entries.next().ok_or(Fault::Length)?;
+            if entry.length != 0 {
+                self.at = self.dma.check(entry)?;
+                self.left = entry.length as usize;
+            }
+        }
+        let (start, len) = (self.at, wanted.min(self.left));
+        self.at = start.wrapping_add(len);
+        self.left -= len;
+        Ok((start, len))
+    }
+
+    #[inline]
+    pub(crate) fn skip(&mut self, mut len: usize) -> Result<(), Fault> {
+        while len != 0 {
+            len -= self.advance(len)?.1;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn write(&mut self, payload: &Payload<'_>) -> Result<(), Fault> {
+        match payload.source {
+            // SAFETY: A slice is readable.
+            Source::Bytes(bytes) => unsafe { self.copy(bytes.as_ptr(), bytes.len()) },
+            Source::Posted(dma, entries) => entries.iter().try_for_each(|entry| {
+                // SAFETY: The entry is readable, by the invariant of `Payload`.
+                unsafe { self.copy(dma.pointer(entry), entry.length as usize) }
+            }),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `len` bytes at `from` must be readable.
+    #[inline]
+    unsafe fn copy(&mut self, mut from: *const u8, mut len: usize) -> Result<(), Fault> {
+        while len != 0 {
+            let (to, step) = self.advance(len)?;
+            if (to as usize).abs_diff(from as usize) < step {
+                return Err(Fault::Address);
+            }
+            // SAFETY: `from` is readable, `to` is writable by the invariant, and they are apart.
+            unsafe { ptr::copy_nonoverlapping(from, to, step) };
+            from = from.wrapping_add(step);
+            len -= step;
+        }
+        Ok(())
+    }
+}
