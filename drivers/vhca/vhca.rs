@@ -1,22 +1,53 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The root of `ib_vhca`.
+//! Software InfiniBand adapters, and the switch that joins them.
+//!
+//! A verb (`verbs`) only queues work and puts its queue pair in the `schedule`. The fabric's engine
+//! (`fabric`) later takes each message off its send queue (`transmit`), finds its way (`wire`,
+//! `switch`), and copies it straight to a receive buffer (`receive`). One lock covers it all.
+//!
+//! `Documentation/vhca.md` describes the controls.
 
 #![forbid(unsafe_code)]
+
+mod adapter;
+mod ah;
+mod cm_faults;
+mod control;
+mod counters;
+mod cq;
+mod fabric;
+mod options;
+mod port;
+mod port_info;
+mod qp;
+mod receive;
+mod schedule;
+mod smp;
+mod switch;
+mod table;
+mod transmit;
+mod verbs;
+mod violation;
+mod wire;
 
 use kernel::prelude::*;
 
 module! {
-    type: Driver,
+    type: Vhca,
     name: "ib_vhca",
-    description: "ib_vhca",
+    description: "Software InfiniBand adapters and switch",
     license: "GPL v2",
 }
 
-struct Driver;
+struct Vhca {
+    _files: Pin<KBox<control::Files>>,
+}
 
-impl kernel::Module for Driver {
-    fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
+impl kernel::Module for Vhca {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        Ok(Self {
+            _files: control::Files::new(module)?,
+        })
     }
 }

@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One adapter, and the objects that consumers have made on it.
+
+use crate::{
+    ah::AddressHandles,
+    counters::Objects,
+    cq::Cq,
+    fabric::Shared,
+    options::{Options, MAX_CQS, MAX_QPS, MAX_SRQS, MAX_VECTORS},
+    port::Port,
+    qp::Qp,
+    table::Table,
+    violation::{Violation, Violations},
+};
+use kernel::{
+    fmt,
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+};
+use rdma_provider::{Gid, Id, PortEvents, QpKind, RecvQueue};
+
+pub(crate) struct Srq {
+    pub(crate) queue: RecvQueue,
+    /// An event is due when fewer receives than this are left.
+    pub(crate) limit: u32,
+}
+
+/// A group, as a number so that it compares quickly, and a queue pair that is attached to it.
+pub(crate) type Attachment = (u128, Id);
+
+pub(crate) fn attachment(group: &Gid, qp: Id) -> Attachment {
+    (u128::from_ne_bytes(*group), qp)
+}
+
+pub(crate) struct Adapter {
+    /// Its place in the fabric's table.
+    pub(crate) id: Id,
+    pub(crate) options: Options,
+    pub(crate) ports: KVec<Port>,
+    pub(crate) pds: u32,
+    pub(crate) qps: Table<Qp>,
+    /// How many queue pairs have ever been made.
+    pub(crate) qp_serial: u32,
+    pub(crate) cqs: Table<Cq>,
+    pub(crate) srqs: Table<Srq>,
+    pub(crate) ahs: AddressHandles,
+    /// How often each attachment was made, as the core expects each to be undone.
+    attachments: RBTree<Attachment, u32>,
+    attachment_count: u32,
+    pub(crate) interrupts: [u64; MAX_VECTORS as usize],
+    pub(crate) violations: Violations,
+}
+
+impl Adapter {
+    pub(crate) fn new(options: Options, events: &PortEvents) -> Result<KBox<Self>> {
+        let mut ports = KVec::with_capacity(options.ports.into(), GFP_KERNEL)?;
+        for number in 1..=options.ports {
+            ports.push_within_capacity(Port::new(number, options.guid(number), events.clone()))?;
+        }
+        let adapter = try_init!(Self {
+            id: 0,
+            options,
+            ports,
+            pds: 0,
+            qps: Table::new(MAX_QPS)?,
+            qp_serial: 0,
+            cqs: Table::new(MAX_CQS)?,
+            srqs: Table::new(MAX_SRQS)?,
+            ahs: AddressHandles::new(),
+            attachments: RBTree::new(),
+            attachment_count: 0,
+            interrupts: [0; MAX_VECTORS as usize],
+            violations: Violations::default(),
+        });
+        KBox::init(adapter, GFP_KERNEL)
+    }
+
+    /// The port that the IB core calls `number`.
+    pub(crate) fn port(&mut self, number: u32) -> Result<&mut Port> {
+        let index = number.checked_sub(1).ok_or(EINVAL)?;
+        self.ports.get_mut(index as usize).ok_or(EINVAL)
+    }
+
+    /// Counts and logs a violation, and returns the error for a verb that is refused for it.
+    #[cold]
+    pub(crate) fn violation(
+        &mut self,
+        shared: &mut Shared,
+        kind: Violation,
+        of: fmt::Arguments<'_>,
+    ) -> Error {
+        self.violations.add(kind, 1);
+        shared.violations.add(self.options.number, kind, 1, of);
+        kind.error()
+    }
+
+    /// The same, for a violation on a queue pair.
+    #[cold]
+    pub(crate) fn qp_violation(&mut self, shared: &mut Shared, kind: Violation, qp: Id) -> Error {
+        let (number, state) = self
+            .qps
+            .get(qp)
+            .map_or((0, 0), |qp| (qp.number, qp.attrs.state as u32));
+        self.violation(shared, kind, fmt!("QP {:#x} in state {}", number, state))
+    }
+
+    pub(crate) fn attach(&mut self, key: Attachment, node: RBTreeNode<Attachment, u32>) -> Result {
+        if let Some(times) = self.attachments.get_mut(&key) {
+            *times = times.checked_add(1).ok_or(ENOMEM)?;
+        } else if self.attachment_count < self.options.limits().max_mcast_grp {
+            self.attachments.insert(node);
+            self.attachment_count += 1;
+        } else {
+            return Err(ENOMEM);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn detach(&mut self, key: Attachment) -> Result {
+        let times = self.attachments.get_mut(&key).ok_or(EINVAL)?;
+        *times -= 1;
+        if *times == 0 {
+            self.attachments.remove(&key);
+            self.attachment_count -= 1;
+        }
+        Ok(())
+    }
+
+    /// The first queue pair, from number `from` on, that is attached to `group`.
+    pub(crate) fn attached(&self, group: &Gid, from: Id) -> Option<Id> {
+        let key = attachment(group, from);
+        let cursor = self.attachments.cursor_lower_bound(&key)?;
+        let (&(found, qp), _) = cursor.current();
+        (found == key.0).then_some(qp)
+    }
+
+    pub(crate) fn objects(&self) -> Objects {
+        let mut objects = Objects {
+            pd: self.pds.into(),
+            cq: self.cqs.iter().count() as u64,
+            ah: self.ahs.count().into(),
+            mcast_attachments: self.attachment_count.into(),
+            ..Default::default()
+        };
+        for qp in self.qps.iter() {
+            match qp.kind {
+                QpKind::Ud => objects.qp_ud += 1,
+                QpKind::Rc => objects.qp_rc += 1,
+                QpKind::Smi | QpKind::Gsi => objects.qp_mad += 1,
+            }
+        }
+        for srq in self.srqs.iter() {
+            objects.srq += 1;
+            objects.srq_capacity += u64::from(srq.queue.capacity());
+            objects.srq_receives += u64::from(srq.queue.waiting());
+        }
+        objects
+    }
+
+    /// Counts a violation for each object that is left.
+    pub(crate) fn report_leaks(&mut self, shared: &mut Shared) {
+        let left = self.objects();
+        for (what, count) in [
+            ("QPs", left.qp_ud + left.qp_rc + left.qp_mad),
+            ("SRQs", left.srq),
+            ("CQs", left.cq),
+            ("address handles", left.ah),
+            ("PDs", left.pd),
+        ] {
+            if count != 0 {
+                let (number, kind) = (self.options.number, Violation::LeakedObject);
+                self.violations.add(kind, count);
+                shared
+                    .violations
+                    .add(number, kind, count, fmt!("{} {}", count, what));
+            }
+        }
+    }
+}

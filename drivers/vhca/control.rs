@@ -1,0 +1,292 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files in debugfs.
+//!
+//! A reader copies what it shows under the fabric's lock, and formats it afterwards.
+
+use crate::{
+    adapter::Adapter,
+    fabric::Fabric,
+    options::{parse_name, parse_switch, Options},
+    port::{Port, PortRef},
+    verbs::Hca,
+};
+use kernel::{
+    debugfs::{Dir, File, Scope, ScopedDir},
+    fmt::{self, Formatter},
+    new_mutex,
+    prelude::*,
+    str::CString,
+    sync::{Arc, Mutex},
+    time::NSEC_PER_USEC,
+    uaccess::UserSliceReader,
+};
+use rdma_provider::Registration;
+use sync_ext::RateLimit;
+
+const MAX_LINE: usize = 256;
+const MAX_LATENCY_US: u32 = 1_000_000;
+
+/// Calls `f` on what the user wrote, trimmed and in lower case.
+fn with_line(reader: &mut UserSliceReader, f: impl FnOnce(&str) -> Result) -> Result {
+    let mut buffer = [0; MAX_LINE];
+    let line = buffer.get_mut(..reader.len()).ok_or(EINVAL)?;
+    reader.read_slice(line)?;
+    line.make_ascii_lowercase();
+    f(core::str::from_utf8(line)?.trim())
+}
+
+/// The files that are always there. The adapters go when the last of them has.
+#[pin_data]
+pub(crate) struct Files {
+    #[pin]
+    _add: File<Arc<Control>>,
+    #[pin]
+    _remove: File<Arc<Control>>,
+    #[pin]
+    _latency: File<Fabric>,
+    #[pin]
+    _violations: File<Fabric>,
+}
+
+impl Files {
+    pub(crate) fn new(module: &'static ThisModule) -> Result<Pin<KBox<Self>>> {
+        let root = &Dir::new(c"ib_vhca");
+        let fabric = &Fabric::new(RateLimit::for_log())?;
+        let control = pin_init!(Control {
+            adapters <- new_mutex!(KVec::new()),
+            module,
+            root: root.clone(),
+            fabric: fabric.clone(),
+        });
+        let control = Arc::pin_init(control, GFP_KERNEL)?;
+        let files = pin_init!(Self {
+            _add <- root.write_callback_file(c"add", control.clone(), &add),
+            _remove <- root.write_callback_file(c"remove", control.clone(), &remove),
+            _latency <- root.read_write_callback_file(
+                c"latency_us",
+                fabric.clone(),
+                &show_latency,
+                &set_latency,
+            ),
+            _violations <- root.read_callback_file(c"violations", fabric.clone(), &show_violations),
+        });
+        KBox::pin_init(files, GFP_KERNEL)
+    }
+}
+
+#[pin_data]
+struct Control {
+    #[pin]
+    adapters: Mutex<KVec<Pin<KBox<Scope<AdapterFiles>>>>>,
+    module: &'static ThisModule,
+    root: Dir,
+    fabric: Fabric,
+}
+
+fn add(control: &Arc<Control>, reader: &mut UserSliceReader) -> Result {
+    with_line(reader, |line| {
+        let options = Options::parse(line)?;
+        let mut adapters = control.adapters.lock();
+        if adapters
+            .iter()
+            .any(|files| files.hca().options.number == options.number)
+        {
+            return Err(EEXIST);
+        }
+        let name = CString::try_from_fmt(fmt!("vhca{}", options.number))?;
+        let files = AdapterFiles::new(Hca::register(
+            control.module,
+            &control.fabric,
+            options,
+            true,
+        )?)?;
+        let scope = control.root.scope(files, &name, AdapterFiles::populate);
+        Ok(adapters.push(KBox::pin_init(scope, GFP_KERNEL)?, GFP_KERNEL)?)
+    })
+}
+
+fn remove(control: &Arc<Control>, reader: &mut UserSliceReader) -> Result {
+    with_line(reader, |line| {
+        let number = parse_name(line)?;
+        let mut adapters = control.adapters.lock();
+        let index = adapters
+            .iter()
+            .position(|files| files.hca().options.number == number);
+        // Dropped under the mutex, so that the name is free before it can be added again.
+        drop(adapters.remove(index.ok_or(ENODEV)?)?);
+        Ok(())
+    })
+}
+
+fn show_latency(fabric: &Fabric, f: &mut Formatter<'_>) -> fmt::Result {
+    writeln!(
+        f,
+        "{}",
+        fabric.with(|state| state.shared.latency_ns) / NSEC_PER_USEC
+    )
+}
+
+fn set_latency(fabric: &Fabric, reader: &mut UserSliceReader) -> Result {
+    with_line(reader, |line| {
+        let latency = line
+            .parse::<u32>()
+            .ok()
+            .filter(|latency| *latency <= MAX_LATENCY_US);
+        let latency_ns = i64::from(latency.ok_or(EINVAL)?) * NSEC_PER_USEC;
+        fabric.with(|state| state.shared.latency_ns = latency_ns);
+        Ok(())
+    })
+}
+
+fn show_violations(fabric: &Fabric, f: &mut Formatter<'_>) -> fmt::Result {
+    fabric
+        .with(|state| state.shared.violations.counts.clone())
+        .show(f)
+}
+
+struct AdapterFiles {
+    registration: Registration<Hca>,
+    ports: KVec<PortFiles>,
+}
+
+impl AdapterFiles {
+    fn new(registration: Registration<Hca>) -> Result<Self> {
+        let hca = registration.provider();
+        let mut ports = KVec::new();
+        for index in 0..hca.options.ports {
+            let port = PortFiles {
+                fabric: hca.fabric.clone(),
+                at: PortRef {
+                    adapter: hca.id,
+                    index: index.into(),
+                },
+                guid: hca.options.guid(index + 1),
+            };
+            ports.push(port, GFP_KERNEL)?;
+        }
+        Ok(Self {
+            registration,
+            ports,
+        })
+    }
+
+    fn populate<'data>(&'data self, dir: &ScopedDir<'data, '_>) {
+        dir.read_callback_file(c"options", self, &Self::show_options);
+        dir.read_callback_file(c"objects", self, &Self::show_objects);
+        dir.read_callback_file(c"violations", self, &Self::show_violations);
+        dir.read_callback_file(c"interrupts", self, &Self::show_interrupts);
+        for (port, name) in self.ports.iter().zip([c"port1", c"port2"]) {
+            port.populate(&dir.dir(name));
+        }
+    }
+
+    fn hca(&self) -> &Hca {
+        self.registration.provider()
+    }
+
+    fn read<R>(&self, f: impl FnOnce(&Adapter) -> R) -> Result<R, fmt::Error> {
+        self.hca()
+            .with(|adapter, _| Ok(f(adapter)))
+            .map_err(|_| fmt::Error)
+    }
+
+    fn show_options(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.hca().options.show(f)
+    }
+
+    fn show_objects(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.read(Adapter::objects)?.show(f)
+    }
+
+    fn show_violations(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.read(|adapter| adapter.violations.clone())?.show(f)
+    }
+
+    fn show_interrupts(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let counts = self.read(|adapter| adapter.interrupts)?;
+        writeln!(f, "total {}", counts.iter().sum::<u64>())?;
+        (0..self.hca().options.vectors)
+            .zip(counts)
+            .try_for_each(|(vector, count)| writeln!(f, "vector{vector} {count}"))
+    }
+}
+
+struct PortFiles {
+    fabric: Fabric,
+    at: PortRef,
+    guid: u64,
+}
+
+impl PortFiles {
+    fn populate<'data>(&'data self, dir: &ScopedDir<'data, '_>) {
+        dir.read_callback_file(c"guid", self, &Self::show_guid);
+        dir.read_callback_file(c"counters", self, &Self::show_counters);
+        dir.read_write_callback_file(c"link", self, &Self::show_link, &Self::set_link);
+        dir.read_write_callback_file(c"drop_cm", self, &Self::show_drop, &Self::set_drop);
+        dir.read_write_callback_file(c"hold_cm", self, &Self::show_hold, &Self::set_hold);
+    }
+
+    fn read<R>(&self, f: impl FnOnce(&Port) -> R) -> Result<R, fmt::Error> {
+        self.fabric
+            .with(|state| state.port(self.at).map(f))
+            .ok_or(fmt::Error)
+    }
+
+    fn show_guid(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:#018x}", self.guid)
+    }
+
+    fn show_counters(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.read(|port| port.counters.clone())?.show(f)
+    }
+
+    fn show_link(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.read(|port| port.info.is_up())? {
+            "up\n"
+        } else {
+            "down\n"
+        })
+    }
+
+    fn set_link(&self, reader: &mut UserSliceReader) -> Result {
+        with_line(reader, |line| {
+            let up = match line {
+                "up" => true,
+                "down" => false,
+                _ => parse_switch(line)?,
+            };
+            self.fabric.with(|state| state.set_link(self.at, up));
+            Ok(())
+        })
+    }
+
+    fn show_drop(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.read(|port| port.cm_faults.drop)?.show(f)
+    }
+
+    fn set_drop(&self, reader: &mut UserSliceReader) -> Result {
+        with_line(reader, |line| {
+            self.fabric.with(|state| {
+                state
+                    .port_mut(self.at)
+                    .ok_or(ENODEV)?
+                    .cm_faults
+                    .drop
+                    .set(line)
+            })
+        })
+    }
+
+    fn show_hold(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (quota, held) = self.read(|port| (port.cm_faults.hold, port.cm_faults.held.len()))?;
+        quota.show(f)?;
+        writeln!(f, "held {held}")
+    }
+
+    fn set_hold(&self, reader: &mut UserSliceReader) -> Result {
+        with_line(reader, |line| {
+            self.fabric.with(|state| state.set_hold(self.at, line))
+        })
+    }
+}

@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The whole subnet, its lock, and the engine that moves its messages.
+
+use crate::{
+    adapter::Adapter,
+    port::{Port, PortRef},
+    schedule::{Schedule, Time},
+    switch::Switch,
+    table::Table,
+    violation::Record,
+};
+use kernel::{
+    new_spinlock_irq,
+    prelude::*,
+    sync::{Arc, SpinLockIrq},
+};
+use rdma_provider::{Engine, Handler, Id};
+use sync_ext::RateLimit;
+
+/// More than the switch has ports, since an adapter with leaked objects keeps its place.
+const MAX_ADAPTERS: Id = 512;
+
+/// How many messages the engine moves before other soft interrupts get to poll for them.
+const MESSAGES_PER_RUN: u32 = 64;
+
+/// What an adapter needs of the fabric while it is itself borrowed.
+pub(crate) struct Shared {
+    pub(crate) schedule: Schedule,
+    pub(crate) violations: Record,
+    pub(crate) latency_ns: Time,
+}
+
+pub(crate) struct State {
+    pub(crate) adapters: Table<Adapter>,
+    pub(crate) switch: Switch,
+    pub(crate) shared: Shared,
+    /// The engine is running or about to, and will see any new turn.
+    awake: bool,
+    /// The time that the engine's timer was last set for, until it has come.
+    alarm: Option<Time>,
+}
+
+#[pin_data]
+struct Locked {
+    #[pin]
+    state: SpinLockIrq<State>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Fabric(Arc<Engine<Locked>>);
+
+impl Fabric {
+    /// Creates a switch with nothing plugged in. Violations are logged as `log` allows.
+    pub(crate) fn new(log: RateLimit) -> Result<Self> {
+        let state = State {
+            adapters: Table::new(MAX_ADAPTERS)?,
+            switch: Switch::new()?,
+            shared: Shared {
+                schedule: Schedule::new(),
+                violations: Record::new(log),
+                latency_ns: 0,
+            },
+            awake: false,
+            alarm: None,
+        };
+        let locked = try_pin_init!(Locked { state <- new_spinlock_irq!(state) });
+        Ok(Self(Arc::pin_init(Engine::new(locked), GFP_KERNEL)?))
+    }
+
+    /// Calls `f` with interrupts off and the lock held, and starts any work that it leaves.
+    #[inline]
+    pub(crate) fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.0.state.lock();
+        let result = f(&mut state);
+        if state.shared.schedule.take_changed() && !state.awake {
+            state.awake = true;
+            self.0.kick();
+        }
+        result
+    }
+}
+
+impl Handler for Locked {
+    fn run(engine: &Engine<Self>) {
+        let mut moved = 0;
+        // The lock is dropped between turns, which lets the interrupts that they raise in.
+        while moved < MESSAGES_PER_RUN {
+            let state = &mut *engine.state.lock();
+            state.awake = true;
+            if moved == 0 {
+                // Reading the clock keeps a busy fabric from starving its timers.
+                state
+                    .alarm
+                    .take_if(|time| state.shared.schedule.has_come(*time));
+            }
+            if let Some((time, qp)) = state.shared.schedule.first() {
+                if state.shared.schedule.has_come(time) {
+                    moved += state.serve(qp).max(1);
+                }
+            }
+
+            state.shared.schedule.take_changed();
+            match state.shared.schedule.first() {
+                Some((time, _)) if state.shared.schedule.has_come(time) => continue,
+                Some((time, _)) if state.alarm.replace(time) != Some(time) => engine.kick_at(time),
+                _ => {}
+            }
+            state.awake = false;
+            return;
+        }
+        engine.kick();
+    }
+}
+
+impl State {
+    #[inline]
+    pub(crate) fn port(&self, at: PortRef) -> Option<&Port> {
+        self.adapters.get(at.adapter)?.ports.get(at.index)
+    }
+
+    #[inline]
+    pub(crate) fn port_mut(&mut self, at: PortRef) -> Option<&mut Port> {
+        self.adapters.get_mut(at.adapter)?.ports.get_mut(at.index)
+    }
+
+    /// Takes `adapter` and gives each of its ports a socket on the switch, with the link down.
+    pub(crate) fn add_adapter(&mut self, adapter: &mut Option<KBox<Adapter>>) -> Result<Id> {
+        let ports = adapter.as_ref().map_or(0, |adapter| adapter.ports.len());
+        if self.switch.free_sockets() < ports {
+            return Err(ENOSPC);
+        }
+        let (id, adapter) = self.adapters.insert(adapter)?;
+        adapter.id = id;
+        for (index, port) in adapter.ports.iter_mut().enumerate() {
+            port.socket = self.switch.plug(PortRef { adapter: id, index });
+        }
+        Ok(id)
+    }
+
+    /// Takes an adapter's cables out of the switch, and its queue pairs out of the schedule.
+    pub(crate) fn unplug_adapter(&mut self, id: Id) {
+        for index in 0..crate::options::MAX_PORTS.into() {
+            let at = PortRef { adapter: id, index };
+            self.set_link(at, false);
+            if let Some(socket) = self.port_mut(at).and_then(|port| port.socket.take()) {
+                self.switch.unplug(socket);
+            }
+        }
+        if let Some(adapter) = self.adapters.get_mut(id) {
+            for qp in adapter.qps.iter_mut() {
+                self.shared.schedule.cancel(&mut qp.turn);
+            }
+        }
+    }
+
+    /// Connects or cuts a port's cable.
+    pub(crate) fn set_link(&mut self, at: PortRef, up: bool) {
+        if self.port(at).is_some_and(|port| port.info.is_up() != up) {
+            self.train_link(at, up);
+        }
+    }
+
+    /// Puts both ends of a cable in the state of a link that has just come up or gone down.
+    pub(crate) fn train_link(&mut self, at: PortRef, up: bool) {
+        let Some(port) = self.port_mut(at) else {
+            return;
+        };
+        if let Some(socket) = port.socket {
+            port.train(up);
+            self.switch.train(socket, up);
+            if let Some((sm_lid, trap)) = self.switch.link_trap() {
+                self.send_from_switch(sm_lid, &trap);
+            }
+        }
+    }
+}

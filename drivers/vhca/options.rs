@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What is chosen when an adapter is made.
+
+use crate::port::PKEYS;
+use kernel::{fmt, prelude::*};
+use rdma_provider::{Id, Limits};
+
+pub(crate) const MAX_PORTS: u8 = 2;
+pub(crate) const MAX_VECTORS: u8 = 64;
+pub(crate) const MAX_QPS: Id = 8192;
+pub(crate) const MAX_CQS: Id = 2048;
+pub(crate) const MAX_SRQS: Id = 256;
+const MAX_NUMBER: u16 = 999;
+const MAX_WR: u32 = 16384;
+const MAX_SGE: u32 = 32;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// The N of `vhcaN`.
+    pub(crate) number: u16,
+    pub(crate) ports: u8,
+    pub(crate) virtual_dma: bool,
+    pub(crate) intree: bool,
+    pub(crate) vectors: u8,
+    srq: bool,
+    max_srq_wr: u32,
+    max_srq_sge: u32,
+    max_send_sge: u32,
+}
+
+/// Parses `vhcaN`.
+pub(crate) fn parse_name(word: &str) -> Result<u16> {
+    let digits = word.strip_prefix("vhca").ok_or(EINVAL)?;
+    if digits.starts_with('+') || (digits.starts_with('0') && digits != "0") {
+        return Err(EINVAL);
+    }
+    let number = digits.parse().ok().filter(|number| *number <= MAX_NUMBER);
+    number.ok_or(EINVAL)
+}
+
+pub(crate) fn parse_switch(word: &str) -> Result<bool> {
+    match word {
+        "1" | "on" | "y" | "yes" | "true" => Ok(true),
+        "0" | "off" | "n" | "no" | "false" => Ok(false),
+        _ => Err(EINVAL),
+    }
+}
+
+fn parse_size<T: core::str::FromStr + PartialOrd + From<u8>>(word: &str, max: T) -> Result<T> {
+    let size = word.parse().ok();
+    size.filter(|size| (T::from(1)..=max).contains(size))
+        .ok_or(EINVAL)
+}
+
+impl Options {
+    /// Parses `vhcaN [option=value]...`, in lower case.
+    pub(crate) fn parse(line: &str) -> Result<Self> {
+        let mut words = line.split_ascii_whitespace();
+        let mut this = Self {
+            number: parse_name(words.next().ok_or(EINVAL)?)?,
+            ports: 1,
+            virtual_dma: false,
+            intree: true,
+            vectors: 4,
+            srq: true,
+            max_srq_wr: MAX_WR,
+            max_srq_sge: MAX_SGE,
+            max_send_sge: MAX_SGE,
+        };
+        for word in words {
+            match word.split_once('=').ok_or(EINVAL)? {
+                ("ports", value) => this.ports = parse_size(value, MAX_PORTS)?,
+                ("dma", "real") => this.virtual_dma = false,
+                ("dma", "virtual") => this.virtual_dma = true,
+                ("intree", value) => this.intree = parse_switch(value)?,
+                ("vectors", value) => this.vectors = parse_size(value, MAX_VECTORS)?,
+                ("srq", value) => this.srq = parse_switch(value)?,
+                ("max_srq_wr", value) => this.max_srq_wr = parse_size(value, MAX_WR)?,
+                ("max_srq_sge", value) => this.max_srq_sge = parse_size(value, MAX_SGE)?,
+                ("max_send_sge", value) => this.max_send_sge = parse_size(value, MAX_SGE)?,
+                _ => return Err(EINVAL),
+            }
+        }
+        Ok(this)
+    }
+
+    /// The GUID of a port, or of the node for port 0. It is locally administered.
+    pub(crate) fn guid(&self, port: u8) -> u64 {
+        let [high, low] = self.number.to_be_bytes();
+        u64::from_be_bytes([0x02, b'v', b'h', b'c', b'a', high, low, port])
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let with_srq = |limit| if self.srq { limit } else { 0 };
+        Limits {
+            max_qp: MAX_QPS.into(),
+            max_qp_wr: MAX_WR,
+            max_send_sge: self.max_send_sge,
+            max_recv_sge: MAX_SGE,
+            max_cq: MAX_CQS.into(),
+            max_cqe: (1 << 22) - 1,
+            max_pd: 1 << 15,
+            max_ah: 1 << 16,
+            max_srq: with_srq(MAX_SRQS.into()),
+            max_srq_wr: with_srq(self.max_srq_wr),
+            max_srq_sge: with_srq(self.max_srq_sge),
+            max_mcast_grp: 8192,
+            max_pkeys: PKEYS as u16,
+            // 134 ms, as Mellanox adapters report.
+            local_ca_ack_delay: 15,
+        }
+    }
+
+    pub(crate) fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "ports={} dma={} intree={} vectors={} srq={} max_srq_wr={} max_srq_sge={} \
+             max_send_sge={}",
+            self.ports,
+            if self.virtual_dma { "virtual" } else { "real" },
+            u8::from(self.intree),
+            self.vectors,
+            u8::from(self.srq),
+            self.max_srq_wr,
+            self.max_srq_sge,
+            self.max_send_sge,
+        )
+    }
+}

@@ -1,0 +1,378 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs: their states, and what may be posted in each.
+
+use crate::{
+    adapter::{Adapter, Srq},
+    ah::Claim,
+    fabric::Shared,
+    options::MAX_QPS,
+    port::PKEYS,
+    port_info::MTU_4096,
+    schedule::{QpRef, Time, Turn},
+    table::Table,
+    transmit::Attempts,
+    violation::Violation,
+};
+use kernel::prelude::*;
+use rdma_provider::{
+    Datagram, Id, Limits, NewQp, PdId, PostError, QpAttrs, QpCaps, QpChange, QpHandle, QpKind,
+    QpState, RecvList, RecvQueue, SendList, SendQueue,
+};
+
+/// Queue pair numbers and packet sequence numbers have 24 bits.
+pub(crate) const MASK_24: u32 = 0xff_ffff;
+
+/// What is kept with a posted send.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Note {
+    /// When it will have crossed the fabric.
+    pub(crate) due: Time,
+    pub(crate) signaled: bool,
+    pub(crate) solicited: bool,
+    pub(crate) datagram: Datagram,
+    pub(crate) claim: Claim,
+}
+
+pub(crate) type Sends = SendQueue<Note>;
+
+pub(crate) struct Qp {
+    pub(crate) kind: QpKind,
+    pub(crate) number: u32,
+    pd: PdId,
+    /// Its sequence numbers advance with each message.
+    pub(crate) attrs: QpAttrs,
+    pub(crate) caps: QpCaps,
+    signals_all: bool,
+    pub(crate) blocks_loopback: bool,
+    pub(crate) handle: QpHandle,
+    /// The engine takes it out while it sends, so that the receiver can be borrowed beside it.
+    pub(crate) sends: Option<KBox<Sends>>,
+    pub(crate) receives: Option<RecvQueue>,
+    pub(crate) srq: Option<Id>,
+    pub(crate) send_cq: Id,
+    pub(crate) recv_cq: Id,
+    pub(crate) turn: Turn,
+    pub(crate) attempts: Attempts,
+    /// `IB_EVENT_COMM_EST` has been raised since the last reset.
+    pub(crate) established: bool,
+    /// `IB_EVENT_QP_LAST_WQE_REACHED` has been raised since the last reset.
+    pub(crate) last_wqe_reached: bool,
+}
+
+impl Qp {
+    pub(crate) fn new(new: NewQp<'_>, limits: &Limits) -> Result<KBox<Self>> {
+        let (caps, srq) = (new.caps(), new.srq());
+        let sends_fit = caps.max_send_wr <= limits.max_qp_wr
+            && caps.max_send_sge <= limits.max_send_sge
+            && caps.max_inline_data == 0;
+        let receives_fit =
+            caps.max_recv_wr <= limits.max_qp_wr && caps.max_recv_sge <= limits.max_recv_sge;
+        if !sends_fit || !(receives_fit || srq.is_some()) {
+            return Err(EINVAL);
+        }
+        let (kind, pd, port) = (new.kind(), new.pd(), new.port());
+        let (signals_all, blocks_loopback) = (new.signals_all(), new.blocks_loopback());
+        let (send_cq, recv_cq) = (new.send_cq(), new.recv_cq());
+        let parts = new.build()?;
+        let mut qp = Self {
+            kind,
+            number: 0,
+            pd,
+            attrs: QpAttrs::default(),
+            caps,
+            signals_all,
+            blocks_loopback,
+            handle: parts.handle,
+            sends: Some(KBox::new(parts.send, GFP_KERNEL)?),
+            receives: parts.recv,
+            srq,
+            send_cq,
+            recv_cq,
+            turn: Turn::new()?,
+            attempts: Attempts::default(),
+            established: false,
+            last_wqe_reached: false,
+        };
+        qp.attrs.port = if qp.is_management() { port } else { 1 };
+        Ok(KBox::new(qp, GFP_KERNEL)?)
+    }
+
+    #[inline]
+    pub(crate) fn is_management(&self) -> bool {
+        matches!(self.kind, QpKind::Smi | QpKind::Gsi)
+    }
+
+    #[inline]
+    pub(crate) fn port_index(&self) -> usize {
+        (self.attrs.port as usize).wrapping_sub(1)
+    }
+
+    #[inline]
+    pub(crate) fn receive_queue<'a>(
+        &'a mut self,
+        srqs: &'a mut Table<Srq>,
+    ) -> Option<&'a mut RecvQueue> {
+        match self.srq {
+            Some(srq) => Some(&mut srqs.get_mut(srq)?.queue),
+            None => self.receives.as_mut(),
+        }
+    }
+
+    /// Whether hardware could hold these values.
+    fn can_take(&self, attrs: &QpAttrs, ports: u8) -> bool {
+        let connected =
+            self.kind == QpKind::Rc && matches!(attrs.state, QpState::Rtr | QpState::Rts);
+        (1..=ports.into()).contains(&attrs.port)
+            && usize::from(attrs.pkey_index) < PKEYS
+            && attrs.dest_qpn <= MASK_24
+            && attrs.min_rnr_timer.max(attrs.timeout) < 32
+            && attrs.retry_cnt.max(attrs.rnr_retry) < 8
+            && (!connected
+                || ((1..=MTU_4096.into()).contains(&attrs.path_mtu)
+                    && u32::from(attrs.path.port) == attrs.port))
+    }
+}
+
+/// Queues all of `list`, and says how many it got to.
+#[inline]
+fn push_receives(queue: &mut RecvQueue, list: &mut RecvList<'_>) -> (u64, Result<(), Violation>) {
+    let mut count = 0;
+    while !list.is_empty() {
+        if let Err(error) = queue.push(list) {
+            return (count, Err(refusal(error, Violation::RecvQueueFull)));
+        }
+        count += 1;
+    }
+    (count, Ok(()))
+}
+
+fn refusal(error: PostError, full: Violation) -> Violation {
+    match error {
+        PostError::Full => full,
+        PostError::TooManyEntries => Violation::TooManySges,
+        PostError::Foreign => Violation::BadRequest,
+    }
+}
+
+impl Adapter {
+    /// Takes `qp` if it can, and returns its place and its number.
+    pub(crate) fn add_qp(&mut self, qp: &mut Option<KBox<Qp>>) -> Result<(Id, u32)> {
+        let new = qp.as_ref().ok_or(EINVAL)?;
+        let port = self.ports.get_mut(new.port_index()).ok_or(EINVAL)?;
+        let special = match new.kind {
+            QpKind::Smi => Some(0),
+            QpKind::Gsi => Some(1),
+            QpKind::Rc | QpKind::Ud => None,
+        };
+        if special.is_some_and(|number| port.management_qps[number].is_some()) {
+            return Err(EBUSY);
+        }
+        let (id, qp) = self.qps.insert(qp)?;
+        if let Some(number) = special {
+            port.management_qps[number] = Some(id);
+            qp.number = number as u32;
+        } else {
+            // The low bits find the QP. The others keep a stale message from a new QP in the same
+            // place, and the number clear of 0, 1 and the multicast one.
+            self.qp_serial = self.qp_serial % (MASK_24 / u32::from(MAX_QPS) - 1) + 1;
+            qp.number = self.qp_serial * u32::from(MAX_QPS) + u32::from(id);
+        }
+        Ok((id, qp.number))
+    }
+
+    pub(crate) fn remove_qp(&mut self, shared: &mut Shared, id: Id) -> Option<KBox<Qp>> {
+        self.reset_qp(shared, id);
+        for port in &mut self.ports {
+            for special in &mut port.management_qps {
+                special.take_if(|special| *special == id);
+            }
+        }
+        self.qps.remove(id)
+    }
+
+    /// The queue pair that a message for `number` on a port reaches, if it is ready to receive.
+    #[inline]
+    pub(crate) fn find_qp(&self, port: usize, number: u32) -> Option<Id> {
+        let id = match self.ports.get(port)?.management_qps.get(number as usize) {
+            Some(special) => (*special)?,
+            None => (number % u32::from(MAX_QPS)) as Id,
+        };
+        let qp = self.qps.get(id)?;
+        let ready = matches!(qp.attrs.state, QpState::Rtr | QpState::Rts | QpState::Sqe);
+        (ready && qp.number == number && qp.port_index() == port).then_some(id)
+    }
+
+    pub(crate) fn modify_qp(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        change: &QpChange<'_>,
+    ) -> Result {
+        let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
+        let attrs = change.apply(qp.kind, &qp.attrs);
+        let Some(attrs) = attrs.filter(|attrs| qp.can_take(attrs, self.options.ports)) else {
+            // A QP can fail behind its consumer's back, and stopping an unused one harms nothing.
+            return Err(match (qp.attrs.state, change.state()) {
+                (QpState::Error | QpState::Sqe, Some(QpState::Rtr | QpState::Rts) | None)
+                | (QpState::Reset, Some(QpState::Error)) => EINVAL,
+                _ => self.qp_violation(shared, Violation::BadModify, id),
+            });
+        };
+        match attrs.state {
+            QpState::Sqd => return Err(EOPNOTSUPP),
+            QpState::Reset => self.reset_qp(shared, id).ok_or(EINVAL)?,
+            QpState::Error => self.fail_qp(shared, id),
+            _ => qp.attrs = attrs,
+        }
+        Ok(())
+    }
+
+    /// Moves a queue pair to the error state. The engine flushes it.
+    pub(crate) fn fail_qp(&mut self, shared: &mut Shared, id: Id) {
+        let at = self.qp_ref(id);
+        if let Some(qp) = self.qps.get_mut(id) {
+            qp.attrs.state = QpState::Error;
+            shared.schedule.cancel(&mut qp.turn);
+            shared.schedule.add(&mut qp.turn, at, 0);
+        }
+    }
+
+    /// Forgets a queue pair's requests, and its completions that have not been polled.
+    fn reset_qp(&mut self, shared: &mut Shared, id: Id) -> Option<()> {
+        let qp = self.qps.get_mut(id)?;
+        shared.schedule.cancel(&mut qp.turn);
+        let send_cq = &mut self.cqs.get_mut(qp.send_cq)?.queue;
+        let sends = qp.sends.as_mut()?;
+        sends.reset(send_cq, |note| self.ahs.release(note.claim));
+
+        let mut srq = qp.srq.and_then(|srq| self.srqs.get_mut(srq));
+        let recv_cq = &mut self.cqs.get_mut(qp.recv_cq)?.queue;
+        qp.handle.reset(recv_cq, |_| {
+            if let Some(srq) = &mut srq {
+                srq.queue.release();
+            }
+        });
+        if let Some(receives) = &mut qp.receives {
+            receives.reset();
+        }
+
+        qp.attrs = QpAttrs {
+            port: qp.attrs.port,
+            ..QpAttrs::default()
+        };
+        qp.attempts = Attempts::default();
+        qp.established = false;
+        qp.last_wqe_reached = false;
+        Some(())
+    }
+
+    #[inline]
+    fn qp_ref(&self, qp: Id) -> QpRef {
+        QpRef {
+            adapter: self.id,
+            qp,
+        }
+    }
+
+    pub(crate) fn post_send(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        list: &mut SendList<'_>,
+    ) -> Result {
+        let at = self.qp_ref(id);
+        let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
+        let flushing = match qp.attrs.state {
+            QpState::Rts => false,
+            QpState::Error | QpState::Sqe => true,
+            _ => return Err(self.qp_violation(shared, Violation::SendBeforeRts, id)),
+        };
+        let due = match shared.latency_ns {
+            0 => 0,
+            latency => shared.schedule.now().saturating_add(latency),
+        };
+        let sends = qp.sends.as_mut().ok_or(EINVAL)?;
+        let (mut requests, mut signaled, mut entries) = (0, 0, 0);
+        let refused = loop {
+            let Some(request) = list.peek() else {
+                break None;
+            };
+            let mut note = Note {
+                due,
+                signaled: request.signaled || qp.signals_all,
+                solicited: request.solicited,
+                datagram: request.datagram.unwrap_or_default(),
+                claim: Claim::default(),
+            };
+            // A request that will only be flushed is never looked at. Drain markers rely on that.
+            if qp.attrs.state != QpState::Error {
+                if !request.plain_send {
+                    break Some(Violation::BadRequest);
+                }
+                if let Some(datagram) = request.datagram {
+                    match self.ahs.claim(datagram.ah, qp.pd) {
+                        Some(claim) => note.claim = claim,
+                        None => break Some(Violation::DeadAh),
+                    }
+                }
+            }
+            if let Err(error) = sends.push(list, note) {
+                self.ahs.release(note.claim);
+                break Some(refusal(error, Violation::SendQueueFull));
+            }
+            requests += 1;
+            signaled += u64::from(note.signaled);
+            entries += u64::from(request.entries);
+        };
+
+        shared
+            .schedule
+            .add(&mut qp.turn, at, if flushing { 0 } else { due });
+        if !qp.is_management() {
+            let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
+            counters.send_doorbells += 1;
+            counters.send_wrs += requests;
+            counters.send_wrs_signaled += signaled;
+            counters.send_sges += entries;
+        }
+        refused.map_or(Ok(()), |kind| Err(self.qp_violation(shared, kind, id)))
+    }
+
+    pub(crate) fn post_recv(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        list: &mut RecvList<'_>,
+    ) -> Result {
+        let at = self.qp_ref(id);
+        let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
+        let (count, result) = match (&mut qp.receives, qp.attrs.state) {
+            (None, _) => (0, Err(Violation::RecvOnSrqQp)),
+            (_, QpState::Reset) => (0, Err(Violation::RecvInReset)),
+            (Some(queue), _) => push_receives(queue, list),
+        };
+        if qp.attrs.state == QpState::Error {
+            shared.schedule.add(&mut qp.turn, at, 0);
+        }
+        if !qp.is_management() {
+            let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
+            counters.recv_doorbells += 1;
+            counters.recv_wrs += count;
+        }
+        result.map_err(|kind| self.qp_violation(shared, kind, id))
+    }
+
+    pub(crate) fn post_srq_recv(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        list: &mut RecvList<'_>,
+    ) -> Result {
+        let (count, result) = push_receives(&mut self.srqs.get_mut(id).ok_or(EINVAL)?.queue, list);
+        let counters = &mut self.port(1)?.counters;
+        counters.recv_doorbells += 1;
+        counters.recv_wrs += count;
+        result.map_err(|kind| self.violation(shared, kind, fmt!("SRQ {}", id)))
+    }
+}

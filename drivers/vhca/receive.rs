@@ -1,0 +1,223 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The receiving half of a queue pair.
+
+use crate::{
+    adapter::Adapter, fabric::Shared, port::pkeys_match, qp::MASK_24, violation::Violation,
+    wire::Header,
+};
+use kernel::prelude::*;
+use rdma_provider::{Fault, Id, Payload, Prefix, QpEvent, QpKind, QpState, Received, Status};
+
+/// An RC receiver's answer to a message.
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Ack,
+    /// An RNR NAK, with the code of the time to wait.
+    NotReady(u8),
+    OutOfSequence,
+    /// A NAK that ends the connection, with the sender's status.
+    Failed(Status),
+}
+
+/// Why a message that reached its queue pair was not received.
+enum Refusal {
+    NoBuffer,
+    /// It used up a receive, which has completed with an error.
+    Fault(Fault),
+}
+
+impl Adapter {
+    /// Takes in a datagram for one queue pair, from port `index`.
+    pub(crate) fn receive_datagram(
+        &mut self,
+        shared: &mut Shared,
+        index: usize,
+        qpn: u32,
+        header: &Header,
+        payload: &Payload<'_>,
+    ) -> Option<()> {
+        let found = self
+            .find_qp(index, qpn)
+            .and_then(|id| Some((id, self.qps.get(id)?)));
+        let port = self.ports.get_mut(index)?;
+        // QP0 has a virtual lane of its own, and talks only to its like.
+        let Some((id, qp)) =
+            found.filter(|(_, qp)| qp.kind != QpKind::Rc && (qpn == 0) == (header.src_qpn == 0))
+        else {
+            port.counters.drop_no_qp += 1;
+            return None;
+        };
+        let pkey_index = match qp.kind {
+            QpKind::Smi => Some(0),
+            QpKind::Gsi => port.find_pkey(header.pkey),
+            _ => Some(qp.attrs.pkey_index).filter(|&at| pkeys_match(port.pkey(at), header.pkey)),
+        };
+        let Some(pkey_index) = pkey_index else {
+            port.counters.drop_pkey += 1;
+            return None;
+        };
+        if qp.kind != QpKind::Smi && header.qkey != qp.attrs.qkey {
+            port.counters.drop_qkey += 1;
+            return None;
+        }
+
+        let is_management = qp.is_management();
+        let received = Received {
+            src_qp: header.src_qpn,
+            pkey_index,
+            has_grh: header.grh.is_some(),
+            ..port.received(header)
+        };
+        let prefix = header.grh.as_ref().map_or(Prefix::Gap, Prefix::Grh);
+        let result = self.deliver(shared, id, prefix, payload, received, header.solicited)?;
+
+        let counters = &mut self.ports.get_mut(index)?.counters;
+        match result {
+            Ok(()) if is_management => counters.mad_rx.add(payload.len()),
+            Ok(()) => {
+                counters.ud_rx.add(payload.len());
+                if header.is_multicast() {
+                    counters.mcast_rx.add(payload.len());
+                }
+            }
+            Err(Refusal::NoBuffer) => counters.drop_no_buffer += 1,
+            // Any sender can cause this one, so it must not stop the queue pair.
+            Err(Refusal::Fault(Fault::Length)) => {}
+            Err(Refusal::Fault(_)) => self.fail_qp(shared, id),
+        }
+        Some(())
+    }
+
+    /// Takes in a multicast datagram for each attached queue pair on port `index` but `deaf`.
+    pub(crate) fn receive_multicast(
+        &mut self,
+        shared: &mut Shared,
+        index: usize,
+        deaf: Option<Id>,
+        header: &Header,
+        payload: &Payload<'_>,
+    ) -> Option<()> {
+        let group = header.group()?;
+        let mut next = 0;
+        loop {
+            let id = self.attached(group, next)?;
+            let qp = self.qps.get(id)?;
+            if qp.port_index() == index && Some(id) != deaf {
+                self.receive_datagram(shared, index, qp.number, header, payload);
+            }
+            next = id + 1;
+        }
+    }
+
+    /// Takes in an RC message of `packets` packets from port `index`, and answers unless it is
+    /// dropped.
+    #[inline]
+    pub(crate) fn receive_connected(
+        &mut self,
+        shared: &mut Shared,
+        index: usize,
+        header: &Header,
+        packets: u32,
+        payload: &Payload<'_>,
+    ) -> Option<Answer> {
+        let found = self.find_qp(index, header.dest_qpn);
+        let found = found.and_then(|id| Some((id, self.qps.get_mut(id)?)));
+        let port = self.ports.get_mut(index)?;
+        let Some((id, qp)) = found.filter(|(_, qp)| {
+            qp.kind == QpKind::Rc
+                && qp.attrs.path.dlid == header.slid
+                && qp.attrs.dest_qpn == header.src_qpn
+        }) else {
+            port.counters.drop_no_qp += 1;
+            return None;
+        };
+        if !pkeys_match(port.pkey(qp.attrs.pkey_index), header.pkey) {
+            port.counters.drop_pkey += 1;
+            return None;
+        }
+        if qp.attrs.state == QpState::Rtr && !core::mem::replace(&mut qp.established, true) {
+            qp.handle.raise(QpEvent::Established);
+            port.counters.comm_est_events += 1;
+        }
+        let ahead = header.psn.wrapping_sub(qp.attrs.rq_psn) & MASK_24;
+        if ahead != 0 {
+            port.counters.drop_psn += 1;
+            // The half of the number space behind us is taken to be repeats, whose ACKs were lost.
+            let is_repeat = ahead > MASK_24 / 2;
+            return Some(if is_repeat {
+                Answer::Ack
+            } else {
+                Answer::OutOfSequence
+            });
+        }
+
+        let received = port.received(header);
+        let result = self.deliver(
+            shared,
+            id,
+            Prefix::None,
+            payload,
+            received,
+            header.solicited,
+        )?;
+
+        let qp = self.qps.get_mut(id)?;
+        let counters = &mut self.ports.get_mut(index)?.counters;
+        Some(match result {
+            Ok(()) => {
+                qp.attrs.rq_psn = header.psn.wrapping_add(packets) & MASK_24;
+                counters.rc_rx.add(payload.len());
+                Answer::Ack
+            }
+            Err(Refusal::NoBuffer) => {
+                counters.rnr_naks_sent += 1;
+                Answer::NotReady(qp.attrs.min_rnr_timer)
+            }
+            Err(Refusal::Fault(fault)) => {
+                self.fail_qp(shared, id);
+                Answer::Failed(match fault {
+                    Fault::Length => Status::RemoteInvalidRequest,
+                    Fault::Lkey | Fault::Address => Status::RemoteOperation,
+                })
+            }
+        })
+    }
+
+    /// Copies a message to queue pair `id`'s next receive, and completes that.
+    #[inline]
+    fn deliver(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        prefix: Prefix<'_>,
+        payload: &Payload<'_>,
+        received: Received,
+        solicited: bool,
+    ) -> Option<Result<(), Refusal>> {
+        let qp = self.qps.get_mut(id)?;
+        let srq = qp.srq;
+        let queue = qp.receive_queue(&mut self.srqs)?;
+        if queue.waiting() == 0 {
+            return Some(Err(Refusal::NoBuffer));
+        }
+        let filled = queue.fill(prefix, payload);
+        let status = match filled.map_err(Violation::of_fault) {
+            Ok(()) => Status::Success,
+            Err(None) => Status::LocalLength,
+            Err(Some(violation)) => {
+                self.qp_violation(shared, violation, id);
+                Status::LocalProtection
+            }
+        };
+        self.complete_receive(shared, id, status, received, solicited);
+
+        if let Some(srq) = srq.and_then(|srq| self.srqs.get_mut(srq)) {
+            if srq.queue.waiting() < srq.limit {
+                srq.limit = 0;
+                srq.queue.raise_limit();
+            }
+        }
+        Some(filled.map_err(Refusal::Fault))
+    }
+}

@@ -1,0 +1,343 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The sending half of a queue pair: what the engine does in its turn.
+
+use crate::{
+    adapter::Adapter,
+    fabric::{Shared, State},
+    port::PortRef,
+    port_info::mtu_bytes,
+    port_info::MTU_4096,
+    qp::{Note, Sends, MASK_24},
+    receive::Answer,
+    schedule::{QpRef, Time},
+    violation::Violation,
+    wire::{self, Header, MAX_MESSAGE},
+};
+use kernel::prelude::*;
+use rdma_provider::{Id, Payload, QpEvent, QpKind, QpState, Received, Status, MAD_LEN};
+
+/// A turn ends after this many messages or bytes, since interrupts are off throughout.
+const MESSAGES_PER_TURN: u32 = 16;
+const BYTES_PER_TURN: usize = 64 * 1024;
+
+/// The RNR retry count that means no limit.
+const RNR_RETRY_FOREVER: u8 = 7;
+
+/// What has been tried for the RC send at the front of a queue.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Attempts {
+    sent: bool,
+    /// The next turn is the end of a wait for an acknowledgement.
+    timing_out: bool,
+    retries: u8,
+    rnr_retries: u8,
+}
+
+enum Outcome {
+    Finished(Status),
+    /// Try again after this many nanoseconds.
+    Wait(Time),
+}
+
+/// Decodes an RNR NAK's timer: 10, 20, 30, 40, 60, 80, 120... microseconds, with 0 coming last.
+pub(crate) fn rnr_delay_ns(code: u8) -> Time {
+    match code % 32 {
+        0 => 10_000 << 16,
+        1 => 10_000,
+        code if code % 2 == 0 => 10_000 << (code / 2),
+        code => 15_000 << (code / 2),
+    }
+}
+
+fn ack_timeout_ns(code: u8) -> Time {
+    match code % 32 {
+        0 => Time::MAX,
+        code => 4096 << code,
+    }
+}
+
+impl State {
+    /// Gives a queue pair its turn, and returns the number of messages that it sent.
+    pub(crate) fn serve(&mut self, at: QpRef) -> u32 {
+        let mut messages = 0;
+        let sends = self.qp_mut(at).and_then(|(qp, shared)| {
+            shared.schedule.cancel(&mut qp.turn);
+            qp.sends.take()
+        });
+        if let Some(mut sends) = sends {
+            let next = self.drain(at, &mut sends, &mut messages);
+            if let Some((qp, shared)) = self.qp_mut(at) {
+                qp.sends = Some(sends);
+                if let Some(time) = next {
+                    shared.schedule.add(&mut qp.turn, at, time);
+                }
+            }
+        }
+        messages
+    }
+
+    #[inline]
+    fn qp_mut(&mut self, at: QpRef) -> Option<(&mut crate::qp::Qp, &mut Shared)> {
+        let qp = self.adapters.get_mut(at.adapter)?.qps.get_mut(at.qp)?;
+        Some((qp, &mut self.shared))
+    }
+
+    /// Works through `sends`, and returns the time of the next turn if one is needed.
+    #[inline]
+    fn drain(&mut self, at: QpRef, sends: &mut Sends, messages: &mut u32) -> Option<Time> {
+        let mut bytes = 0usize;
+        loop {
+            let adapter = self.adapters.get_mut(at.adapter)?;
+            let qp = adapter.qps.get(at.qp)?;
+            let kind = qp.kind;
+            if qp.attrs.state != QpState::Rts {
+                adapter.flush(&mut self.shared, at.qp, sends);
+                return None;
+            }
+            let note = *sends.front()?;
+            let turn_is_over = *messages == MESSAGES_PER_TURN || bytes >= BYTES_PER_TURN;
+            if turn_is_over || !self.shared.schedule.has_come(note.due) {
+                return Some(note.due);
+            }
+            *messages += 1;
+
+            let outcome = match adapter.payload(&mut self.shared, at.qp, kind, sends) {
+                Ok(payload) => {
+                    bytes += payload.len();
+                    if kind == QpKind::Rc {
+                        self.send_connected(at, &note, &payload)?
+                    } else {
+                        Outcome::Finished(self.send_datagram(at, &note, &payload)?)
+                    }
+                }
+                Err(status) => Outcome::Finished(status),
+            };
+            match outcome {
+                Outcome::Finished(status) => {
+                    let adapter = self.adapters.get_mut(at.adapter)?;
+                    adapter.finish_send(&mut self.shared, at.qp, sends, note.signaled, status);
+                }
+                Outcome::Wait(delay) => {
+                    return Some(self.shared.schedule.now().saturating_add(delay));
+                }
+            }
+        }
+    }
+
+    fn send_datagram(&mut self, at: QpRef, note: &Note, payload: &Payload<'_>) -> Option<Status> {
+        let adapter = self.adapters.get_mut(at.adapter)?;
+        let qp = adapter.qps.get(at.qp)?;
+        // Destroying the handle has been counted as the violation.
+        let Some(address) = adapter.ahs.address(note.claim) else {
+            return Some(Status::LocalQpOperation);
+        };
+        let from = PortRef {
+            adapter: at.adapter,
+            index: qp.port_index(),
+        };
+        let port = adapter.ports.get_mut(from.index)?;
+        let pkey_index = match qp.kind {
+            QpKind::Gsi => note.datagram.pkey_index,
+            _ => qp.attrs.pkey_index,
+        };
+        let use_own_qkey = note.datagram.qkey >> 31 != 0;
+        let header = Header {
+            slid: port.source_lid(address.path_bits),
+            dlid: address.dlid,
+            sl: address.sl,
+            pkey: port.pkey(pkey_index),
+            src_qpn: qp.number,
+            dest_qpn: note.datagram.qpn & MASK_24,
+            qkey: if use_own_qkey {
+                qp.attrs.qkey
+            } else {
+                note.datagram.qkey
+            },
+            psn: 0,
+            solicited: note.solicited,
+            grh: (address.global.as_ref())
+                .map(|route| wire::grh(route, &port.gid(), payload.len())),
+        };
+
+        if qp.is_management() {
+            let is_smp = qp.kind == QpKind::Smi;
+            let mut mad = [0; MAD_LEN];
+            if payload.read(&mut mad).is_err() {
+                return Some(Status::LocalLength);
+            }
+            port.counters.mad_tx.add(payload.len());
+            if is_smp {
+                self.carry_smp(from, &header, &mut mad);
+            } else if port.cm_faults.let_pass(&header, &mad, &mut port.counters) {
+                self.carry_datagram(from, &header, &mad[..].into());
+            }
+        } else if header.is_multicast() {
+            port.counters.ud_tx.add(payload.len());
+            port.counters.mcast_tx.add(payload.len());
+            let deaf = qp.blocks_loopback.then_some(at.qp);
+            self.carry_multicast(from, deaf, &header, payload);
+        } else {
+            port.counters.ud_tx.add(payload.len());
+            self.carry_datagram(from, &header, payload);
+        }
+        Some(Status::Success)
+    }
+
+    #[inline]
+    fn send_connected(&mut self, at: QpRef, note: &Note, payload: &Payload<'_>) -> Option<Outcome> {
+        let adapter = self.adapters.get_mut(at.adapter)?;
+        let qp = adapter.qps.get_mut(at.qp)?;
+        let from = PortRef {
+            adapter: at.adapter,
+            index: qp.port_index(),
+        };
+        let port = adapter.ports.get_mut(from.index)?;
+        if core::mem::take(&mut qp.attempts.timing_out) {
+            port.counters.ack_timeouts += 1;
+            if !qp.attempts.retry(qp.attrs.retry_cnt) {
+                port.counters.retry_exceeded += 1;
+                return Some(Outcome::Finished(Status::RetryExceeded));
+            }
+        }
+        if !core::mem::replace(&mut qp.attempts.sent, true) {
+            port.counters.rc_tx.add(payload.len());
+        }
+        let packets = payload
+            .len()
+            .div_ceil(mtu_bytes(qp.attrs.path_mtu as u8))
+            .max(1) as u32;
+        let header = Header {
+            slid: port.source_lid(qp.attrs.path.path_bits),
+            dlid: qp.attrs.path.dlid,
+            sl: qp.attrs.path.sl,
+            pkey: port.pkey(qp.attrs.pkey_index),
+            src_qpn: qp.number,
+            dest_qpn: qp.attrs.dest_qpn,
+            qkey: 0,
+            psn: qp.attrs.sq_psn,
+            solicited: note.solicited,
+            grh: None,
+        };
+
+        let answer = self.carry_connected(from, &header, packets, payload);
+
+        let adapter = self.adapters.get_mut(at.adapter)?;
+        let qp = adapter.qps.get_mut(at.qp)?;
+        let counters = &mut adapter.ports.get_mut(from.index)?.counters;
+        Some(match answer {
+            Some(Answer::Ack) => {
+                qp.attrs.sq_psn = qp.attrs.sq_psn.wrapping_add(packets) & MASK_24;
+                Outcome::Finished(Status::Success)
+            }
+            Some(Answer::Failed(status)) => Outcome::Finished(status),
+            Some(Answer::NotReady(timer)) => {
+                counters.rnr_naks_received += 1;
+                if qp.attempts.retry_after_rnr(qp.attrs.rnr_retry) {
+                    Outcome::Wait(rnr_delay_ns(timer))
+                } else {
+                    counters.rnr_retry_exceeded += 1;
+                    Outcome::Finished(Status::RnrRetryExceeded)
+                }
+            }
+            Some(Answer::OutOfSequence) if qp.attempts.retry(qp.attrs.retry_cnt) => {
+                Outcome::Wait(0)
+            }
+            Some(Answer::OutOfSequence) => {
+                counters.retry_exceeded += 1;
+                Outcome::Finished(Status::RetryExceeded)
+            }
+            None => {
+                qp.attempts.timing_out = true;
+                Outcome::Wait(ack_timeout_ns(qp.attrs.timeout))
+            }
+        })
+    }
+}
+
+impl Attempts {
+    /// Uses up a retry, if there is one.
+    fn retry(&mut self, limit: u8) -> bool {
+        self.retries += 1;
+        self.retries <= limit
+    }
+
+    fn retry_after_rnr(&mut self, limit: u8) -> bool {
+        self.rnr_retries = self.rnr_retries.saturating_add(1);
+        limit == RNR_RETRY_FOREVER || self.rnr_retries <= limit
+    }
+}
+
+impl Adapter {
+    /// The message at the front of `sends`, or the status of a request that cannot be sent.
+    #[inline]
+    fn payload<'a>(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        kind: QpKind,
+        sends: &'a Sends,
+    ) -> Result<Payload<'a>, Status> {
+        let limit = match kind {
+            QpKind::Rc => MAX_MESSAGE as usize,
+            _ => mtu_bytes(MTU_4096),
+        };
+        let (violation, status) = match sends.payload() {
+            Ok(payload) if payload.len() <= limit => return Ok(payload),
+            Ok(_) => (Some(Violation::OversizedSend), Status::LocalLength),
+            Err(fault) => (Violation::of_fault(fault), Status::LocalProtection),
+        };
+        if let Some(violation) = violation {
+            self.qp_violation(shared, violation, id);
+        }
+        Err(status)
+    }
+
+    #[inline]
+    fn finish_send(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        sends: &mut Sends,
+        signaled: bool,
+        status: Status,
+    ) -> Option<()> {
+        let qp = self.qps.get_mut(id)?;
+        qp.attempts = Attempts::default();
+        if status == Status::Success {
+            if !signaled {
+                sends.finish_silently();
+                return Some(());
+            }
+        } else if qp.kind == QpKind::Rc {
+            self.fail_qp(shared, id);
+        } else if qp.attrs.state == QpState::Rts {
+            qp.attrs.state = QpState::Sqe;
+        }
+        self.complete_send(shared, id, sends, status)
+    }
+
+    /// Completes what a queue pair in SQE or in error will never carry out.
+    #[cold]
+    fn flush(&mut self, shared: &mut Shared, id: Id, sends: &mut Sends) -> Option<()> {
+        while sends.front().is_some() {
+            self.complete_send(shared, id, sends, Status::Flushed)?;
+        }
+        let qp = self.qps.get_mut(id)?;
+        if qp.attrs.state != QpState::Error {
+            return Some(());
+        }
+        if let Some(receives) = &qp.receives {
+            for _ in 0..receives.waiting() {
+                self.complete_receive(shared, id, Status::Flushed, Received::default(), false)?;
+            }
+        } else if !core::mem::replace(&mut qp.last_wqe_reached, true) {
+            qp.handle.raise(QpEvent::LastWqeReached);
+            self.ports
+                .get_mut(qp.port_index())?
+                .counters
+                .last_wqe_events += 1;
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,228 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Carrying a message from one port to another.
+//!
+//! Every message passes through a `carry_` function with its headers and its payload, which makes
+//! those the place to lose, repeat or record one.
+
+use crate::{
+    fabric::State,
+    port::PortRef,
+    port_info::PortState,
+    qp::MASK_24,
+    receive::Answer,
+    smp::{self, Hop},
+    switch::MANAGEMENT_SOCKET,
+};
+use rdma_provider::{Gid, GlobalRoute, Id, Mad, Payload, GRH_LEN};
+
+pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
+pub(crate) const PERMISSIVE_LID: u16 = 0xffff;
+pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
+
+/// What a message's local route, global route and transport headers say.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Header {
+    pub(crate) slid: u16,
+    pub(crate) dlid: u16,
+    pub(crate) sl: u8,
+    pub(crate) pkey: u16,
+    pub(crate) src_qpn: u32,
+    pub(crate) dest_qpn: u32,
+    pub(crate) qkey: u32,
+    pub(crate) psn: u32,
+    pub(crate) solicited: bool,
+    pub(crate) grh: Option<[u8; GRH_LEN]>,
+}
+
+impl Header {
+    pub(crate) fn is_multicast(&self) -> bool {
+        (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&self.dlid)
+    }
+
+    /// The group of a well-formed multicast message.
+    pub(crate) fn group(&self) -> Option<&Gid> {
+        let grh = self.grh.as_ref().filter(|_| self.dest_qpn == MASK_24)?;
+        grh.last_chunk()
+    }
+
+    fn smp(slid: u16, dlid: u16) -> Self {
+        Self {
+            slid,
+            dlid,
+            ..Self::default()
+        }
+    }
+}
+
+/// The global route header of a datagram with `len` bytes of payload.
+pub(crate) fn grh(route: &GlobalRoute, sgid: &Gid, len: usize) -> [u8; GRH_LEN] {
+    const NEXT_HEADER_IBA: u8 = 0x1b;
+    // The base and datagram transport headers, and the invariant CRC.
+    const OVERHEAD: usize = 12 + 8 + 4;
+
+    let first = (6 << 28) | (u32::from(route.traffic_class) << 20) | (route.flow_label & 0xf_ffff);
+    let mut grh = [0; GRH_LEN];
+    grh[..4].copy_from_slice(&first.to_be_bytes());
+    grh[4..6].copy_from_slice(&((len.next_multiple_of(4) + OVERHEAD) as u16).to_be_bytes());
+    grh[6] = NEXT_HEADER_IBA;
+    grh[7] = route.hop_limit;
+    grh[8..24].copy_from_slice(sgid);
+    grh[24..].copy_from_slice(&route.dgid);
+    grh
+}
+
+impl State {
+    /// The port that unicast data for `dlid` reaches.
+    #[inline]
+    fn route(&self, from: PortRef, dlid: u16) -> Option<PortRef> {
+        let port = self.port(from).filter(|port| port.info.carries_data())?;
+        if port.info.has_lid(dlid) {
+            return Some(from);
+        }
+        let to = self.switch.forward(port.socket?, dlid)?;
+        let info = &self.port(to)?.info;
+        (info.carries_data() && info.has_lid(dlid)).then_some(to)
+    }
+
+    #[cold]
+    fn no_route(&mut self, from: PortRef) {
+        if let Some(port) = self.port_mut(from) {
+            port.counters.drop_no_route += 1;
+        }
+    }
+
+    fn arrive(&mut self, to: PortRef, header: &Header, payload: &Payload<'_>) {
+        if let Some(adapter) = self.adapters.get_mut(to.adapter) {
+            adapter.receive_datagram(&mut self.shared, to.index, header.dest_qpn, header, payload);
+        }
+    }
+
+    pub(crate) fn carry_datagram(&mut self, from: PortRef, header: &Header, payload: &Payload<'_>) {
+        match self.route(from, header.dlid) {
+            Some(to) => self.arrive(to, header, payload),
+            None => self.no_route(from),
+        }
+    }
+
+    /// `deaf` is a queue pair of the sending adapter that gets no copy.
+    pub(crate) fn carry_multicast(
+        &mut self,
+        from: PortRef,
+        deaf: Option<Id>,
+        header: &Header,
+        payload: &Payload<'_>,
+    ) {
+        let port = self.port(from).filter(|port| port.info.carries_data());
+        let Some(socket) = port.and_then(|port| port.socket) else {
+            return self.no_route(from);
+        };
+        // The switch never sends a packet back, so the adapter makes its own copies.
+        self.arrive_multicast(from, deaf, header, payload);
+        for out in self.switch.members(socket, header.dlid) {
+            if let Some(to) = self.switch.peer(out, PortState::Armed) {
+                self.arrive_multicast(to, None, header, payload);
+            }
+        }
+    }
+
+    fn arrive_multicast(
+        &mut self,
+        to: PortRef,
+        deaf: Option<Id>,
+        header: &Header,
+        payload: &Payload<'_>,
+    ) {
+        let ready = self.port(to).is_some_and(|port| port.info.carries_data());
+        if let Some(adapter) = self.adapters.get_mut(to.adapter).filter(|_| ready) {
+            adapter.receive_multicast(&mut self.shared, to.index, deaf, header, payload);
+        }
+    }
+
+    /// Returns the receiver's answer, unless the message or the answer is lost.
+    #[inline]
+    pub(crate) fn carry_connected(
+        &mut self,
+        from: PortRef,
+        header: &Header,
+        packets: u32,
+        payload: &Payload<'_>,
+    ) -> Option<Answer> {
+        let Some(to) = self.route(from, header.dlid) else {
+            self.no_route(from);
+            return None;
+        };
+        let adapter = self.adapters.get_mut(to.adapter)?;
+        let answer =
+            adapter.receive_connected(&mut self.shared, to.index, header, packets, payload);
+        answer.filter(|_| self.route(to, header.slid) == Some(from))
+    }
+
+    /// Subnet management packets cross any link that is up, configured or not.
+    pub(crate) fn carry_smp(&mut self, from: PortRef, header: &Header, smp: &mut Mad) {
+        let carried = if smp::is_directed(smp) {
+            self.carry_directed(from, smp)
+        } else {
+            self.carry_lid_routed(from, header, smp)
+        };
+        if carried.is_none() {
+            self.no_route(from);
+        }
+    }
+
+    fn live_socket(&self, from: PortRef) -> Option<u8> {
+        self.port(from).filter(|port| port.info.is_up())?.socket
+    }
+
+    fn carry_directed(&mut self, from: PortRef, smp: &mut Mad) -> Option<()> {
+        let socket = self.live_socket(from)?;
+        let header = Header::smp(PERMISSIVE_LID, PERMISSIVE_LID);
+        match smp::cross_switch(smp, socket)? {
+            Hop::Out(out) => {
+                let to = self.switch.peer(out, PortState::Init)?;
+                self.arrive(to, &header, &smp[..].into());
+            }
+            Hop::Arrived => {
+                if let Some(reply) = self.ask_switch(socket, smp) {
+                    self.arrive(from, &header, &reply[..].into());
+                }
+            }
+        }
+        Some(())
+    }
+
+    fn carry_lid_routed(&mut self, from: PortRef, header: &Header, smp: &Mad) -> Option<()> {
+        if self.port(from)?.info.has_lid(header.dlid) {
+            self.arrive(from, header, &smp[..].into());
+            return Some(());
+        }
+        let socket = self.live_socket(from)?;
+        let out = self.switch.socket_for(header.dlid)?;
+        if out != MANAGEMENT_SOCKET {
+            let to = self.switch.peer(out, PortState::Init)?;
+            self.arrive(to, header, &smp[..].into());
+        } else if let Some(reply) = self.ask_switch(socket, smp) {
+            self.send_from_switch(header.slid, &reply);
+        }
+        Some(())
+    }
+
+    fn ask_switch(&mut self, socket: u8, request: &Mad) -> Option<Mad> {
+        let mut retrain = None;
+        let reply = smp::respond(request, |query| {
+            self.switch.answer(socket, query, &mut retrain)
+        });
+        if let Some(at) = retrain {
+            self.train_link(at, true);
+        }
+        reply
+    }
+
+    /// Sends a LID-routed SMP from the switch's own agent.
+    pub(crate) fn send_from_switch(&mut self, dlid: u16, smp: &Mad) {
+        let out = self.switch.socket_for(dlid);
+        if let Some(to) = out.and_then(|out| self.switch.peer(out, PortState::Init)) {
+            self.arrive(to, &Header::smp(self.switch.lid(), dlid), &smp[..].into());
+        }
+    }
+}
