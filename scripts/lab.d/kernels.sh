@@ -10,6 +10,14 @@ DEBUG_CONFIG=/src/scripts/kernel/debug.config
 # The stock modules that a guest can load, with whatever they depend on.
 STOCK_MODULES=(9p 9pnet_virtio ib_ipoib ib_umad ib_uverbs veth dummy bonding pktgen sch_netem)
 
+# KASAN leaves these objects of the debug kernel alone: the other checkers, the
+# stack unwinder, RCU's core and the code that maps a new program. Checking them
+# would be most of a guest's time, and says nothing about a driver.
+UNSANITIZED=(
+	unwind_frame stacktrace dumpstack_64 dumpstack extable lockdep kmemleak debugobjects
+	tree update trace_preemptirq maple_tree memory filemap rmap mmu_gather vma mmap
+)
+
 stock_packages() {
 	echo linux-{binary-unsigned,modules,base,headers}-"$1"
 }
@@ -121,7 +129,7 @@ build_debug() {
 	cd /tmp/config || return
 	configure_debug /tmp/config
 	cmp -s .config $build/.config || cp .config $build/.config
-	"${KBUILD[@]}" bzImage modules
+	printf 'KASAN_SANITIZE_%s.o=n\n' "${UNSANITIZED[@]}" | xargs "${KBUILD[@]}" bzImage modules
 }
 
 collect_debug() {
@@ -146,16 +154,16 @@ prepare_kernel() {
 	stock)
 		step stock-image "$source" "unpacking the stock kernel" unpack_stock
 		choose_kbuild stock
-		step stock-build "$source" "building the stock kernel's Rust metadata (3 minutes)" \
+		step stock-kernel "$source" "building the stock kernel's Rust metadata (3 minutes)" \
 			build_stock_metadata
-		step stock-boot "$source ${STOCK_MODULES[*]}" "collecting the stock kernel's modules" \
+		step stock-guest "$source ${STOCK_MODULES[*]}" "collecting the stock kernel's modules" \
 			collect_stock
 		;;
 	debug)
-		key="$source $(debug_options | digest)"
+		key="$source $({ debug_options; echo "${UNSANITIZED[@]}"; } | digest)"
 		choose_kbuild debug
-		step debug-build "$key" "building the debug kernel (20 minutes on two cores)" build_debug
-		step debug-boot "$key" "collecting the debug kernel's modules" collect_debug
+		step debug-kernel "$key" "building the debug kernel (20 minutes on two cores)" build_debug
+		step debug-guest "$key" "collecting the debug kernel's modules" collect_debug
 		;;
 	esac
 }

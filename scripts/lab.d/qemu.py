@@ -20,13 +20,17 @@ TIMED_OUT = 124
 LAB_FAILED = 125
 
 OUT = Path("/out")
+# A slab with debugging has no sheaves, whose stale pointers hide leaks from kmemleak.
+# Routing interrupts without ACPI takes a third off the boot.
+DEBUG_ARGUMENTS = "slab_debug=P pci=noacpi"
+
 PORTS = ("stdout", "stderr", "reports")
 
 
 def parse_arguments() -> argparse.Namespace:
     """Reads the options, which scripts/lab has checked."""
     parser = argparse.ArgumentParser()
-    for option in ("--drivers", "--cpus", "--memory", "--append", "--host-output"):
+    for option in ("--kernel", "--drivers", "--cpus", "--memory", "--append", "--host-output"):
         parser.add_argument(option, required=True)
     parser.add_argument("--timeout", type=int, required=True)
     parser.add_argument("--plugin")
@@ -56,7 +60,8 @@ def kernel_arguments(job: argparse.Namespace) -> str:
     return (
         "console=ttyS0 loglevel=5 panic=-1 oops=panic reboot=t nokaslr no_timer_check "
         "tsc=reliable printk.devkmsg=on sysctl.kernel.hung_task_timeout_secs=60 "
-        f"kunit.enable={int(job.kunit)} {job.append}"
+        f"kunit.enable={int(job.kunit)} {DEBUG_ARGUMENTS if job.kernel == 'debug' else ''} "
+        f"{job.append}"
     )
 
 
@@ -76,7 +81,7 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
         ("-append", kernel_arguments(job)),
         ("-virtfs", f"{share},mount_tag=root,path=/,readonly=on"),
         ("-virtfs", f"{share},mount_tag=out,path={OUT}"),
-        ("-device", "virtio-serial-pci"),
+        ("-device", f"virtio-serial-pci,max_ports={len(PORTS) + 1}"),
         *(("-chardev", f"socket,id={name},fd={end.fileno()}") for name, end in channels.items()),
         *(("-device", f"virtserialport,chardev={name},name={name}") for name in PORTS),
         ("-serial", "chardev:console"),
