@@ -36,7 +36,7 @@ pub(crate) struct State {
     pub(crate) switch: Switch,
     pub(crate) shared: Shared,
     /// The engine is running or about to, and will see any new turn.
-    awake: bool,
+    pub(crate) awake: bool,
     /// The time that the engine's timer was last set for, until it has come.
     alarm: Option<Time>,
 }

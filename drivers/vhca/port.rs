@@ -163,7 +163,11 @@ impl State {
         smp::respond(request, |query| self.answer_for_adapter(at, query))
     }
 
-    fn answer_for_adapter(&mut self, at: PortRef, query: &Query<'_>) -> Result<Data, Rejection> {
+    pub(crate) fn answer_for_adapter(
+        &mut self,
+        at: PortRef,
+        query: &Query<'_>,
+    ) -> Result<Data, Rejection> {
         let invalid = Rejection::InvalidValue;
         let adapter = self.adapters.get_mut(at.adapter).ok_or(invalid)?;
         let port = adapter.ports.get_mut(at.index).ok_or(invalid)?;

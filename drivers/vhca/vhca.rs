@@ -26,6 +26,8 @@ mod schedule;
 mod smp;
 mod switch;
 mod table;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
 mod transmit;
 mod verbs;
 mod violation;

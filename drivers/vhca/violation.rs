@@ -61,6 +61,11 @@ impl Violations {
         self.0[kind as usize] += count;
     }
 
+    #[cfg(CONFIG_KUNIT = "y")]
+    pub(crate) fn get(&self, kind: Violation) -> u64 {
+        self.0[kind as usize]
+    }
+
     pub(crate) fn total(&self) -> u64 {
         self.0.iter().sum()
     }

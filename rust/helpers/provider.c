@@ -51,3 +51,8 @@ void rs_helper_provider_tasklet_schedule(struct tasklet_struct *tasklet)
 {
 	tasklet_schedule(tasklet);
 }
+
+bool rs_helper_provider_in_hardirq(void)
+{
+	return in_hardirq();
+}

@@ -68,8 +68,8 @@ impl Interrupt {
         if old & ACTIVE != 0 {
             return;
         }
-        // SAFETY: `call` is initialised. Setting `ACTIVE` made this its only user.
         let sent = self.cpu != CpuId::current().as_u32()
+            // SAFETY: `call` is initialised. Setting `ACTIVE` made this its only user.
             && unsafe {
                 bindings::smp_call_function_single_async(self.cpu as c_int, self.call.get()) == 0
             };

@@ -35,6 +35,10 @@ mod qp;
 mod recv;
 mod ring;
 mod send;
+#[cfg(CONFIG_KUNIT = "y")]
+pub mod testing;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
 
 pub use attrs::{
     Address, AhId, Gid, GlobalRoute, Limits, Mad, PdId, PortAttrs, QpAttrs, QpCaps, QpKind,

@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The test consumer's data path. All of it works in any context.
+
+use super::{Ah, Consumer, Cq, Qp, Srq, BUFFER_LEN};
+use crate::{bindings, dma::LOCAL_DMA_LKEY, Provider, Status};
+use core::{ops::Range, ptr};
+use kernel::{error::to_result, prelude::*};
+
+const MAX_ENTRIES: usize = 4;
+
+/// A scatter or gather entry.
+#[derive(Clone)]
+pub enum Entry {
+    /// A part of the consumer's buffer.
+    Good(Range<usize>),
+    /// The same, with a key that the adapter never gave.
+    WrongKey(Range<usize>),
+    /// An address at which there is no memory.
+    Nowhere,
+}
+
+/// A send work request.
+#[derive(Clone, Copy, Default)]
+pub struct Send<'a> {
+    /// Its `wr_id`.
+    pub id: u64,
+    /// Its memory.
+    pub entries: &'a [Entry],
+    /// It asks for no completion.
+    pub unsignaled: bool,
+    /// It is an RDMA WRITE.
+    pub rdma_write: bool,
+    /// A datagram's address handle, queue pair number and Q_Key.
+    pub to: Option<(Ah, u32, u32)>,
+}
+
+/// A completion.
+#[derive(Clone, Copy)]
+pub struct Wc(bindings::ib_wc);
+
+impl Wc {
+    /// The request's `wr_id`.
+    pub fn id(&self) -> u64 {
+        // SAFETY: Both members of the union are plain values of this size or less.
+        unsafe { self.0.__bindgen_anon_1.wr_id }
+    }
+
+    /// Whether the request ended with `status`.
+    pub fn has(&self, status: Status) -> bool {
+        self.0.status == status as u32
+    }
+
+    /// The length of a received message.
+    pub fn byte_len(&self) -> usize {
+        self.0.byte_len as usize
+    }
+
+    /// A datagram's source LID and queue pair, and whether it has a global route header.
+    pub fn source(&self) -> (u32, u32, bool) {
+        let has_grh = self.0.wc_flags as u32 & bindings::ib_wc_flags_IB_WC_GRH != 0;
+        (self.0.slid, self.0.src_qp, has_grh)
+    }
+}
+
+fn checked(range: &Range<usize>) -> Result<Range<usize>> {
+    if range.start <= range.end && range.end <= BUFFER_LEN {
+        Ok(range.clone())
+    } else {
+        Err(ERANGE)
+    }
+}
+
+impl<T: Provider> Consumer<T> {
+    fn ops(&self) -> &bindings::ib_device_ops {
+        // SAFETY: The device is live, and its operations do not change.
+        unsafe { &(*self.device.raw).ops }
+    }
+
+    /// Stores `bytes` in the buffer, from `offset` on.
+    pub fn write(&self, offset: usize, bytes: impl Iterator<Item = u8>) {
+        for (at, byte) in (offset..BUFFER_LEN).zip(bytes) {
+            // SAFETY: `at` is within the buffer.
+            unsafe { self.buffer.add(at).write_volatile(byte) };
+        }
+    }
+
+    /// The bytes of `range` that are in the buffer.
+    pub fn read(&self, range: Range<usize>) -> impl Iterator<Item = u8> + '_ {
+        (range.start..range.end.min(BUFFER_LEN))
+            // SAFETY: `at` is within the buffer.
+            .map(|at| unsafe { self.buffer.add(at).read_volatile() })
+    }
+
+    fn list(&self, entries: &[Entry]) -> Result<[bindings::ib_sge; MAX_ENTRIES]> {
+        let mut list: [bindings::ib_sge; MAX_ENTRIES] = pin_init::zeroed();
+        for (index, entry) in entries.iter().enumerate() {
+            let (base, range, lkey) = match entry {
+                Entry::Good(range) => (self.dma, checked(range)?, LOCAL_DMA_LKEY),
+                Entry::WrongKey(range) => (self.dma, checked(range)?, !LOCAL_DMA_LKEY),
+                Entry::Nowhere => (1 << 62, 0..64, LOCAL_DMA_LKEY),
+            };
+            *list.get_mut(index).ok_or(ERANGE)? = bindings::ib_sge {
+                addr: base + range.start as u64,
+                length: range.len() as u32,
+                lkey,
+            };
+        }
+        Ok(list)
+    }
+
+    /// Posts `sends` as one chain. On failure it also says which one was refused.
+    pub fn post_sends<const N: usize>(
+        &self,
+        qp: Qp,
+        sends: [Send<'_>; N],
+    ) -> Result<(), (Error, usize)> {
+        let mut lists: [[bindings::ib_sge; MAX_ENTRIES]; N] = pin_init::zeroed();
+        let mut chain: [bindings::ib_ud_wr; N] = pin_init::zeroed();
+        let mut first: *mut bindings::ib_send_wr = ptr::null_mut();
+        for ((send, list), raw) in sends.iter().zip(&mut lists).zip(&mut chain).rev() {
+            *list = self.list(send.entries).map_err(|error| (error, 0))?;
+            raw.wr.next = first;
+            raw.wr.__bindgen_anon_1.wr_id = send.id;
+            raw.wr.sg_list = list.as_mut_ptr();
+            raw.wr.num_sge = send.entries.len() as c_int;
+            raw.wr.opcode = match send.rdma_write {
+                true => bindings::ib_wr_opcode_IB_WR_RDMA_WRITE,
+                false => bindings::ib_wr_opcode_IB_WR_SEND,
+            };
+            if !send.unsignaled {
+                raw.wr.send_flags = bindings::ib_send_flags_IB_SEND_SIGNALED;
+            }
+            if let Some((ah, qpn, qkey)) = send.to {
+                (raw.ah, raw.remote_qpn, raw.remote_qkey) = (self.ahs[ah.0].0, qpn, qkey);
+            }
+            first = ptr::from_mut(raw).cast();
+        }
+        let (post, mut bad) = (self.ops().post_send.ok_or((EINVAL, 0))?, ptr::null());
+        // SAFETY: The QP is live, and the chain names only the buffer or what is not memory.
+        to_result(unsafe { post(self.qps[qp.0], first, &mut bad) }).map_err(|error| {
+            let refused = chain.iter().position(|raw| ptr::eq(&raw.wr, bad));
+            (error, refused.unwrap_or(N))
+        })
+    }
+
+    /// Posts one send.
+    pub fn post_send(&self, qp: Qp, send: Send<'_>) -> Result {
+        self.post_sends(qp, [send]).map_err(|(error, _)| error)
+    }
+
+    /// # Safety
+    ///
+    /// `queue` must be one of ours, and `post` its verb.
+    unsafe fn post_receive<Q>(
+        &self,
+        post: Option<
+            unsafe extern "C" fn(
+                *mut Q,
+                *const bindings::ib_recv_wr,
+                *mut *const bindings::ib_recv_wr,
+            ) -> c_int,
+        >,
+        queue: *mut Q,
+        id: u64,
+        entries: &[Entry],
+    ) -> Result {
+        let mut list = self.list(entries)?;
+        let mut raw: bindings::ib_recv_wr = pin_init::zeroed();
+        raw.__bindgen_anon_1.wr_id = id;
+        raw.sg_list = list.as_mut_ptr();
+        raw.num_sge = entries.len() as c_int;
+        // SAFETY: The queue is live, and the request names only the buffer or what is not memory.
+        to_result(unsafe { post.ok_or(EINVAL)?(queue, &raw, &mut ptr::null()) })
+    }
+
+    /// Posts one receive to a queue pair.
+    pub fn post_recv(&self, qp: Qp, id: u64, entries: &[Entry]) -> Result {
+        // SAFETY: The QP is ours.
+        unsafe { self.post_receive(self.ops().post_recv, self.qps[qp.0], id, entries) }
+    }
+
+    /// Posts one receive to a shared queue.
+    pub fn post_srq_recv(&self, srq: Srq, id: u64, entries: &[Entry]) -> Result {
+        // SAFETY: The SRQ is ours.
+        unsafe { self.post_receive(self.ops().post_srq_recv, self.srqs[srq.0], id, entries) }
+    }
+
+    /// Takes the next completion, if there is one.
+    pub fn poll(&self, cq: Cq) -> Option<Wc> {
+        let mut wc = pin_init::zeroed();
+        // SAFETY: The CQ is live, and there is room for one completion.
+        (unsafe { self.ops().poll_cq?(self.cqs[cq.0], 1, &mut wc) } == 1).then_some(Wc(wc))
+    }
+
+    /// Asks for an interrupt at the next completion, and says whether some are waiting.
+    pub fn arm(&self, cq: Cq) -> Result<bool> {
+        use bindings::ib_cq_notify_flags as Flags;
+
+        let flags = Flags(Flags::IB_CQ_NEXT_COMP.0 | Flags::IB_CQ_REPORT_MISSED_EVENTS.0);
+        // SAFETY: The CQ is live.
+        let result = unsafe { self.ops().req_notify_cq.ok_or(EINVAL)?(self.cqs[cq.0], flags) };
+        to_result(result).map(|()| result > 0)
+    }
+}
