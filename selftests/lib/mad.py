@@ -32,6 +32,7 @@ def connection_request(sender: FabricHost, receiver: FabricHost, service_id: int
     number = next(_qp_numbers)
     guid = bytes.fromhex((sender.adapter.sysfs / "node_guid").read_text().replace(":", ""))
     response_timeout = 20
+    retries = 15
     path_mtu_2048 = 4
     rate_10_gbps = 3
     subnet_local = 0x08
@@ -40,7 +41,7 @@ def connection_request(sender: FabricHost, receiver: FabricHost, service_id: int
         struct.pack("!BBBB4xQH6x", 1, CLASS_CM, 2, METHOD_SEND, number, ATTRIBUTE_REQ),
         struct.pack("!I4xQ8s8xI4x", number, service_id, guid, number << 8),
         struct.pack("!II", response_timeout << 3, response_timeout << 3),
-        struct.pack("!HBx", 0xFFFF, path_mtu_2048 << 4),
+        struct.pack("!HBB", 0xFFFF, path_mtu_2048 << 4, retries << 4),
         struct.pack("!HH", sender.port.lid(), receiver.port.lid()),
         sender.port.gid() + receiver.port.gid(),
         struct.pack("!I2xBB44x", rate_10_gbps, subnet_local, ack_timeout << 3),

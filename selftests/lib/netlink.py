@@ -32,12 +32,12 @@ def attribute(kind: int, value: bytes) -> bytes:
 
 
 def change_link(host: Host, attributes: bytes) -> Answer:
-    sock = host.open(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-    sock.setsockopt(SOL_NETLINK, NETLINK_CAP_ACK, 1)
-    sock.setsockopt(SOL_NETLINK, NETLINK_EXT_ACK, 1)
     body = struct.pack("4xi8x", host.index()) + attributes
-    sock.send(struct.pack("IHH8x", 16 + len(body), RTM_NEWLINK, NLM_F_REQUEST_ACK) + body)
-    reply = sock.recv(4096)
+    with host.new_socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
+        sock.setsockopt(SOL_NETLINK, NETLINK_CAP_ACK, 1)
+        sock.setsockopt(SOL_NETLINK, NETLINK_EXT_ACK, 1)
+        sock.send(struct.pack("IHH8x", 16 + len(body), RTM_NEWLINK, NLM_F_REQUEST_ACK) + body)
+        reply = sock.recv(4096)
     (status,) = struct.unpack_from("16xi", reply)
     rest = reply[ERROR_HEADER_BYTES:]
     while rest:

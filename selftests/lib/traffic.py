@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .host import FAMILIES, FabricHost, Host
-from .kselftest import KsftFailEx, defer, ksft_lt
+from .kselftest import KsftFailEx, defer
 from .wait import DEADLINE, wait_for
 
 RC = "rc"
@@ -85,11 +85,11 @@ def carried_by(
         return
     sent, received = sender.port.tally(), receiver.port.tally()
     yield
+    if transport != RC and sent["rc_tx_bytes"] >= size:
+        raise KsftFailEx(f"{sender} sent by RC what should go by UD")
     for tally, way in (sent, "tx"), (received, "rx"):
         tally.wait(f"{transport}_{way}_packets", packets)
         tally.wait(f"{transport}_{way}_bytes", size)
-    if transport != RC:
-        ksft_lt(sent["rc_tx_bytes"], size, "bytes sent by RC")
 
 
 class Flow:
@@ -124,10 +124,13 @@ class Flow:
 
     def warm(self) -> "Flow":
         """Probes until one arrives: the first packets may be lost to a join or a connect."""
+        probe = PROBE + payload(4)
 
         def arrives() -> bool:
-            self.tx.sendto(PROBE, self.destination)
-            return receive_within(self.rx, 0.1) is not None
+            self.tx.sendto(probe, self.destination)
+            while (datagram := receive_within(self.rx, 0.1)) not in (probe, None):
+                pass
+            return datagram == probe
 
         wait_for(f"a probe from {self.sender} to {self.destination[0]} at {self.receiver}", arrives)
         return self
@@ -143,7 +146,7 @@ class Flow:
         return datagrams
 
     def receive(self, seconds: float = DEADLINE) -> bytes | None:
-        while (datagram := receive_within(self.rx, seconds)) == PROBE:
+        while (datagram := receive_within(self.rx, seconds)) and datagram.startswith(PROBE):
             pass
         return datagram
 
