@@ -1,3 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The `proto` crate.
+//! IP over InfiniBand (RFC 4391 and RFC 4755): wire formats, policy and state machines.
+//!
+//! Nothing here allocates, does I/O or reads a clock, so all of it runs in tests on the host.
+
+#![cfg_attr(not(CONFIG_RUST), no_std)]
+#![forbid(unsafe_code)]
+#![deny(
+    clippy::arithmetic_side_effects,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unwrap_used
+)]
+
+pub mod machine;
+pub mod mtu;
+pub mod route;
+pub mod wire;
+
+/// A time on a monotonic clock, or a duration, in milliseconds.
+pub type Millis = u64;

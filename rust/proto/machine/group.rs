@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Membership of a multicast group (RFC 4391 section 10).
+
+use super::Backoff;
+use crate::Millis;
+
+/// How long after a join the group is first sent to.
+///
+/// opensm answers before it has programmed the switches, and a packet sent in between is lost.
+pub const SETTLE_TIME: Millis = 100;
+
+/// The kinds of membership, with their bits in a member record's JoinState.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum JoinState {
+    /// Sends and receives. Creates the group.
+    Full = 1,
+    /// Only sends, to a group that exists. Every subnet manager knows it.
+    SendOnly = 4,
+    /// Only sends. Creates the group, so that later listeners are reached.
+    SendOnlyFull = 8,
+}
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Time has passed, and a join could be sent.
+    Tick,
+    /// The join succeeded.
+    Joined,
+    /// The subnet administrator said no.
+    Refused,
+    /// The join got no answer, or could not be sent or put to use.
+    Failed,
+    /// The membership is void or of the wrong kind, and must be made again.
+    Lost,
+    /// The port has changed, so a join that failed may work now.
+    PortChanged,
+}
+
+/// What to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Join in place of any earlier membership, and report the end.
+    Join(JoinState),
+    /// Start sending to the group.
+    Open,
+    /// Drop what is sent to the group, until the next action.
+    Shut,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum State {
+    Due { at: Millis },
+    Joining(JoinState),
+    Settling { until: Millis },
+    Member,
+}
+
+/// The machine for one group.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    state: State,
+    listens: bool,
+    backoff: Backoff,
+}
+
+impl Machine {
+    /// A machine that will join at the first tick, only to send unless it `listens`.
+    pub const fn new(listens: bool, seed: u32) -> Self {
+        Self {
+            state: State::Due { at: 0 },
+            listens,
+            backoff: Backoff::new(seed),
+        }
+    }
+
+    /// Whether the host wants the group's packets.
+    pub const fn listens(&self) -> bool {
+        self.listens
+    }
+
+    /// Takes an event.
+    pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
+        let join = |kind| (State::Joining(kind), Some(Action::Join(kind)));
+        let (state, action) = match (self.state, event) {
+            (State::Due { at }, Event::Tick) if now >= at => join(match self.listens {
+                true => JoinState::Full,
+                false => JoinState::SendOnlyFull,
+            }),
+            (State::Joining(JoinState::SendOnlyFull), Event::Refused) => join(JoinState::SendOnly),
+            (State::Joining(_), Event::Refused | Event::Failed) => {
+                let at = self.backoff.retry_at(now);
+                let shut = (event == Event::Refused).then_some(Action::Shut);
+                (State::Due { at }, shut)
+            }
+            (State::Joining(_), Event::Joined) => {
+                self.backoff.reset();
+                let until = now.saturating_add(SETTLE_TIME);
+                (State::Settling { until }, None)
+            }
+            (State::Settling { until }, Event::Tick) if now >= until => {
+                (State::Member, Some(Action::Open))
+            }
+            (State::Due { .. }, Event::PortChanged) | (_, Event::Lost) => {
+                self.backoff.reset();
+                (State::Due { at: now }, None)
+            }
+            (state, _) => (state, None),
+        };
+        self.state = state;
+        action
+    }
+
+    /// Whether a join is unanswered.
+    pub const fn is_joining(&self) -> bool {
+        matches!(self.state, State::Joining(_))
+    }
+
+    /// When the next tick is due.
+    pub const fn deadline(&self) -> Option<Millis> {
+        match self.state {
+            State::Due { at } | State::Settling { until: at } => Some(at),
+            State::Joining(_) | State::Member => None,
+        }
+    }
+}

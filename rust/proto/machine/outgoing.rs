@@ -1,0 +1,217 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection that we open, and the only kind that we send on.
+//!
+//! It knows nothing of connections from the same peer. RFC 4755 section 3.3 would reject one of two
+//! crossing requests, but Linux and Windows send only on their own connection, so both must live.
+
+use super::Backoff;
+use crate::{route::RcStatus, wire::ServiceForm, Millis};
+
+/// How long all packets wait for a connection, so that a flow does not start on two transports.
+pub const GRACE: Millis = 250;
+/// How long those that UD cannot carry wait, before their senders are told so.
+pub const PATIENCE: Millis = 5_000;
+/// How long an attempt may take. It outlasts the CM's own retries.
+pub const DIAL_LIMIT: Millis = 15_000;
+/// How long a connection that is no longer wanted gets to send what it holds.
+pub const FINISH_LIMIT: Millis = 1_000;
+/// The age from which a connection's end is not held against the peer.
+pub const STABLE_AGE: Millis = 2_000;
+
+/// Each stale REJ clears one of the peer's records of our earlier life.
+const STALE_REDIALS: u8 = 3;
+/// The young connections that a peer may close before we slow down.
+const FREE_DISCONNECTS: u32 = 2;
+
+/// Why a peer sent a REJ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Nothing listens on the service ID.
+    NoListener,
+    /// It remembers a connection with the same queue pair number.
+    Stale,
+    /// Any other reason, or a REP that we cannot accept.
+    Other,
+}
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Time has passed.
+    Tick,
+    /// There is traffic for the peer, and a path to it.
+    Wanted,
+    /// The connection is idle or on an old path, or the mode has changed.
+    Unwanted,
+    /// The REP has come and the queue pair can send.
+    Connected,
+    /// The attempt was turned down.
+    Refused(Refusal),
+    /// The attempt or the connection failed.
+    Failed,
+    /// The peer closed the connection.
+    Disconnected,
+    /// All that was given to the connection has been sent.
+    Flushed,
+}
+
+/// What to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Close any earlier attempt, and send a REQ from a new queue pair.
+    Dial(ServiceForm),
+    /// Give the connection no more packets, and report [`Event::Flushed`].
+    Finish,
+    /// Close the attempt or the connection.
+    Close,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum State {
+    Idle,
+    Dialing(Attempt),
+    Up { since: Millis },
+    Finishing { until: Millis },
+    Resting { until: Millis, status: RcStatus },
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Attempt {
+    since: Millis,
+    form: ServiceForm,
+    stale_redials: u8,
+}
+
+/// The machine for one peer and lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    state: State,
+    doubtful: bool,
+    backoff: Backoff,
+}
+
+type Step = (State, Option<Action>);
+
+impl Machine {
+    /// A machine with no connection.
+    pub const fn new(seed: u32) -> Self {
+        Self {
+            state: State::Idle,
+            doubtful: false,
+            backoff: Backoff::new(seed),
+        }
+    }
+
+    /// Takes an event.
+    pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
+        let (state, action) = match (self.state, event) {
+            (State::Idle, Event::Wanted) => dial(Attempt {
+                since: now,
+                form: ServiceForm::Linux,
+                stale_redials: 0,
+            }),
+            (State::Dialing(attempt), _) => self.while_dialing(attempt, event, now),
+            (State::Up { since }, _) => self.while_up(since, event, now),
+            (State::Finishing { until }, Event::Tick) if now >= until => CLOSE,
+            (State::Finishing { .. }, Event::Flushed | Event::Failed | Event::Disconnected) => {
+                CLOSE
+            }
+            (State::Resting { until, .. }, Event::Tick) if now >= until => (State::Idle, None),
+            (state, _) => (state, None),
+        };
+        self.state = state;
+        action
+    }
+
+    fn while_dialing(&mut self, attempt: Attempt, event: Event, now: Millis) -> Step {
+        match event {
+            Event::Connected => {
+                self.doubtful = false;
+                (State::Up { since: now }, None)
+            }
+            Event::Refused(Refusal::NoListener) if attempt.form == ServiceForm::Linux => {
+                dial(Attempt {
+                    form: ServiceForm::Rfc,
+                    ..attempt
+                })
+            }
+            Event::Refused(Refusal::Stale) if attempt.stale_redials < STALE_REDIALS => {
+                dial(Attempt {
+                    stale_redials: attempt.stale_redials.saturating_add(1),
+                    ..attempt
+                })
+            }
+            Event::Refused(_) | Event::Disconnected => self.rest(RcStatus::Down, false, now),
+            Event::Failed => self.rest(RcStatus::Down, true, now),
+            Event::Tick if now >= attempt.since.saturating_add(DIAL_LIMIT) => {
+                self.rest(RcStatus::Down, true, now)
+            }
+            Event::Unwanted => CLOSE,
+            Event::Tick | Event::Wanted | Event::Flushed => (self.state, None),
+        }
+    }
+
+    fn while_up(&mut self, since: Millis, event: Event, now: Millis) -> Step {
+        if now >= since.saturating_add(STABLE_AGE) {
+            self.backoff.reset();
+        }
+        match event {
+            Event::Unwanted => {
+                let until = now.saturating_add(FINISH_LIMIT);
+                (State::Finishing { until }, Some(Action::Finish))
+            }
+            Event::Disconnected if self.backoff.failures() < FREE_DISCONNECTS => {
+                self.backoff.retry_at(now);
+                CLOSE
+            }
+            Event::Disconnected | Event::Failed | Event::Refused(_) => {
+                self.rest(RcStatus::Doubtful, true, now)
+            }
+            Event::Tick | Event::Wanted | Event::Connected | Event::Flushed => (self.state, None),
+        }
+    }
+
+    fn rest(&mut self, status: RcStatus, doubtful: bool, now: Millis) -> Step {
+        self.doubtful = doubtful;
+        let until = self.backoff.retry_at(now);
+        (State::Resting { until, status }, Some(Action::Close))
+    }
+
+    /// What the packet path should assume.
+    pub fn status(&self, now: Millis) -> RcStatus {
+        match self.state {
+            State::Up { .. } => RcStatus::Up,
+            State::Resting { status, .. } => status,
+            State::Dialing(Attempt { since, .. }) if now >= since.saturating_add(PATIENCE) => {
+                RcStatus::Down
+            }
+            State::Dialing(Attempt { since, .. }) if now >= since.saturating_add(GRACE) => {
+                RcStatus::Doubtful
+            }
+            _ if self.doubtful => RcStatus::Doubtful,
+            _ => RcStatus::Coming,
+        }
+    }
+
+    /// When the next tick is due, or the status changes by itself.
+    pub fn deadline(&self, now: Millis) -> Option<Millis> {
+        match self.state {
+            State::Dialing(Attempt { since, .. }) => {
+                Some(since.saturating_add(match self.status(now) {
+                    RcStatus::Down => DIAL_LIMIT,
+                    RcStatus::Doubtful => PATIENCE,
+                    RcStatus::Coming | RcStatus::Up => GRACE,
+                }))
+            }
+            State::Finishing { until } | State::Resting { until, .. } => Some(until),
+            State::Idle | State::Up { .. } => None,
+        }
+    }
+}
+
+const CLOSE: Step = (State::Idle, Some(Action::Close));
+
+fn dial(attempt: Attempt) -> Step {
+    (State::Dialing(attempt), Some(Action::Dial(attempt.form)))
+}

@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! When to ask the subnet administrator for the path to a peer.
+//!
+//! The caller keeps using the last answer until there is a new one, so traffic outlives the subnet
+//! manager.
+
+use super::Backoff;
+use crate::Millis;
+
+/// The greatest age of a path in use. A peer's LID can change with no event at our port.
+pub const MAX_AGE: Millis = 300_000;
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// There is traffic for the peer.
+    Needed,
+    /// The query gave a path.
+    Resolved,
+    /// The query failed, or could not be sent.
+    Failed,
+    /// The fabric has changed, or the peer has stopped answering.
+    Outdated,
+}
+
+/// What to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Send a query, and report its end.
+    Query,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum State {
+    Due { at: Millis },
+    Querying { outdated: bool },
+}
+
+/// The machine for one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    state: State,
+    backoff: Backoff,
+}
+
+impl Machine {
+    /// A machine that will query at the first need.
+    pub const fn new(seed: u32) -> Self {
+        Self {
+            state: State::Due { at: 0 },
+            backoff: Backoff::new(seed),
+        }
+    }
+
+    /// Takes an event.
+    pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
+        if matches!(event, Event::Resolved | Event::Outdated) {
+            self.backoff.reset();
+        }
+        self.state = match (self.state, event) {
+            (State::Due { at }, Event::Needed) if now >= at => {
+                self.state = State::Querying { outdated: false };
+                return Some(Action::Query);
+            }
+            (State::Querying { .. }, Event::Outdated) => State::Querying { outdated: true },
+            (State::Due { .. }, Event::Outdated)
+            | (State::Querying { outdated: true }, Event::Resolved) => State::Due { at: now },
+            (State::Querying { .. }, Event::Resolved) => State::Due {
+                at: now.saturating_add(self.backoff.jitter(MAX_AGE)),
+            },
+            (State::Querying { .. }, Event::Failed) => State::Due {
+                at: self.backoff.retry_at(now),
+            },
+            (state, _) => state,
+        };
+        None
+    }
+
+    /// When [`Event::Needed`] will next start a query.
+    pub const fn deadline(&self) -> Option<Millis> {
+        match self.state {
+            State::Due { at } => Some(at),
+            State::Querying { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Link addresses and their parts (RFC 4391 sections 4 and 9.1.1, RFC 4755 section 3.1).
+
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The global identifier of a port or of a multicast group.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+)]
+#[repr(transparent)]
+pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    /// Whether this names a group.
+    #[inline]
+    pub const fn is_multicast(&self) -> bool {
+        self.0[0] == 0xff
+    }
+}
+
+/// A partition key. Its membership bit is always set, as it is in a group's identifier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pkey(u16);
+
+impl Pkey {
+    const FULL_MEMBER: u16 = 0x8000;
+
+    /// The partition that `raw` names, for a full or a limited member.
+    pub const fn new(raw: u16) -> Self {
+        Self(raw | Self::FULL_MEMBER)
+    }
+
+    /// The key, with the membership bit.
+    pub const fn get(self) -> u16 {
+        self.0
+    }
+
+    /// False for the value that marks an empty entry of a P_Key table.
+    pub const fn is_valid(self) -> bool {
+        self.0 != Self::FULL_MEMBER
+    }
+}
+
+/// A queue pair's 24-bit number.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(transparent)]
+pub struct Qpn([u8; 3]);
+
+impl Qpn {
+    /// The number that every multicast packet is sent to.
+    pub const MULTICAST: Self = Self([0xff; 3]);
+
+    /// The low 24 bits of `number`.
+    pub const fn new(number: u32) -> Self {
+        let [_, high, middle, low] = number.to_be_bytes();
+        Self([high, middle, low])
+    }
+
+    /// The number.
+    #[inline]
+    pub const fn get(self) -> u32 {
+        u32::from_be_bytes([0, self.0[0], self.0[1], self.0[2]])
+    }
+
+    /// Whether an interface can have this number. 0 and 1 belong to management.
+    #[inline]
+    pub const fn is_unicast(self) -> bool {
+        matches!(self.get(), 2..0xff_ffff)
+    }
+}
+
+/// The 20-byte address of an interface or a group.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(C)]
+pub struct LinkAddress {
+    flags: u8,
+    /// The interface's UD queue pair.
+    pub qpn: Qpn,
+    /// The port or the group.
+    pub gid: Gid,
+}
+
+impl LinkAddress {
+    /// The size in bytes.
+    pub const LEN: usize = size_of::<Self>();
+
+    const FLAG_RC: u8 = 0x80;
+
+    /// The address of an interface, which says whether it accepts RC connections.
+    pub const fn new(qpn: Qpn, gid: Gid, accepts_rc: bool) -> Self {
+        let flags = if accepts_rc { Self::FLAG_RC } else { 0 };
+        Self { flags, qpn, gid }
+    }
+
+    /// The address of a partition's broadcast group, with link-local scope.
+    pub const fn broadcast(pkey: Pkey) -> Self {
+        let [high, low] = pkey.get().to_be_bytes();
+        let gid = [
+            0xff, 0x12, 0x40, 0x1b, high, low, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0xff, 0xff,
+        ];
+        Self::new(Qpn::MULTICAST, Gid(gid), false)
+    }
+
+    /// Whether the interface advertises RC.
+    #[inline]
+    pub const fn accepts_rc(&self) -> bool {
+        self.flags & Self::FLAG_RC != 0
+    }
+
+    /// Whether this names a group.
+    #[inline]
+    pub const fn is_multicast(&self) -> bool {
+        self.gid.is_multicast()
+    }
+
+    /// The form under which the destination is known on a link in partition `pkey`.
+    ///
+    /// Flags are no part of a peer's identity. A group's P_Key is filled in: programs that write
+    /// their own headers leave it out, and the stack's copies outlive a change of partition.
+    #[inline]
+    pub const fn canonical(mut self, pkey: Pkey) -> Self {
+        self.flags = 0;
+        if self.is_multicast() {
+            self.qpn = Qpn::MULTICAST;
+            [self.gid.0[4], self.gid.0[5]] = pkey.get().to_be_bytes();
+        }
+        self
+    }
+
+    /// Whether a packet can be sent here: to a group, or to a queue pair that may carry IP.
+    #[inline]
+    pub const fn is_deliverable(&self) -> bool {
+        self.is_multicast() || self.qpn.is_unicast()
+    }
+
+    /// The bytes that tell the destinations of one subnet apart, for hashing.
+    #[inline]
+    pub const fn distinguishing_words(&self) -> [u32; 3] {
+        let [.., a, b, c, d, e, f, g, h] = self.gid.0;
+        [
+            self.qpn.get(),
+            u32::from_be_bytes([a, b, c, d]),
+            u32::from_be_bytes([e, f, g, h]),
+        ]
+    }
+
+    /// The lane, below `lanes`, that carries this destination's traffic.
+    #[inline]
+    pub fn home_lane(&self, lanes: u16) -> u16 {
+        const GOLDEN_RATIO: u32 = 0x9e37_79b1;
+        let mixed = self
+            .distinguishing_words()
+            .iter()
+            .fold(0, |mixed, word| (mixed ^ word).wrapping_mul(GOLDEN_RATIO));
+        (u64::from(mixed).wrapping_mul(lanes.into()) >> u32::BITS) as u16
+    }
+}

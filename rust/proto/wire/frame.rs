@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The headers in front of a packet (RFC 4391 section 6).
+
+use super::{Gid, LinkAddress};
+use zerocopy::{byteorder::network_endian::U16, FromZeros};
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The header on the wire, the same on UD and on RC.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(C)]
+pub struct Header {
+    ether_type: U16,
+    reserved: [u8; 2],
+}
+
+impl Header {
+    /// The size in bytes.
+    pub const LEN: usize = size_of::<Self>();
+
+    /// The header of a packet of this EtherType.
+    #[inline]
+    pub const fn new(ether_type: u16) -> Self {
+        Self {
+            ether_type: U16::new(ether_type),
+            reserved: [0; 2],
+        }
+    }
+
+    /// The packet's EtherType.
+    #[inline]
+    pub const fn ether_type(&self) -> u16 {
+        self.ether_type.get()
+    }
+}
+
+/// The header that Linux's stack and packet sockets see. The address never goes on the wire.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(C)]
+pub struct HardHeader {
+    /// Where a packet goes. All zeros in a received one.
+    pub destination: LinkAddress,
+    /// The part that is sent.
+    pub header: Header,
+}
+
+impl HardHeader {
+    /// The size in bytes.
+    pub const LEN: usize = size_of::<Self>();
+
+    /// The form in which a packet that came with `header` is handed to the stack.
+    #[inline]
+    pub fn received(header: Header) -> Self {
+        Self {
+            destination: LinkAddress::new_zeroed(),
+            header,
+        }
+    }
+}
+
+/// The global route header, for which every UD receive buffer begins with room.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Grh {
+    routing: [u8; 8],
+    /// The sending port.
+    pub source: Gid,
+    /// Our port, or a group.
+    pub destination: Gid,
+}
+
+/// To whom a UD packet was addressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// To this interface alone.
+    Unicast,
+    /// To the broadcast group.
+    Broadcast,
+    /// To another group.
+    Multicast,
+    /// To a group, by ourselves. The stack has already looped back its own copy.
+    Echo,
+}
+
+impl Grh {
+    /// The size in bytes.
+    pub const LEN: usize = size_of::<Self>();
+
+    /// Sorts a packet that queue pair `source_qpn` sent to the interface at `own`.
+    #[inline]
+    pub fn delivery(&self, source_qpn: u32, own: &LinkAddress, broadcast: &Gid) -> Delivery {
+        if !self.destination.is_multicast() {
+            Delivery::Unicast
+        } else if source_qpn == own.qpn.get() && self.source == own.gid {
+            Delivery::Echo
+        } else if self.destination == *broadcast {
+            Delivery::Broadcast
+        } else {
+            Delivery::Multicast
+        }
+    }
+}

@@ -1,0 +1,13 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Addresses, headers and the private data of connection set-up.
+
+mod address;
+mod frame;
+mod handshake;
+mod traffic;
+
+pub use address::{Gid, LinkAddress, Pkey, Qpn};
+pub use frame::{Delivery, Grh, HardHeader, Header};
+pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
+pub use traffic::{headers_len, Traffic, Unclassified};

@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Looks into a packet just far enough to choose its transport (RFC 4755 section 7).
+
+const IPV4: u16 = 0x0800;
+const ARP: u16 = 0x0806;
+const RARP: u16 = 0x8035;
+const IPV6: u16 = 0x86dd;
+const TIPC: u16 = 0x88ca;
+
+const TCP: u8 = 6;
+const UDP: u8 = 17;
+const ICMPV6: u8 = 58;
+
+const ARP_REPLY: u16 = 2;
+const ROUTER_SOLICITATION: u8 = 133;
+const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+const REDIRECT: u8 = 137;
+const DHCP_PORTS: [u16; 2] = [67, 68];
+const DHCPV6_PORTS: [u16; 2] = [546, 547];
+
+const IPV6_HEADER_LEN: usize = 40;
+const UDP_HEADER_LEN: usize = 8;
+
+/// What a packet is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    /// Anything that may use a connection.
+    Data,
+    /// ARP, neighbour discovery or DHCP, which must work before any connection does.
+    Discovery,
+    /// Discovery that tells a peer our address, so data is likely to follow.
+    Answer,
+}
+
+/// Why a packet has no [`Traffic`] class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unclassified {
+    /// The bytes end before the fields that decide.
+    Truncated,
+    /// IPoIB does not carry this EtherType.
+    ForeignProtocol,
+}
+
+impl Traffic {
+    /// The most bytes that [`Traffic::of`] looks at: IPv4 with all options, and the UDP ports.
+    pub const LOOKAHEAD: usize = 64;
+
+    /// Classifies the packet that starts with `packet`, at its network header.
+    #[inline]
+    pub fn of(ether_type: u16, packet: &[u8]) -> Result<Self, Unclassified> {
+        let class = match ether_type {
+            IPV4 => Self::of_ipv4(packet),
+            IPV6 => Self::of_ipv6(packet),
+            ARP => be16(packet, 6).map(|operation| match operation {
+                ARP_REPLY => Self::Answer,
+                _ => Self::Discovery,
+            }),
+            RARP => Some(Self::Discovery),
+            TIPC => Some(Self::Data),
+            _ => return Err(Unclassified::ForeignProtocol),
+        };
+        class.ok_or(Unclassified::Truncated)
+    }
+
+    #[inline]
+    fn of_ipv4(packet: &[u8]) -> Option<Self> {
+        match ipv4_transport(packet)? {
+            (Some(UDP), start) => Self::of_udp(packet.get(start..)?, DHCP_PORTS),
+            _ => Some(Self::Data),
+        }
+    }
+
+    #[inline]
+    fn of_ipv6(packet: &[u8]) -> Option<Self> {
+        let payload = packet.get(IPV6_HEADER_LEN..)?;
+        match *packet.get(6)? {
+            UDP => Self::of_udp(payload, DHCPV6_PORTS),
+            ICMPV6 => Some(match *payload.first()? {
+                NEIGHBOUR_ADVERTISEMENT => Self::Answer,
+                ROUTER_SOLICITATION..=REDIRECT => Self::Discovery,
+                _ => Self::Data,
+            }),
+            _ => Some(Self::Data),
+        }
+    }
+
+    #[inline]
+    fn of_udp(udp: &[u8], dhcp_ports: [u16; 2]) -> Option<Self> {
+        let is_dhcp = dhcp_ports.contains(&be16(udp, 2)?);
+        Some(if is_dhcp { Self::Discovery } else { Self::Data })
+    }
+}
+
+/// How many of `packet`'s first bytes are network and transport headers, as far as is cheap to
+/// tell. Never more than there are.
+///
+/// A receiver copies these and leaves the payload in its pages, which is how GRO merges best.
+#[inline]
+pub fn headers_len(ether_type: u16, packet: &[u8]) -> usize {
+    const GUESS: usize = 64;
+    let transport = match ether_type {
+        IPV4 => ipv4_transport(packet),
+        IPV6 => packet.get(6).map(|&next| (Some(next), IPV6_HEADER_LEN)),
+        _ => None,
+    };
+    let len = match transport {
+        Some((Some(TCP), start)) => packet
+            .get(start.saturating_add(12))
+            .map_or(GUESS, |&byte| start.saturating_add(words(byte >> 4))),
+        Some((Some(UDP), start)) => start.saturating_add(UDP_HEADER_LEN),
+        _ => GUESS,
+    };
+    len.min(packet.len())
+}
+
+/// The protocol whose header follows the IPv4 header, if one does, and where that header ends.
+#[inline]
+fn ipv4_transport(packet: &[u8]) -> Option<(Option<u8>, usize)> {
+    const FRAGMENT_OFFSET: u16 = 0x1fff;
+    let header: &[u8; 20] = packet.first_chunk()?;
+    let is_first_fragment = be16(header, 6)? & FRAGMENT_OFFSET == 0;
+    Some((
+        is_first_fragment.then_some(header[9]),
+        words(header[0] & 0xf),
+    ))
+}
+
+/// The bytes in `count` 32-bit words.
+#[inline]
+fn words(count: u8) -> usize {
+    usize::from(count) << 2
+}
+
+#[inline]
+fn be16(bytes: &[u8], at: usize) -> Option<u16> {
+    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
+}
