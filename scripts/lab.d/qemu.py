@@ -20,9 +20,15 @@ TIMED_OUT = 124
 LAB_FAILED = 125
 
 OUT = Path("/out")
-# A slab with debugging has no sheaves, whose stale pointers hide leaks from kmemleak.
-# Routing interrupts without ACPI takes a third off the boot.
-DEBUG_ARGUMENTS = "slab_debug=P pci=noacpi"
+DEBUG_ARGUMENTS = (
+    # A slab with debugging has no sheaves, whose stale pointers hide leaks from kmemleak.
+    # guest/main looks for page pools among the owners of kmalloc-2k.
+    "slab_debug=P;PU,kmalloc-2k "
+    # Otherwise an idle CPU can keep a freed packet, and so its page pool, for ever.
+    "sysctl.net.core.skb_defer_max=0 "
+    # Routing interrupts without ACPI takes a third off the boot.
+    "pci=noacpi"
+)
 
 PORTS = ("stdout", "stderr", "reports")
 

@@ -5,12 +5,12 @@
  */
 
 #include <kunit/test.h>
-#include <linux/delay.h>
 #include <linux/dma-mapping.h>
 #include <linux/module.h>
 #include <linux/platform_device.h>
 #include <linux/refcount.h>
 #include <linux/slab.h>
+#include <net/page_pool/helpers.h>
 
 static bool fatal;
 module_param(fatal, bool, 0);
@@ -56,14 +56,25 @@ static void revive_dead_reference(void)
 	refcount_inc(&count);
 }
 
-static void sync_unmapped_memory(void)
+static void keep_page_from_pool(void)
+{
+	struct page_pool *pool = page_pool_create(&(struct page_pool_params){ .nid = NUMA_NO_NODE });
+
+	if (IS_ERR(pool))
+		return;
+	page_pool_alloc_pages(pool, GFP_KERNEL);
+	page_pool_destroy(pool);
+}
+
+/* Syncs what was never mapped, and maps what is never unmapped. */
+static void misuse_dma(void)
 {
 	struct platform_device *pdev = platform_device_register_simple("lab_faults", -1, NULL, 0);
 
 	if (IS_ERR(pdev))
 		return;
 	dma_sync_single_for_cpu(&pdev->dev, PAGE_SIZE, 8, DMA_FROM_DEVICE);
-	platform_device_unregister(pdev);
+	dma_mapping_error(&pdev->dev, dma_map_page(&pdev->dev, ZERO_PAGE(0), 0, 8, DMA_TO_DEVICE));
 }
 
 static void call_with_wrong_type(void)
@@ -92,7 +103,8 @@ static int __init faults_init(void)
 	use_after_free();
 	sleep_while_atomic();
 	revive_dead_reference();
-	sync_unmapped_memory();
+	keep_page_from_pool();
+	misuse_dma();
 	return 0;
 }
 module_init(faults_init);
