@@ -162,7 +162,7 @@ prepare_kernel() {
 	debug)
 		key="$source $({ debug_options; echo "${UNSANITIZED[@]}"; } | digest)"
 		choose_kbuild debug
-		step debug-kernel "$key" "building the debug kernel (20 minutes on two cores)" build_debug
+		step debug-kernel "$key" "building the debug kernel (15 minutes on two cores)" build_debug
 		step debug-guest "$key" "collecting the debug kernel's modules" collect_debug
 		;;
 	esac
