@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: GPL-2.0
+
+use super::{any_history, assert_backs_off};
+use crate::seeded::for_seeds;
+use ipoib_proto::{
+    machine::group::{Action::*, Event, Event::*, JoinState::*, Machine, SETTLE_TIME},
+    Millis,
+};
+
+const EVENTS: [Event; 9] = [
+    Tick,
+    Tick,
+    Tick,
+    Joined,
+    Joined,
+    Refused,
+    Failed,
+    Lost,
+    PortChanged,
+];
+
+/// Lets `count` of a listener's joins fail and starts the next. Returns the machine and the time.
+fn joining_after_failures(seed: u32, count: usize) -> (Machine, Millis) {
+    let (mut machine, mut now) = (Machine::new(true, seed), 0);
+    for index in 0..count {
+        assert_eq!(machine.handle(Tick, now), Some(Join(Full)));
+        assert_eq!(machine.handle(Failed, now), None);
+        let due = machine.deadline().unwrap();
+        assert_backs_off(index, due - now);
+        now = due;
+    }
+    assert_eq!(machine.handle(Tick, now), Some(Join(Full)));
+    (machine, now)
+}
+
+#[test]
+fn join_states_have_the_bits_of_a_member_record() {
+    assert_eq!(
+        [Full, SendOnly, SendOnlyFull].map(|kind| kind as u8),
+        [1, 4, 8]
+    );
+}
+
+#[test]
+fn a_group_opens_once_the_switches_have_had_time() {
+    let (mut machine, now) = joining_after_failures(0, 0);
+    assert_eq!(machine.handle(Joined, now), None);
+    assert_eq!(machine.handle(Tick, now + 99), None);
+    assert_eq!(machine.handle(Tick, now + 100), Some(Open));
+    assert_eq!(machine.handle(PortChanged, now + 200), None);
+    assert_eq!(machine.deadline(), None);
+}
+
+#[test]
+fn a_sender_falls_back_to_the_join_that_every_manager_knows() {
+    let mut machine = Machine::new(false, 0);
+    assert_eq!(machine.handle(Tick, 0), Some(Join(SendOnlyFull)));
+    assert_eq!(machine.handle(Refused, 1), Some(Join(SendOnly)));
+    assert_eq!(machine.handle(Refused, 2), Some(Shut));
+    assert_eq!(machine.handle(Tick, 3), None);
+    assert_eq!(machine.handle(Tick, 52), Some(Join(SendOnlyFull)));
+}
+
+#[test]
+fn good_news_ends_the_backoff() {
+    for events in [
+        &[Joined, Lost][..],
+        &[Failed, PortChanged],
+        &[Failed, Lost],
+        &[Lost],
+    ] {
+        let (mut machine, now) = joining_after_failures(0, 12);
+        for &event in events {
+            machine.handle(event, now);
+        }
+        assert_eq!(machine.handle(Tick, now), Some(Join(Full)), "{events:?}");
+        machine.handle(Failed, now);
+        assert_backs_off(0, machine.deadline().unwrap() - now);
+    }
+}
+
+#[test]
+fn only_a_membership_is_opened_and_all_else_is_on_its_way_to_one() {
+    for_seeds(500, |rng| {
+        let listens = rng.percent(50);
+        let mut machine = Machine::new(listens, rng.u32());
+        let (mut in_flight, mut joined_at, mut is_open) = (false, None, false);
+        for (event, now) in any_history(rng, &EVENTS) {
+            let is_due = machine.deadline().is_some_and(|due| due <= now);
+            let action = machine.handle(event, now);
+            let was_refused = in_flight && event == Refused;
+            assert_eq!(action.is_some(), was_refused || event == Tick && is_due);
+            match event {
+                Joined if in_flight => joined_at = Some(now),
+                Lost => (joined_at, is_open) = (None, false),
+                _ => {}
+            }
+            in_flight &= matches!(event, Tick | PortChanged);
+            match action {
+                Some(Join(kind)) => {
+                    assert!(!in_flight && joined_at.is_none());
+                    assert_eq!(kind == Full, listens);
+                    in_flight = true;
+                }
+                Some(Open) => {
+                    assert!(!is_open && now >= joined_at.unwrap() + SETTLE_TIME);
+                    is_open = true;
+                }
+                Some(Shut) => assert!(was_refused),
+                None => {}
+            }
+            assert_eq!(
+                (machine.is_joining(), machine.listens()),
+                (in_flight, listens)
+            );
+            assert_eq!(machine.deadline().is_none(), in_flight || is_open);
+        }
+    });
+}

@@ -1,0 +1,9 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The crate's tests, as one program so that they are linked once.
+
+mod machine;
+mod mtu;
+mod route;
+mod seeded;
+mod wire;

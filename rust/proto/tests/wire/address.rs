@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0
+
+use super::gid;
+use crate::seeded::for_seeds;
+use ipoib_proto::wire::{Gid, LinkAddress, Pkey, Qpn};
+use zerocopy::{transmute, IntoBytes};
+
+/// Reads an address as `ip link` prints it.
+fn address(text: &str) -> LinkAddress {
+    let bytes = text.split(':').map(|byte| u8::from_str_radix(byte, 16));
+    let bytes: Vec<u8> = bytes.map(Result::unwrap).collect();
+    transmute!(<[u8; LinkAddress::LEN]>::try_from(bytes).unwrap())
+}
+
+#[test]
+fn an_address_is_flags_then_qpn_then_gid() {
+    let (qpn, port) = (Qpn::new(0x12_3456), gid("fe80::2:c903:a:bcde"));
+    assert_eq!(
+        LinkAddress::new(qpn, port, true),
+        address("80:12:34:56:fe:80:00:00:00:00:00:00:00:02:c9:03:00:0a:bc:de")
+    );
+    assert_eq!(
+        LinkAddress::new(qpn, port, false),
+        address("00:12:34:56:fe:80:00:00:00:00:00:00:00:02:c9:03:00:0a:bc:de")
+    );
+}
+
+#[test]
+fn only_the_top_flag_advertises_rc() {
+    for flags in 0..=u8::MAX {
+        let peer: LinkAddress = transmute!([flags; 20]);
+        assert_eq!(peer.accepts_rc(), flags >= 128, "{flags:#x}");
+    }
+}
+
+#[test]
+fn the_broadcast_address_names_the_partition() {
+    assert_eq!(
+        LinkAddress::broadcast(Pkey::new(0xffff)),
+        address("00:ff:ff:ff:ff:12:40:1b:ff:ff:00:00:00:00:00:00:ff:ff:ff:ff")
+    );
+    assert_eq!(
+        LinkAddress::broadcast(Pkey::new(0x0123)).gid,
+        gid("ff12:401b:8123::ffff:ffff")
+    );
+}
+
+#[test]
+fn both_memberships_of_a_partition_have_one_key() {
+    for partition in 0..0x8000 {
+        let key = Pkey::new(partition);
+        assert_eq!(key, Pkey::new(partition + 0x8000));
+        assert_eq!(key.get(), partition + 0x8000);
+        assert_eq!(key.is_valid(), partition != 0);
+    }
+}
+
+#[test]
+fn a_qpn_keeps_24_bits() {
+    for_seeds(200, |rng| {
+        let number = rng.u32();
+        assert_eq!(Qpn::new(number).get(), number % (1 << 24));
+    });
+}
+
+#[test]
+fn nothing_is_sent_to_a_ports_reserved_queue_pairs() {
+    let deliverable = |to| {
+        [0, 1, 2, 0xff_fffe, 0xff_ffff]
+            .map(|qpn| LinkAddress::new(Qpn::new(qpn), gid(to), false).is_deliverable())
+    };
+    assert_eq!(deliverable("fe80::1"), [false, false, true, true, false]);
+    assert_eq!(deliverable("ff12:401b:ffff::1"), [true; 5]);
+}
+
+#[test]
+fn a_group_is_known_by_its_mgid_in_our_partition() {
+    for (written, pkey, known) in [
+        ("ff12:401b::1", 0xffff, "ff12:401b:ffff::1"),
+        ("ff12:401b::f01:203", 0x7fff, "ff12:401b:ffff::f01:203"),
+        (
+            "ff12:601b::1:ff00:1234",
+            0xffff,
+            "ff12:601b:ffff::1:ff00:1234",
+        ),
+        ("ff15:401b:ffff::1", 0x0102, "ff15:401b:8102::1"),
+    ] {
+        let group = LinkAddress::new(Qpn::new(7), gid(written), true).canonical(Pkey::new(pkey));
+        assert_eq!(group.as_bytes()[..4], [0, 0xff, 0xff, 0xff]);
+        assert_eq!(group.gid, gid(known));
+    }
+}
+
+#[test]
+fn a_peer_is_known_by_all_but_its_flags() {
+    for_seeds(50, |rng| {
+        let pkey = Pkey::new(rng.u32() as u16);
+        let mut bytes: [u8; 20] = rng.array();
+        bytes[4] = 0xfe;
+        let known = |bytes: [u8; 20]| LinkAddress::canonical(transmute!(bytes), pkey);
+        for bit in 0..160 {
+            let mut other = bytes;
+            other[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(known(other) == known(bytes), bit < 8, "bit {bit}");
+        }
+    });
+}
+
+#[test]
+fn the_hashed_words_cover_the_qpn_and_the_guid() {
+    for_seeds(50, |rng| {
+        let bytes: [u8; 20] = rng.array();
+        let words = |bytes: [u8; 20]| LinkAddress::distinguishing_words(&transmute!(bytes));
+        for at in 0..20 {
+            let mut other = bytes;
+            other[at] ^= 1 << rng.below(8);
+            let counts = matches!(at, 1..=3 | 12..);
+            assert_eq!(words(other) != words(bytes), counts, "byte {at}");
+        }
+    });
+}
+
+/// A cluster's adapters have consecutive GUIDs, and often all the same QP number.
+#[test]
+fn a_cluster_spreads_over_the_lanes() {
+    const SHARE: u64 = 64;
+    for_seeds(100, |rng| {
+        let lanes = rng.within(1..=16);
+        let (qpn, first_guid) = (Qpn::new(rng.u32()), rng.u64() >> 1);
+        let stride = rng.pick(&[1, 2, 4]);
+        let mut peers = vec![0; lanes as usize];
+        for host in 0..lanes * SHARE {
+            let port = (0xfe80 << 112) | u128::from(first_guid + host * stride);
+            let peer = LinkAddress::new(qpn, Gid(port.to_be_bytes()), true);
+            peers[usize::from(peer.home_lane(lanes as u16))] += 1;
+        }
+        let is_fair = |count| (SHARE / 2..=SHARE * 3 / 2).contains(count);
+        assert!(peers.iter().all(is_fair), "{peers:?}");
+    });
+}

@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: GPL-2.0
+
+use super::packets::Packet;
+use crate::seeded::for_seeds;
+use ipoib_proto::wire::{headers_len, Traffic, Unclassified};
+
+#[test]
+fn the_lookahead_is_enough_to_tell_what_a_packet_is_for() {
+    for_seeds(3000, |rng| {
+        let packet = Packet::any(rng);
+        let start = &packet.bytes[..packet.bytes.len().min(Traffic::LOOKAHEAD)];
+        for bytes in [&packet.bytes, start] {
+            let class = Traffic::of(packet.ether_type, bytes);
+            assert_eq!(class, Ok(packet.traffic), "{packet:x?}");
+        }
+    });
+}
+
+#[test]
+fn a_packet_that_is_cut_short_is_never_misjudged() {
+    for_seeds(500, |rng| {
+        let packet = Packet::any(rng);
+        for len in 0..packet.bytes.len() {
+            match Traffic::of(packet.ether_type, &packet.bytes[..len]) {
+                Ok(class) => assert_eq!(class, packet.traffic, "{len} bytes of {packet:x?}"),
+                Err(error) => assert_eq!(error, Unclassified::Truncated),
+            }
+        }
+    });
+}
+
+#[test]
+fn part_of_an_ip_header_is_no_packet() {
+    assert_eq!(
+        Traffic::of(0x0800, &[0x45; 19]),
+        Err(Unclassified::Truncated)
+    );
+    assert_eq!(
+        Traffic::of(0x86dd, &[0x60; 39]),
+        Err(Unclassified::Truncated)
+    );
+}
+
+#[test]
+fn the_ether_types_are_those_that_linux_sends() {
+    let carried = (0..=u16::MAX).filter_map(|ether_type| match Traffic::of(ether_type, &[0; 64]) {
+        Err(Unclassified::ForeignProtocol) => None,
+        class => Some((ether_type, class.unwrap() == Traffic::Data)),
+    });
+    assert_eq!(
+        carried.collect::<Vec<_>>(),
+        [
+            (0x0800, true),
+            (0x0806, false),
+            (0x8035, false),
+            (0x86dd, true),
+            (0x88ca, true)
+        ]
+    );
+}
+
+#[test]
+fn the_headers_end_where_the_payload_starts() {
+    for_seeds(3000, |rng| {
+        let packet = Packet::any(rng);
+        let len = headers_len(packet.ether_type, &packet.bytes);
+        let expected = packet.payload_at.unwrap_or(packet.bytes.len().min(64));
+        assert_eq!(len, expected, "{packet:x?}");
+    });
+}
