@@ -107,6 +107,10 @@ impl Machine {
                 self.backoff.reset();
                 (State::Due { at: now }, None)
             }
+            (State::Joining(_), Event::PortChanged) => {
+                self.backoff.reset();
+                (self.state, None)
+            }
             (state, _) => (state, None),
         };
         self.state = state;

@@ -117,3 +117,11 @@ fn only_a_membership_is_opened_and_all_else_is_on_its_way_to_one() {
         }
     });
 }
+
+#[test]
+fn a_port_change_during_a_join_ends_the_backoff_too() {
+    let (mut machine, now) = joining_after_failures(0, 12);
+    assert_eq!(machine.handle(PortChanged, now), None);
+    machine.handle(Failed, now);
+    assert_backs_off(0, machine.deadline().unwrap() - now);
+}
