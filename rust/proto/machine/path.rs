@@ -55,7 +55,9 @@ impl Machine {
 
     /// Takes an event.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
-        if matches!(event, Event::Resolved | Event::Outdated) {
+        if let (State::Querying { .. }, Event::Resolved) | (_, Event::Outdated) =
+            (self.state, event)
+        {
             self.backoff.reset();
         }
         self.state = match (self.state, event) {

@@ -67,3 +67,14 @@ fn a_change_brings_a_new_query_however_the_one_in_flight_ends() {
         assert_eq!(action, Some(Action::Query), "{events:?}");
     }
 }
+
+#[test]
+fn an_answer_to_no_query_is_ignored() {
+    let (mut machine, now) = querying_after_failures(0, 12);
+    machine.handle(Failed, now);
+    machine.handle(Resolved, now);
+    let due = machine.deadline().unwrap();
+    machine.handle(Needed, due);
+    machine.handle(Failed, due);
+    assert_backs_off(13, machine.deadline().unwrap() - due);
+}
