@@ -143,6 +143,10 @@ impl Machine {
                 })
             }
             Event::Refused(_) | Event::Disconnected => self.rest(RcStatus::Down, false, now),
+            // A verb that fails here says nothing of the peer.
+            Event::Failed if now < attempt.since.saturating_add(PATIENCE) => {
+                self.rest(RcStatus::Doubtful, true, now)
+            }
             Event::Failed => self.rest(RcStatus::Down, true, now),
             Event::Tick if now >= attempt.since.saturating_add(DIAL_LIMIT) => {
                 self.rest(RcStatus::Down, true, now)

@@ -10,4 +10,4 @@ mod traffic;
 pub use address::{Gid, LinkAddress, Pkey, Qpn};
 pub use frame::{Delivery, Grh, HardHeader, Header};
 pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
-pub use traffic::{headers_len, Traffic, Unclassified};
+pub use traffic::{headers_len, is_announcement, Traffic, Unclassified};

@@ -2,6 +2,8 @@
 
 //! Looks into a packet just far enough to choose its transport (RFC 4755 section 7).
 
+use core::ops::Range;
+
 const IPV4: u16 = 0x0800;
 const ARP: u16 = 0x0806;
 const RARP: u16 = 0x8035;
@@ -89,6 +91,20 @@ impl Traffic {
     fn of_udp(udp: &[u8], dhcp_ports: [u16; 2]) -> Option<Self> {
         let is_dhcp = dhcp_ports.contains(&be16(udp, 2)?);
         Some(if is_dhcp { Self::Discovery } else { Self::Data })
+    }
+}
+
+/// Whether a packet that came by multicast is a gratuitous ARP or a neighbour advertisement, which
+/// a host sends when it has restarted or moved.
+pub fn is_announcement(ether_type: u16, packet: &[u8]) -> bool {
+    const SENDER_IP: Range<usize> = 28..32;
+    const TARGET_IP: Range<usize> = 52..56;
+    match ether_type {
+        ARP => packet
+            .get(TARGET_IP)
+            .is_some_and(|ip| packet.get(SENDER_IP) == Some(ip)),
+        IPV6 => Traffic::of_ipv6(packet) == Some(Traffic::Answer),
+        _ => false,
     }
 }
 
