@@ -2,7 +2,8 @@
 # SPDX-License-Identifier: GPL-2.0
 """How RC connections are opened, established and closed.
 
-Most cases pin their neighbours, so that no ARP opens a connection behind their back.
+Most cases pin their neighbours, so that no ARP opens a connection behind their back. They
+begin with a packet that UD cannot carry, which waits for its connection however late that is.
 """
 
 import socket
@@ -11,23 +12,25 @@ from pathlib import Path
 
 from lib import mad, vhca
 from lib.cases import EVERY_WAY, FROM_OURS, IP_VERSIONS, TO_OURS, case, main
+from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.host import FLAG_RC
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
 from lib.packets import ArpExchange
-from lib.traffic import BUFFER_BYTES, RC, SO_SNDBUFFORCE, UD, Flow, carried_by
+from lib.traffic import BUFFER_BYTES, PMTUDISC_PROBE, RC, SO_SNDBUFFORCE, UD, Flow, carried_by
 from lib.wait import settle, wait_for
 
 SERVICE_IDS = {"linux": 0x1000000000000000, "rfc": 0x0100000000000000}
 GC_INTERVAL = Path("/proc/sys/net/ipv4/neigh/default/gc_interval")
 # Both drivers ask for a REP to be repeated after 4.3 s at most.
 REP_TIMEOUT = 4.3
+BACKLOG_BYTES = 8 << 20
 
 
 def unconnected_flow(sender, receiver):
     fabric.restart_links()
     sender.pin_neighbour(receiver)
-    return Flow(sender, receiver)
+    return Flow(sender, receiver).forbid_fragments()
 
 
 def check_undisturbed(*tallies):
@@ -70,7 +73,7 @@ def first_packet_opens_a_connection(sender, receiver):
 
 @case(EVERY_WAY)
 def crossing_requests_are_both_accepted(one, other):
-    flows = [unconnected_flow(one, other), Flow(other, one)]
+    flows = [unconnected_flow(one, other), Flow(other, one).forbid_fragments()]
     other.pin_neighbour(one)
     tallies = [one.port.tally(), other.port.tally()]
     for host in one, other:
@@ -103,7 +106,8 @@ def answering_arp_opens_a_connection(peer, ours):
     active.wait("cm_tx_rtu")
     ksft_eq(active["rc_tx_packets"], 0)
     ours.pin_neighbour(peer)
-    Flow(ours, peer).check(RC, [60000])
+    Flow(ours, peer).forbid_fragments().check(RC, [60000])
+    ksft_eq(ours.adapter.objects()["qp_rc"], 1, "the data took that connection")
 
 
 @case(EVERY_WAY, IP_VERSIONS)
@@ -113,7 +117,7 @@ def rc_flag_chooses_the_transport(sender, receiver, version):
     flow = Flow(sender, receiver, version)
     for flags, transport in (0, UD), (FLAG_RC, RC), (0, UD), (0x40, UD), (0xC0, RC):
         sender.pin_neighbour(receiver, version, flags)
-        flow.warm().check(transport, [1400, 1900])
+        flow.warm(transport).check(transport, [1400, 1900])
 
 
 @case(FROM_OURS)
@@ -131,34 +135,31 @@ def backlog_is_delivered(sender, receiver):
         flow.expect(datagrams)
 
 
-@case(FROM_OURS, {"small": 3000, "large": 60000})
-def backlog_is_bounded(sender, receiver, size):
+@case(FROM_OURS, {"small": 16000, "large": 60000})
+def backlog_is_bounded_in_bytes(sender, receiver, size):
     """What does not fit is counted as dropped, and the rest arrives."""
-    flow = unconnected_flow(sender, receiver)
+    flow = unconnected_flow(sender, receiver).discover_mtu(PMTUDISC_PROBE)
     flow.tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, BUFFER_BYTES)
-    dropped_before = int(sender.read("statistics/tx_dropped"))
-
-    def dropped():
-        return int(sender.read("statistics/tx_dropped")) - dropped_before
-
+    counts = Statistics(sender)
     sender.port.hold_cm("req")
     sent = set()
-    while not dropped() and len(sent) * size < 16 << 20:
-        sent.update(flow.send([size] * 16))
-    ksft_gt(dropped(), 0, f"the backlog took {len(sent) * size} bytes")
+    while not counts["tx_drop_queue_full"] and len(sent) * size < 2 * BACKLOG_BYTES:
+        sent.update(flow.send([size] * 32))
     sender.port.release_cm()
+    ksft_gt(counts["tx_drop_queue_full"], 0, f"the backlog took {len(sent) * size} bytes")
 
     received = set()
 
     def all_are_accounted_for():
         while datagram := flow.receive(0.1):
             received.add(datagram)
-        return len(received) + dropped() >= len(sent)
+        return len(received) + counts["tx_dropped"] >= len(sent)
 
     wait_for("each datagram to arrive or be counted as dropped", all_are_accounted_for)
     ksft_gt(len(received), 0)
+    ksft_ge(BACKLOG_BYTES, len(received) * size)
     ksft_eq(len(received - sent), 0, "datagrams that were never sent")
-    flow.check(RC, [size])
+    flow.warm(RC).check(RC, [size])
 
 
 @case(EVERY_WAY)
@@ -221,7 +222,7 @@ def busy_connection_stays_open(sender, receiver):
 
     def stays_busy_for_four_intervals():
         """An attempt during which the machine stalled proves nothing."""
-        flow.warm()
+        flow.warm(RC)
         start = last = time.monotonic()
         flow.expect(flow.send([64]))
         active = sender.port.tally()

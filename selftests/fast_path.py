@@ -44,7 +44,7 @@ def flow_by(transport, sender, receiver):
     if transport == UD:
         sender.pin_neighbour(receiver, flags=0)
         defer(sender.run, f"ip neighbour delete {receiver.addresses[4]} dev ib0")
-    return Flow(sender, receiver).warm()
+    return Flow(sender, receiver).warm(transport)
 
 
 def send_burst(flow):
@@ -115,7 +115,7 @@ def gro_merges_a_burst(sender, receiver, transport):
 
 @case(FROM_OURS)
 def large_packet_is_gathered(sender, receiver):
-    flow = Flow(sender, receiver).warm()
+    flow = Flow(sender, receiver).warm(RC)
     sent = sender.port.tally()
     flow.check(RC, [60000] * 8)
     counts = sent.read()
@@ -135,8 +135,8 @@ def each_cpu_has_a_lane(ours, *peers):
     def work_is_spread():
         """Lanes may be chosen by a keyed hash, and a restart lets them fall anew."""
         fabric.restart_links()
-        flows = [Flow(ours, peer).warm() for peer in peers]
-        flows += [Flow(peer, ours).warm() for peer in peers]
+        flows = [Flow(ours, peer).warm(RC) for peer in peers]
+        flows += [Flow(peer, ours).warm(RC) for peer in peers]
         interrupts = ours.adapter.interrupts()
         for flow in flows:
             flow.check(RC, [1400] * 16)
@@ -153,12 +153,12 @@ def every_cpu_can_send(sender, receiver):
     for cpu in cpus:
         os.sched_setaffinity(0, {cpu})
         for _ in range(4):
-            Flow(sender, receiver).warm().check(RC, [64, 9000])
+            Flow(sender, receiver).warm(RC).check(RC, [64, 9000])
             Flow(sender, receiver, to="255.255.255.255").warm().check(MULTICAST, [1400])
 
 
 def check_each_path(sender, receiver):
-    Flow(sender, receiver).warm().check(RC, SIZES)
+    Flow(sender, receiver).warm(RC).check(RC, SIZES)
     Stream(sender, receiver, 6).check(RC)
     sizes = [64, 1400] + [60000] * sender.ours
     Flow(sender, receiver, to=new_group(4)).warm().check(MULTICAST, sizes)

@@ -2,25 +2,23 @@
 # SPDX-License-Identifier: GPL-2.0
 """Packets that fit the interface's MTU but must go by UD, and do not fit there."""
 
-import socket
-import struct
-
 from lib import site
 from lib.cases import FROM_OURS, INTREE_TO_OURS, IP_VERSIONS, case, main
 from lib.fabric import fabric, run
 from lib.host import Host
-from lib.kselftest import NetNSEnter, defer, ksft_eq
-from lib.traffic import LARGEST_DATAGRAM, MULTICAST, UD, UDP_HEADERS, Flow, carried_by, new_group
+from lib.icmp import check_too_big
+from lib.kselftest import NetNSEnter, defer
+from lib.traffic import (
+    LARGEST_DATAGRAM,
+    MULTICAST,
+    PMTUDISC_DONT,
+    UD,
+    UDP_HEADERS,
+    Flow,
+    carried_by,
+    new_group,
+)
 from lib.vhca import UD_MTU
-from lib.wait import wait_for
-
-LEVELS = {4: socket.IPPROTO_IP, 6: socket.IPPROTO_IPV6}
-MTU_DISCOVER = {4: 10, 6: 23}
-RECVERR = {4: 11, 6: 25}
-PMTUDISC_DONT = 0
-PMTUDISC_DO = 2
-# As sock_extended_err has them: origin, type and code.
-TOO_BIG = {4: (2, 3, 4), 6: (3, 2, 0)}
 
 
 def large_sizes(version):
@@ -60,8 +58,7 @@ def fragments_of_a_burst_are_all_sent(sender, receiver, version):
 @case(FROM_OURS, IP_VERSIONS)
 def fragmented_without_path_mtu_discovery(sender, receiver, version):
     flow = Flow(sender, receiver, version, to=new_group(version)).warm()
-    flow.tx.setsockopt(LEVELS[version], MTU_DISCOVER[version], PMTUDISC_DONT)
-    flow.check(MULTICAST, [LARGEST_DATAGRAM, 9000])
+    flow.discover_mtu(PMTUDISC_DONT).check(MULTICAST, [LARGEST_DATAGRAM, 9000])
 
 
 @case([INTREE_TO_OURS], IP_VERSIONS)
@@ -73,37 +70,21 @@ def fragments_are_received(sender, receiver, version):
     flow.warm().check(MULTICAST, large_sizes(version))
 
 
-def forbid_fragments(flow, version):
-    flow.tx.setsockopt(LEVELS[version], MTU_DISCOVER[version], PMTUDISC_DO)
-
-
-def check_too_big(flow, version, size):
-    """Sends one datagram, which must draw the ICMP error that quotes the UD MTU."""
-    flow.tx.setsockopt(LEVELS[version], RECVERR[version], 1)
-    flow.send([size])
-    wait_for("an ICMP error", lambda: flow.tx.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
-    flow.tx.setblocking(False)
-    _, ((_, _, error),), _, _ = flow.tx.recvmsg(0, 256, socket.MSG_ERRQUEUE)
-    ksft_eq(struct.unpack_from("4xBBBxI", error), (*TOO_BIG[version], UD_MTU))
-
-
 @case(FROM_OURS, IP_VERSIONS)
 def unicast_that_forbids_fragments_gets_too_big(sender, receiver, version):
     defer(fabric.restart_links)
     sender.pin_neighbour(receiver, version, flags=0)
-    flow = Flow(sender, receiver, version).warm()
-    forbid_fragments(flow, version)
+    flow = Flow(sender, receiver, version).warm().forbid_fragments()
     fits = UD_MTU - UDP_HEADERS[version]
-    check_too_big(flow, version, fits + 1)
+    check_too_big(flow, fits + 1, UD_MTU)
     flow.check(UD, [fits])
 
 
 @case(FROM_OURS, IP_VERSIONS)
 def multicast_that_forbids_fragments_is_refused(sender, receiver, version):
-    flow = Flow(sender, receiver, version, to=new_group(version)).warm()
-    forbid_fragments(flow, version)
+    flow = Flow(sender, receiver, version, to=new_group(version)).warm().forbid_fragments()
     if version == 6:
-        check_too_big(flow, version, 9000)
+        check_too_big(flow, 9000, UD_MTU)
     else:
         # ICMP for IPv4 never answers multicast (RFC 1122, 3.2.2).
         flow.send([9000])
@@ -141,7 +122,7 @@ def forwarded_packet_gets_too_big(router, receiver, version):
     outsider.route_through(router, version)
     router.pin_neighbour(receiver, version, flags=0)
     flow = Flow(outsider, receiver, version).warm()
-    check_too_big(flow, version, 8000)
+    check_too_big(flow, 8000, UD_MTU)
     with carried_by(UD, router, receiver, 4, 8001):
         flow.expect(flow.send([8001]))
 

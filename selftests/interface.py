@@ -7,6 +7,7 @@ import re
 import socket
 
 from lib.cases import FROM_OURS, IP_VERSIONS, case, main
+from lib.ethtool import Statistics
 from lib.fabric import OURS_ONLY, fabric, run
 from lib.host import FAMILIES, FLAG_RC
 from lib.kselftest import defer, ksft_eq, ksft_in, ksft_ne, ksft_true
@@ -50,6 +51,22 @@ def looks_like_the_in_tree_interface(ours, _other, intree):
     information = ours.run("ethtool -i ib0").stdout
     ksft_in("driver: ib_ipoib\n", information)
     ksft_in("version: ipoib-rs", information)
+
+
+@case(layout=LAYOUT)
+def statistics_begin_as_in_tree(ours, _other, intree):
+    def printed(host):
+        return re.findall(r"^ +(\w+): \d+$", host.run("ethtool -S ib0").stdout, re.MULTILINE)
+
+    ours_names, intree_names = printed(ours), printed(intree)
+    ksft_in("tx_packets", intree_names)
+    ksft_eq(ours_names[: len(intree_names)], intree_names)
+
+    flow = Flow(ours, intree).warm()
+    counts = Statistics(ours)
+    flow.expect(flow.send([1400] * 16))
+    counts.wait("tx_packets", 16)
+    counts.wait("tx_bytes", 16 * 1400)
 
 
 @case(layout=LAYOUT)

@@ -42,8 +42,8 @@ def check_switching(ours, peer, switch):
         switch(ours, mode)
         ksft_eq(state(ours), (mode, MTUS[mode]))
         ksft_eq(ours.link_address()[0], FLAG_RC, "RC is advertised in both modes")
-        outward.warm().check(transport, [1400, 60000])
-        inward.warm().check(RC, [1400, 60000])
+        outward.warm(transport).check(transport, [1400, 60000])
+        inward.warm(RC).check(RC, [1400, 60000])
 
 
 def check_under_traffic(ours, peer, changes):
@@ -83,7 +83,7 @@ def datagram_mode_accepts_a_new_connection(ours, peer):
     by_sysfs(ours, "datagram")
     fabric.restart_links()
     sent = ours.port.tally()
-    Flow(peer, ours).warm().check(RC, [60000])
+    Flow(peer, ours).warm(RC).check(RC, [60000])
     Stream(ours, peer).check(UD, chunks=1)
     ksft_eq(sent["cm_tx_req"], 0, "datagram mode opens no connection")
 
@@ -119,7 +119,7 @@ def mtu_limits_what_is_sent(ours, peer, setting):
     mode, transport = setting
     restore_afterwards(ours)
     by_sysfs(ours, mode)
-    flow = Flow(ours, peer).warm()
+    flow = Flow(ours, peer).warm(transport)
     size = 60000
     for mtu in 1280, MTUS[mode]:
         ours.run(f"ip link set ib0 mtu {mtu}")
@@ -127,7 +127,7 @@ def mtu_limits_what_is_sent(ours, peer, setting):
         sent = ours.port.tally()
         flow.check(transport, [size])
         sent.wait(f"{transport}_tx_packets", size // mtu + 1)
-        Flow(peer, ours).warm().check(RC, [size])
+        Flow(peer, ours).warm(RC).check(RC, [size])
 
 
 @case(FROM_OURS)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from lib.cases import case, main
 from lib.fabric import MODULE, fabric, run
-from lib.host import CONNECTED_MTU
+from lib.host import CONNECTED_MTU, FLAG_RC
 from lib.kernel import Log, errno_of_write
-from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_ne, ksft_true
-from lib.traffic import MULTICAST, RC, UD, Flow
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_in, ksft_ne, ksft_true
+from lib.traffic import MULTICAST, RC, SIZES, UD, Flow
 from lib.vhca import UD_MTU, Port, spare_adapter
 from lib.wait import settle, wait_for
 
@@ -98,12 +98,28 @@ def log_says_that_connected_mode_is_available(_intree):
 
 
 @case(layout=LAYOUT)
-def adapter_without_srq_stays_in_datagram_mode(intree):
+def adapter_without_srq_has_connected_mode(intree):
     adapter = spare_adapter("vhca1", "srq=0")
+    log = Log()
+    load("hcas=vhca1", "recv_queue_size=32")
+    (line,) = log.lines_with("connected mode")
+    ksft_in("connected mode available without a shared receive queue", line)
+
+    (ours,) = attach({2: Port(adapter)})
+    ksft_eq((ours.link_address()[0], ours.mtu()), (FLAG_RC, CONNECTED_MTU))
+    fabric.restart_links()
+    for sender, receiver in (ours, intree), (intree, ours):
+        Flow(sender, receiver).warm(RC).check(RC, SIZES * 4)
+    adapter.wait_objects(srq=0, qp_rc=2)
+
+
+@case(layout=LAYOUT)
+def adapter_without_rc_stays_in_datagram_mode(intree):
+    adapter = spare_adapter("vhca1", "rc=0")
     log = Log()
     load("hcas=vhca1", "connected=1")
     (line,) = log.lines_with("connected mode")
-    ksft_true(re.search("connected mode unavailable: .*(SRQ|shared receive)", line), line)
+    ksft_true(re.search(r"connected mode unavailable: \w", line), line)
     ksft_eq((adapter.interfaces()[0] / "mode").read_text(), "datagram\n")
 
     (ours,) = attach({2: Port(adapter)}, mode="datagram")
@@ -158,7 +174,7 @@ def peers_share_one_srq(intree):
     ours, other = attach({2: Port(adapters[0]), 3: Port(adapters[1])})
     fabric.restart_links()
     for peer in other, intree:
-        Flow(peer, ours).warm().check(RC, [60000])
+        Flow(peer, ours).warm(RC).check(RC, [60000])
     objects = ours.adapter.objects()
     ksft_ge(objects["qp_rc"], 2)
     ksft_eq((objects["srq"], objects["srq_capacity"]), (1, 32))

@@ -90,7 +90,7 @@ def link_goes_down_while_connecting(other, ours, intree):
     tally = ours.port.tally()
     ours.port.drop_cm("req")
     ours.port.drop_cm("rep")
-    Flow(ours, other).send([9000] * 4)
+    Flow(ours, other).forbid_fragments().send([9000] * 4)
     Flow(intree, ours).send([9000])
     tally.wait("cm_dropped_req")
     tally.wait("cm_dropped_rep")

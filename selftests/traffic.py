@@ -46,7 +46,7 @@ def control_transport(sender):
 
 @case(EVERY_WAY, IP_VERSIONS, anywhere=True)
 def udp_goes_by_rc(sender, receiver, version):
-    Flow(sender, receiver, version).warm().check(RC, SIZES)
+    Flow(sender, receiver, version).warm(RC).check(RC, SIZES)
 
 
 @case(EVERY_WAY, IP_VERSIONS, anywhere=True)
@@ -57,7 +57,7 @@ def tcp_goes_by_rc(sender, receiver, version):
 @case(EVERY_WAY, anywhere=True)
 def receive_buffers_are_reused(sender, receiver):
     """More packets than the SRQ has entries, in sizes that leave a buffer used to varying depth."""
-    flow = Flow(sender, receiver, site.VERSIONS[0]).warm()
+    flow = Flow(sender, receiver, site.VERSIONS[0]).warm(RC)
     sizes = [100, 9000, 200, 1400, 30000, 64, 4200, 700]
     rounds = 40
     with carried_by(RC, sender, receiver, rounds * len(sizes), rounds * sum(sizes)):
@@ -94,7 +94,7 @@ def neighbour_is_resolved(sender, receiver, version):
     for host in sender, receiver:
         host.run("ip neighbour flush dev ib0")
     received = receiver.port.tally()
-    flow = Flow(sender, receiver, version).warm()
+    flow = Flow(sender, receiver, version).warm(RC)
     received.wait("mcast_rx_packets")
     (neighbour,) = sender.query(f"neighbour show {receiver.addresses[version]}")
     ksft_eq(neighbour["lladdr"], receiver.read("address"))
@@ -103,8 +103,8 @@ def neighbour_is_resolved(sender, receiver, version):
 
 @case(EVERY_WAY, anywhere=HAS_IPV4)
 def unicast_arp_goes_by_ud(sender, receiver):
-    Flow(sender, receiver).warm()
-    Flow(receiver, sender).warm()
+    Flow(sender, receiver).warm(RC)
+    Flow(receiver, sender).warm(RC)
     exchange = ArpExchange(sender, receiver)
     exchange.ask_until_answered()
     count = 16
@@ -121,7 +121,7 @@ def unicast_arp_goes_by_ud(sender, receiver):
 @case(EVERY_WAY)
 def neighbour_discovery_goes_by_ud(sender, receiver):
     """The receiver's stack ignores these messages, because their hop limit is not 255."""
-    Flow(sender, receiver, 6).warm()
+    Flow(sender, receiver, 6).warm(RC)
     sock = sender.open(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6)
     tap = Tap(receiver, ETH_P_IPV6)
     for kind in 129, 133, 134, 135, 136, 137, 138:
@@ -134,7 +134,7 @@ def neighbour_discovery_goes_by_ud(sender, receiver):
 
 @case(EVERY_WAY, {"request": (68, 67), "reply": (67, 68), "relay": (67, 67)})
 def unicast_dhcp_goes_by_ud(sender, receiver, ports):
-    Flow(sender, receiver).warm()
+    Flow(sender, receiver).warm(RC)
     Flow(sender, receiver, ports=ports).warm().check(control_transport(sender), [300, 548, 1400])
 
 
@@ -146,7 +146,7 @@ def broadcast_dhcp_goes_by_ud(sender, receiver):
 
 @case(EVERY_WAY, anywhere=HAS_IPV4)
 def raw_frame_is_sent(sender, receiver):
-    flow = Flow(sender, receiver).warm()
+    flow = Flow(sender, receiver).warm(RC)
     tap = Tap(sender, ETH_P_IP)
     address = receiver.link_address()
     for transport, destination in (RC, address), (UD, b"\0" + address[1:]):
@@ -191,7 +191,7 @@ def raw_header_is_seen(sender, receiver, version):
 @case(FROM_OURS, anywhere=True)
 def tcpdump_decodes_both_directions(ours, peer):
     version = site.VERSIONS[0]
-    flows = [Flow(ours, peer, version).warm(), Flow(peer, ours, version).warm()]
+    flows = [Flow(ours, peer, version).warm(RC), Flow(peer, ours, version).warm(RC)]
     ports = " or ".join(str(flow.port) for flow in flows)
     command = f"tcpdump -Z root --immediate-mode -nqc 2 -i {ours.interface} udp dst port {ports}"
     with bkg(command, host=ours, exit_wait=True) as tcpdump:

@@ -13,6 +13,7 @@ from typing import Any
 
 from .host import FAMILIES, FabricHost, Host
 from .kselftest import KsftFailEx, defer
+from .vhca import Port
 from .wait import DEADLINE, wait_for
 
 RC = "rc"
@@ -28,7 +29,16 @@ SO_SNDBUFFORCE = 32
 SO_RCVBUFFORCE = 33
 BUFFER_BYTES = 64 << 20
 
+LEVELS = {4: socket.IPPROTO_IP, 6: socket.IPPROTO_IPV6}
+MTU_DISCOVER = {4: 10, 6: 23}
+PMTUDISC_DONT = 0
+PMTUDISC_DO = 2
+# As PMTUDISC_DO, but the socket ignores what the stack has learnt of the path.
+PMTUDISC_PROBE = 3
+
 PROBE = b"probe"
+# Far more than an ARP or a TCP acknowledgement, and within every MTU.
+RC_PROBE_BYTES = 1200
 
 _random = random.Random(4755)
 _group_numbers = itertools.count(1)
@@ -108,6 +118,7 @@ class Flow:
     ) -> None:
         self.sender = sender
         self.receiver = receiver
+        self.version = version
         self.tx = sender.open(FAMILIES[version], socket.SOCK_DGRAM)
         self.rx = receiver.open(FAMILIES[version], socket.SOCK_DGRAM)
         self.tx.bind((sender.addresses[version], ports[0]))
@@ -122,18 +133,39 @@ class Flow:
         elif to:
             self.tx.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 
-    def warm(self) -> "Flow":
-        """Probes until one arrives: the first packets may be lost to a join or a connect."""
+    def _arrives(self, probe: bytes, seconds: float) -> bool:
+        self.tx.sendto(probe, self.destination)
+        while (datagram := receive_within(self.rx, seconds)) not in (probe, None):
+            pass
+        return datagram == probe
+
+    def _goes_by_rc(self, port: Port) -> bool:
+        sent = port.tally()
+        arrived = self._arrives(PROBE + payload(RC_PROBE_BYTES), 1)
+        counts = sent.read()
+        by_ud = counts["ud_tx_bytes"] - counts["mcast_tx_bytes"]
+        return arrived and by_ud < RC_PROBE_BYTES <= counts["rc_tx_bytes"]
+
+    def warm(self, transport: str | None = None) -> "Flow":
+        """Probes until one arrives, and if `transport` is RC, until one arrives that way.
+
+        The first packets may be lost to a join, or go by UD while a connection is being made.
+        """
+        what = f"a probe from {self.sender} to {self.destination[0]} at {self.receiver}"
         probe = PROBE + payload(4)
-
-        def arrives() -> bool:
-            self.tx.sendto(probe, self.destination)
-            while (datagram := receive_within(self.rx, 0.1)) not in (probe, None):
-                pass
-            return datagram == probe
-
-        wait_for(f"a probe from {self.sender} to {self.destination[0]} at {self.receiver}", arrives)
+        wait_for(what, lambda: self._arrives(probe, 0.1))
+        if transport == RC and isinstance(self.sender, FabricHost):
+            port = self.sender.port
+            wait_for(f"{what} by RC", lambda: self._goes_by_rc(port))
         return self
+
+    def discover_mtu(self, how: int) -> "Flow":
+        self.tx.setsockopt(LEVELS[self.version], MTU_DISCOVER[self.version], how)
+        return self
+
+    def forbid_fragments(self) -> "Flow":
+        """What is too large for UD then has to wait for a connection."""
+        return self.discover_mtu(PMTUDISC_DO)
 
     def discard(self) -> None:
         """Lets the receiving socket overflow at once, for traffic that nobody reads."""
@@ -177,7 +209,7 @@ class Stream:
         self.sender = sender
         self.receiver = receiver
         # Resolves both directions first, so that the handshake does not sit out a lost SYN.
-        Flow(sender, receiver, version).warm()
+        self._probes = Flow(sender, receiver, version).warm()
         Flow(receiver, sender, version).warm()
         listener = receiver.open(FAMILIES[version], socket.SOCK_STREAM)
         listener.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 4 * self.CHUNK)
@@ -202,6 +234,7 @@ class Stream:
         check_payload(bytes(received), sent)
 
     def check(self, transport: str, chunks: int = 4) -> None:
+        self._probes.warm(transport)
         with carried_by(transport, self.sender, self.receiver, chunks, chunks * self.CHUNK):
             for _ in range(chunks):
                 self.move_chunk()
@@ -210,7 +243,7 @@ class Stream:
 def check_both_ways(one: Host, other: Host) -> None:
     """Checks that RC and multicast work between two hosts in connected mode."""
     for sender, receiver in (one, other), (other, one):
-        Flow(sender, receiver).warm().check(RC, [64, 60000])
+        Flow(sender, receiver).warm(RC).check(RC, [64, 60000])
         Flow(sender, receiver, to="255.255.255.255").warm().check(MULTICAST, [1400])
 
 
