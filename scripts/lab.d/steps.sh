@@ -63,6 +63,10 @@ step() {
 		set -e
 		if ((status != 0)); then
 			tail -n 25 "$log" >&2
+			if grep -q 'Failed to fetch' "$log"; then
+				say "Debian's archive is out of reach: check the network and the proxy," \
+					"or name a mirror for a new cache in IPOIB_LAB_MIRROR"
+			fi
 			die "failed while $description; the log is ${HOST_CACHE:-$CACHE}/logs/$name.log"
 		fi
 		echo "$key" >"$stamp.new"
