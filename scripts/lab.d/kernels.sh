@@ -49,12 +49,13 @@ download_debs() {
 	xargs apt-get download <<<"$packages"
 }
 
+# With today's dates, so that nothing built from an earlier source looks current.
 unpack_source() {
 	need_space 3
 	fresh_folder /lab/linux
 	dpkg-deb --fsys-tarfile /lab/debs/linux-source-*.deb |
 		tar -xO "./usr/src/linux-source-$SERIES.tar.xz" | xz -dT0 |
-		tar -x --no-same-owner --strip-components=1 -C /lab/linux
+		tar -x --touch --no-same-owner --strip-components=1 -C /lab/linux
 }
 
 unpack_stock() {
