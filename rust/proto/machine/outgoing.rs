@@ -88,6 +88,8 @@ struct Attempt {
 pub struct Machine {
     state: State,
     doubtful: bool,
+    /// The time lost since the last connection to attempts that failed, and to the rests after them.
+    wasted: Millis,
     backoff: Backoff,
 }
 
@@ -99,6 +101,7 @@ impl Machine {
         Self {
             state: State::Idle,
             doubtful: false,
+            wasted: 0,
             backoff: Backoff::new(seed),
         }
     }
@@ -128,6 +131,7 @@ impl Machine {
         match event {
             Event::Connected => {
                 self.doubtful = false;
+                self.wasted = 0;
                 (State::Up { since: now }, None)
             }
             Event::Refused(Refusal::NoListener) if attempt.form == ServiceForm::Linux => {
@@ -143,17 +147,26 @@ impl Machine {
                 })
             }
             Event::Refused(_) | Event::Disconnected => self.rest(RcStatus::Down, false, now),
-            // A verb that fails here says nothing of the peer.
-            Event::Failed if now < attempt.since.saturating_add(PATIENCE) => {
-                self.rest(RcStatus::Doubtful, true, now)
-            }
-            Event::Failed => self.rest(RcStatus::Down, true, now),
+            Event::Failed => self.give_up(attempt, now),
             Event::Tick if now >= attempt.since.saturating_add(DIAL_LIMIT) => {
-                self.rest(RcStatus::Down, true, now)
+                self.give_up(attempt, now)
             }
             Event::Unwanted => CLOSE,
             Event::Tick | Event::Wanted | Event::Flushed => (self.state, None),
         }
+    }
+
+    /// A verb that fails says nothing of the peer, so packets go on waiting, but not for ever.
+    fn give_up(&mut self, attempt: Attempt, now: Millis) -> Step {
+        let began = attempt.since.saturating_sub(self.wasted);
+        let status = match now.saturating_sub(began) < PATIENCE {
+            true => RcStatus::Doubtful,
+            false => RcStatus::Down,
+        };
+        let until = self.backoff.retry_at(now);
+        self.wasted = until.saturating_sub(began);
+        self.doubtful = true;
+        (State::Resting { until, status }, Some(Action::Close))
     }
 
     fn while_up(&mut self, since: Millis, event: Event, now: Millis) -> Step {

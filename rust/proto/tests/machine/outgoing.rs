@@ -85,7 +85,7 @@ fn a_stale_rej_is_retried_at_once_three_times_on_the_first_attempts_clock() {
 fn small_packets_wait_for_a_new_attempt_only_if_the_peer_answers() {
     for (events, resting, dialing) in [
         (&[Wanted, Refused(Other)][..], Down, Coming),
-        (&[Wanted, Failed], Down, Doubtful),
+        (&[Wanted, Failed], Doubtful, Doubtful),
         (&[Wanted, Connected, Failed], Doubtful, Doubtful),
         (&[Wanted, Connected, Disconnected], Coming, Coming),
     ] {
@@ -97,6 +97,27 @@ fn small_packets_wait_for_a_new_attempt_only_if_the_peer_answers() {
         machine.handle(Unwanted, now);
         assert_eq!(machine.status(now), Coming, "{events:?}");
     }
+}
+
+#[test]
+fn attempts_that_fail_early_use_up_the_patience_between_them() {
+    for_seeds(100, |rng| {
+        let mut machine = Machine::new(rng.u32());
+        let mut now = redial(&mut machine, 0);
+        for _ in 0..2 {
+            let start = now;
+            while now < start + 60_000 {
+                now += rng.pick(&[0, 1, 4_000]);
+                assert_eq!(machine.handle(Failed, now), Some(Close));
+                let expected = if now < start + 5_000 { Doubtful } else { Down };
+                assert_eq!(machine.status(now), expected);
+                now = redial(&mut machine, now);
+            }
+            machine.handle(Connected, now);
+            machine.handle(Failed, now);
+            now = redial(&mut machine, now);
+        }
+    });
 }
 
 #[test]
