@@ -2,8 +2,10 @@
 
 //! The crate's tests, as one program so that they are linked once.
 
+mod fuzz_targets;
 mod machine;
 mod mtu;
 mod route;
 mod seeded;
+mod simulation;
 mod wire;

@@ -42,6 +42,10 @@ impl Rng {
         mixed ^ (mixed >> 31)
     }
 
+    pub fn fork(&mut self) -> Self {
+        Self(self.u64())
+    }
+
     pub fn u32(&mut self) -> u32 {
         self.u64() as u32
     }

@@ -2,7 +2,7 @@
 
 use super::packets::Packet;
 use crate::seeded::for_seeds;
-use ipoib_proto::wire::{headers_len, Traffic, Unclassified};
+use ipoib_proto::wire::{headers_len, is_announcement, Traffic, Unclassified};
 
 #[test]
 fn the_lookahead_is_enough_to_tell_what_a_packet_is_for() {
@@ -66,5 +66,20 @@ fn the_headers_end_where_the_payload_starts() {
         let len = headers_len(packet.ether_type, &packet.bytes);
         let expected = packet.payload_at.unwrap_or(packet.bytes.len().min(64));
         assert_eq!(len, expected, "{packet:x?}");
+    });
+}
+
+#[test]
+fn an_announcement_is_an_arp_for_the_senders_own_address_or_a_neighbour_advertisement() {
+    for_seeds(3000, |rng| {
+        let mut packet = Packet::any(rng);
+        let mut expected = packet.ether_type == 0x86dd && packet.traffic == Traffic::Answer;
+        if packet.ether_type == 0x0806 && rng.percent(50) {
+            // A fixed part of 8 bytes, then a link address of 20 and an IP address of 4, twice.
+            packet.bytes.copy_within(8 + 20..8 + 24, 8 + 24 + 20);
+            expected = true;
+        }
+        let found = is_announcement(packet.ether_type, &packet.bytes);
+        assert_eq!(found, expected, "{packet:x?}");
     });
 }

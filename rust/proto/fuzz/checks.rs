@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What must hold of each parser for any bytes. The fuzz targets and `cargo test` both run these.
+
+use ipoib_proto::{
+    mtu::Mode,
+    wire::{
+        headers_len, is_announcement, Delivery, Grh, HardHeader, Header, Hello, HelloError,
+        LinkAddress, Pkey, Traffic, Unclassified,
+    },
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// A hard header as a packet socket writes it, a P_Key, a count of lanes, and a GRH.
+pub fn address(input: &[u8]) {
+    let Ok((HardHeader { destination, .. }, rest)) = HardHeader::read_from_prefix(input) else {
+        return assert!(input.len() < 24);
+    };
+    let Ok(([pkey, lanes], rest)) = <[u16; 2]>::read_from_prefix(rest) else {
+        return;
+    };
+    let pkey = Pkey::new(pkey);
+    let known = destination.canonical(pkey);
+    assert_eq!(known.canonical(pkey), known);
+    assert_eq!(known.is_multicast(), input[4] == 0xff);
+    assert_eq!(known.is_deliverable(), destination.is_deliverable());
+    assert_eq!(known.as_bytes()[10..], input[10..20]);
+    assert!(!known.accepts_rc() && known.home_lane(lanes) < lanes.max(1));
+
+    let Ok((grh, _)) = Grh::read_from_prefix(rest) else {
+        return;
+    };
+    let broadcast = LinkAddress::broadcast(pkey).gid;
+    let delivery = grh.delivery(known.qpn.get(), &known, &broadcast);
+    let to_group = rest[24] == 0xff;
+    assert_eq!(delivery != Delivery::Unicast, to_group);
+    assert_eq!(
+        delivery == Delivery::Echo,
+        to_group && rest[8..24] == known.gid.0
+    );
+}
+
+/// The private data of a REQ or a REP.
+pub fn hello(input: &[u8]) {
+    let parsed = Hello::parse(input);
+    let Some(bytes) = input.first_chunk() else {
+        return assert_eq!(parsed, Err(HelloError::Truncated));
+    };
+    let number = u64::from_be_bytes(*bytes);
+    let (qpn, size) = ((number >> 32) as u32 & 0xff_ffff, number as u32);
+    assert_eq!(
+        parsed.is_ok(),
+        ![0, 1, 0xff_ffff].contains(&qpn) && size >= 68 + 4
+    );
+    if let Ok(hello) = parsed {
+        assert_eq!(
+            (hello.qpn().get(), hello.mtu()),
+            (qpn, (size - 4).min(65520))
+        );
+        assert_eq!(Hello::parse(hello.as_bytes()), parsed);
+    }
+}
+
+/// What is written to the `mode` file.
+pub fn mode(input: &[u8]) {
+    let text = String::from_utf8_lossy(input).to_ascii_lowercase();
+    let expected = match text.split_ascii_whitespace().collect::<Vec<_>>()[..] {
+        ["datagram"] => Some(Mode::Datagram),
+        ["connected"] => Some(Mode::Connected),
+        _ => None,
+    };
+    assert_eq!(Mode::parse(input), expected);
+}
+
+/// A packet as it is on the wire.
+pub fn packet(input: &[u8]) {
+    /// IPv4 and TCP, both with all the options that fit.
+    const LONGEST_HEADERS: usize = 120;
+    let Ok((header, packet)) = Header::read_from_prefix(input) else {
+        return assert!(input.len() < 4);
+    };
+    let ether_type = header.ether_type();
+    let class = Traffic::of(ether_type, packet);
+    for len in 0..=packet.len().min(LONGEST_HEADERS) {
+        let early = Traffic::of(ether_type, &packet[..len]);
+        if early == Err(Unclassified::Truncated) {
+            assert!(len < Traffic::LOOKAHEAD);
+        } else {
+            assert_eq!(early, class);
+        }
+        assert!(headers_len(ether_type, &packet[..len]) <= len);
+    }
+    assert!(headers_len(ether_type, packet) <= LONGEST_HEADERS);
+    if is_announcement(ether_type, packet) {
+        assert!(matches!(class, Ok(Traffic::Discovery | Traffic::Answer)));
+    }
+}
