@@ -6,22 +6,20 @@ Most cases pin their neighbours, so that no ARP opens a connection behind their 
 begin with a packet that UD cannot carry, which waits for its connection however late that is.
 """
 
-import socket
 import time
-from pathlib import Path
 
 from lib import mad, vhca
 from lib.cases import EVERY_WAY, FROM_OURS, IP_VERSIONS, TO_OURS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.host import FLAG_RC
+from lib.kernel import shorten_idle_time
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
 from lib.packets import ArpExchange
-from lib.traffic import BUFFER_BYTES, PMTUDISC_PROBE, RC, SO_SNDBUFFORCE, UD, Flow, carried_by
+from lib.traffic import PMTUDISC_PROBE, RC, UD, Flow, carried_by
 from lib.wait import settle, wait_for
 
-SERVICE_IDS = {"linux": 0x1000000000000000, "rfc": 0x0100000000000000}
-GC_INTERVAL = Path("/proc/sys/net/ipv4/neigh/default/gc_interval")
+SERVICE_IDS = {"linux": mad.LINUX_SERVICE, "rfc": mad.RFC_SERVICE}
 # Both drivers ask for a REP to be repeated after 4.3 s at most.
 REP_TIMEOUT = 4.3
 BACKLOG_BYTES = 8 << 20
@@ -43,7 +41,7 @@ def check_undisturbed(*tallies):
 def listener_accepts(peer, ours, service_id):
     fabric.restart_links()
     answers = ours.port.tally()
-    mad.send_request(peer, ours, service_id | mad.ud_qp_number(ours))
+    mad.Requester(peer).send(ours, service_id=service_id | mad.ud_qp_number(ours))
     wait_for("an answer to the REQ", lambda: answers["cm_tx_rep"] or answers["cm_tx_rej"])
     ksft_eq(answers["cm_tx_rej"], 0)
     ksft_eq(ours.adapter.objects()["qp_rc"], 1)
@@ -53,7 +51,7 @@ def listener_accepts(peer, ours, service_id):
 def listener_is_for_one_interface(peer, ours, service_id):
     fabric.restart_links()
     answers = ours.port.tally()
-    mad.send_request(peer, ours, service_id | (mad.ud_qp_number(ours) ^ 0x800000))
+    mad.Requester(peer).send(ours, service_id=service_id | (mad.ud_qp_number(ours) ^ 0x800000))
     answers.wait("cm_tx_rej")
     ksft_eq(answers["cm_tx_rep"], 0)
 
@@ -77,7 +75,7 @@ def crossing_requests_are_both_accepted(one, other):
     other.pin_neighbour(one)
     tallies = [one.port.tally(), other.port.tally()]
     for host in one, other:
-        host.port.hold_cm("req")
+        host.port.hold("req")
     sent = [flow.send([9000]) for flow in flows]
     for tally in tallies:
         tally.wait("cm_tx_req")
@@ -85,7 +83,7 @@ def crossing_requests_are_both_accepted(one, other):
     with defer(vhca.set_latency, 0):
         vhca.set_latency(100_000)
         for host in one, other:
-            host.port.release_cm()
+            host.port.release()
     for flow, datagrams in zip(flows, sent, strict=True):
         flow.expect(datagrams)
         flow.check(RC, [60000])
@@ -122,30 +120,28 @@ def rc_flag_chooses_the_transport(sender, receiver, version):
 
 @case(FROM_OURS)
 def backlog_is_delivered(sender, receiver):
-    flow = unconnected_flow(sender, receiver)
-    flow.tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, BUFFER_BYTES)
+    flow = unconnected_flow(sender, receiver).allow_bursts()
     sizes = [3000, 9000] * 9 + [60000, 3000]
     active = sender.port.tally()
-    sender.port.hold_cm("req")
+    sender.port.hold("req")
     with carried_by(RC, sender, receiver, len(sizes), sum(sizes)):
         datagrams = flow.send(sizes)
         active.wait("cm_tx_req")
         ksft_eq(active["rc_tx_packets"], 0)
-        sender.port.release_cm()
+        sender.port.release()
         flow.expect(datagrams)
 
 
 @case(FROM_OURS, {"small": 16000, "large": 60000})
 def backlog_is_bounded_in_bytes(sender, receiver, size):
     """What does not fit is counted as dropped, and the rest arrives."""
-    flow = unconnected_flow(sender, receiver).discover_mtu(PMTUDISC_PROBE)
-    flow.tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, BUFFER_BYTES)
+    flow = unconnected_flow(sender, receiver).discover_mtu(PMTUDISC_PROBE).allow_bursts()
     counts = Statistics(sender)
-    sender.port.hold_cm("req")
+    sender.port.hold("req")
     sent = set()
     while not counts["tx_drop_queue_full"] and len(sent) * size < 2 * BACKLOG_BYTES:
         sent.update(flow.send([size] * 32))
-    sender.port.release_cm()
+    sender.port.release()
     ksft_gt(counts["tx_drop_queue_full"], 0, f"the backlog took {len(sent) * size} bytes")
 
     received = set()
@@ -166,9 +162,9 @@ def backlog_is_bounded_in_bytes(sender, receiver, size):
 def every_rtu_is_lost(sender, receiver):
     flow = unconnected_flow(sender, receiver)
     active, passive = sender.port.tally(), receiver.port.tally()
-    sender.port.drop_cm("rtu")
+    sender.port.drop("rtu")
     flow.check(RC, [60000] + [1400] * 20)
-    active.wait("cm_dropped_rtu")
+    active.wait("dropped_rtu")
     if receiver.ours:
         # Only a QP in RTR raises it.
         passive.wait("comm_est_events")
@@ -183,14 +179,14 @@ def every_rtu_is_lost(sender, receiver):
 def late_rtu_changes_nothing(sender, receiver):
     flow = unconnected_flow(sender, receiver)
     active, passive = sender.port.tally(), receiver.port.tally()
-    sender.port.hold_cm("rtu")
+    sender.port.hold("rtu")
     flow.check(RC, [60000, 64])
     active.wait("cm_tx_rtu")
     if receiver.ours:
         passive.wait("comm_est_events")
     requests = active["cm_tx_req"]
     arrived = int(receiver.port.read("cm_rx_msgs/rtu"))
-    sender.port.release_cm()
+    sender.port.release()
     wait_for("the RTU", lambda: int(receiver.port.read("cm_rx_msgs/rtu")) > arrived)
     settle()
     flow.check(RC, [60000, 64])
@@ -201,8 +197,7 @@ def late_rtu_changes_nothing(sender, receiver):
 
 @case(FROM_OURS)
 def idle_connection_is_closed(sender, receiver):
-    defer(GC_INTERVAL.write_text, GC_INTERVAL.read_text())
-    GC_INTERVAL.write_text("1")
+    shorten_idle_time()
     flow = unconnected_flow(sender, receiver)
     active = sender.port.tally()
     flow.check(RC, [60000])
@@ -216,8 +211,7 @@ def idle_connection_is_closed(sender, receiver):
 
 @case(FROM_OURS[:1])
 def busy_connection_stays_open(sender, receiver):
-    defer(GC_INTERVAL.write_text, GC_INTERVAL.read_text())
-    GC_INTERVAL.write_text("1")
+    shorten_idle_time()
     flow = unconnected_flow(sender, receiver)
 
     def stays_busy_for_four_intervals():

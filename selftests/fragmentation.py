@@ -4,10 +4,10 @@
 
 from lib import site
 from lib.cases import FROM_OURS, INTREE_TO_OURS, IP_VERSIONS, case, main
-from lib.fabric import fabric, run
-from lib.host import Host
+from lib.fabric import fabric
 from lib.icmp import check_too_big
-from lib.kselftest import NetNSEnter, defer
+from lib.kselftest import defer
+from lib.outsider import Outsider
 from lib.traffic import (
     LARGEST_DATAGRAM,
     MULTICAST,
@@ -90,28 +90,6 @@ def multicast_that_forbids_fragments_is_refused(sender, receiver, version):
         flow.send([9000])
     # Had the large one been sent, it would come first.
     flow.check(MULTICAST, [1400])
-
-
-class Outsider(Host):
-    """A host on an Ethernet with a large MTU, which reaches the fabric through `router`."""
-
-    def __init__(self, router):
-        super().__init__("outsider", "eth0", {4: "198.51.100.2", 6: "2001:db8:1::2"})
-        run("ip", "netns", "add", self.name)
-        defer(run, "ip", "netns", "delete", self.name)
-        router.run(f"ip link add eth0 mtu 9000 type veth peer eth0 mtu 9000 netns {self.name}")
-        defer(router.run, "ip link delete eth0")
-
-    def entered(self):
-        return NetNSEnter(self.name)
-
-    def route_through(self, router, version):
-        gateway, prefix = {4: ("198.51.100.1", "24"), 6: ("2001:db8:1::1", "64 nodad")}[version]
-        router.sysctl(f"ipv{version}/conf/all/forwarding", "1")
-        for host, address in (router, gateway), (self, self.addresses[version]):
-            host.run(f"ip address add {address}/{prefix} dev eth0")
-            host.run("ip link set eth0 up")
-        self.run(f"ip route add default via {gateway}")
 
 
 @case(FROM_OURS, IP_VERSIONS)

@@ -9,6 +9,7 @@ import socket
 from lib.cases import FROM_OURS, IP_VERSIONS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import OURS_ONLY, fabric, run
+from lib.groups import BROADCAST_GROUP, mgid
 from lib.host import FAMILIES, FLAG_RC
 from lib.kselftest import defer, ksft_eq, ksft_in, ksft_ne, ksft_true
 from lib.traffic import MULTICAST, Flow, check_both_ways, join, new_group
@@ -17,16 +18,8 @@ from lib.wait import settle, wait_equal, wait_for
 
 LAYOUT = "ours ours:ports=2 intree"
 
-BROADCAST_GROUP = "ff12:401b:ffff::ffff:ffff"
 FULL_MEMBER = 1
 SEND_ONLY_FULL_MEMBER = 8
-
-
-def mgid(group):
-    """RFC 4391, section 4, for the default P_Key."""
-    address = ipaddress.ip_address(group)
-    signature, bits = {4: ("401b", 28), 6: ("601b", 80)}[address.version]
-    return str(ipaddress.IPv6Address(f"ff12:{signature}:ffff::") + int(address) % (1 << bits))
 
 
 def join_state(host, group_gid):

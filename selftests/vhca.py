@@ -122,9 +122,9 @@ def dropped_request_is_repeated(sender, receiver):
     sender.pin_neighbour(receiver)
     sent = sender.port.tally()
     arrived = int(receiver.port.read("cm_rx_msgs/req"))
-    sender.port.drop_cm("req", 1)
+    sender.port.drop("req", 1)
     Flow(sender, receiver).check(RC, [9000])
-    ksft_eq(sent["cm_dropped_req"], 1)
+    ksft_eq(sent["dropped_req"], 1)
     ksft_eq(int(receiver.port.read("cm_rx_msgs/req")) - arrived, sent["cm_tx_req"] - 1)
 
 
@@ -134,12 +134,12 @@ def held_request_waits_for_release(sender, receiver):
     sender.pin_neighbour(receiver)
     flow = Flow(sender, receiver)
     sent = sender.port.tally()
-    sender.port.hold_cm("req")
+    sender.port.hold("req")
     datagrams = flow.send([9000])
     sent.wait("cm_tx_req")
     settle()
     ksft_eq(receiver.adapter.objects()["qp_rc"], 0)
-    sender.port.release_cm()
+    sender.port.release()
     flow.expect(datagrams)
 
 
@@ -162,8 +162,8 @@ def controls_refuse_bad_values(host, *_others):
         (vhca.CONTROLS / "latency_us", b"-1", errno.EINVAL),
         (vhca.CONTROLS / "latency_us", b"1000001", errno.EINVAL),
         (host.port.controls / "link", b"sideways", errno.EINVAL),
-        (host.port.controls / "drop_cm", b"req many", errno.EINVAL),
-        (host.port.controls / "hold_cm", b"\xff", errno.EINVAL),
+        (host.port.controls / "drop", b"req many", errno.EINVAL),
+        (host.port.controls / "hold", b"\xff", errno.EINVAL),
     ):
         ksft_eq(errno_of_write(path, data), expected, f"{data!r} to {path.name}")
     ksft_eq((vhca.CONTROLS / "vhca7").exists(), False)

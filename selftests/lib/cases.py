@@ -3,6 +3,7 @@
 
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from .fabric import MIXED, fabric
 from .kselftest import KsftNamedVariant, defer, ksft_eq, ksft_exit, ksft_run, ksft_variants
 
 Body = Callable[..., None]
+
+# Runs at full size the cases that take minutes.
+THOROUGH = os.environ.get("IPOIB_THOROUGH", "0").lower() not in ("", "0", "n", "no", "false")
 
 
 class Pair(NamedTuple):

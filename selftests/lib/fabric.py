@@ -35,14 +35,18 @@ class Fabric:
         return [self._hosts[number] for number in sorted(self._hosts)]
 
     def require(self, layout: str) -> None:
-        """Builds a fabric from fabric_up's arguments, unless that is the one that stands."""
+        """Builds a fabric, unless that is the one that stands.
+
+        `layout` has fabric_up's arguments, and after a semicolon any parameters for our driver.
+        """
         if layout == self._layout:
             return
         self.remove()
         self._built = True
-        words = layout.replace("ours", "intree") if INTREE_STANDS_IN else layout
-        run(str(SCRIPT), "up", *words.split())
-        for index, word in enumerate(layout.split()):
+        hosts, _, parameters = layout.partition(";")
+        words = hosts.replace("ours", "intree") if INTREE_STANDS_IN else hosts
+        run("env", f"FABRIC_PARAMS={parameters}", str(SCRIPT), "up", *words.split())
+        for index, word in enumerate(hosts.split()):
             port = Port(Adapter(f"vhca{index}"))
             self._hosts[index + 1] = FabricHost(index + 1, port, word.startswith("ours"))
         self._layout = layout
@@ -67,6 +71,11 @@ class Fabric:
             self.forget(number)
             self._hosts[number] = FabricHost(number, port, ours=True)
         return [self._hosts[number] for number in ports]
+
+    def configure(self, *hosts: FabricHost) -> None:
+        """Gives hosts the new interfaces of their ports, ready but for being up."""
+        words = [f"{host.number}:{host.adapter.name}:{host.port.number}" for host in hosts]
+        run("env", "FABRIC_LINK=down", str(SCRIPT), "attach", *words)
 
     def forget(self, number: int) -> None:
         if number in self._hosts:

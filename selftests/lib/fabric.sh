@@ -14,6 +14,7 @@
 #   FABRIC_PARAMS          parameters for ib_ipoib_rs
 #   FABRIC_INTREE_PARAMS   parameters for ib_ipoib
 #   FABRIC_MODE            connected (default) or datagram
+#   FABRIC_LINK            up (default), or down to leave that last step to the caller
 #   FABRIC_TIMEOUT         seconds to wait for each step (default 120)
 #
 # Starting a program is slow under emulation, so builtins do the work where they can.
@@ -96,14 +97,17 @@ fabric_add_adapters() {
 	done
 }
 
-fabric_start_opensm() {
+# fabric_opensm ADAPTER [OPTION...]: starts the subnet manager that fabric_down will end.
+fabric_opensm() {
 	local guid
 
-	read -r guid <"$FABRIC_VHCA/vhca0/port1/guid" || return
+	read -r guid <"$FABRIC_VHCA/$1/port1/guid" || return
+	printf '%s\n' "partition_config_file $FABRIC_STATE/partitions.conf" "sa_db_dump TRUE" \
+		>"$FABRIC_STATE/opensm.conf" || return
 	# The subshell keeps opensm out of the caller's jobs, where a bare "wait" would hang on it.
 	(
 		OSM_TMP_DIR=$FABRIC_STATE OSM_CACHE_DIR=$FABRIC_STATE \
-			opensm -g "$guid" -f "$FABRIC_STATE/opensm.log" -d2 \
+			opensm -F "$FABRIC_STATE/opensm.conf" -g "$guid" -f "$FABRIC_STATE/opensm.log" -d2 "${@:2}" \
 			</dev/null >"$FABRIC_STATE/opensm.out" 2>&1 &
 		echo $! >"$FABRIC_STATE/opensm.pid"
 	)
@@ -152,8 +156,9 @@ fabric_configure_host() {
 		link set lo up
 		address add 192.0.2.$1/24 broadcast + dev ib0
 		address add 2001:db8::$1/64 dev ib0 nodad
-		link set ib0 up
+		link set ib0 ${FABRIC_LINK:-up}
 	END
+	[[ ${FABRIC_LINK:-up} == up ]] || return 0
 	fabric_wait "carrier on host$1" fabric_file_is /sys/class/net/ib0/carrier 1 &&
 		fabric_wait "host$1's ib0 to run" fabric_file_is /sys/class/net/ib0/operstate up
 }
@@ -175,8 +180,8 @@ fabric_attach() {
 	done
 	ip -batch - <<<"$commands" || return
 	for number in "${@%%:*}"; do
-		FABRIC_MODE=${FABRIC_MODE-} FABRIC_TIMEOUT=${FABRIC_TIMEOUT-} ip netns exec "host$number" \
-			"$BASH" -c "$(declare -f fabric_{error,wait,file_is,configure_host})
+		FABRIC_MODE=${FABRIC_MODE-} FABRIC_LINK=${FABRIC_LINK-} FABRIC_TIMEOUT=${FABRIC_TIMEOUT-} \
+			ip netns exec "host$number" "$BASH" -c "$(declare -f fabric_{error,wait,file_is,configure_host})
 				    fabric_configure_host $number" &
 		jobs+=($!)
 	done
@@ -198,7 +203,7 @@ fabric_up() {
 	for ((number = 1; number <= $#; number++)); do
 		numbers+=("$number")
 	done
-	fabric_add_adapters "$@" && fabric_start_opensm && fabric_load_drivers "$@" &&
+	fabric_add_adapters "$@" && fabric_opensm vhca0 && fabric_load_drivers "$@" &&
 		fabric_attach "${numbers[@]}"
 }
 
@@ -248,7 +253,7 @@ fabric_down() {
 
 if [[ ${BASH_SOURCE[0]} == "$0" ]]; then
 	case ${1-} in
-	up | down | attach | counter) "fabric_$1" "${@:2}" ;;
-	*) fabric_error "usage: $0 up HOST... | down | attach NUMBER... | counter NUMBER NAME" ;;
+	up | down | attach | opensm | counter) "fabric_$1" "${@:2}" ;;
+	*) fabric_error "usage: $0 up HOST... | down | attach NUMBER... | opensm ADAPTER | counter NUMBER NAME" ;;
 	esac
 fi

@@ -13,7 +13,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .kselftest import NetNSEnter, cmd, defer
+from . import netlink
+from .kselftest import NetNSEnter, cmd, defer, ksft_eq
 from .vhca import Port
 from .wait import DEADLINE, wait_for
 
@@ -130,10 +131,17 @@ class FabricHost(Host):
 
         wait_for(f"carrier {'on' if present else 'off'} at {self}", reached)
 
+    def restart(self, wait: bool = True) -> None:
+        """Leaves this host without connections, paths, neighbours and path MTUs."""
+        self.set_link(up=False)
+        self.set_link(up=True)
+        if wait:
+            self.wait_carrier()
+
     def pin_neighbour(self, peer: "FabricHost", version: int = 4, flags: int = FLAG_RC) -> None:
         """Adds a static neighbour with the given first byte. It lasts until link down."""
-        address = (bytes([flags]) + peer.link_address()[1:]).hex(":")
-        self.run(f"ip neighbour replace {peer.addresses[version]} lladdr {address} dev ib0")
+        address = bytes([flags]) + peer.link_address()[1:]
+        ksft_eq(netlink.set_neighbour(self, peer.addresses[version], address).errno, 0)
 
 
 def mount_sysfs() -> int:

@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The kernel's log, and its answers to writes."""
+"""The kernel's log and settings, and its answers to writes."""
 
 import os
 from pathlib import Path
 
 from .kselftest import defer
+
+GC_INTERVAL = Path("/proc/sys/net/ipv4/neigh/default/gc_interval")
 
 
 class Log:
@@ -23,6 +25,12 @@ class Log:
             except BlockingIOError:
                 return [line for line in self._lines if text in line]
             self._lines.append(record.partition(";")[2].partition("\n")[0])
+
+
+def shorten_idle_time() -> None:
+    """Both drivers close idle connections after a few of these intervals."""
+    defer(GC_INTERVAL.write_text, GC_INTERVAL.read_text())
+    GC_INTERVAL.write_text("1")
 
 
 def errno_of_write(path: Path, data: bytes) -> int | None:

@@ -1,14 +1,20 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Link changes that `ip` would not send, or for which it would hide the errno."""
+"""Requests that `ip` would not send, would hide the errno of, or takes too long to start for."""
 
+from __future__ import annotations
+
+import ipaddress
 import socket
 import struct
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .host import Host
+if TYPE_CHECKING:
+    from .host import Host
 
 RTM_NEWLINK = 16
+RTM_NEWNEIGH = 28
 NLM_F_REQUEST_ACK = 0x5
+NLM_F_CREATE_OR_REPLACE = 0x500
 SOL_NETLINK = 270
 NETLINK_CAP_ACK = 10
 NETLINK_EXT_ACK = 11
@@ -21,6 +27,10 @@ IFLA_INFO_KIND = 1
 IFLA_INFO_DATA = 2
 IFLA_IPOIB_MODE = 2
 
+NDA_DST = 1
+NDA_LLADDR = 2
+NUD_PERMANENT = 0x80
+
 
 class Answer(NamedTuple):
     errno: int
@@ -31,12 +41,11 @@ def attribute(kind: int, value: bytes) -> bytes:
     return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def change_link(host: Host, attributes: bytes) -> Answer:
-    body = struct.pack("4xi8x", host.index()) + attributes
+def request(host: Host, kind: int, flags: int, body: bytes) -> Answer:
     with host.new_socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
         sock.setsockopt(SOL_NETLINK, NETLINK_CAP_ACK, 1)
         sock.setsockopt(SOL_NETLINK, NETLINK_EXT_ACK, 1)
-        sock.send(struct.pack("IHH8x", 16 + len(body), RTM_NEWLINK, NLM_F_REQUEST_ACK) + body)
+        sock.send(struct.pack("IHH8x", 16 + len(body), kind, NLM_F_REQUEST_ACK | flags) + body)
         reply = sock.recv(4096)
     (status,) = struct.unpack_from("16xi", reply)
     rest = reply[ERROR_HEADER_BYTES:]
@@ -46,6 +55,18 @@ def change_link(host: Host, attributes: bytes) -> Answer:
             return Answer(-status, rest[4 : length - 1].decode())
         rest = rest[length + -length % 4 :]
     return Answer(-status, "")
+
+
+def change_link(host: Host, attributes: bytes) -> Answer:
+    return request(host, RTM_NEWLINK, 0, struct.pack("4xi8x", host.index()) + attributes)
+
+
+def set_neighbour(host: Host, address: str, link_address: bytes) -> Answer:
+    parsed = ipaddress.ip_address(address)
+    family = socket.AF_INET if parsed.version == 4 else socket.AF_INET6
+    body = struct.pack("B3xiH2x", family, host.index(), NUD_PERMANENT)
+    body += attribute(NDA_DST, parsed.packed) + attribute(NDA_LLADDR, link_address)
+    return request(host, RTM_NEWNEIGH, NLM_F_CREATE_OR_REPLACE, body)
 
 
 def set_mtu(host: Host, mtu: int) -> Answer:

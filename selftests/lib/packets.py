@@ -28,6 +28,11 @@ def header(destination: bytes, ethertype: int) -> bytes:
     return struct.pack("!20sH2x", destination, ethertype)
 
 
+def phantom(number: int, flags: int = 0) -> bytes:
+    """The link address of a port that the fabric does not have."""
+    return struct.pack("!B3sH10xI", flags, b"\0\x47\x55", 0xFE80, number + 1)
+
+
 def udp_packet(flow: Flow, data: bytes) -> bytes:
     """An IPv4 packet, without a UDP checksum, that the flow's receiver will take for its own."""
     source = socket.inet_aton(flow.sender.addresses[4])

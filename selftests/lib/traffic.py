@@ -59,7 +59,7 @@ def check_payload(received: bytes, sent: bytes) -> None:
 
 def new_group(version: int) -> str:
     number = next(_group_numbers)
-    return f"239.255.47.{number}" if version == 4 else f"ff02::4755:{number:x}"
+    return f"239.255.{number >> 8}.{number & 0xFF}" if version == 4 else f"ff02::4755:{number:x}"
 
 
 def join(member: Host, sock: Any, group: str) -> None:
@@ -167,6 +167,11 @@ class Flow:
         """What is too large for UD then has to wait for a connection."""
         return self.discover_mtu(PMTUDISC_DO)
 
+    def allow_bursts(self) -> "Flow":
+        """Lets the sending socket have more on its way than any queue of the driver holds."""
+        self.tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, BUFFER_BYTES)
+        return self
+
     def discard(self) -> None:
         """Lets the receiving socket overflow at once, for traffic that nobody reads."""
         self.rx.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 0)
@@ -192,6 +197,20 @@ class Flow:
                     f"from {self.sender} did not reach {self.receiver}"
                 )
             check_payload(received, sent)
+
+    def expect_in_any_order(self, datagrams: list[bytes], repeats: bool = False) -> None:
+        """Each must arrive whole, and only once unless `repeats`."""
+        missing = set(datagrams)
+        while missing:
+            received = self.receive()
+            if received is None:
+                raise KsftFailEx(
+                    f"{len(missing)} of {len(datagrams)} datagrams "
+                    f"from {self.sender} did not reach {self.receiver}"
+                )
+            if received not in (datagrams if repeats else missing):
+                raise KsftFailEx(f"{self.receiver} got a datagram twice, or one that was not sent")
+            missing.discard(received)
 
     def check(self, transport: str, sizes: list[int]) -> None:
         """Sends one datagram of each size, once, and checks its payload and its transport."""

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The controls and counters of Documentation/vhca.md."""
 
+import contextlib
 import ipaddress
 from pathlib import Path
 
@@ -11,6 +12,8 @@ CONTROLS = Path("/sys/kernel/debug/ib_vhca")
 
 # Of opensm's default broadcast group, less the IPoIB header.
 UD_MTU = 2044
+
+Count = int | str
 
 
 def read_counts(path: Path) -> dict[str, int]:
@@ -44,6 +47,31 @@ class Tally:
         wait_equal(f"rise of {name} on {place}", lambda: min(self[name], least), least)
 
 
+class Fault:
+    """Strikes until its count is used up, end() is called or the case ends."""
+
+    def __init__(
+        self, file: Path, kind: str, count: Count, after: int, tally: Tally, counter: str
+    ) -> None:
+        self._file = file
+        self._kind = kind
+        self._tally = tally
+        self._counter = counter
+        file.write_text(f"{kind} {count} after {after}" if after else f"{kind} {count}")
+        defer(self.end)
+
+    def strikes(self) -> int:
+        return self._tally[self._counter]
+
+    def wait(self, strikes: int = 1) -> None:
+        self._tally.wait(self._counter, strikes)
+
+    def end(self) -> None:
+        # The adapter may have been removed.
+        with contextlib.suppress(FileNotFoundError):
+            self._file.write_text(f"{self._kind} 0")
+
+
 class Adapter:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -64,6 +92,20 @@ class Adapter:
             return {name: count for name, count in self.objects().items() if name in expected}
 
         wait_equal(f"objects of {self.name}", read, expected)
+
+    def options(self) -> dict[str, str]:
+        words = (self.controls / "options").read_text().split()
+        return dict(word.split("=") for word in words)
+
+    def replace(self, **changes: object) -> None:
+        """Unplugs the adapter and plugs in one like it."""
+        options = self.options() | changes
+        self.remove()
+        self.add(" ".join(f"{name}={value}" for name, value in options.items()))
+
+    def refuse(self, kind: str, count: Count = "all", after: int = 0) -> Fault:
+        tally = Port(self).tally()
+        return Fault(self.controls / "refuse", kind, count, after, tally, f"refused_{kind}")
 
     def interrupts(self) -> Tally:
         return Tally(self.controls / "interrupts")
@@ -98,24 +140,41 @@ class Port:
     def gid(self) -> bytes:
         return ipaddress.IPv6Address(self.read("gids/0")).packed
 
+    def guid(self) -> str:
+        return f"0x{self.gid()[8:].hex()}"
+
     def tally(self) -> Tally:
         return Tally(self.controls / "counters")
 
     def wait_active(self) -> None:
-        wait_for(f"{self.adapter.name} to be active", lambda: self.read("state") == "4: ACTIVE")
+        what = f"{self.adapter.name} to be active"
+        wait_for(what, lambda: self.read("state") == "4: ACTIVE", longest_pause=0.01)
 
     def set_cable(self, state: str) -> None:
         (self.controls / "link").write_text(state)
 
-    def drop_cm(self, kind: str, count: int | str = "all") -> None:
-        """Loses this port's CM messages of one kind, at most until the case ends."""
-        defer((self.controls / "drop_cm").write_text, "none")
-        (self.controls / "drop_cm").write_text(f"{kind} {count}")
+    def _fault(self, file: str, counter: str, kind: str, count: Count, after: int = 0) -> Fault:
+        return Fault(self.controls / file, kind, count, after, self.tally(), f"{counter}_{kind}")
 
-    def hold_cm(self, kind: str) -> None:
-        """Keeps back this port's CM messages of one kind, until release_cm() or the case's end."""
-        defer(self.release_cm)
-        (self.controls / "hold_cm").write_text(kind)
+    def drop(self, kind: str, count: Count = "all", after: int = 0) -> Fault:
+        return self._fault("drop", "dropped", kind, count, after)
 
-    def release_cm(self) -> None:
-        (self.controls / "hold_cm").write_text("none")
+    def hold(self, kind: str, count: Count = "all") -> Fault:
+        return self._fault("hold", "held", kind, count)
+
+    def repeat(self, kind: str, count: Count = "all") -> Fault:
+        return self._fault("repeat", "repeated", kind, count)
+
+    def fail(self, kind: str, count: Count = "all", after: int = 0) -> Fault:
+        return self._fault("fail", "failed", kind, count, after)
+
+    def release(self) -> None:
+        """Lets go of all that is held."""
+        (self.controls / "hold").write_text("none")
+
+    def wreck(self, kind: str) -> None:
+        (self.controls / "break").write_text(kind)
+
+    def stall(self) -> None:
+        defer(self.set_cable, "up")
+        self.set_cable("stalled")

@@ -11,14 +11,15 @@ from .kselftest import KsftFailEx
 DEADLINE = float(os.environ.get("IPOIB_DEADLINE", "60"))
 
 
-def wait_for(what: str, condition: Callable[[], object]) -> None:
+def wait_for(what: str, condition: Callable[[], object], longest_pause: float = 0.2) -> None:
+    """Lower `longest_pause` where the moment of return starts a measurement."""
     end = time.monotonic() + DEADLINE
     pause = 0.01
     while not condition():
         if time.monotonic() > end:
             raise KsftFailEx(f"timed out waiting for {what}")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.2)
+        pause = min(pause * 1.5, longest_pause)
 
 
 def wait_equal(what: str, read: Callable[[], object], expected: object) -> None:

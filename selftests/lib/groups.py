@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Multicast groups, as a host's stack and the subnet administrator each know them."""
+
+import ipaddress
+import re
+from pathlib import Path
+
+from .fabric import run
+from .host import FabricHost
+
+BROADCAST_GROUP = "ff12:401b:ffff::ffff:ffff"
+
+
+def mgid(group: str) -> str:
+    """RFC 4391, section 4, for the default P_Key."""
+    address = ipaddress.ip_address(group)
+    signature, bits = {4: ("401b", 28), 6: ("601b", 80)}[address.version]
+    return str(ipaddress.IPv6Address(f"ff12:{signature}:ffff::") + int(address) % (1 << bits))
+
+
+def wanted_by(host: FabricHost) -> set[str]:
+    with host.entered():
+        lines = Path("/proc/thread-self/net/dev_mcast").read_text().splitlines()
+    addresses = [words[-1] for words in map(str.split, lines) if words[1] == host.interface]
+    return {BROADCAST_GROUP} | {str(ipaddress.IPv6Address(int(text[8:], 16))) for text in addresses}
+
+
+def joined_by(host: FabricHost) -> set[str]:
+    """Those of which it is a full member. Only the subnet manager's key shows the members."""
+    gid = str(ipaddress.IPv6Address(host.port.gid()))
+    query = ["-C", "vhca0", "-t", "20000", "--smkey", "1", "--gid", gid, "MCMR"]
+    records = re.findall(r"MGID\.+(\S+).*?JoinState\.+(\w+)", run("saquery", *query).stdout, re.S)
+    return {group for group, state in records if int(state, 16) & 1}
