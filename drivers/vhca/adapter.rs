@@ -7,6 +7,7 @@ use crate::{
     counters::Objects,
     cq::Cq,
     fabric::Shared,
+    faults::{Rules, Verb},
     options::{Options, MAX_CQS, MAX_QPS, MAX_SRQS, MAX_VECTORS},
     port::Port,
     qp::Qp,
@@ -24,6 +25,7 @@ pub(crate) struct Srq {
     pub(crate) queue: RecvQueue,
     /// An event is due when fewer receives than this are left.
     pub(crate) limit: u32,
+    pub(crate) failed: bool,
 }
 
 /// A group, as a number so that it compares quickly, and a queue pair that is attached to it.
@@ -40,7 +42,7 @@ pub(crate) struct Adapter {
     pub(crate) ports: KVec<Port>,
     pub(crate) pds: u32,
     pub(crate) qps: Table<Qp>,
-    /// How many queue pairs have ever been made.
+    /// Counts the queue pairs that are made, and gives their numbers' high bits.
     pub(crate) qp_serial: u32,
     pub(crate) cqs: Table<Cq>,
     pub(crate) srqs: Table<Srq>,
@@ -50,6 +52,11 @@ pub(crate) struct Adapter {
     attachment_count: u32,
     pub(crate) interrupts: [u64; MAX_VECTORS as usize],
     pub(crate) violations: Violations,
+    pub(crate) refused: Rules<Verb>,
+    /// One of the ports holds some kind of completion.
+    pub(crate) holds_completions: bool,
+    /// It has had a fatal error.
+    pub(crate) dead: bool,
 }
 
 impl Adapter {
@@ -64,7 +71,7 @@ impl Adapter {
             ports,
             pds: 0,
             qps: Table::new(MAX_QPS)?,
-            qp_serial: 0,
+            qp_serial: options.qpn_seed,
             cqs: Table::new(MAX_CQS)?,
             srqs: Table::new(MAX_SRQS)?,
             ahs: AddressHandles::new(),
@@ -72,6 +79,9 @@ impl Adapter {
             attachment_count: 0,
             interrupts: [0; MAX_VECTORS as usize],
             violations: Violations::default(),
+            refused: Rules::for_verbs(),
+            holds_completions: false,
+            dead: false,
         });
         KBox::init(adapter, GFP_KERNEL)
     }

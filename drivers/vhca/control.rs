@@ -6,8 +6,9 @@
 
 use crate::{
     adapter::Adapter,
-    fabric::Fabric,
-    options::{parse_name, parse_switch, Options},
+    fabric::{Fabric, State},
+    faults::{set_refused, Action, Rules},
+    options::{parse_name, Options},
     port::{Port, PortRef},
     verbs::Hca,
 };
@@ -176,6 +177,7 @@ impl AdapterFiles {
         dir.read_callback_file(c"objects", self, &Self::show_objects);
         dir.read_callback_file(c"violations", self, &Self::show_violations);
         dir.read_callback_file(c"interrupts", self, &Self::show_interrupts);
+        dir.read_write_callback_file(c"refuse", self, &Self::show_refused, &Self::set_refused);
         for (port, name) in self.ports.iter().zip([c"port1", c"port2"]) {
             port.populate(&dir.dir(name));
         }
@@ -203,6 +205,14 @@ impl AdapterFiles {
         self.read(|adapter| adapter.violations.clone())?.show(f)
     }
 
+    fn show_refused(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.read(|adapter| adapter.refused.clone())?.show(f)
+    }
+
+    fn set_refused(&self, reader: &mut UserSliceReader) -> Result {
+        with_line(reader, |line| set_refused(&self.registration, line))
+    }
+
     fn show_interrupts(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let counts = self.read(|adapter| adapter.interrupts)?;
         writeln!(f, "total {}", counts.iter().sum::<u64>())?;
@@ -223,8 +233,25 @@ impl PortFiles {
         dir.read_callback_file(c"guid", self, &Self::show_guid);
         dir.read_callback_file(c"counters", self, &Self::show_counters);
         dir.read_write_callback_file(c"link", self, &Self::show_link, &Self::set_link);
-        dir.read_write_callback_file(c"drop_cm", self, &Self::show_drop, &Self::set_drop);
-        dir.read_write_callback_file(c"hold_cm", self, &Self::show_hold, &Self::set_hold);
+        dir.write_only_callback_file(c"break", self, &Self::break_objects);
+        self.add_fault_file::<{ Action::Drop as usize }>(dir, c"drop");
+        self.add_fault_file::<{ Action::Hold as usize }>(dir, c"hold");
+        self.add_fault_file::<{ Action::Repeat as usize }>(dir, c"repeat");
+        self.add_fault_file::<{ Action::Fail as usize }>(dir, c"fail");
+    }
+
+    /// debugfs takes only callbacks that capture nothing, so the action is part of their type.
+    fn add_fault_file<'data, const ACTION: usize>(
+        &'data self,
+        dir: &ScopedDir<'data, '_>,
+        name: &CStr,
+    ) {
+        dir.read_write_callback_file(
+            name,
+            self,
+            &Self::show_fault::<ACTION>,
+            &Self::set_fault::<ACTION>,
+        );
     }
 
     fn read<R>(&self, f: impl FnOnce(&Port) -> R) -> Result<R, fmt::Error> {
@@ -238,55 +265,60 @@ impl PortFiles {
     }
 
     fn show_counters(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.read(|port| port.counters.clone())?.show(f)
+        self.read(|port| port.counters.clone())?.show(f)?;
+        for action in Action::ALL {
+            self.read(|port| port.faults.rules(action).clone())?
+                .show_counts(f)?;
+        }
+        let refused = self
+            .fabric
+            .with(|state| match state.adapters.get(self.at.adapter) {
+                Some(adapter) if self.at.index == 0 => adapter.refused.clone(),
+                _ => Rules::for_verbs(),
+            });
+        refused.show_counts(f)
     }
 
     fn show_link(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.read(|port| port.info.is_up())? {
-            "up\n"
-        } else {
-            "down\n"
+        f.write_str(match self.read(|port| (port.info.is_up(), port.stalled))? {
+            (true, false) => "up\n",
+            (true, true) => "stalled\n",
+            (false, _) => "down\n",
+        })
+    }
+
+    fn write(
+        &self,
+        reader: &mut UserSliceReader,
+        f: impl FnOnce(&mut State, PortRef, &str) -> Result,
+    ) -> Result {
+        with_line(reader, |line| {
+            self.fabric.with(|state| f(state, self.at, line))
         })
     }
 
     fn set_link(&self, reader: &mut UserSliceReader) -> Result {
-        with_line(reader, |line| {
-            let up = match line {
-                "up" => true,
-                "down" => false,
-                _ => parse_switch(line)?,
-            };
-            self.fabric.with(|state| state.set_link(self.at, up));
-            Ok(())
-        })
+        self.write(reader, State::set_cable)
     }
 
-    fn show_drop(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.read(|port| port.cm_faults.drop)?.show(f)
+    fn break_objects(&self, reader: &mut UserSliceReader) -> Result {
+        self.write(reader, State::break_objects)
     }
 
-    fn set_drop(&self, reader: &mut UserSliceReader) -> Result {
-        with_line(reader, |line| {
-            self.fabric.with(|state| {
-                state
-                    .port_mut(self.at)
-                    .ok_or(ENODEV)?
-                    .cm_faults
-                    .drop
-                    .set(line)
-            })
-        })
+    fn show_fault<const ACTION: usize>(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let action = Action::ALL[ACTION];
+        let (rules, held) =
+            self.read(|port| (port.faults.rules(action).clone(), port.faults.held_mads()))?;
+        rules.show(f)?;
+        match action {
+            Action::Hold => writeln!(f, "held {held}"),
+            _ => Ok(()),
+        }
     }
 
-    fn show_hold(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (quota, held) = self.read(|port| (port.cm_faults.hold, port.cm_faults.held.len()))?;
-        quota.show(f)?;
-        writeln!(f, "held {held}")
-    }
-
-    fn set_hold(&self, reader: &mut UserSliceReader) -> Result {
-        with_line(reader, |line| {
-            self.fabric.with(|state| state.set_hold(self.at, line))
+    fn set_fault<const ACTION: usize>(&self, reader: &mut UserSliceReader) -> Result {
+        self.write(reader, |state, at, line| {
+            state.set_fault(at, Action::ALL[ACTION], line)
         })
     }
 }

@@ -2,23 +2,52 @@
 
 //! Writing completions, interrupting for them, and freeing slots when they are polled.
 
-use crate::{adapter::Adapter, fabric::Shared, qp::Sends, violation::Violation};
+use crate::{
+    adapter::{Adapter, Srq},
+    ah::AddressHandles,
+    fabric::Shared,
+    qp::{Qp, Sends},
+    table::Table,
+    violation::Violation,
+};
 use kernel::prelude::*;
-use rdma_provider::{Arm, CompletionQueue, Id, Lost, Poll, QpEvent, QpState, Received, Status};
+use rdma_provider::{Arm, CompletionQueue, Id, Lost, Poll, Received, Status};
 
 /// Says which slots a completion frees.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tag {
-    qp: Id,
-    is_send: bool,
+    pub(crate) qp: Id,
+    pub(crate) is_send: bool,
     position: u32,
+}
+
+impl Tag {
+    #[inline(always)]
+    fn free_slots(
+        self,
+        qps: &mut Table<Qp>,
+        srqs: &mut Table<Srq>,
+        ahs: &mut AddressHandles,
+    ) -> Option<()> {
+        let qp = qps.get_mut(self.qp)?;
+        if self.is_send {
+            let sends = qp.sends.as_mut()?;
+            sends.release_through(self.position, |note| ahs.release(note.claim));
+        } else {
+            qp.receive_queue(srqs)?.release();
+        }
+        Some(())
+    }
 }
 
 pub(crate) struct Cq {
     pub(crate) queue: CompletionQueue<Tag>,
-    vector: usize,
-    armed: Option<Arm>,
-    overrun: bool,
+    pub(crate) vector: usize,
+    pub(crate) armed: Option<Arm>,
+    /// It never interrupts or gives a completion again.
+    pub(crate) failed: bool,
+    /// How many of the newest completions are held until it is armed.
+    pub(crate) late: usize,
 }
 
 impl Cq {
@@ -27,19 +56,14 @@ impl Cq {
             queue,
             vector: vector as usize,
             armed: None,
-            overrun: false,
+            failed: false,
+            late: 0,
         }
-    }
-
-    /// Returns whether completions are waiting. Those cause no interrupt.
-    pub(crate) fn arm(&mut self, arm: Arm) -> bool {
-        self.armed = self.armed.max(Some(arm));
-        !self.queue.is_empty()
     }
 
     /// Interrupts for a new completion if that was asked for, and says whether it did.
     #[inline]
-    fn notify(&mut self, solicited: bool) -> bool {
+    pub(crate) fn notify(&mut self, solicited: bool) -> bool {
         let wanted = self
             .armed
             .take_if(|arm| *arm == Arm::Any || solicited)
@@ -105,13 +129,15 @@ impl Adapter {
     ) -> Option<()> {
         let qp = self.qps.get(tag.qp)?;
         let cq_id = if tag.is_send { qp.send_cq } else { qp.recv_cq };
-        let cq = self.cqs.get_mut(cq_id)?;
-        if written.is_err() || cq.overrun {
-            return self.overrun(shared, cq_id, tag.qp);
+        let port = (!qp.is_management()).then(|| qp.port_index());
+        if written.is_err() || self.cqs.get(cq_id)?.failed {
+            return self.lose_completion(shared, cq_id, tag.qp);
         }
-        let interrupted = cq.notify(solicited);
-        if !qp.is_management() {
-            let counters = &mut self.ports.get_mut(qp.port_index())?.counters;
+        let held = self.holds_completions && self.hold_completion(cq_id, tag) == Some(true);
+        let cq = self.cqs.get_mut(cq_id)?;
+        let interrupted = !held && cq.notify(solicited);
+        if let Some(port) = port {
+            let counters = &mut self.ports.get_mut(port)?.counters;
             if tag.is_send {
                 counters.send_completions += 1;
             } else {
@@ -125,32 +151,47 @@ impl Adapter {
         Some(())
     }
 
-    /// A queue that has overrun never interrupts again, and stops each queue pair that uses it.
+    /// Queue pair `id` had a completion for a queue that is full, or has failed before.
     #[cold]
-    fn overrun(&mut self, shared: &mut Shared, cq: Id, id: Id) -> Option<()> {
-        let cq = self.cqs.get_mut(cq)?;
-        if !core::mem::replace(&mut cq.overrun, true) {
-            cq.queue.raise_error();
+    fn lose_completion(&mut self, shared: &mut Shared, cq: Id, id: Id) -> Option<()> {
+        if self.break_cq(shared, cq).is_some() {
             self.qp_violation(shared, Violation::CqOverrun, id);
         }
-        let qp = self.qps.get(id)?;
-        if qp.attrs.state != QpState::Error {
-            qp.handle.raise(QpEvent::Fatal);
-            self.fail_qp(shared, id);
+        self.break_qp(shared, id)
+    }
+
+    /// Returns whether completions are waiting. Those cause no interrupt.
+    pub(crate) fn arm_cq(&mut self, id: Id, arm: Arm) -> Result<bool> {
+        if self.refuses_to_arm(id) {
+            return Err(ENOMEM);
         }
-        Some(())
+        let cq = self.cqs.get_mut(id).ok_or(EINVAL)?;
+        cq.armed = cq.armed.max(Some(arm));
+        if cq.failed || self.holds_completions {
+            cq.late = 0;
+            return Ok(self.first_visible(id).is_some());
+        }
+        Ok(!cq.queue.is_empty())
     }
 
     pub(crate) fn poll_cq(&mut self, id: Id, poll: &mut Poll<'_>) -> Option<()> {
         let cq = self.cqs.get_mut(id)?;
+        if cq.failed || self.holds_completions {
+            return self.poll_visible(id, poll);
+        }
         while let Some(tag) = cq.queue.pop(poll) {
-            let qp = self.qps.get_mut(tag.qp)?;
-            if tag.is_send {
-                let sends = qp.sends.as_mut()?;
-                sends.release_through(tag.position, |note| self.ahs.release(note.claim));
-            } else {
-                qp.receive_queue(&mut self.srqs)?.release();
-            }
+            tag.free_slots(&mut self.qps, &mut self.srqs, &mut self.ahs)?;
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn poll_visible(&mut self, id: Id, poll: &mut Poll<'_>) -> Option<()> {
+        while let Some(place) = self.first_visible(id) {
+            let Some(tag) = self.cqs.get_mut(id)?.queue.pop_at(place, poll) else {
+                break;
+            };
+            tag.free_slots(&mut self.qps, &mut self.srqs, &mut self.ahs)?;
         }
         Some(())
     }

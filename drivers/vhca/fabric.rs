@@ -4,6 +4,7 @@
 
 use crate::{
     adapter::Adapter,
+    options::{parse_switch, MAX_PORTS},
     port::{Port, PortRef},
     schedule::{Schedule, Time},
     switch::Switch,
@@ -140,7 +141,7 @@ impl State {
 
     /// Takes an adapter's cables out of the switch, and its queue pairs out of the schedule.
     pub(crate) fn unplug_adapter(&mut self, id: Id) {
-        for index in 0..crate::options::MAX_PORTS.into() {
+        for index in 0..MAX_PORTS.into() {
             let at = PortRef { adapter: id, index };
             self.set_link(at, false);
             if let Some(socket) = self.port_mut(at).and_then(|port| port.socket.take()) {
@@ -152,6 +153,18 @@ impl State {
                 self.shared.schedule.cancel(&mut qp.turn);
             }
         }
+    }
+
+    /// Carries out a write to a port's `link`.
+    pub(crate) fn set_cable(&mut self, at: PortRef, word: &str) -> Result {
+        let stalled = word == "stalled";
+        let up = stalled || word == "up" || (word != "down" && parse_switch(word)?);
+        if up && self.adapters.get(at.adapter).ok_or(ENODEV)?.dead {
+            return Err(EIO);
+        }
+        self.port_mut(at).ok_or(ENODEV)?.stalled = stalled;
+        self.set_link(at, up);
+        Ok(())
     }
 
     /// Connects or cuts a port's cable.

@@ -12,6 +12,7 @@ pub(crate) const MAX_QPS: Id = 8192;
 pub(crate) const MAX_CQS: Id = 2048;
 pub(crate) const MAX_SRQS: Id = 256;
 const MAX_NUMBER: u16 = 999;
+const MAX_QPN_SEED: u32 = 1000;
 const MAX_WR: u32 = 16384;
 const MAX_SGE: u32 = 32;
 
@@ -23,7 +24,10 @@ pub(crate) struct Options {
     pub(crate) virtual_dma: bool,
     pub(crate) intree: bool,
     pub(crate) vectors: u8,
+    pub(crate) qpn_seed: u32,
+    pub(crate) rc: bool,
     srq: bool,
+    pub(crate) srq_limit: bool,
     max_srq_wr: u32,
     max_srq_sge: u32,
     max_send_sge: u32,
@@ -63,7 +67,10 @@ impl Options {
             virtual_dma: false,
             intree: true,
             vectors: 4,
+            qpn_seed: 0,
+            rc: true,
             srq: true,
+            srq_limit: true,
             max_srq_wr: MAX_WR,
             max_srq_sge: MAX_SGE,
             max_send_sge: MAX_SGE,
@@ -75,7 +82,11 @@ impl Options {
                 ("dma", "virtual") => this.virtual_dma = true,
                 ("intree", value) => this.intree = parse_switch(value)?,
                 ("vectors", value) => this.vectors = parse_size(value, MAX_VECTORS)?,
+                ("rc", value) => this.rc = parse_switch(value)?,
                 ("srq", value) => this.srq = parse_switch(value)?,
+                ("srq_limit", value) => this.srq_limit = parse_switch(value)?,
+                ("qpn_seed", "0") => this.qpn_seed = 0,
+                ("qpn_seed", value) => this.qpn_seed = parse_size(value, MAX_QPN_SEED)?,
                 ("max_srq_wr", value) => this.max_srq_wr = parse_size(value, MAX_WR)?,
                 ("max_srq_sge", value) => this.max_srq_sge = parse_size(value, MAX_SGE)?,
                 ("max_send_sge", value) => this.max_send_sge = parse_size(value, MAX_SGE)?,
@@ -115,16 +126,19 @@ impl Options {
     pub(crate) fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "ports={} dma={} intree={} vectors={} srq={} max_srq_wr={} max_srq_sge={} \
-             max_send_sge={}",
+            "ports={} dma={} intree={} vectors={} rc={} srq={} srq_limit={} max_srq_wr={} \
+             max_srq_sge={} max_send_sge={} qpn_seed={}",
             self.ports,
             if self.virtual_dma { "virtual" } else { "real" },
             u8::from(self.intree),
             self.vectors,
+            u8::from(self.rc),
             u8::from(self.srq),
+            u8::from(self.srq_limit),
             self.max_srq_wr,
             self.max_srq_sge,
             self.max_send_sge,
+            self.qpn_seed,
         )
     }
 }

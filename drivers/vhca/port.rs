@@ -3,9 +3,9 @@
 //! An adapter's port, and its subnet management agent.
 
 use crate::{
-    cm_faults::CmFaults,
     counters::PortCounters,
     fabric::State,
+    faults::{Action, Kind, PortFaults},
     port_info::{capability, PortInfo, PortState},
     smp::{self, attribute, get16, Data, Node, Query, Rejection, DATA_LEN},
     wire::Header,
@@ -64,8 +64,10 @@ pub(crate) struct Port {
     /// QP0 and QP1.
     pub(crate) management_qps: [Option<Id>; 2],
     pub(crate) counters: PortCounters,
-    pub(crate) cm_faults: CmFaults,
-    events: PortEvents,
+    pub(crate) faults: PortFaults,
+    /// Only SMPs pass, and nobody is told.
+    pub(crate) stalled: bool,
+    pub(crate) events: PortEvents,
 }
 
 impl Port {
@@ -78,9 +80,15 @@ impl Port {
             socket: None,
             management_qps: [None; 2],
             counters: PortCounters::default(),
-            cm_faults: CmFaults::default(),
+            faults: PortFaults::new(),
+            stalled: false,
             events,
         }
+    }
+
+    #[inline]
+    pub(crate) fn carries_data(&self) -> bool {
+        self.info.has_reached(PortState::Armed) && !self.stalled
     }
 
     pub(crate) fn gid(&self) -> Gid {
@@ -126,8 +134,8 @@ impl Port {
         self.report(was_active, PortEvent::Error);
     }
 
-    fn report(&self, happened: bool, event: PortEvent) {
-        if happened {
+    fn report(&mut self, happened: bool, event: PortEvent) {
+        if happened && !self.faults.strikes(Action::Drop, Kind::PortEvent) {
             self.events.dispatch(self.number, event);
         }
     }

@@ -126,11 +126,6 @@ impl PortInfo {
         self.has_reached(PortState::Init)
     }
 
-    #[inline]
-    pub(crate) fn carries_data(&self) -> bool {
-        self.has_reached(PortState::Armed)
-    }
-
     /// The link has just come up, or gone down. Addresses are kept.
     pub(crate) fn train(&mut self, up: bool) {
         let (state, physical) = match up {

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Queue pairs: their states, and what may be posted in each.
+//! Queue pairs: their numbers and their states.
 
 use crate::{
     adapter::{Adapter, Srq},
     ah::Claim,
     fabric::Shared,
+    faults::{Once, Verb},
     options::MAX_QPS,
     port::PKEYS,
     port_info::MTU_4096,
@@ -16,8 +17,8 @@ use crate::{
 };
 use kernel::prelude::*;
 use rdma_provider::{
-    Datagram, Id, Limits, NewQp, PdId, PostError, QpAttrs, QpCaps, QpChange, QpHandle, QpKind,
-    QpState, RecvList, RecvQueue, SendList, SendQueue,
+    Datagram, Id, Limits, NewQp, PdId, QpAttrs, QpCaps, QpChange, QpHandle, QpKind, QpState,
+    RecvQueue, SendQueue,
 };
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
@@ -39,11 +40,11 @@ pub(crate) type Sends = SendQueue<Note>;
 pub(crate) struct Qp {
     pub(crate) kind: QpKind,
     pub(crate) number: u32,
-    pd: PdId,
+    pub(crate) pd: PdId,
     /// Its sequence numbers advance with each message.
     pub(crate) attrs: QpAttrs,
     pub(crate) caps: QpCaps,
-    signals_all: bool,
+    pub(crate) signals_all: bool,
     pub(crate) blocks_loopback: bool,
     pub(crate) handle: QpHandle,
     /// The engine takes it out while it sends, so that the receiver can be borrowed beside it.
@@ -54,10 +55,12 @@ pub(crate) struct Qp {
     pub(crate) recv_cq: Id,
     pub(crate) turn: Turn,
     pub(crate) attempts: Attempts,
-    /// `IB_EVENT_COMM_EST` has been raised since the last reset.
-    pub(crate) established: bool,
-    /// `IB_EVENT_QP_LAST_WQE_REACHED` has been raised since the last reset.
-    pub(crate) last_wqe_reached: bool,
+    /// An RC message has reached it.
+    pub(crate) has_received: bool,
+    /// `IB_EVENT_COMM_EST`.
+    pub(crate) established: Once,
+    /// `IB_EVENT_QP_LAST_WQE_REACHED`.
+    pub(crate) last_wqe: Once,
 }
 
 impl Qp {
@@ -91,8 +94,9 @@ impl Qp {
             recv_cq,
             turn: Turn::new()?,
             attempts: Attempts::default(),
-            established: false,
-            last_wqe_reached: false,
+            has_received: false,
+            established: Once::NotYet,
+            last_wqe: Once::NotYet,
         };
         qp.attrs.port = if qp.is_management() { port } else { 1 };
         Ok(KBox::new(qp, GFP_KERNEL)?)
@@ -106,6 +110,10 @@ impl Qp {
     #[inline]
     pub(crate) fn port_index(&self) -> usize {
         (self.attrs.port as usize).wrapping_sub(1)
+    }
+
+    pub(crate) fn uses(&self, cq: Id) -> bool {
+        self.send_cq == cq || self.recv_cq == cq
     }
 
     #[inline]
@@ -131,27 +139,6 @@ impl Qp {
             && (!connected
                 || ((1..=MTU_4096.into()).contains(&attrs.path_mtu)
                     && u32::from(attrs.path.port) == attrs.port))
-    }
-}
-
-/// Queues all of `list`, and says how many it got to.
-#[inline]
-fn push_receives(queue: &mut RecvQueue, list: &mut RecvList<'_>) -> (u64, Result<(), Violation>) {
-    let mut count = 0;
-    while !list.is_empty() {
-        if let Err(error) = queue.push(list) {
-            return (count, Err(refusal(error, Violation::RecvQueueFull)));
-        }
-        count += 1;
-    }
-    (count, Ok(()))
-}
-
-fn refusal(error: PostError, full: Violation) -> Violation {
-    match error {
-        PostError::Full => full,
-        PostError::TooManyEntries => Violation::TooManySges,
-        PostError::Foreign => Violation::BadRequest,
     }
 }
 
@@ -209,7 +196,12 @@ impl Adapter {
         id: Id,
         change: &QpChange<'_>,
     ) -> Result {
+        self.admit_on_qp(Verb::ModifyQp, id)?;
         let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
+        let srq_has_failed = qp
+            .srq
+            .and_then(|srq| self.srqs.get(srq))
+            .is_some_and(|srq| srq.failed);
         let attrs = change.apply(qp.kind, &qp.attrs);
         let Some(attrs) = attrs.filter(|attrs| qp.can_take(attrs, self.options.ports)) else {
             // A QP can fail behind its consumer's back, and stopping an unused one harms nothing.
@@ -223,6 +215,7 @@ impl Adapter {
             QpState::Sqd => return Err(EOPNOTSUPP),
             QpState::Reset => self.reset_qp(shared, id).ok_or(EINVAL)?,
             QpState::Error => self.fail_qp(shared, id),
+            _ if srq_has_failed => return Err(EIO),
             _ => qp.attrs = attrs,
         }
         Ok(())
@@ -242,6 +235,8 @@ impl Adapter {
     fn reset_qp(&mut self, shared: &mut Shared, id: Id) -> Option<()> {
         let qp = self.qps.get_mut(id)?;
         shared.schedule.cancel(&mut qp.turn);
+        self.cqs.get_mut(qp.send_cq)?.late = 0;
+        self.cqs.get_mut(qp.recv_cq)?.late = 0;
         let send_cq = &mut self.cqs.get_mut(qp.send_cq)?.queue;
         let sends = qp.sends.as_mut()?;
         sends.reset(send_cq, |note| self.ahs.release(note.claim));
@@ -262,117 +257,16 @@ impl Adapter {
             ..QpAttrs::default()
         };
         qp.attempts = Attempts::default();
-        qp.established = false;
-        qp.last_wqe_reached = false;
+        qp.established = Once::NotYet;
+        qp.last_wqe = Once::NotYet;
         Some(())
     }
 
     #[inline]
-    fn qp_ref(&self, qp: Id) -> QpRef {
+    pub(crate) fn qp_ref(&self, qp: Id) -> QpRef {
         QpRef {
             adapter: self.id,
             qp,
         }
-    }
-
-    pub(crate) fn post_send(
-        &mut self,
-        shared: &mut Shared,
-        id: Id,
-        list: &mut SendList<'_>,
-    ) -> Result {
-        let at = self.qp_ref(id);
-        let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
-        let flushing = match qp.attrs.state {
-            QpState::Rts => false,
-            QpState::Error | QpState::Sqe => true,
-            _ => return Err(self.qp_violation(shared, Violation::SendBeforeRts, id)),
-        };
-        let due = match shared.latency_ns {
-            0 => 0,
-            latency => shared.schedule.now().saturating_add(latency),
-        };
-        let sends = qp.sends.as_mut().ok_or(EINVAL)?;
-        let (mut requests, mut signaled, mut entries) = (0, 0, 0);
-        let refused = loop {
-            let Some(request) = list.peek() else {
-                break None;
-            };
-            let mut note = Note {
-                due,
-                signaled: request.signaled || qp.signals_all,
-                solicited: request.solicited,
-                datagram: request.datagram.unwrap_or_default(),
-                claim: Claim::default(),
-            };
-            // A request that will only be flushed is never looked at. Drain markers rely on that.
-            if qp.attrs.state != QpState::Error {
-                if !request.plain_send {
-                    break Some(Violation::BadRequest);
-                }
-                if let Some(datagram) = request.datagram {
-                    match self.ahs.claim(datagram.ah, qp.pd) {
-                        Some(claim) => note.claim = claim,
-                        None => break Some(Violation::DeadAh),
-                    }
-                }
-            }
-            if let Err(error) = sends.push(list, note) {
-                self.ahs.release(note.claim);
-                break Some(refusal(error, Violation::SendQueueFull));
-            }
-            requests += 1;
-            signaled += u64::from(note.signaled);
-            entries += u64::from(request.entries);
-        };
-
-        shared
-            .schedule
-            .add(&mut qp.turn, at, if flushing { 0 } else { due });
-        if !qp.is_management() {
-            let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
-            counters.send_doorbells += 1;
-            counters.send_wrs += requests;
-            counters.send_wrs_signaled += signaled;
-            counters.send_sges += entries;
-        }
-        refused.map_or(Ok(()), |kind| Err(self.qp_violation(shared, kind, id)))
-    }
-
-    pub(crate) fn post_recv(
-        &mut self,
-        shared: &mut Shared,
-        id: Id,
-        list: &mut RecvList<'_>,
-    ) -> Result {
-        let at = self.qp_ref(id);
-        let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
-        let (count, result) = match (&mut qp.receives, qp.attrs.state) {
-            (None, _) => (0, Err(Violation::RecvOnSrqQp)),
-            (_, QpState::Reset) => (0, Err(Violation::RecvInReset)),
-            (Some(queue), _) => push_receives(queue, list),
-        };
-        if qp.attrs.state == QpState::Error {
-            shared.schedule.add(&mut qp.turn, at, 0);
-        }
-        if !qp.is_management() {
-            let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
-            counters.recv_doorbells += 1;
-            counters.recv_wrs += count;
-        }
-        result.map_err(|kind| self.qp_violation(shared, kind, id))
-    }
-
-    pub(crate) fn post_srq_recv(
-        &mut self,
-        shared: &mut Shared,
-        id: Id,
-        list: &mut RecvList<'_>,
-    ) -> Result {
-        let (count, result) = push_receives(&mut self.srqs.get_mut(id).ok_or(EINVAL)?.queue, list);
-        let counters = &mut self.port(1)?.counters;
-        counters.recv_doorbells += 1;
-        counters.recv_wrs += count;
-        result.map_err(|kind| self.violation(shared, kind, fmt!("SRQ {}", id)))
     }
 }

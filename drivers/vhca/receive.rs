@@ -3,7 +3,12 @@
 //! The receiving half of a queue pair.
 
 use crate::{
-    adapter::Adapter, fabric::Shared, port::pkeys_match, qp::MASK_24, violation::Violation,
+    adapter::Adapter,
+    fabric::Shared,
+    faults::{Action, Kind},
+    port::pkeys_match,
+    qp::MASK_24,
+    violation::Violation,
     wire::Header,
 };
 use kernel::prelude::*;
@@ -136,7 +141,9 @@ impl Adapter {
             port.counters.drop_pkey += 1;
             return None;
         }
-        if qp.attrs.state == QpState::Rtr && !core::mem::replace(&mut qp.established, true) {
+        if qp.attrs.state == QpState::Rtr
+            && port.faults.lets_out(Kind::CommEst, &mut qp.established)
+        {
             qp.handle.raise(QpEvent::Established);
             port.counters.comm_est_events += 1;
         }
@@ -153,20 +160,25 @@ impl Adapter {
         }
 
         let received = port.received(header);
-        let result = self.deliver(
-            shared,
-            id,
-            Prefix::None,
-            payload,
-            received,
-            header.solicited,
-        )?;
+        let result = if port.faults.strikes(Action::Fail, Kind::Rnr) {
+            Err(Refusal::NoBuffer)
+        } else {
+            self.deliver(
+                shared,
+                id,
+                Prefix::None,
+                payload,
+                received,
+                header.solicited,
+            )?
+        };
 
         let qp = self.qps.get_mut(id)?;
         let counters = &mut self.ports.get_mut(index)?.counters;
         Some(match result {
             Ok(()) => {
                 qp.attrs.rq_psn = header.psn.wrapping_add(packets) & MASK_24;
+                qp.has_received = true;
                 counters.rc_rx.add(payload.len());
                 Answer::Ack
             }

@@ -9,21 +9,21 @@ use rdma_provider::{Mad, MAD_LEN};
 const CLASS_LID_ROUTED: u8 = 0x01;
 const CLASS_DIRECTED: u8 = 0x81;
 
-const METHOD_GET: u8 = 0x01;
-const METHOD_SET: u8 = 0x02;
+pub(crate) const METHOD_GET: u8 = 0x01;
+pub(crate) const METHOD_SET: u8 = 0x02;
 const METHOD_TRAP: u8 = 0x05;
-const METHOD_RESPONSE: u8 = 0x81;
+pub(crate) const METHOD_RESPONSE: u8 = 0x81;
 
 /// In a directed packet's status: it is on its way back.
 const RETURNING: u16 = 0x8000;
 
 /// Offsets in the packet.
-mod at {
+pub(crate) mod at {
     pub(super) const BASE_VERSION: usize = 0;
     pub(super) const CLASS: usize = 1;
     pub(super) const CLASS_VERSION: usize = 2;
-    pub(super) const METHOD: usize = 3;
-    pub(super) const STATUS: usize = 4;
+    pub(crate) const METHOD: usize = 3;
+    pub(crate) const STATUS: usize = 4;
     pub(super) const HOP_POINTER: usize = 6;
     pub(super) const HOP_COUNT: usize = 7;
     pub(super) const TRANSACTION: usize = 8;

@@ -46,6 +46,11 @@ impl<T> Table<T> {
         self.places.get_mut(usize::from(id))?.as_deref_mut()
     }
 
+    /// Every number that an object can have, for a loop that borrows the table anew each time.
+    pub(crate) fn ids(&self) -> core::ops::Range<Id> {
+        0..self.places.len() as Id
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
         self.places.iter().filter_map(Option::as_deref)
     }

@@ -20,7 +20,12 @@ macro_rules! check {
     };
 }
 
+mod breakage;
 mod datagram;
+mod holds;
+mod mad_faults;
 mod misuse;
+mod refusals;
 mod reliable;
 mod rig;
+mod wire_faults;

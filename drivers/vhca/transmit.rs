@@ -5,9 +5,9 @@
 use crate::{
     adapter::Adapter,
     fabric::{Shared, State},
+    faults::{Action, Kind},
     port::PortRef,
-    port_info::mtu_bytes,
-    port_info::MTU_4096,
+    port_info::{mtu_bytes, MTU_4096},
     qp::{Note, Sends, MASK_24},
     receive::Answer,
     schedule::{QpRef, Time},
@@ -96,6 +96,9 @@ impl State {
                 return None;
             }
             let note = *sends.front()?;
+            if *messages == 0 && adapter.is_stopped(at.qp)? {
+                return None;
+            }
             let turn_is_over = *messages == MESSAGES_PER_TURN || bytes >= BYTES_PER_TURN;
             if turn_is_over || !self.shared.schedule.has_come(note.due) {
                 return Some(note.due);
@@ -161,24 +164,28 @@ impl State {
         };
 
         if qp.is_management() {
-            let is_smp = qp.kind == QpKind::Smi;
             let mut mad = [0; MAD_LEN];
             if payload.read(&mut mad).is_err() {
                 return Some(Status::LocalLength);
             }
             port.counters.mad_tx.add(payload.len());
-            if is_smp {
-                self.carry_smp(from, &header, &mut mad);
-            } else if port.cm_faults.let_pass(&header, &mad, &mut port.counters) {
-                self.carry_datagram(from, &header, &mad[..].into());
-            }
-        } else if header.is_multicast() {
-            port.counters.ud_tx.add(payload.len());
+            self.send_mad(from, &header, &mut mad);
+            return Some(Status::Success);
+        }
+        if port.faults.strikes(Action::Fail, Kind::Ud) {
+            return Some(Status::LocalQpOperation);
+        }
+        port.counters.ud_tx.add(payload.len());
+        if header.is_multicast() {
             port.counters.mcast_tx.add(payload.len());
+        }
+        if port.faults.strikes(Action::Drop, Kind::Ud) {
+            return Some(Status::Success);
+        }
+        if header.is_multicast() {
             let deaf = qp.blocks_loopback.then_some(at.qp);
             self.carry_multicast(from, deaf, &header, payload);
         } else {
-            port.counters.ud_tx.add(payload.len());
             self.carry_datagram(from, &header, payload);
         }
         Some(Status::Success)
@@ -201,6 +208,9 @@ impl State {
             }
         }
         if !core::mem::replace(&mut qp.attempts.sent, true) {
+            if port.faults.strikes(Action::Fail, Kind::Rc) {
+                return Some(Outcome::Finished(Status::LocalQpOperation));
+            }
             port.counters.rc_tx.add(payload.len());
         }
         let packets = payload
@@ -220,7 +230,10 @@ impl State {
             grh: None,
         };
 
-        let answer = self.carry_connected(from, &header, packets, payload);
+        let answer = match port.faults.strikes(Action::Drop, Kind::Rc) {
+            true => None,
+            false => self.carry_connected(from, &header, packets, payload),
+        };
 
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get_mut(at.qp)?;
@@ -269,6 +282,17 @@ impl Attempts {
 }
 
 impl Adapter {
+    /// Whether a fault keeps a queue pair's sends where they are.
+    #[inline]
+    fn is_stopped(&mut self, id: Id) -> Option<bool> {
+        let qp = self.qps.get(id)?;
+        let faults = &mut self.ports.get_mut(qp.port_index())?.faults;
+        Some(
+            qp.send_kind()
+                .is_some_and(|kind| faults.strikes(Action::Hold, kind)),
+        )
+    }
+
     /// The message at the front of `sends`, or the status of a request that cannot be sent.
     #[inline]
     fn payload<'a>(
@@ -320,7 +344,7 @@ impl Adapter {
     /// Completes what a queue pair in SQE or in error will never carry out.
     #[cold]
     fn flush(&mut self, shared: &mut Shared, id: Id, sends: &mut Sends) -> Option<()> {
-        while sends.front().is_some() {
+        while sends.front().is_some() && !self.is_stopped(id)? {
             self.complete_send(shared, id, sends, Status::Flushed)?;
         }
         let qp = self.qps.get_mut(id)?;
@@ -331,12 +355,15 @@ impl Adapter {
             for _ in 0..receives.waiting() {
                 self.complete_receive(shared, id, Status::Flushed, Received::default(), false)?;
             }
-        } else if !core::mem::replace(&mut qp.last_wqe_reached, true) {
+            return Some(());
+        }
+        let port = self.ports.get_mut(qp.port_index())?;
+        // The event promises that each of the queue pair's receives can be polled.
+        let is_due = !self.srqs.get(qp.srq?)?.failed && !port.faults.holds(Kind::RcRecvWc);
+        if is_due && port.faults.lets_out(Kind::LastWqe, &mut qp.last_wqe) {
+            self.cqs.get_mut(qp.recv_cq)?.late = 0;
             qp.handle.raise(QpEvent::LastWqeReached);
-            self.ports
-                .get_mut(qp.port_index())?
-                .counters
-                .last_wqe_events += 1;
+            port.counters.last_wqe_events += 1;
         }
         Some(())
     }

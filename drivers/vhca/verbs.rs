@@ -8,6 +8,7 @@ use crate::{
     adapter::{attachment, Adapter, Srq},
     cq::Cq,
     fabric::{Fabric, Shared},
+    faults::Verb,
     options::Options,
     port::{PortRef, PKEYS},
     qp::Qp,
@@ -20,7 +21,7 @@ use kernel::{
 };
 use rdma_provider::{
     Address, AhId, Arm, Config, Gid, Id, Mad, NewCq, NewQp, NewSrq, PdId, Poll, PortAttrs,
-    PortEvents, Provider, QpAttrs, QpCaps, QpChange, RecvList, Registration, SendList,
+    PortEvents, Provider, QpAttrs, QpCaps, QpChange, QpKind, RecvList, Registration, SendList,
 };
 
 /// Owns an adapter's place on the fabric.
@@ -127,6 +128,7 @@ impl Provider for Hca {
 
     fn alloc_pd(&self) -> Result {
         self.with(|adapter, _| {
+            adapter.admit(Verb::AllocPd)?;
             if adapter.pds >= self.options.limits().max_pd {
                 return Err(ENOMEM);
             }
@@ -142,6 +144,7 @@ impl Provider for Hca {
     fn create_ah(&self, ah: AhId, pd: PdId, address: &Address, may_sleep: bool) -> Result {
         let node = RBTreeNodeReservation::new(if may_sleep { GFP_KERNEL } else { GFP_ATOMIC })?;
         self.with(|adapter, _| {
+            adapter.admit_ah(pd)?;
             if adapter.ahs.count() >= self.options.limits().max_ah {
                 return Err(ENOMEM);
             }
@@ -174,7 +177,10 @@ impl Provider for Hca {
             return Err(EINVAL);
         }
         let mut cq = Some(KBox::new(Cq::new(new.build()?, vector), GFP_KERNEL)?);
-        self.with(|adapter, _| Ok(adapter.cqs.insert(&mut cq)?.0))
+        self.with(|adapter, _| {
+            adapter.admit(Verb::CreateCq)?;
+            Ok(adapter.cqs.insert(&mut cq)?.0)
+        })
     }
 
     fn destroy_cq(&self, cq: Id) {
@@ -186,7 +192,7 @@ impl Provider for Hca {
     }
 
     fn arm_cq(&self, cq: Id, arm: Arm) -> Result<bool> {
-        self.with(|adapter, _| Ok(adapter.cqs.get_mut(cq).ok_or(EINVAL)?.arm(arm)))
+        self.with(|adapter, _| adapter.arm_cq(cq, arm))
     }
 
     fn create_srq(&self, new: NewSrq<'_>) -> Result<Id> {
@@ -194,13 +200,24 @@ impl Provider for Hca {
         if !(1..=limits.max_srq_wr).contains(&new.max_wr()) || new.max_sge() > limits.max_srq_sge {
             return Err(EINVAL);
         }
-        let queue = new.build()?;
-        let mut srq = Some(KBox::new(Srq { queue, limit: 0 }, GFP_KERNEL)?);
-        self.with(|adapter, _| Ok(adapter.srqs.insert(&mut srq)?.0))
+        let srq = Srq {
+            queue: new.build()?,
+            limit: 0,
+            failed: false,
+        };
+        let mut srq = Some(KBox::new(srq, GFP_KERNEL)?);
+        self.with(|adapter, _| {
+            adapter.admit(Verb::CreateSrq)?;
+            Ok(adapter.srqs.insert(&mut srq)?.0)
+        })
     }
 
     fn arm_srq(&self, srq: Id, limit: u32) -> Result {
+        if !self.options.srq_limit {
+            return Err(EOPNOTSUPP);
+        }
         self.with(|adapter, _| {
+            adapter.admit(Verb::ModifySrq)?;
             let srq = adapter.srqs.get_mut(srq);
             srq.filter(|srq| limit <= srq.queue.capacity())
                 .ok_or(EINVAL)?
@@ -218,8 +235,14 @@ impl Provider for Hca {
     }
 
     fn create_qp(&self, new: NewQp<'_>) -> Result<(Id, u32)> {
+        if new.kind() == QpKind::Rc && !self.options.rc {
+            return Err(EOPNOTSUPP);
+        }
         let mut qp = Some(Qp::new(new, &self.options.limits())?);
-        self.with(|adapter, _| adapter.add_qp(&mut qp))
+        self.with(|adapter, _| {
+            adapter.admit(Verb::CreateQp)?;
+            adapter.add_qp(&mut qp)
+        })
     }
 
     fn modify_qp(&self, qp: Id, change: &QpChange<'_>) -> Result {
@@ -228,6 +251,7 @@ impl Provider for Hca {
 
     fn query_qp(&self, qp: Id) -> Result<(QpAttrs, QpCaps)> {
         self.with(|adapter, _| {
+            adapter.admit_on_qp(Verb::QueryQp, qp)?;
             adapter
                 .qps
                 .get(qp)
@@ -251,7 +275,10 @@ impl Provider for Hca {
     fn attach_mcast(&self, qp: Id, group: &Gid) -> Result {
         let key = attachment(group, qp);
         let node = RBTreeNode::new(key, 1, GFP_KERNEL)?;
-        self.with(|adapter, _| adapter.attach(key, node))
+        self.with(|adapter, _| {
+            adapter.admit(Verb::AttachMcast)?;
+            adapter.attach(key, node)
+        })
     }
 
     fn detach_mcast(&self, qp: Id, group: &Gid) -> Result {

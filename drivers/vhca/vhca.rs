@@ -5,6 +5,7 @@
 //! A verb (`verbs`) only queues work and puts its queue pair in the `schedule`. The fabric's engine
 //! (`fabric`) later takes each message off its send queue (`transmit`), finds its way (`wire`,
 //! `switch`), and copies it straight to a receive buffer (`receive`). One lock covers it all.
+//! Each step asks `faults` whether a test wants it to go wrong.
 //!
 //! `Documentation/vhca.md` describes the controls.
 
@@ -12,14 +13,15 @@
 
 mod adapter;
 mod ah;
-mod cm_faults;
 mod control;
 mod counters;
 mod cq;
 mod fabric;
+mod faults;
 mod options;
 mod port;
 mod port_info;
+mod post;
 mod qp;
 mod receive;
 mod schedule;

@@ -1,12 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Carrying a message from one port to another.
-//!
-//! Every message passes through a `carry_` function with its headers and its payload, which makes
-//! those the place to lose, repeat or record one.
 
 use crate::{
     fabric::State,
+    faults::{Action, Kind},
     port::PortRef,
     port_info::PortState,
     qp::MASK_24,
@@ -75,14 +73,14 @@ pub(crate) fn grh(route: &GlobalRoute, sgid: &Gid, len: usize) -> [u8; GRH_LEN] 
 impl State {
     /// The port that unicast data for `dlid` reaches.
     #[inline]
-    fn route(&self, from: PortRef, dlid: u16) -> Option<PortRef> {
-        let port = self.port(from).filter(|port| port.info.carries_data())?;
+    pub(crate) fn route(&self, from: PortRef, dlid: u16) -> Option<PortRef> {
+        let port = self.port(from).filter(|port| port.carries_data())?;
         if port.info.has_lid(dlid) {
             return Some(from);
         }
         let to = self.switch.forward(port.socket?, dlid)?;
-        let info = &self.port(to)?.info;
-        (info.carries_data() && info.has_lid(dlid)).then_some(to)
+        let port = self.port(to)?;
+        (port.carries_data() && port.info.has_lid(dlid)).then_some(to)
     }
 
     #[cold]
@@ -113,7 +111,7 @@ impl State {
         header: &Header,
         payload: &Payload<'_>,
     ) {
-        let port = self.port(from).filter(|port| port.info.carries_data());
+        let port = self.port(from).filter(|port| port.carries_data());
         let Some(socket) = port.and_then(|port| port.socket) else {
             return self.no_route(from);
         };
@@ -133,7 +131,7 @@ impl State {
         header: &Header,
         payload: &Payload<'_>,
     ) {
-        let ready = self.port(to).is_some_and(|port| port.info.carries_data());
+        let ready = self.port(to).is_some_and(|port| port.carries_data());
         if let Some(adapter) = self.adapters.get_mut(to.adapter).filter(|_| ready) {
             adapter.receive_multicast(&mut self.shared, to.index, deaf, header, payload);
         }
@@ -154,12 +152,20 @@ impl State {
         };
         let adapter = self.adapters.get_mut(to.adapter)?;
         let answer =
-            adapter.receive_connected(&mut self.shared, to.index, header, packets, payload);
-        answer.filter(|_| self.route(to, header.slid) == Some(from))
+            adapter.receive_connected(&mut self.shared, to.index, header, packets, payload)?;
+        let lost = (adapter.ports.get_mut(to.index)?.faults).strikes(Action::Drop, Kind::Ack);
+        (!lost && self.route(to, header.slid) == Some(from)).then_some(answer)
+    }
+
+    pub(crate) fn carry_mad(&mut self, from: PortRef, header: &Header, mad: &Mad) {
+        match header.src_qpn {
+            0 => self.carry_smp(from, header, &mut mad.clone()),
+            _ => self.carry_datagram(from, header, &mad[..].into()),
+        }
     }
 
     /// Subnet management packets cross any link that is up, configured or not.
-    pub(crate) fn carry_smp(&mut self, from: PortRef, header: &Header, smp: &mut Mad) {
+    fn carry_smp(&mut self, from: PortRef, header: &Header, smp: &mut Mad) {
         let carried = if smp::is_directed(smp) {
             self.carry_directed(from, smp)
         } else {

@@ -4,7 +4,9 @@
 #include <linux/dma-map-ops.h>
 #include <linux/interrupt.h>
 #include <linux/irq_work.h>
+#include <linux/platform_device.h>
 #include <linux/smp.h>
+#include <linux/swiotlb.h>
 #include <rdma/ib_verbs.h>
 
 struct ib_device *rs_helper_provider_alloc_device(size_t size)
@@ -30,6 +32,41 @@ bool rs_helper_provider_dma_is_coherent(struct device *dev)
 void *rs_helper_provider_dma_to_virt(struct device *dev, u64 address)
 {
 	return phys_to_virt(dma_to_phys(dev, address));
+}
+
+/*
+ * Gives a platform device that never needs bouncing a pool with no buffers, as
+ * a restricted DMA pool would. As platform data, it is freed with the device.
+ */
+bool rs_helper_provider_add_empty_pool(struct device *dev)
+{
+#ifdef CONFIG_SWIOTLB
+	static const struct io_tlb_mem empty;
+
+	if (!is_swiotlb_force_bounce(dev) &&
+	    !platform_device_add_data(to_platform_device(dev), &empty, sizeof(empty))) {
+		dev->dma_io_tlb_mem = dev_get_platdata(dev);
+		return true;
+	}
+#endif
+	return false;
+}
+
+void rs_helper_provider_force_bounce(struct device *dev, bool force)
+{
+#ifdef CONFIG_SWIOTLB
+	WRITE_ONCE(dev->dma_io_tlb_mem->force_bounce, force);
+#endif
+}
+
+bool rs_helper_provider_can_map(struct ib_device *device, void *buffer, size_t size)
+{
+	u64 address = ib_dma_map_single(device, buffer, size, DMA_TO_DEVICE);
+
+	if (ib_dma_mapping_error(device, address))
+		return false;
+	ib_dma_unmap_single(device, address, size, DMA_TO_DEVICE);
+	return true;
 }
 
 bool rs_helper_provider_virt_addr_valid(const void *address)

@@ -130,6 +130,26 @@ impl<T: Copy + Default> CompletionQueue<T> {
         Some(completion.tag)
     }
 
+    /// The tags of the completions, oldest first.
+    pub fn tags(&self) -> impl ExactSizeIterator<Item = T> + '_ {
+        let mask = self.slots.len() - 1;
+        (0..self.head.wrapping_sub(self.tail))
+            .map(move |step| self.slots[self.tail.wrapping_add(step) as usize & mask].tag)
+    }
+
+    /// Like [`CompletionQueue::pop`], for the completion at `place` in [`CompletionQueue::tags`].
+    pub fn pop_at(&mut self, place: usize, poll: &mut Poll<'_>) -> Option<T> {
+        if place >= self.tags().len() || poll.cq != self.raw || poll.filled == poll.array.len() {
+            return None;
+        }
+        // INVARIANT: The completions are only reordered.
+        let mut carried = *self.slot(self.tail.wrapping_add(place as u32));
+        for step in 0..=place as u32 {
+            core::mem::swap(self.slot(self.tail.wrapping_add(step)), &mut carried);
+        }
+        self.pop(poll)
+    }
+
     /// Removes the completions of one of `qp`'s queues. Returns whether this is `cq`.
     pub(crate) fn purge(
         &mut self,

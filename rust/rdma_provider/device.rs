@@ -78,15 +78,24 @@ impl PortEvents {
 
     /// Queues `event` for the core's worker. Works in any context.
     pub fn dispatch(&self, port: u8, event: PortEvent) {
+        self.queue(Some(port), event as u32);
+    }
+
+    /// The same for `IB_EVENT_DEVICE_FATAL`.
+    pub fn dispatch_fatal(&self) {
+        self.queue(None, bindings::ib_event_type_IB_EVENT_DEVICE_FATAL);
+    }
+
+    fn queue(&self, port: Option<u8>, event: bindings::ib_event_type) {
         let target = self.0.lock();
         let Some(Target(device, ports)) = *target else {
             return;
         };
-        if (1..=ports).contains(&port) {
+        if port.is_none_or(|port| (1..=ports).contains(&port)) {
             let mut raw: bindings::ib_event = pin_init::zeroed();
             raw.device = device;
-            raw.element.port_num = port.into();
-            raw.event = event as u32;
+            raw.element.port_num = port.unwrap_or(0).into();
+            raw.event = event;
             // SAFETY: The device stays registered while the lock is held, and unregistering it
             // waits for the work that this queues.
             unsafe { bindings::ib_dispatch_event(&raw) };
@@ -211,7 +220,9 @@ impl<T> Drop for Device<T> {
 pub struct Registration<T: Provider> {
     pub(crate) device: Arc<Device<T>>,
     events: PortEvents,
-    _parent: Parent,
+    parent: Parent,
+    /// The parent has a bounce pool of its own, with no buffers.
+    has_empty_pool: bool,
 }
 
 // SAFETY: The devices may be unregistered from any thread, and `T` is `Send` and `Sync`.
@@ -233,6 +244,9 @@ impl<T: Provider> Registration<T> {
             // SAFETY: The parent is live. No firmware describes it, so it has no IOMMU or map.
             (unsafe { Dma::direct(parent.device()) }?, parent.device())
         };
+        // SAFETY: The parent is live, and has no mappings and no platform data yet.
+        let has_empty_pool =
+            !config.virtual_dma && unsafe { bindings::provider_add_empty_pool(parent.device()) };
         let context = Context {
             provider,
             limits: config.limits,
@@ -252,8 +266,22 @@ impl<T: Provider> Registration<T> {
         Ok(Self {
             device,
             events,
-            _parent: parent,
+            parent,
+            has_empty_pool,
         })
+    }
+
+    /// Makes each new streaming DMA mapping for the adapter fail, or stops that. Works in any
+    /// context.
+    ///
+    /// Fails if the adapter has no DMA device, or if the kernel bounces all its mappings anyway.
+    pub fn fail_dma_mappings(&self, fail: bool) -> Result {
+        if !self.has_empty_pool {
+            return Err(EOPNOTSUPP);
+        }
+        // SAFETY: The parent is live, and the pool is its own.
+        unsafe { bindings::provider_force_bounce(self.parent.device(), fail) };
+        Ok(())
     }
 
     /// The driver's adapter.

@@ -188,9 +188,17 @@ impl RecvQueue {
 
     /// Raises `IB_EVENT_SRQ_LIMIT_REACHED`, if this is a shared queue.
     pub fn raise_limit(&self) {
+        self.raise(bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED);
+    }
+
+    /// Raises `IB_EVENT_SRQ_ERR`, if this is a shared queue.
+    pub fn raise_error(&self) {
+        self.raise(bindings::ib_event_type_IB_EVENT_SRQ_ERR);
+    }
+
+    fn raise(&self, event: bindings::ib_event_type) {
         if self.shared {
-            self.lease
-                .raise(bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED);
+            self.lease.raise(event);
         }
     }
 }

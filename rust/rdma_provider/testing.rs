@@ -6,8 +6,10 @@
 //! because every request names memory of one buffer, which outlives every queue.
 
 mod requests;
+mod upcalls;
 
 pub use requests::{Entry, Send, Wc};
+pub use upcalls::Upcall;
 
 use crate::{
     bindings, device::Device, Address, Gid, Provider, QpAttrs, QpCaps, QpKind, QpState,
@@ -17,11 +19,9 @@ use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Release},
-        Arc,
-    },
+    sync::Arc,
 };
+use upcalls::{on_completion, on_event, Upcalls};
 
 /// The size of a consumer's buffer.
 pub const BUFFER_LEN: usize = 32 * 1024;
@@ -36,68 +36,6 @@ macro_rules! handles {
 
 handles!(Cq, Srq, Qp, Ah);
 
-/// A call of a handler.
-#[derive(Clone, Copy)]
-pub enum Upcall {
-    /// A completion interrupt.
-    Completion,
-    /// `IB_EVENT_CQ_ERR`.
-    CqError,
-    /// `IB_EVENT_QP_FATAL`.
-    QpFatal,
-    /// `IB_EVENT_COMM_EST`.
-    Established,
-    /// `IB_EVENT_QP_LAST_WQE_REACHED`.
-    LastWqeReached,
-    /// `IB_EVENT_SRQ_LIMIT_REACHED`.
-    SrqLimit,
-    /// Another event, or any call that did not come from a hard interrupt.
-    Unexpected,
-}
-
-type Upcalls = [Atomic<u32>; Upcall::Unexpected as usize + 1];
-
-/// # Safety
-///
-/// `context` must point to live [`Upcalls`].
-unsafe fn note(context: *mut c_void, upcall: Upcall) {
-    // SAFETY: By the precondition; the call has none.
-    let (counts, in_hardirq) =
-        unsafe { (&*context.cast::<Upcalls>(), bindings::provider_in_hardirq()) };
-    let upcall = if in_hardirq {
-        upcall
-    } else {
-        Upcall::Unexpected
-    };
-    counts[upcall as usize].fetch_add(1, Release);
-}
-
-/// # Safety
-///
-/// As for [`note`].
-unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, context: *mut c_void) {
-    // SAFETY: By the precondition.
-    unsafe { note(context, Upcall::Completion) }
-}
-
-/// # Safety
-///
-/// As for [`note`], and `event` must be valid.
-unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context: *mut c_void) {
-    // SAFETY: By the precondition.
-    unsafe {
-        let upcall = match (*event).event {
-            bindings::ib_event_type_IB_EVENT_CQ_ERR => Upcall::CqError,
-            bindings::ib_event_type_IB_EVENT_QP_FATAL => Upcall::QpFatal,
-            bindings::ib_event_type_IB_EVENT_COMM_EST => Upcall::Established,
-            bindings::ib_event_type_IB_EVENT_QP_LAST_WQE_REACHED => Upcall::LastWqeReached,
-            bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED => Upcall::SrqLimit,
-            _ => Upcall::Unexpected,
-        };
-        note(context, upcall);
-    }
-}
-
 /// What a queue pair is made from.
 #[derive(Clone, Copy)]
 pub struct QpPlan {
@@ -111,6 +49,8 @@ pub struct QpPlan {
     pub caps: QpCaps,
     /// It misses its own multicast.
     pub blocks_loopback: bool,
+    /// The port of a QP0 or QP1.
+    pub port: u8,
 }
 
 /// Owns a buffer, two protection domains, and all that is made through it.
@@ -129,7 +69,7 @@ pub struct Consumer<T: Provider> {
     qps: KVec<*mut bindings::ib_qp>,
     ahs: KVec<(*mut bindings::ib_ah, bool)>,
     attachments: KVec<(Qp, bindings::ib_gid, u16)>,
-    upcalls: KBox<Upcalls>,
+    upcalls: Pin<KBox<Upcalls>>,
 }
 
 /// Creates an object and keeps it in `list`, so that it cannot be lost.
@@ -152,9 +92,11 @@ impl<T: Provider> Consumer<T> {
             qps: KVec::new(),
             ahs: KVec::new(),
             attachments: KVec::new(),
-            upcalls: KBox::new(core::array::from_fn(|_| Atomic::new(0)), GFP_KERNEL)?,
+            upcalls: KBox::pin(Upcalls::new(registration.device.raw), GFP_KERNEL)?,
         };
-        let (raw, dma_device) = (this.device.raw, this.dma_device());
+        // SAFETY: The handler is pinned and names a live device, and `drop` unregisters it.
+        unsafe { bindings::ib_register_event_handler(this.upcalls.device_handler.get()) };
+        let dma_device = this.dma_device();
         if dma_device.is_null() {
             return Err(EINVAL);
         }
@@ -172,12 +114,8 @@ impl<T: Provider> Consumer<T> {
         if this.buffer.is_null() {
             return Err(ENOMEM);
         }
-        for _ in 0..2 {
-            // SAFETY: The device is registered, and the name is static.
-            keep(&mut this.pds, || unsafe {
-                from_err_ptr(bindings::__ib_alloc_pd(raw, 0, c"kunit".as_char_ptr()))
-            })?;
-        }
+        this.alloc_pd()?;
+        this.alloc_pd()?;
         Ok(this)
     }
 
@@ -192,7 +130,23 @@ impl<T: Provider> Consumer<T> {
 
     /// How often the handlers of all objects have been called for this reason.
     pub fn upcalls(&self, upcall: Upcall) -> u32 {
-        self.upcalls[upcall as usize].load(Acquire)
+        self.upcalls.get(upcall)
+    }
+
+    /// Whether a streaming DMA mapping can be made.
+    pub fn can_map(&self) -> Result<bool> {
+        let mut buffer = KBox::new([0u8; 256], GFP_KERNEL)?;
+        let (start, len) = (buffer.as_mut_ptr().cast(), buffer.len());
+        // SAFETY: The device is live, and the buffer is from `kmalloc` and outlives the mapping.
+        Ok(unsafe { bindings::provider_can_map(self.device.raw, start, len) })
+    }
+
+    /// Allocates one more protection domain.
+    pub fn alloc_pd(&mut self) -> Result {
+        let (raw, name) = (self.device.raw, c"kunit".as_char_ptr());
+        // SAFETY: The device is live, and the name is static.
+        let alloc = || from_err_ptr(unsafe { bindings::__ib_alloc_pd(raw, 0, name) });
+        keep(&mut self.pds, alloc).map(drop)
     }
 
     /// Creates a completion queue on `vector`.
@@ -244,6 +198,7 @@ impl<T: Provider> Consumer<T> {
 
     /// Creates a queue pair that signals only the sends that ask for it.
     pub fn create_qp(&mut self, plan: &QpPlan) -> Result<Qp> {
+        self.check_port(plan.port.into())?;
         let mut init = bindings::ib_qp_init_attr {
             event_handler: Some(on_event),
             qp_context: self.context(),
@@ -253,6 +208,7 @@ impl<T: Provider> Consumer<T> {
             cap: plan.caps.to_raw(),
             sq_sig_type: bindings::ib_sig_type_IB_SIGNAL_REQ_WR,
             qp_type: plan.kind as u32,
+            port_num: plan.port.into(),
             create_flags: u32::from(plan.blocks_loopback) * crate::NewQp::BLOCK_LOOPBACK,
             ..pin_init::zeroed()
         };
@@ -295,8 +251,12 @@ impl<T: Provider> Consumer<T> {
         use bindings::*;
 
         // SAFETY: The QP is live.
-        let connected = unsafe { (*self.qps[qp.0]).qp_type } == ib_qp_type_IB_QPT_RC;
-        let placed = ib_qp_attr_mask_IB_QP_PKEY_INDEX | ib_qp_attr_mask_IB_QP_PORT;
+        let kind = unsafe { (*self.qps[qp.0]).qp_type };
+        let connected = kind == ib_qp_type_IB_QPT_RC;
+        let mut placed = ib_qp_attr_mask_IB_QP_PKEY_INDEX;
+        if connected || kind == ib_qp_type_IB_QPT_UD {
+            placed |= ib_qp_attr_mask_IB_QP_PORT;
+        }
         let mask = match (state, connected) {
             (QpState::Init, false) => placed | ib_qp_attr_mask_IB_QP_QKEY,
             (QpState::Init, true) => placed | ib_qp_attr_mask_IB_QP_ACCESS_FLAGS,
@@ -321,12 +281,17 @@ impl<T: Provider> Consumer<T> {
         self.modify(qp, &QpAttrs { state, ..*attrs }, mask)
     }
 
-    fn modify(&self, qp: Qp, attrs: &QpAttrs, mask: u32) -> Result {
-        // The core indexes its tables by the port before the provider sees it.
+    /// The core indexes its tables by the port before the provider sees it.
+    fn check_port(&self, port: u32) -> Result {
         // SAFETY: The device is live.
-        if attrs.port > unsafe { (*self.device.raw).phys_port_cnt } {
+        if port > unsafe { (*self.device.raw).phys_port_cnt } {
             return Err(ERANGE);
         }
+        Ok(())
+    }
+
+    fn modify(&self, qp: Qp, attrs: &QpAttrs, mask: u32) -> Result {
+        self.check_port(attrs.port)?;
         let mask = (mask | bindings::ib_qp_attr_mask_IB_QP_STATE) as c_int;
         // SAFETY: The QP is live.
         to_result(unsafe { bindings::ib_modify_qp(self.qps[qp.0], &mut attrs.to_raw(), mask) })
@@ -369,6 +334,7 @@ impl<T: Provider> Drop for Consumer<T> {
         let udata = ptr::null_mut();
         // SAFETY: Each object is live, and goes after all that use it. The buffer goes last.
         unsafe {
+            bindings::ib_unregister_event_handler(self.upcalls.device_handler.get());
             for (qp, gid, mlid) in &mut self.attachments {
                 bindings::ib_detach_mcast(self.qps[qp.0], gid, *mlid);
             }

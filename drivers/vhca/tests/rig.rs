@@ -5,6 +5,7 @@
 use crate::{
     counters::PortCounters,
     fabric::Fabric,
+    faults::{set_refused, Action, Kind},
     options::Options,
     port::PortRef,
     port_info::{PortState, MTU_4096},
@@ -183,6 +184,37 @@ impl Rig {
         self.fabric.with(counters).unwrap_or_default()
     }
 
+    pub(super) fn fault(&self, port: u8, action: Action, line: &str) -> Result {
+        self.fabric
+            .with(|state| state.set_fault(self.port(port), action, line))
+    }
+
+    pub(super) fn struck(&self, port: u8, action: Action, kind: Kind) -> Option<u64> {
+        self.fabric.with(|state| {
+            Some(
+                state
+                    .port(self.port(port))?
+                    .faults
+                    .rules(action)
+                    .struck(kind),
+            )
+        })
+    }
+
+    pub(super) fn break_objects(&self, port: u8, line: &str) -> Result {
+        self.fabric
+            .with(|state| state.break_objects(self.port(port), line))
+    }
+
+    pub(super) fn refuse(&self, line: &str) -> Result {
+        set_refused(self.registration.as_ref().ok_or(ENODEV)?, line)
+    }
+
+    pub(super) fn set_cable(&self, port: u8, word: &str) -> Result {
+        self.fabric
+            .with(|state| state.set_cable(self.port(port), word))
+    }
+
     /// Whether there have been `count` violations, all of this kind.
     pub(super) fn counted(&self, kind: Violation, count: u64) -> bool {
         self.fabric.with(|state| {
@@ -223,12 +255,13 @@ impl Rig {
                 max_inline_data: 0,
             },
             blocks_loopback: false,
+            port: 0,
         }
     }
 
     pub(super) fn end_from(&mut self, port: u8, plan: &QpPlan) -> Result<End> {
         Ok(End {
-            qp: self.create_qp(plan)?,
+            qp: self.create_qp(&QpPlan { port, ..*plan })?,
             cq: plan.cq,
             attrs: QpAttrs {
                 port: port.into(),
@@ -273,10 +306,12 @@ impl Rig {
 
     /// Two UD queue pairs in RTS on ports 1 and 2, and a send from the first to the second.
     pub(super) fn datagrams(&mut self) -> Result<(End, End, Ah, Send<'static>)> {
-        let (near, far) = (
-            self.end(QpKind::Ud, 1, None)?,
-            self.end(QpKind::Ud, 2, None)?,
-        );
+        self.datagrams_of(QpKind::Ud)
+    }
+
+    /// The same, for QP0 or QP1 too.
+    pub(super) fn datagrams_of(&mut self, kind: QpKind) -> Result<(End, End, Ah, Send<'static>)> {
+        let (near, far) = (self.end(kind, 1, None)?, self.end(kind, 2, None)?);
         self.start(&near, QpState::Rts)?;
         self.start(&far, QpState::Rts)?;
         let ah = self.create_ah(&path_from(1), false)?;
@@ -290,6 +325,19 @@ impl Rig {
         check!(wc.id() == id);
         check!(wc.has(status));
         Ok(wc)
+    }
+
+    /// Whether `end` has nothing to poll once the engine has done all that is due.
+    pub(super) fn is_quiet(&self, end: &End) -> bool {
+        self.settle().is_ok() && self.poll(end.cq).is_none()
+    }
+
+    /// Sends one message on a connection, and takes both of its completions.
+    pub(super) fn exchange(&self, near: &End, far: &End) -> Result {
+        self.post_recv(far.qp, 9, ROOM)?;
+        self.post_send(near.qp, send(1))?;
+        self.expect(far, 9, Status::Success)?;
+        self.expect(near, 1, Status::Success).map(drop)
     }
 
     pub(super) fn expect_upcalls(&self, upcall: Upcall, count: u32) -> Result {

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Holding back completions and events, and letting them go.
+//!
+//! A held completion is in its queue like any other, but a poll passes over it.
+
+use super::{
+    rules::{Named, Set},
+    Action, Kind, Once, COMPLETIONS,
+};
+use crate::{adapter::Adapter, cq::Tag, fabric::Shared, qp::Qp};
+use rdma_provider::{Id, QpEvent, QpKind};
+
+impl Qp {
+    /// The kind of its sends, unless it is the MAD layer's.
+    #[inline]
+    pub(crate) fn send_kind(&self) -> Option<Kind> {
+        match self.kind {
+            QpKind::Ud => Some(Kind::Ud),
+            QpKind::Rc => Some(Kind::Rc),
+            QpKind::Smi | QpKind::Gsi => None,
+        }
+    }
+}
+
+impl Adapter {
+    /// A completion's port and kind, unless it is the MAD layer's.
+    fn classify(&self, tag: Tag) -> Option<(usize, Kind)> {
+        let qp = self.qps.get(tag.qp)?;
+        let kind = match (qp.send_kind()?, tag.is_send) {
+            (Kind::Ud, true) => Kind::UdSendWc,
+            (Kind::Ud, false) => Kind::UdRecvWc,
+            (_, true) => Kind::RcSendWc,
+            (_, false) => Kind::RcRecvWc,
+        };
+        Some((qp.port_index(), kind))
+    }
+
+    /// Says whether the completion that was just written to `cq` is held, and so cannot interrupt.
+    #[cold]
+    pub(crate) fn hold_completion(&mut self, cq: Id, tag: Tag) -> Option<bool> {
+        let (port, kind) = self.classify(tag)?;
+        let (faults, cq) = (&mut self.ports.get_mut(port)?.faults, self.cqs.get_mut(cq)?);
+        if cq.armed.is_none() && (faults.strikes(Action::Hold, Kind::UnarmedWc) || cq.late != 0) {
+            cq.late += 1;
+        }
+        Some(faults.strikes(Action::Hold, kind))
+    }
+
+    /// The place in `cq` of the first completion that can be polled, while some cannot.
+    #[cold]
+    pub(crate) fn first_visible(&self, cq: Id) -> Option<usize> {
+        let cq = self.cqs.get(cq).filter(|cq| !cq.failed)?;
+        let is_held = |(port, kind): (usize, Kind)| {
+            (self.ports.get(port)).is_some_and(|port| port.faults.holds(kind))
+        };
+        let tags = cq.queue.tags();
+        let early = tags.len().saturating_sub(cq.late);
+        tags.take(early)
+            .position(|tag| !self.classify(tag).is_some_and(is_held))
+    }
+
+    /// Follows a write to the `hold` of port `index`, which has set the `stopped` kinds to 0.
+    pub(super) fn holds_changed(&mut self, shared: &mut Shared, index: usize, stopped: Set) {
+        self.holds_completions =
+            (self.ports.iter()).any(|port| port.faults.rules(Action::Hold).has_any(COMPLETIONS));
+        for id in self.cqs.ids() {
+            self.release_completions(id, index, stopped);
+        }
+        for id in self.qps.ids() {
+            self.release_qp(shared, id, index, stopped);
+        }
+    }
+
+    fn release_completions(&mut self, id: Id, index: usize, stopped: Set) -> Option<()> {
+        let is_released = |(port, kind): (usize, Kind)| port == index && kind.is_in(stopped);
+        let cq = self.cqs.get(id).filter(|cq| !cq.failed)?;
+        let released = (cq.queue.tags()).any(|tag| self.classify(tag).is_some_and(is_released));
+        let cq = self.cqs.get_mut(id)?;
+        if Kind::UnarmedWc.is_in(stopped) {
+            cq.late = 0;
+        }
+        if released && cq.notify(true) {
+            self.ports.get_mut(index)?.counters.interrupts += 1;
+            *self.interrupts.get_mut(cq.vector)? += 1;
+        }
+        Some(())
+    }
+
+    fn release_qp(
+        &mut self,
+        shared: &mut Shared,
+        id: Id,
+        index: usize,
+        stopped: Set,
+    ) -> Option<()> {
+        let at = self.qp_ref(id);
+        let qp = self.qps.get_mut(id).filter(|qp| qp.port_index() == index)?;
+        if qp.established == Once::Held && Kind::CommEst.is_in(stopped) {
+            qp.established = Once::Done;
+            qp.handle.raise(QpEvent::Established);
+            self.ports.get_mut(index)?.counters.comm_est_events += 1;
+        }
+        if qp.last_wqe == Once::Held && Kind::LastWqe.is_in(stopped) {
+            qp.last_wqe = Once::NotYet;
+        }
+        // In its turn it sends or flushes what was stopped, and raises its last event.
+        shared.schedule.add(&mut qp.turn, at, 0);
+        Some(())
+    }
+}
