@@ -159,6 +159,7 @@ impl Adapter {
                 QpKind::Rc => objects.qp_rc += 1,
                 QpKind::Smi | QpKind::Gsi => objects.qp_mad += 1,
             }
+            objects.qp_remote_access += u64::from(qp.attrs.allows_remote_access());
         }
         for srq in self.srqs.iter() {
             objects.srq += 1;

@@ -97,6 +97,7 @@ counts! {
         qp_ud: u64,
         qp_rc: u64,
         qp_mad: u64,
+        qp_remote_access: u64,
         pd: u64,
         cq: u64,
         srq: u64,

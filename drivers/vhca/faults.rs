@@ -42,6 +42,7 @@ kinds! {
         Rc: "rc",
         Ack: "ack",
         Rnr: "rnr",
+        Runt: "runt",
         UdSendWc: "ud_send_wc",
         UdRecvWc: "ud_recv_wc",
         RcSendWc: "rc_send_wc",
@@ -96,7 +97,7 @@ impl Action {
             },
             Self::Fail => &Menu {
                 struck: "failed",
-                counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid Rnr),
+                counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid Rnr Runt),
                 switched: 0,
                 groups: &[],
             },

@@ -14,6 +14,9 @@ use crate::{
 use kernel::prelude::*;
 use rdma_provider::{Fault, Id, Payload, Prefix, QpEvent, QpKind, QpState, Received, Status};
 
+/// Too short for IPoIB's header.
+const RUNT_LEN: usize = 3;
+
 /// An RC receiver's answer to a message.
 #[derive(Clone, Copy)]
 pub(crate) enum Answer {
@@ -208,12 +211,16 @@ impl Adapter {
         solicited: bool,
     ) -> Option<Result<(), Refusal>> {
         let qp = self.qps.get_mut(id)?;
-        let srq = qp.srq;
+        let (srq, is_consumers) = (qp.srq, !qp.is_management());
+        let faults = &mut self.ports.get_mut(qp.port_index())?.faults;
         let queue = qp.receive_queue(&mut self.srqs)?;
         if queue.waiting() == 0 {
             return Some(Err(Refusal::NoBuffer));
         }
         let filled = queue.fill(prefix, payload);
+        if is_consumers && filled.is_ok() && faults.strikes(Action::Fail, Kind::Runt) {
+            queue.shorten(payload.len().saturating_sub(RUNT_LEN));
+        }
         let status = match filled.map_err(Violation::of_fault) {
             Ok(()) => Status::Success,
             Err(None) => Status::LocalLength,

@@ -228,6 +228,7 @@ pub struct QpAttrs {
     pub pkey_index: u16,
     pub qkey: u32,
     pub access_flags: i32,
+    pub max_dest_rd_atomic: u8,
     pub path: Address,
     pub path_mtu: u32,
     pub dest_qpn: u32,
@@ -240,6 +241,14 @@ pub struct QpAttrs {
 }
 
 impl QpAttrs {
+    /// Whether the peer is given any right or resource for RDMA or atomic operations.
+    pub fn allows_remote_access(&self) -> bool {
+        let remote = bindings::ib_access_flags_IB_ACCESS_REMOTE_READ
+            | bindings::ib_access_flags_IB_ACCESS_REMOTE_WRITE
+            | bindings::ib_access_flags_IB_ACCESS_REMOTE_ATOMIC;
+        self.access_flags & remote as i32 != 0 || self.max_dest_rd_atomic != 0
+    }
+
     pub(crate) fn to_raw(self) -> bindings::ib_qp_attr {
         bindings::ib_qp_attr {
             qp_state: self.state as u32,
@@ -248,6 +257,7 @@ impl QpAttrs {
             pkey_index: self.pkey_index,
             qkey: self.qkey,
             qp_access_flags: self.access_flags,
+            max_dest_rd_atomic: self.max_dest_rd_atomic,
             ah_attr: self.path.to_raw(),
             path_mtu: self.path_mtu,
             dest_qp_num: self.dest_qpn,

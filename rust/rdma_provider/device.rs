@@ -244,9 +244,9 @@ impl<T: Provider> Registration<T> {
             // SAFETY: The parent is live. No firmware describes it, so it has no IOMMU or map.
             (unsafe { Dma::direct(parent.device()) }?, parent.device())
         };
-        // SAFETY: The parent is live, and has no mappings and no platform data yet.
-        let has_empty_pool =
-            !config.virtual_dma && unsafe { bindings::provider_add_empty_pool(parent.device()) };
+        let has_empty_pool = !config.virtual_dma
+            // SAFETY: The parent is live, and has no mappings and no platform data yet.
+            && unsafe { bindings::provider_add_empty_pool(parent.device()) };
         let context = Context {
             provider,
             limits: config.limits,

@@ -206,6 +206,7 @@ impl QpChange<'_> {
             ib_qp_attr_mask_IB_QP_PKEY_INDEX: pkey_index = attr.pkey_index;
             ib_qp_attr_mask_IB_QP_QKEY: qkey = attr.qkey;
             ib_qp_attr_mask_IB_QP_ACCESS_FLAGS: access_flags = attr.qp_access_flags;
+            ib_qp_attr_mask_IB_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic = attr.max_dest_rd_atomic;
             ib_qp_attr_mask_IB_QP_AV: path = Address::from_raw(&attr.ah_attr);
             ib_qp_attr_mask_IB_QP_PATH_MTU: path_mtu = attr.path_mtu;
             ib_qp_attr_mask_IB_QP_DEST_QPN: dest_qpn = attr.dest_qp_num;

@@ -145,6 +145,11 @@ impl RecvQueue {
         Ok(())
     }
 
+    /// Makes the next completion report `bytes` fewer than were filled.
+    pub fn shorten(&mut self, bytes: usize) {
+        self.filled = (self.filled as usize).saturating_sub(bytes) as u32;
+    }
+
     /// Finishes the request at the front with a completion for `qp`. It keeps its slot.
     #[inline]
     pub fn complete<T: Copy + Default>(

@@ -18,6 +18,21 @@ mod suite {
     use super::*;
 
     #[test]
+    fn qps_that_allow_remote_access_are_counted() -> Result {
+        const LOCAL_WRITE: i32 = 1;
+        const REMOTE_WRITE: i32 = 2;
+        let mut rig = Rig::new()?;
+        for (flags, reads, count) in [(LOCAL_WRITE, 0, 0), (REMOTE_WRITE, 0, 1), (0, 1, 2)] {
+            let (mut near, _) = rig.pair(None)?;
+            (near.attrs.access_flags, near.attrs.max_dest_rd_atomic) = (flags, reads);
+            rig.start(&near, QpState::Rtr)?;
+            let hca = rig.registration.as_ref().ok_or(ENODEV)?.provider();
+            check!(hca.with(|adapter, _| Ok(adapter.objects().qp_remote_access))? == count);
+        }
+        Ok(())
+    }
+
+    #[test]
     fn gathers_and_scatters_without_an_srq() -> Result {
         let mut rig = Rig::new()?;
         let (near, far) = rig.connection(None)?;

@@ -5,7 +5,7 @@
 use super::rig::*;
 use crate::faults::Action;
 use kernel::prelude::*;
-use rdma_provider::{testing::Send, QpKind, QpState, Status};
+use rdma_provider::{testing::Send, QpKind, QpState, Status, GRH_LEN};
 
 /// A connection that survives one loss and one RNR NAK for each message.
 fn patient_connection(rig: &mut Rig) -> Result<(End, End)> {
@@ -70,6 +70,24 @@ mod suite {
         rig.fault(2, Action::Fail, "rnr 1")?;
         rig.exchange(&near, &far)?;
         check!(rig.counters(1).rnr_naks_received == 1 && rig.is_clean());
+        Ok(())
+    }
+
+    #[test]
+    fn runt_has_three_bytes_and_the_next_message_is_whole() -> Result {
+        let mut rig = Rig::new()?;
+        let (ud_near, ud_far, _, good) = rig.datagrams()?;
+        let (near, far) = rig.connection(None)?;
+        for (near, far, send, prefix) in [(ud_near, ud_far, good, GRH_LEN), (near, far, send(1), 0)]
+        {
+            rig.fault(2, Action::Fail, "runt 1")?;
+            for len in [3, OUT.len()] {
+                rig.post_recv(far.qp, 9, ROOM)?;
+                rig.post_send(near.qp, send)?;
+                check!(rig.expect(&far, 9, Status::Success)?.byte_len() == prefix + len);
+            }
+        }
+        check!(rig.is_clean());
         Ok(())
     }
 
