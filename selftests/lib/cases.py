@@ -43,6 +43,9 @@ _cases: list[Any] = []
 
 
 def _check_violations(before: dict[str, int]) -> None:
+    # A case that has removed the fabric has had them checked by that.
+    if not vhca.CONTROLS.exists():
+        return
     counted = {name: n - before[name] for name, n in vhca.violations().items() if n != before[name]}
     ksft_eq(counted, {}, "vhca counted violations")
 

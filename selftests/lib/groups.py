@@ -22,7 +22,9 @@ def wanted_by(host: FabricHost) -> set[str]:
     with host.entered():
         lines = Path("/proc/thread-self/net/dev_mcast").read_text().splitlines()
     addresses = [words[-1] for words in map(str.split, lines) if words[1] == host.interface]
-    return {BROADCAST_GROUP} | {str(ipaddress.IPv6Address(int(text[8:], 16))) for text in addresses}
+    # The stack does not update an address when the P_Key changes.
+    groups = [int(f"{text[8:16]}ffff{text[20:]}", 16) for text in addresses]
+    return {BROADCAST_GROUP} | {str(ipaddress.IPv6Address(group)) for group in groups}
 
 
 def joined_by(host: FabricHost) -> set[str]:

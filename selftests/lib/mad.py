@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .host import CONNECTED_MTU, FabricHost
-from .kselftest import KsftFailEx, defer
+from .kselftest import KsftFailEx, defer, deferring
 from .vhca import Port
 from .wait import wait_equal
 
@@ -69,12 +69,13 @@ def set_pkeys(port: Port, *pkeys: int) -> None:
     """Writes the port's table as a subnet manager would. opensm undoes it at its next sweep."""
     header = struct.pack("!BBBB12xH6x", 1, CLASS_DIRECTED_SMP, 1, METHOD_SET, ATTRIBUTE_PKEY_TABLE)
     route = struct.pack("!8xHH28x", PERMISSIVE_LID, PERMISSIVE_LID)
-    Agent(port, 0).send(header + route + struct.pack(f"!{len(pkeys)}H", *pkeys), PERMISSIVE_LID)
 
     def table() -> list[int]:
         return [int(port.read(f"pkeys/{index}"), 16) for index in range(len(pkeys) + 1)]
 
-    wait_equal(f"the P_Keys of {port.adapter.name}", table, [*pkeys, 0])
+    with deferring():
+        Agent(port, 0).send(header + route + struct.pack(f"!{len(pkeys)}H", *pkeys), PERMISSIVE_LID)
+        wait_equal(f"the P_Keys of {port.adapter.name}", table, [*pkeys, 0])
 
 
 class Request(NamedTuple):
