@@ -4,6 +4,7 @@
 #include <linux/ethtool.h>
 #include <linux/if_arp.h>
 #include <linux/netdevice.h>
+#include <net/gso.h>
 #include <net/ip.h>
 #include <net/ipv6.h>
 #include <net/page_pool/helpers.h>
@@ -19,6 +20,24 @@
 /* Macros that bindgen cannot evaluate. Kbuild removes the prefix. */
 #define RS_CONST(type, name) const type RS_CONST_##name = name
 
+RS_CONST(u64, IB_SA_MCMEMBER_REC_FLOW_LABEL);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_HOP_LIMIT);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_JOIN_STATE);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_MGID);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_MTU);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_MTU_SELECTOR);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_PKEY);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_PORT_GID);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_QKEY);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_RATE);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_RATE_SELECTOR);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_SL);
+RS_CONST(u64, IB_SA_MCMEMBER_REC_TRAFFIC_CLASS);
+RS_CONST(u64, IB_SA_PATH_REC_DGID);
+RS_CONST(u64, IB_SA_PATH_REC_NUMB_PATH);
+RS_CONST(u64, IB_SA_PATH_REC_PKEY);
+RS_CONST(u64, IB_SA_PATH_REC_SGID);
+RS_CONST(u64, IB_SA_PATH_REC_TRAFFIC_CLASS);
 RS_CONST(netdev_features_t, NETIF_F_HIGHDMA);
 RS_CONST(netdev_features_t, NETIF_F_SG);
 RS_CONST(netdev_features_t, NETIF_F_VLAN_CHALLENGED);

@@ -1,1 +1,101 @@
 // SPDX-License-Identifier: GPL-2.0
+
+#include <rdma/ib_sa.h>
+#include <rdma/ib_verbs.h>
+
+bool rs_helper_rdma_protocol_ib(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_ib(device, port);
+}
+
+bool rs_helper_rdma_cap_opa_ah(struct ib_device *device, u32 port)
+{
+	return rdma_cap_opa_ah(device, port);
+}
+
+u32 rs_helper_rdma_start_port(const struct ib_device *device)
+{
+	return rdma_start_port(device);
+}
+
+u32 rs_helper_rdma_end_port(const struct ib_device *device)
+{
+	return rdma_end_port(device);
+}
+
+struct device *rs_helper_ib_device_parent(struct ib_device *device)
+{
+	return device->dev.parent;
+}
+
+struct ib_pd *rs_helper_ib_alloc_pd(struct ib_device *device, const char *owner)
+{
+	return __ib_alloc_pd(device, 0, owner);
+}
+
+int rs_helper_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
+			   const struct ib_send_wr **bad_wr)
+{
+	return ib_post_send(qp, wr, bad_wr);
+}
+
+int rs_helper_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,
+			   const struct ib_recv_wr **bad_wr)
+{
+	return ib_post_recv(qp, wr, bad_wr);
+}
+
+int rs_helper_ib_post_srq_recv(struct ib_srq *srq, const struct ib_recv_wr *wr,
+			       const struct ib_recv_wr **bad_wr)
+{
+	return ib_post_srq_recv(srq, wr, bad_wr);
+}
+
+int rs_helper_ib_poll_cq(struct ib_cq *cq, int entries, struct ib_wc *wc)
+{
+	return ib_poll_cq(cq, entries, wc);
+}
+
+int rs_helper_ib_req_notify_next(struct ib_cq *cq)
+{
+	return ib_req_notify_cq(cq, IB_CQ_NEXT_COMP | IB_CQ_REPORT_MISSED_EVENTS);
+}
+
+int rs_helper_ib_dma_map_single_out(struct ib_device *device, void *start, size_t size, u64 *addr)
+{
+	*addr = ib_dma_map_single(device, start, size, DMA_TO_DEVICE);
+	return ib_dma_mapping_error(device, *addr);
+}
+
+int rs_helper_ib_dma_map_page_out(struct ib_device *device, struct page *page, size_t offset,
+				  size_t size, u64 *addr)
+{
+	*addr = ib_dma_map_page(device, page, offset, size, DMA_TO_DEVICE);
+	return ib_dma_mapping_error(device, *addr);
+}
+
+/* Undoes either of the two above: the DMA API maps a single buffer as the page that holds it. */
+void rs_helper_ib_dma_unmap_out(struct ib_device *device, u64 addr, size_t size)
+{
+	ib_dma_unmap_page(device, addr, size, DMA_TO_DEVICE);
+}
+
+void rs_helper_ib_dma_sync_in_for_cpu(struct ib_device *device, u64 addr, size_t size)
+{
+	ib_dma_sync_single_for_cpu(device, addr, size, DMA_FROM_DEVICE);
+}
+
+void rs_helper_ib_dma_sync_in_for_device(struct ib_device *device, u64 addr, size_t size)
+{
+	ib_dma_sync_single_for_device(device, addr, size, DMA_FROM_DEVICE);
+}
+
+__be32 rs_helper_sa_path_get_slid(struct sa_path_rec *rec)
+{
+	return sa_path_get_slid(rec);
+}
+
+__be32 rs_helper_sa_path_get_dlid(struct sa_path_rec *rec)
+{
+	return sa_path_get_dlid(rec);
+}

@@ -1,3 +1,47 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The `rdma` crate.
+//! Verbs, the connection manager and the subnet administrator, for consumers without unsafe code.
+//!
+//! Three rules hold throughout:
+//!
+//! - Each object keeps alive what it was made from, up to the [`Device`], and a device's removal
+//!   waits for the last of them.
+//! - Memory that was posted comes back only with its completion, or after its queue is destroyed or
+//!   reset.
+//! - No consumer code runs in a callback. A callback stores its event in the object and calls a
+//!   [`Notify`](sync_ext::Notify), and the consumer collects the event when it likes.
+//!
+//! Unless their documentation says otherwise, creating and dropping these objects sleeps.
+
+mod client;
+pub mod cm;
+mod cq;
+mod device;
+mod mailbox;
+mod pd;
+mod port_events;
+mod qp;
+mod receive;
+pub mod sa;
+mod send;
+
+pub use client::{Client, ClientSlot, Registration};
+pub use cq::{CqConfig, Status};
+pub use device::{Device, Gid, Limits, Port, PortState};
+pub use pd::{Pd, UdTarget};
+pub use port_events::PortEvents;
+pub use qp::{Attachment, Qp, QpKey};
+pub use receive::{BufferConfig, Message, Polled, ReceiveQueue, Receiver, MAX_BUFFER_SIZE};
+pub use send::{Addressing, SendConfig, SendQueue};
+
+use ffi_ext as bindings;
+
+const __LOG_PREFIX: &[u8] = b"rust_rdma\0";
+
+/// Something that is held only to be dropped at the right time.
+type KeepAlive = kernel::sync::Arc<dyn Send + Sync>;
+
+/// The bytes that an `enum ib_mtu` stands for, within InfiniBand's range.
+fn mtu_bytes(code: u32) -> u32 {
+    128 << code.clamp(bindings::ib_mtu_IB_MTU_256, bindings::ib_mtu_IB_MTU_4096)
+}

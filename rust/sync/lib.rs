@@ -3,15 +3,27 @@
 //! Synchronisation tools that the `kernel` crate lacks.
 
 mod bh_lock;
+mod bits;
 mod rate_limit;
+mod rcu;
+mod rcu_table;
 mod worker;
 
 pub use bh_lock::{SpinLockBh, SpinLockBhBackend, SpinLockBhGuard};
+pub use bits::{ones, Bits, PendingSet};
 pub use rate_limit::RateLimit;
+pub use rcu::{RcuCell, ReadSection};
+pub use rcu_table::{Keyed, RcuTable};
 pub use worker::{Job, NoIo, Worker};
 
 use ffi_ext as bindings;
 use kernel::time::{ClockSource, Monotonic, NSEC_PER_MSEC};
+
+/// Something to wake when an event has been stored for it.
+pub trait Notify: Send + Sync {
+    /// Called in any context, hard interrupts included, so it does no more than schedule work.
+    fn notify(&self);
+}
 
 /// Milliseconds on the monotonic clock.
 #[inline]

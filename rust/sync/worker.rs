@@ -2,7 +2,7 @@
 
 //! A job on a workqueue of its own, which can be woken, timed and stopped.
 
-use crate::bindings;
+use crate::{bindings, Notify};
 use core::ptr::NonNull;
 use kernel::{
     container_of,
@@ -126,6 +126,12 @@ impl Worker {
         let later = unsafe { container_of!(work, bindings::delayed_work, work) };
         // SAFETY: By the function's contract.
         unsafe { &*container_of!(Opaque::cast_from(later), Self, later) }.run();
+    }
+}
+
+impl Notify for Worker {
+    fn notify(&self) {
+        self.wake();
     }
 }
 

@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The terms on which one subsystem lends memory to another's device.
+//!
+//! The networking abstractions implement these traits and the RDMA ones use them, so that neither
+//! needs to know the other.
+
+use core::ptr::NonNull;
+use kernel::{bindings, device::Device, prelude::*};
+
+/// A physically contiguous, non-empty piece of a message.
+#[derive(Clone, Copy)]
+pub enum Segment {
+    /// Memory in the kernel's linear map.
+    Linear {
+        /// The first byte.
+        start: NonNull<u8>,
+        /// The size in bytes.
+        len: u32,
+    },
+    /// Part of a page, which may be compound.
+    Paged {
+        /// The page.
+        page: NonNull<bindings::page>,
+        /// Where in it the piece starts.
+        offset: u32,
+        /// The size in bytes.
+        len: u32,
+    },
+}
+
+/// A message that a device can read in place.
+///
+/// # Safety
+///
+/// The segments may be mapped for DMA, and stay allocated and in place until the value is dropped
+/// or borrowed mutably. Neither moving the value nor [`Gather::release_sender`] affects them.
+pub unsafe trait Gather: Send + 'static {
+    /// Passes the segments to `visit` in order, and stops at the first error.
+    fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result;
+
+    /// Stops holding up whoever made the message, since the device may keep it for long.
+    fn release_sender(&mut self) {}
+}
+
+/// An allocator of single pages that a device can write to.
+///
+/// # Safety
+///
+/// A page has no other user, is `PAGE_SIZE` bytes long, and stays at [`PageSource::address`] for as
+/// long as it exists. While its allocator exists too, it is mapped from the device at
+/// [`PageSource::dma_address`]. It is allocated synchronised for the device.
+pub unsafe trait PageSource: Send + Sized + 'static {
+    /// An owned page. Dropping it frees it.
+    type Page: Send;
+
+    /// Creates an allocator that recycles about `pages` pages and maps them for `device`.
+    ///
+    /// With no device, a page's DMA address is its kernel address.
+    fn new(device: Option<&Device>, pages: u32) -> Result<Self>;
+
+    /// Allocates a page.
+    fn alloc(&mut self, may_sleep: bool) -> Option<Self::Page>;
+
+    /// Where the device finds a page of this allocator.
+    fn dma_address(&self, page: &Self::Page) -> u64;
+
+    /// Where the CPU finds a page.
+    fn address(page: &Self::Page) -> *const u8;
+}

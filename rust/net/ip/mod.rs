@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! IP packets that are too large for the next hop, for a link whose MTU depends on the destination.
+//!
+//! Such a packet may come from a packet socket, so none of its header is trusted. The kernel's
+//! helpers end in `BUG()` if the lengths are wrong.
+
+mod tcp;
+mod v4;
+#[cfg(CONFIG_IPV6)]
+mod v6;
+
+use crate::{bindings, Device, Skb};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::rcu,
+};
+
+/// Enough for the IP and TCP headers with all options, and for the usual IPv6 extension headers.
+const HEADERS_LEN: usize = 256;
+
+/// The room left in front of each piece.
+const HEADROOM: c_uint = 32;
+
+/// What is known of a well-formed packet's headers.
+#[derive(Clone, Copy)]
+struct Layout {
+    is_v6: bool,
+    /// The length of the headers that every fragment repeats.
+    header_len: usize,
+    /// The protocol after those, unless the packet is itself a fragment.
+    transport: Option<u8>,
+    may_fragment: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Method {
+    Fragment,
+    Segment { headers_len: usize },
+}
+
+/// A packet whose data starts at a well-formed IPv4 or IPv6 header.
+///
+/// # Invariants
+///
+/// `layout` describes `skb`, whose length is what its IP header says, and whose first
+/// [`HEADERS_LEN`] bytes, or all of them, are linear and are not shared with a clone. Its
+/// checksum is finished, and its socket, if it has one, is a full one.
+pub struct Packet<'a> {
+    skb: Skb,
+    layout: Layout,
+    device: &'a Device,
+}
+
+impl<'a> Packet<'a> {
+    /// Checks a packet of EtherType `protocol` that is leaving by `device`.
+    pub fn new(mut skb: Skb, protocol: u16, device: &'a Device) -> Result<Self> {
+        skb.pull_up(HEADERS_LEN)?;
+        let raw = skb.as_raw();
+        // SAFETY: The packet is valid and ours, and the device is valid.
+        unsafe {
+            to_result(bindings::skb_unclone(raw))?;
+            bindings::skb_set_network(raw, device.as_raw(), protocol);
+            if bindings::skb_csum_is_partial(raw) {
+                to_result(bindings::skb_checksum_help(raw))?;
+            }
+            // Fragments are charged to the socket, which only a full one has the fields for.
+            if bindings::skb_has_partial_sock(raw) {
+                skb.orphan();
+            }
+        }
+        let layout = match protocol.into() {
+            bindings::ETH_P_IP => v4::layout(&skb),
+            #[cfg(CONFIG_IPV6)]
+            bindings::ETH_P_IPV6 => v6::layout(&skb),
+            _ => None,
+        };
+        Ok(Self {
+            layout: layout.ok_or(EPROTO)?,
+            skb,
+            device,
+        })
+    }
+
+    /// Gives the packet back.
+    pub fn into_skb(self) -> Skb {
+        self.skb
+    }
+
+    fn method(&self, mtu: u32) -> Option<Method> {
+        // A fragment header and the least payload that a fragment can have.
+        const LEAST_PIECE: usize = 16;
+        let fits = |headers_len| headers_len + LEAST_PIECE <= mtu as usize;
+        match tcp::headers_len(&self.skb, &self.layout) {
+            Some(headers_len) if fits(headers_len) => Some(Method::Segment { headers_len }),
+            _ => (self.layout.may_fragment && fits(self.layout.header_len))
+                .then_some(Method::Fragment),
+        }
+    }
+
+    /// Whether [`Packet::split`] may cut the packet to `mtu`.
+    ///
+    /// This host's own TCP is segmented. IPv4 is fragmented by the stack's rule: DF is clear, or
+    /// the socket set it only to discover the path MTU. IPv6 is fragmented only at its source.
+    pub fn may_split(&self, mtu: u32) -> bool {
+        self.method(mtu).is_some()
+    }
+
+    /// Cuts the packet into pieces of at most `mtu` bytes, and passes them to `emit` in order.
+    pub fn split(mut self, mtu: u32, emit: impl FnMut(Skb) -> Result) -> Result {
+        let method = self
+            .method(mtu)
+            .filter(|_| self.skb.size() > mtu)
+            .ok_or(EMSGSIZE)?;
+        let _for_the_namespace = rcu::read_lock();
+        match method {
+            Method::Segment { headers_len } => tcp::segment(&mut self, headers_len, mtu, emit),
+            #[cfg(CONFIG_IPV6)]
+            Method::Fragment if self.layout.is_v6 => v6::fragment(&mut self, mtu, emit),
+            Method::Fragment => v4::fragment(&mut self, mtu, emit),
+        }?;
+        self.skb.consume();
+        Ok(())
+    }
+
+    /// Tells the sender and the route that the path's MTU is `mtu`, and drops the packet.
+    ///
+    /// The error may leave by the same device, so the caller must hold none of its transmit locks.
+    pub fn report_too_big(self, mtu: u32) {
+        let skb = self.skb.as_raw();
+        let _for_the_route = rcu::read_lock();
+        // SAFETY: The packet is valid, and its device, protocol and network header are set.
+        unsafe {
+            bindings::bh_disable();
+            // No ICMP error is allowed for IPv4 multicast, so the route is all that can tell.
+            bindings::skb_dst_update_pmtu(skb, mtu);
+            match self.layout.is_v6 {
+                #[cfg(CONFIG_IPV6)]
+                true => bindings::icmpv6_too_big(skb, mtu),
+                _ => bindings::icmp_frag_needed(skb, mtu),
+            }
+            bindings::bh_enable();
+        }
+    }
+}
+
+fn is_local(skb: &Skb) -> bool {
+    // SAFETY: The packet is valid.
+    unsafe { bindings::skb_iif(skb.as_raw()) == 0 }
+}
+
+fn ignores_df(skb: &Skb) -> bool {
+    // SAFETY: The packet is valid.
+    unsafe { bindings::skb_ignore_df(skb.as_raw()) }
+}
+
+fn be16(bytes: &[u8], at: usize) -> Option<u16> {
+    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
+}
+
+/// # Safety
+///
+/// `raw` is an error pointer, or a new packet that the caller owns.
+unsafe fn new_piece(raw: *mut bindings::sk_buff) -> Result<Skb> {
+    // SAFETY: By the function's contract.
+    from_err_ptr(raw).map(|raw| unsafe { Skb::from_raw(raw) })
+}
+
+/// # Safety
+///
+/// The packet's linear part is not shared with a clone.
+unsafe fn linear_mut(skb: &mut Skb) -> &mut [u8] {
+    // SAFETY: The bytes belong to the packet, and by the function's contract to it alone.
+    unsafe { core::slice::from_raw_parts_mut((*skb.as_raw()).data, skb.linear().len()) }
+}

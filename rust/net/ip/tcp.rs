@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Cutting a TCP segment into smaller ones, with the stack's GSO.
+
+use super::{is_local, Layout, Packet};
+use crate::{bindings, Skb};
+use core::{mem, ptr};
+use kernel::{error::from_err_ptr, prelude::*};
+
+const TCP: u8 = 6;
+const FIXED_LEN: usize = 20;
+
+/// The length of the IP and TCP headers, if the packet is a segment that may be cut.
+///
+/// A forwarded one may not: its checksum is unchecked, and cutting would make a bad one good.
+pub(super) fn headers_len(skb: &Skb, layout: &Layout) -> Option<usize> {
+    const SYN_RST_URG: u8 = 0x26;
+    if layout.transport != Some(TCP) || !is_local(skb) {
+        return None;
+    }
+    let tcp = skb.linear().get(layout.header_len..)?;
+    let fixed: &[u8; FIXED_LEN] = tcp.first_chunk()?;
+    let len = usize::from(fixed[12] >> 4) * 4;
+    let is_plain = fixed[13] & SYN_RST_URG == 0 && !is_signed(tcp.get(FIXED_LEN..len)?);
+    is_plain.then_some(layout.header_len + len)
+}
+
+/// Whether an option authenticates the whole segment.
+fn is_signed(mut options: &[u8]) -> bool {
+    const END: u8 = 0;
+    const NO_OPERATION: u8 = 1;
+    const MD5: u8 = 19;
+    const AUTHENTICATION: u8 = 29;
+    loop {
+        let len = match *options {
+            [MD5 | AUTHENTICATION, ..] => return true,
+            [NO_OPERATION, ..] => 1,
+            [kind, len @ 2..=u8::MAX, ..] if kind != END => len.into(),
+            _ => return false,
+        };
+        options = options.get(len..).unwrap_or_default();
+    }
+}
+
+/// The caller has checked that the packet is larger than `mtu`, and `mtu` than `headers_len`.
+pub(super) fn segment(
+    packet: &mut Packet<'_>,
+    headers_len: usize,
+    mtu: u32,
+    mut emit: impl FnMut(Skb) -> Result,
+) -> Result {
+    let (skb, info) = (packet.skb.as_raw(), packet.skb.shared_info());
+    let payload = u16::try_from(mtu as usize - headers_len)?;
+    let kind = match packet.layout.is_v6 {
+        true => bindings::SKB_GSO_TCPV6,
+        false => bindings::SKB_GSO_TCPV4,
+    };
+    // SAFETY: By `Packet`'s invariants the shared info is ours to write, and the packet is TCP with
+    // its network header set. With no checksum feature the segments get finished checksums.
+    let mut next = from_err_ptr(unsafe {
+        (*info).gso_size = payload;
+        (*info).gso_type = kind;
+        (*info).gso_segs = 0;
+        bindings::__skb_gso_segment(skb, bindings::NETIF_F_SG, true)
+    })?;
+    let mut result = if next.is_null() { Err(EINVAL) } else { Ok(()) };
+    while !next.is_null() {
+        // SAFETY: The segments are new packets of ours, and each is taken off the list.
+        let piece = unsafe {
+            let after = mem::replace(&mut *bindings::skb_next(next), ptr::null_mut());
+            Skb::from_raw(mem::replace(&mut next, after))
+        };
+        result = result.and_then(|()| emit(piece));
+    }
+    result
+}

@@ -1,0 +1,107 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Recycled pages for receive buffers.
+//!
+//! C header: [`include/net/page_pool/types.h`](srctree/include/net/page_pool/types.h)
+
+use crate::bindings;
+use core::{
+    mem::ManuallyDrop,
+    ptr::{self, NonNull},
+};
+use dma_ext::PageSource;
+use kernel::{device::Device, error::from_err_ptr, prelude::*};
+
+/// A page pool that is tied to no NAPI instance, so that several can share it under a lock.
+///
+/// # Invariants
+///
+/// `raw` is a live pool of single pages, which maps them if and only if `maps`.
+pub struct PagePool {
+    raw: *mut bindings::page_pool,
+    maps: bool,
+}
+
+// SAFETY: A pool needs its allocations serialised, which `&mut self` does, and nothing else.
+unsafe impl Send for PagePool {}
+
+/// A page of a [`PagePool`]. Dropping it recycles it, which a hard interrupt must not do.
+///
+/// # Invariants
+///
+/// The page came from a pool and has no other user. The C core keeps that pool until it is back.
+pub struct PoolPage(NonNull<bindings::page>);
+
+// SAFETY: A page may be returned to its pool from any thread.
+unsafe impl Send for PoolPage {}
+
+impl PoolPage {
+    #[inline]
+    pub(crate) fn into_raw(self) -> *mut bindings::page {
+        ManuallyDrop::new(self).0.as_ptr()
+    }
+}
+
+impl Drop for PoolPage {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::page_pool_put_full_page(self.0.as_ptr()) }
+    }
+}
+
+// SAFETY: The pool hands out unshared order-0 pages, outside high memory as the GFP flags allow
+// none. With a device it maps them until it is destroyed, and synchronises each as it recycles it.
+unsafe impl PageSource for PagePool {
+    type Page = PoolPage;
+
+    fn new(device: Option<&Device>, pages: u32) -> Result<Self> {
+        let (raw_device, flags) = match device {
+            Some(device) => (
+                crate::device::raw_device(device),
+                bindings::PP_FLAG_DMA_MAP | bindings::PP_FLAG_DMA_SYNC_DEV,
+            ),
+            None => (ptr::null_mut(), 0),
+        };
+        // SAFETY: The device is valid if the flags need one. The pool unmaps its pages when it is
+        // destroyed, and the caller's mappings must end before the device does in any case.
+        let raw = unsafe { bindings::page_pool_create_rx(raw_device, flags, pages) };
+        Ok(Self {
+            raw: from_err_ptr(raw)?,
+            maps: device.is_some(),
+        })
+    }
+
+    #[inline]
+    fn alloc(&mut self, may_sleep: bool) -> Option<PoolPage> {
+        let flags = match may_sleep {
+            true => bindings::GFP_KERNEL | bindings::__GFP_NOWARN,
+            false => bindings::GFP_ATOMIC | bindings::__GFP_NOWARN,
+        };
+        // SAFETY: The pool is live, and `&mut self` keeps other allocations out.
+        NonNull::new(unsafe { bindings::page_pool_alloc_pages(self.raw, flags) }).map(PoolPage)
+    }
+
+    #[inline]
+    fn dma_address(&self, page: &PoolPage) -> u64 {
+        if !self.maps {
+            return Self::address(page) as u64;
+        }
+        // SAFETY: The page belongs to a pool.
+        let address = unsafe { bindings::page_pool_get_dma_addr(page.0.as_ptr()) };
+        #[allow(clippy::useless_conversion)] // `dma_addr_t` has 32 bits on some machines.
+        address.into()
+    }
+
+    #[inline]
+    fn address(page: &PoolPage) -> *const u8 {
+        // SAFETY: The page is valid and is not in high memory.
+        unsafe { bindings::lowmem_page_address(page.0.as_ptr()) }.cast()
+    }
+}
+
+impl Drop for PagePool {
+    fn drop(&mut self) {
+        // SAFETY: The pool is live and is not used again. It waits by itself for pages in flight.
+        unsafe { bindings::page_pool_destroy(self.raw) }
+    }
+}

@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Making a device known to the stack.
+
+use crate::{
+    bindings,
+    device::raw_device,
+    ethtool,
+    link_kind::{self, LinkKind},
+    operations::header_ops,
+    sysfs, Device, Operations,
+};
+use kernel::{error::to_result, prelude::*, sync::Arc, time::msecs_to_jiffies};
+
+/// How a broadcast-capable device that is no Ethernet starts out.
+pub struct Config<'a, T: 'static> {
+    /// Its name, with `%d` for a number.
+    pub name_template: &'a CStr,
+    /// The hardware that it belongs to.
+    pub parent: Option<&'a kernel::device::Device>,
+    /// Which of the parent's ports it is, from 0.
+    pub port: u16,
+    /// Its `ARPHRD_` type.
+    pub hardware_type: u16,
+    /// Its link address.
+    pub address: &'a [u8],
+    /// The link's broadcast address.
+    pub broadcast: &'a [u8],
+    /// Its MTU.
+    pub mtu: u32,
+    /// The least MTU that users may set.
+    pub min_mtu: u32,
+    /// The greatest.
+    pub max_mtu: u32,
+    /// The number of queues.
+    pub queues: u16,
+    /// Whether packets may come in several pieces.
+    pub scatter_gather: bool,
+    /// How long a queue may be stopped before [`Operations::transmit_timeout`].
+    pub watchdog_ms: u32,
+    /// Its files in `/sys/class/net`.
+    pub attributes: &'static [sysfs::Attribute<T>],
+    /// Its kind in rtnetlink.
+    pub kind: Option<Arc<LinkKind<T>>>,
+}
+
+/// A registered device. Dropping it takes the interface down and unregisters it, under RTNL.
+///
+/// The driver's packets keep their routes, so that it can report a path MTU.
+///
+/// # Invariants
+///
+/// `device` is registered, and its private area points to `driver`. Nothing else unregisters it:
+/// its kind cannot delete links, and it moves to the first namespace when its own ends.
+pub struct Registration<T: Operations> {
+    device: Arc<Device>,
+    driver: Arc<T>,
+    _attributes: KBox<sysfs::Group<T>>,
+    _kind: Option<Arc<LinkKind<T>>>,
+}
+
+impl<T: Operations + ethtool::Operations + link_kind::Operations> Registration<T> {
+    /// Allocates a device, has `build` make the driver's state for it, and registers it with no
+    /// carrier.
+    pub fn new(
+        config: Config<'_, T>,
+        build: impl FnOnce(Arc<Device>) -> Result<Arc<T>>,
+    ) -> Result<Self> {
+        build_assert!(T::ADDRESS_LEN as u32 <= bindings::MAX_ADDR_LEN);
+        let device = Device::new::<T>(config.name_template, config.queues)?;
+        let attributes = sysfs::Group::new(config.attributes)?;
+        let raw = device.as_raw();
+        let gather = match config.scatter_gather {
+            true => bindings::NETIF_F_SG,
+            false => 0,
+        };
+        // SAFETY: Nobody else knows the device yet. The tables are static, or are kept until it is
+        // unregistered. `Device` puts the parent's reference.
+        unsafe {
+            (*raw).header_ops = header_ops::<T>();
+            (*raw).ethtool_ops = ethtool::ops::<T>();
+            (*raw).sysfs_groups[0] = attributes.as_raw();
+            if let Some(kind) = &config.kind {
+                (*raw).rtnl_link_ops = kind.as_raw();
+            }
+            if let Some(parent) = config.parent {
+                (*raw).dev.parent = bindings::get_device(raw_device(parent));
+            }
+            (*raw).dev_port = config.port;
+            (*raw).dev_id = config.port;
+            (*raw).type_ = config.hardware_type;
+            (*raw).addr_len = T::ADDRESS_LEN;
+            (*raw).hard_header_len = T::HEADER_LEN.into();
+            (*raw).mtu = config.mtu;
+            (*raw).min_mtu = config.min_mtu;
+            (*raw).max_mtu = config.max_mtu;
+            (*raw).flags =
+                bindings::net_device_flags_IFF_BROADCAST | bindings::net_device_flags_IFF_MULTICAST;
+            (*raw).tx_queue_len = bindings::DEFAULT_TX_QUEUE_LEN;
+            (*raw).watchdog_timeo = msecs_to_jiffies(config.watchdog_ms) as c_int;
+            (*raw).hw_features = gather;
+            (*raw).features =
+                gather | bindings::NETIF_F_HIGHDMA | bindings::NETIF_F_VLAN_CHALLENGED;
+            bindings::netif_keep_dst(raw);
+            // Netpoll transmits with interrupts off, where a `SpinLockBh` may not be taken.
+            bindings::netif_disable_netpoll(raw);
+            device.write_addresses(config.address, config.broadcast)?;
+        }
+        device.set_carrier(false);
+
+        let device = Arc::new(device, GFP_KERNEL)?;
+        let driver = build(device.clone())?;
+        // SAFETY: The private area has room for a pointer, and `driver` is kept until the device is
+        // unregistered.
+        to_result(unsafe {
+            let private = bindings::netdev_priv(raw).cast::<*const T>();
+            private.write(Arc::as_ptr(&driver));
+            bindings::register_netdev(raw)
+        })?;
+        Ok(Self {
+            device,
+            driver,
+            _attributes: attributes,
+            _kind: config.kind,
+        })
+    }
+}
+
+impl<T: Operations> Registration<T> {
+    /// The driver's state.
+    pub fn driver(&self) -> &Arc<T> {
+        &self.driver
+    }
+}
+
+impl<T: Operations> Drop for Registration<T> {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariants. When this returns, the stack has stopped calling.
+        unsafe { bindings::unregister_netdev(self.device.as_raw()) }
+    }
+}

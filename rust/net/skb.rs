@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Socket buffers.
+//!
+//! C header: [`include/linux/skbuff.h`](srctree/include/linux/skbuff.h)
+
+use crate::bindings;
+use core::{mem::ManuallyDrop, ptr::NonNull, slice};
+use dma_ext::{Gather, Segment};
+use kernel::{error::to_result, prelude::*};
+
+/// An owned packet. Dropping it counts as a packet drop; see [`Skb::consume`].
+///
+/// # Invariants
+///
+/// The `sk_buff` is valid, on no list, and has no other user. Its data may be shared with clones.
+#[repr(transparent)]
+pub struct Skb(NonNull<bindings::sk_buff>);
+
+// SAFETY: An `sk_buff` may be used and freed on any thread.
+unsafe impl Send for Skb {}
+// SAFETY: The methods on `&self` only read.
+unsafe impl Sync for Skb {}
+
+/// The linear part of `skb`'s data.
+///
+/// # Safety
+///
+/// `skb` is valid, and is not changed during `'a`.
+#[inline]
+pub(crate) unsafe fn linear<'a>(skb: *const bindings::sk_buff) -> &'a [u8] {
+    // SAFETY: That many bytes at `data` belong to the packet, and a clone's owner must make a copy
+    // before it writes to them.
+    unsafe { slice::from_raw_parts((*skb).data, ((*skb).len - (*skb).data_len) as usize) }
+}
+
+impl Skb {
+    /// # Safety
+    ///
+    /// `raw` meets the type's invariants, and the caller gives up its reference.
+    #[inline]
+    pub(crate) unsafe fn from_raw(raw: *mut bindings::sk_buff) -> Self {
+        // SAFETY: A valid pointer is not null.
+        Self(unsafe { NonNull::new_unchecked(raw) })
+    }
+
+    #[inline]
+    pub(crate) fn as_raw(&self) -> *mut bindings::sk_buff {
+        self.0.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn into_raw(self) -> *mut bindings::sk_buff {
+        ManuallyDrop::new(self).as_raw()
+    }
+
+    /// The length of the data, paged parts included.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        // SAFETY: By the type invariants.
+        unsafe { (*self.as_raw()).len }
+    }
+
+    /// The memory that the packet takes up.
+    #[inline]
+    pub fn footprint(&self) -> u32 {
+        // SAFETY: By the type invariants.
+        unsafe { (*self.as_raw()).truesize }
+    }
+
+    /// The part of the data that is contiguous.
+    #[inline]
+    pub fn linear(&self) -> &[u8] {
+        // SAFETY: By the type invariants, and changes need `&mut self`.
+        unsafe { linear(self.as_raw()) }
+    }
+
+    /// Makes [`Skb::linear`] hold `len` bytes, or all the data if there is less.
+    pub fn pull_up(&mut self, len: usize) -> Result {
+        let len = len.min(self.size() as usize) as c_uint;
+        // SAFETY: By the type invariants.
+        match unsafe { bindings::pskb_may_pull(self.as_raw(), len) } {
+            true => Ok(()),
+            false => Err(ENOMEM),
+        }
+    }
+
+    /// Removes `len` bytes from the start of the linear part.
+    #[inline]
+    pub fn strip(&mut self, len: usize) -> Result {
+        if len > self.linear().len() {
+            return Err(EINVAL);
+        }
+        // SAFETY: By the type invariants, and the bytes are in the linear part.
+        unsafe {
+            (*self.as_raw()).len -= len as c_uint;
+            (*self.as_raw()).data = (*self.as_raw()).data.add(len);
+        }
+        Ok(())
+    }
+
+    /// Puts `header` in front of the data.
+    pub fn prepend(&mut self, header: &[u8]) -> Result {
+        let len = u8::try_from(header.len())?.into();
+        // SAFETY: By the type invariants.
+        to_result(unsafe { bindings::skb_cow_head(self.as_raw(), len) })?;
+        // SAFETY: There is now that much headroom, and it is ours to write.
+        unsafe {
+            let start = bindings::skb_push(self.as_raw(), len);
+            start.cast::<u8>().copy_from(header.as_ptr(), header.len());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn shared_info(&self) -> *mut bindings::skb_shared_info {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::skb_shinfo(self.as_raw()) }
+    }
+
+    #[inline]
+    fn is_linear(&self) -> bool {
+        self.linear().len() == self.size() as usize
+    }
+
+    /// Copies the data into one piece, unless it is in `limit` or fewer.
+    #[inline]
+    pub fn limit_segments(&mut self, limit: u32) -> Result {
+        if self.is_linear() {
+            return Ok(());
+        }
+        let info = self.shared_info();
+        // SAFETY: The shared info is valid, and these fields do not change while it is shared.
+        if unsafe { u32::from((*info).nr_frags) < limit && (*info).frag_list.is_null() } {
+            return Ok(());
+        }
+        // SAFETY: By the type invariants.
+        to_result(unsafe { bindings::skb_linearize(self.as_raw()) })
+    }
+
+    /// Gives the sending socket its credit back now, and not when the packet is freed.
+    #[inline]
+    pub fn orphan(&mut self) {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::skb_orphan(self.as_raw()) }
+    }
+
+    /// Whether a program waits to reuse the pages, which it may do only once the packet is freed.
+    #[inline]
+    pub fn is_zerocopy(&self) -> bool {
+        // SAFETY: By the type invariants.
+        !self.is_linear() && unsafe { bindings::skb_is_zcopy(self.as_raw()) }
+    }
+
+    /// Takes the software transmit timestamp, if the sender asked for one.
+    #[inline]
+    pub fn timestamp(&mut self) {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::skb_tx_timestamp(self.as_raw()) }
+    }
+
+    /// Frees a packet that has served its purpose.
+    #[inline]
+    pub fn consume(self) {
+        self.free(bindings::skb_drop_reason_SKB_CONSUMED);
+    }
+
+    #[inline]
+    fn free(self, reason: bindings::skb_drop_reason) {
+        // SAFETY: We give up the only reference. The call works in any context.
+        unsafe { bindings::dev_kfree_skb_any_reason(self.into_raw(), reason) }
+    }
+}
+
+impl Drop for Skb {
+    #[inline]
+    fn drop(&mut self) {
+        Self(self.0).free(bindings::skb_drop_reason_SKB_DROP_REASON_NOT_SPECIFIED);
+    }
+}
+
+// SAFETY: The head is in the linear map, and the packet holds a reference to it and to each page.
+// Only methods on `&mut self` replace them, and orphaning does not.
+unsafe impl Gather for Skb {
+    fn release_sender(&mut self) {
+        self.orphan();
+    }
+
+    #[inline]
+    fn segments(&self, mut visit: impl FnMut(Segment) -> Result) -> Result {
+        let head = self.linear();
+        if !head.is_empty() {
+            visit(Segment::Linear {
+                start: NonNull::from(head).cast(),
+                len: head.len() as u32,
+            })?;
+        }
+        if self.is_linear() {
+            return Ok(());
+        }
+        let info = self.shared_info();
+        // SAFETY: The shared info is valid, and these fields do not change while it is shared.
+        let (frags, is_chained) = unsafe {
+            let frags = (&raw const (*info).frags).cast::<bindings::skb_frag_t>();
+            let count = (*info).nr_frags.into();
+            (
+                slice::from_raw_parts(frags, count),
+                !(*info).frag_list.is_null(),
+            )
+        };
+        if is_chained {
+            return Err(EINVAL);
+        }
+        for frag in frags.iter().filter(|frag| frag.len != 0) {
+            // SAFETY: `frag` is valid. The result is null for memory that is not a page.
+            let page = NonNull::new(unsafe { bindings::skb_frag_page(frag) }).ok_or(EFAULT)?;
+            visit(Segment::Paged {
+                page,
+                offset: frag.offset,
+                len: frag.len,
+            })?;
+        }
+        Ok(())
+    }
+}

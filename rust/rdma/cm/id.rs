@@ -1,0 +1,313 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One connection's exchange of CM messages, and the queue pair states that go with it.
+
+use crate::{bindings, mailbox::Mailbox, sa::Path, Device, Qp};
+use core::ptr;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+use sync_ext::{random_u32, Notify};
+
+/// The start of a peer's private data. What the peer did not fill in is zeros.
+pub type PrivateData = [u8; 32];
+
+/// Timers and retry counts, in their encodings on the wire.
+///
+/// Left alone, the core lets the subnet manager and the peer choose most of these.
+pub struct Tuning {
+    /// The greatest packet lifetime to believe. Most timeouts include twice this.
+    pub packet_life: u8,
+    /// How long the peer may take to answer our REQ.
+    pub req_timeout: u8,
+    /// How long the peer should wait for our RTU.
+    pub rep_timeout: u8,
+    /// How often a CM message is repeated.
+    pub cm_retries: u8,
+    /// The greatest ACK timeout.
+    pub ack_timeout: u8,
+    /// How often a message is repeated after an ACK timeout.
+    pub retries: u8,
+    /// How often a message is repeated after an RNR NAK, by either side.
+    pub rnr_retries: u8,
+    /// How long the peer should wait after our RNR NAK.
+    pub rnr_timer: u8,
+}
+
+/// The reason in a REJ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reject(bindings::ib_cm_rej_reason);
+
+impl Reject {
+    /// There is no room for another connection.
+    pub const NO_RESOURCES: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_NO_RESOURCES);
+    /// Nothing listens on the service ID.
+    pub const INVALID_SERVICE_ID: Self =
+        Self(bindings::ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID);
+    /// The queue pair is still known from an earlier connection.
+    pub const STALE: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN);
+    /// The consumer's own reason.
+    pub const CONSUMER: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED);
+}
+
+/// News of a connection. Any but the first two is the last.
+#[derive(Clone, Copy)]
+pub enum Event {
+    /// The REP has come. Answer with [`Id::confirm`] or [`Id::reject`].
+    Reply(PrivateData),
+    /// The RTU has come, or [`Id::notify_established`] has taken its place.
+    Established,
+    /// The peer sent a REJ.
+    Rejected(Reject),
+    /// The peer sent a DREQ.
+    Disconnected,
+    /// The peer did not answer our REQ or REP.
+    Unanswered,
+}
+
+#[derive(Default)]
+pub(super) struct News {
+    progress: Option<Event>,
+    end: Option<Event>,
+}
+
+/// A connection's identity. Dropping it sends the REJ, DREQ or DREP that its state calls for, once.
+///
+/// # Invariants
+///
+/// `raw` is a live ID on `device` whose handler is [`Id::on_event`] and whose context is `news`.
+pub struct Id {
+    raw: *mut bindings::ib_cm_id,
+    news: Arc<Mailbox<News>>,
+    device: Arc<Device>,
+}
+
+// SAFETY: The CM may be called from any thread.
+unsafe impl Send for Id {}
+// SAFETY: The CM locks each ID.
+unsafe impl Sync for Id {}
+
+fn private_parts(data: &[u8]) -> Result<(*const c_void, u8)> {
+    Ok((data.as_ptr().cast(), data.len().try_into()?))
+}
+
+/// # Safety
+///
+/// `event` is that of a received REQ or REP, whose private data is longer than [`PrivateData`].
+pub(super) unsafe fn private_data(event: &bindings::ib_cm_event) -> PrivateData {
+    // SAFETY: By the function's contract.
+    unsafe { event.private_data.cast::<PrivateData>().read() }
+}
+
+fn random_psn() -> u32 {
+    random_u32() & 0xff_ffff
+}
+
+impl Id {
+    /// # Safety
+    ///
+    /// `raw` is a live ID on `device` that the caller gives up, and no other handler of it is
+    /// running or can start during this call.
+    pub(super) unsafe fn adopt(
+        raw: *mut bindings::ib_cm_id,
+        news: Arc<Mailbox<News>>,
+        device: Arc<Device>,
+    ) -> Self {
+        // SAFETY: By the function's contract.
+        unsafe {
+            (*raw).cm_handler = Some(Self::on_event);
+            (*raw).context = Arc::as_ptr(&news).cast_mut().cast();
+        }
+        Self { raw, news, device }
+    }
+
+    /// Sends a REQ for `qp`, which is in RESET, along `path`.
+    pub fn connect(
+        qp: &Qp,
+        path: &Path,
+        service_id: u64,
+        tuning: &Tuning,
+        private: &[u8],
+        notify: Arc<dyn Notify>,
+    ) -> Result<Self> {
+        let device = qp.parts.pd.port().device().clone();
+        let news = Mailbox::new(News::default(), notify)?;
+        // SAFETY: The device is usable. The new ID is idle, so it has no events yet.
+        let id = unsafe {
+            let raw = bindings::ib_create_cm_id(device.as_raw(), None, ptr::null_mut());
+            Self::adopt(from_err_ptr(raw)?, news, device)
+        };
+        let mut path = path.0;
+        path.packet_life_time = path.packet_life_time.min(tuning.packet_life);
+        let (private_data, private_data_len) = private_parts(private)?;
+        let mut request = bindings::ib_cm_req_param {
+            primary_path: &mut path,
+            service_id: service_id.to_be(),
+            qp_num: qp.number(),
+            qp_type: bindings::ib_qp_type_IB_QPT_RC,
+            starting_psn: random_psn(),
+            private_data,
+            private_data_len,
+            remote_cm_response_timeout: tuning.req_timeout,
+            local_cm_response_timeout: tuning.rep_timeout,
+            max_cm_retries: tuning.cm_retries,
+            retry_count: tuning.retries,
+            rnr_retry_count: tuning.rnr_retries,
+            srq: qp.uses_srq().into(),
+            ..pin_init::zeroed()
+        };
+        // SAFETY: The ID is live, and the call copies what the request points to.
+        to_result(unsafe { bindings::ib_send_cm_req(id.raw, &mut request) })?;
+        Ok(id)
+    }
+
+    /// Answers [`Event::Reply`]: takes `qp` from RESET to RTS and sends the RTU.
+    pub fn confirm(&self, qp: &Qp, tuning: &Tuning, private: &[u8]) -> Result {
+        let (data, len) = private_parts(private)?;
+        self.prepare_to_receive(qp, tuning, None)?;
+        self.prepare_to_send(qp, tuning)?;
+        // SAFETY: The ID is live, and the call copies the data.
+        to_result(unsafe { bindings::ib_send_cm_rtu(self.raw, data, len) })
+    }
+
+    /// Answers a [`Request`](super::Request): takes `qp` from RESET to RTR, lets `post_receives`
+    /// give it buffers, and sends the REP.
+    pub fn accept(&self, qp: &Qp, tuning: &Tuning, private: &[u8], post_receives: impl FnOnce() -> Result) -> Result {
+        let (private_data, private_data_len) = private_parts(private)?;
+        let mut reply = bindings::ib_cm_rep_param {
+            qp_num: qp.number(),
+            starting_psn: random_psn(),
+            private_data,
+            private_data_len,
+            rnr_retry_count: tuning.rnr_retries,
+            srq: qp.uses_srq().into(),
+            ..pin_init::zeroed()
+        };
+        // The core learns the PSN only from the REP, and data may follow that at once.
+        self.prepare_to_receive(qp, tuning, Some(reply.starting_psn))?;
+        post_receives()?;
+        // SAFETY: The ID is live, and the call copies what the reply points to.
+        to_result(unsafe { bindings::ib_send_cm_rep(self.raw, &mut reply) })
+    }
+
+    /// Turns down a request or a reply.
+    pub fn reject(&self, reason: Reject, private: &[u8]) -> Result {
+        // SAFETY: The ID is live.
+        unsafe { send_reject(self.raw, reason, private) }
+    }
+
+    /// Says that data has come, which proves that the peer has our REP.
+    /// [`Event::Established`] follows, unless it has come already.
+    pub fn notify_established(&self) -> Result {
+        let event = bindings::ib_event_type_IB_EVENT_COMM_EST;
+        // SAFETY: The ID is live.
+        match to_result(unsafe { bindings::ib_cm_notify(self.raw, event) }) {
+            Err(EISCONN) => Ok(()),
+            result => result,
+        }
+    }
+
+    fn prepare_to_receive(&self, qp: &Qp, tuning: &Tuning, psn: Option<u32>) -> Result {
+        self.advance(qp, bindings::ib_qp_state_IB_QPS_INIT, |attributes| {
+            attributes.qp_access_flags = 0;
+        })?;
+        self.advance(qp, bindings::ib_qp_state_IB_QPS_RTR, |attributes| {
+            attributes.rq_psn = psn.unwrap_or(attributes.rq_psn);
+            attributes.min_rnr_timer = tuning.rnr_timer;
+            attributes.max_dest_rd_atomic = 0;
+        })
+    }
+
+    /// Takes `qp` from RTR to RTS.
+    pub fn prepare_to_send(&self, qp: &Qp, tuning: &Tuning) -> Result {
+        self.advance(qp, bindings::ib_qp_state_IB_QPS_RTS, |attributes| {
+            // 0 would mean no timeout.
+            if !(1..=tuning.ack_timeout).contains(&attributes.timeout) {
+                attributes.timeout = tuning.ack_timeout;
+            }
+            attributes.retry_cnt = tuning.retries;
+            attributes.rnr_retry = tuning.rnr_retries;
+            attributes.max_rd_atomic = 0;
+        })
+    }
+
+    fn advance(
+        &self,
+        qp: &Qp,
+        state: bindings::ib_qp_state,
+        adjust: impl FnOnce(&mut bindings::ib_qp_attr),
+    ) -> Result {
+        if !Arc::ptr_eq(&self.device, qp.parts.pd.port().device()) {
+            return Err(EINVAL);
+        }
+        let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
+        attributes.qp_state = state;
+        let mut mask = 0;
+        // SAFETY: The ID is live, and holds the GID entries that the attributes point to.
+        to_result(unsafe { bindings::ib_cm_init_qp_attr(self.raw, &mut attributes, &mut mask) })?;
+        adjust(&mut attributes);
+        qp.modify(&mut attributes, mask as u32)
+    }
+
+    /// The next event, once.
+    #[inline]
+    pub fn take_event(&self) -> Option<Event> {
+        self.news
+            .collect(|news| news.progress.take().or_else(|| news.end.take()))
+    }
+
+    /// # Safety
+    ///
+    /// Only the CM calls this.
+    unsafe extern "C" fn on_event(
+        raw: *mut bindings::ib_cm_id,
+        event: *const bindings::ib_cm_event,
+    ) -> c_int {
+        // SAFETY: Destroying the ID waits for this call, and the event is valid during it.
+        let (news, event) = unsafe { (&*(*raw).context.cast::<Mailbox<News>>(), &*event) };
+        let event = match event.event {
+            // SAFETY: The event is a REP's.
+            bindings::ib_cm_event_type_IB_CM_REP_RECEIVED => {
+                Event::Reply(unsafe { private_data(event) })
+            }
+            bindings::ib_cm_event_type_IB_CM_RTU_RECEIVED
+            | bindings::ib_cm_event_type_IB_CM_USER_ESTABLISHED => Event::Established,
+            bindings::ib_cm_event_type_IB_CM_REJ_RECEIVED => {
+                // SAFETY: The event is a REJ's.
+                Event::Rejected(Reject(unsafe { event.param.rej_rcvd.reason }))
+            }
+            bindings::ib_cm_event_type_IB_CM_DREQ_RECEIVED => Event::Disconnected,
+            bindings::ib_cm_event_type_IB_CM_REQ_ERROR
+            | bindings::ib_cm_event_type_IB_CM_REP_ERROR => Event::Unanswered,
+            _ => return 0,
+        };
+        news.post(|news| match event {
+            Event::Reply(_) | Event::Established => news.progress = Some(event),
+            _ => news.end = Some(event),
+        });
+        // Anything else would make the core destroy the ID.
+        0
+    }
+}
+
+/// # Safety
+///
+/// `raw` is a live ID.
+pub(super) unsafe fn send_reject(
+    raw: *mut bindings::ib_cm_id,
+    reason: Reject,
+    private: &[u8],
+) -> Result {
+    let (data, len) = private_parts(private)?;
+    // SAFETY: By the function's contract, and the call copies the data.
+    to_result(unsafe { bindings::ib_send_cm_rej(raw, reason.0, ptr::null_mut(), 0, data, len) })
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: The ID is live, and no handler drops an `Id`.
+        unsafe { bindings::ib_destroy_cm_id(self.raw) }
+    }
+}

@@ -1,0 +1,164 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Waiting for connection requests.
+
+use super::id::{private_data, send_reject, Id, News, PrivateData, Reject};
+use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, Device, Gid};
+use core::ptr;
+use kernel::{
+    error::{from_err_ptr, from_result, to_result},
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
+use sync_ext::{NoIo, Notify};
+
+/// A received REQ. The core matches only the device and the service ID; the rest is for the
+/// consumer to check.
+pub struct Request {
+    /// The new connection, to [`accept`](Id::accept) or [`reject`](Id::reject).
+    pub id: Id,
+    /// Whether it asks for RC.
+    pub is_reliable: bool,
+    /// The port that it came in by.
+    pub port: u32,
+    /// The P_Key that it came with.
+    pub packet_pkey: u16,
+    /// The P_Key of the path that it proposes.
+    pub path_pkey: u16,
+    /// Our end of that path.
+    pub local_gid: Gid,
+    /// The other end, by the peer's own word.
+    pub remote_gid: Gid,
+    /// The peer's private data.
+    pub private: PrivateData,
+}
+
+struct Context {
+    device: Arc<Device>,
+    notify: Arc<dyn Notify>,
+    backlog: usize,
+    /// Has room for `backlog` requests.
+    requests: Arc<Mailbox<KVVec<Request>>>,
+    busy_data: KVec<u8>,
+    turned_away: Atomic<u64>,
+}
+
+/// Listens on one service ID, on all of an adapter's ports.
+///
+/// # Invariants
+///
+/// `raw` is a live ID whose handler is [`Listener::on_request`] and whose context is `context`.
+pub struct Listener {
+    raw: *mut bindings::ib_cm_id,
+    context: KBox<Context>,
+}
+
+// SAFETY: The CM may be called from any thread.
+unsafe impl Send for Listener {}
+// SAFETY: A shared reference reaches only the context, which is `Sync`.
+unsafe impl Sync for Listener {}
+
+impl Listener {
+    /// Starts listening. `notify` is told of requests, and of the events of their connections.
+    ///
+    /// When `backlog` requests are waiting, more are rejected with `busy_data` as private data.
+    pub fn new(
+        device: &Arc<Device>,
+        service_id: u64,
+        backlog: usize,
+        busy_data: &[u8],
+        notify: Arc<dyn Notify>,
+    ) -> Result<Self> {
+        let mut context = Context {
+            device: device.clone(),
+            backlog,
+            requests: Mailbox::new(KVVec::with_capacity(backlog, GFP_KERNEL)?, notify.clone())?,
+            notify,
+            busy_data: KVec::new(),
+            turned_away: Atomic::new(0),
+        };
+        context.busy_data.extend_from_slice(busy_data, GFP_KERNEL)?;
+        let context = KBox::new(context, GFP_KERNEL)?;
+        let raw_context = ptr::from_ref(&*context).cast_mut().cast();
+        // SAFETY: The device is usable, and the context outlives the ID.
+        let raw = unsafe {
+            bindings::ib_create_cm_id(device.as_raw(), Some(Self::on_request), raw_context)
+        };
+        let raw = from_err_ptr(raw)?;
+        let listener = Self { raw, context };
+        // SAFETY: The ID is live.
+        to_result(unsafe { bindings::ib_cm_listen(raw, service_id.to_be()) })?;
+        Ok(listener)
+    }
+
+    /// The oldest waiting request.
+    pub fn take_request(&self) -> Option<Request> {
+        self.context
+            .requests
+            .collect(|requests| requests.remove(0).ok())
+    }
+
+    /// How many requests were rejected for a full backlog since the last call.
+    pub fn take_turned_away(&self) -> u64 {
+        self.context.turned_away.xchg(0, Relaxed)
+    }
+
+    /// # Safety
+    ///
+    /// Only the CM calls this. `raw` is a new ID with the listener's handler and context, which the
+    /// CM destroys if we return an error.
+    unsafe extern "C" fn on_request(
+        raw: *mut bindings::ib_cm_id,
+        event: *const bindings::ib_cm_event,
+    ) -> c_int {
+        // SAFETY: Destroying the listener waits for this call, and the event is valid during it.
+        let (context, event) = unsafe { (&*(*raw).context.cast::<Context>(), &*event) };
+        from_result(|| {
+            // The only other event that a listener gets asks for a UD service.
+            if event.event != bindings::ib_cm_event_type_IB_CM_REQ_RECEIVED {
+                return Err(EOPNOTSUPP);
+            }
+            let _noio = NoIo::enter();
+            // On `ENOMEM` the CM sends no REJ, so the peer tries again.
+            let news = Mailbox::new(News::default(), context.notify.clone())?;
+            let queued = context.requests.post(|requests| {
+                if requests.len() >= context.backlog {
+                    return false;
+                }
+                // SAFETY: The event is a REQ's. The ID's handlers run one at a time, and we return
+                // success, so it is ours.
+                let request = unsafe {
+                    let details = &event.param.req_rcvd;
+                    let path = &*details.primary_path;
+                    Request {
+                        id: Id::adopt(raw, news.clone(), context.device.clone()),
+                        is_reliable: details.qp_type == bindings::ib_qp_type_IB_QPT_RC,
+                        port: details.port.into(),
+                        packet_pkey: details.bth_pkey,
+                        path_pkey: u16::from_be(path.pkey),
+                        local_gid: gid_from_raw(&path.sgid),
+                        remote_gid: gid_from_raw(&path.dgid),
+                        private: private_data(event),
+                    }
+                };
+                requests.push_within_capacity(request).is_ok()
+            });
+            if queued {
+                return Ok(0);
+            }
+            context.turned_away.add(1, Relaxed);
+            // SAFETY: The ID is live until we return.
+            unsafe { send_reject(raw, Reject::NO_RESOURCES, &context.busy_data) }.and(Err(EBUSY))
+        })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // SAFETY: The ID is live, and no handler drops a `Listener`.
+        unsafe { bindings::ib_destroy_cm_id(self.raw) }
+    }
+}

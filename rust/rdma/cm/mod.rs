@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The InfiniBand connection manager, for RC queue pairs that carry only sends.
+//!
+//! C header: [`include/rdma/ib_cm.h`](srctree/include/rdma/ib_cm.h)
+
+mod id;
+mod listener;
+
+pub use id::{Event, Id, PrivateData, Reject, Tuning};
+pub use listener::{Listener, Request};

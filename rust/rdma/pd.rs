@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Protection domains and address handles.
+
+use crate::{
+    bindings,
+    sa::{Group, Path},
+    Device, Port,
+};
+use core::ptr;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+
+/// A protection domain for work on one port. It gives peers no access to memory.
+///
+/// # Invariants
+///
+/// `raw` is a live domain on the port's device, with the local key `lkey`.
+pub struct Pd {
+    raw: *mut bindings::ib_pd,
+    pub(crate) lkey: u32,
+    port: Port,
+}
+
+// SAFETY: The verbs may be called from any thread.
+unsafe impl Send for Pd {}
+// SAFETY: The verbs are reentrant.
+unsafe impl Sync for Pd {}
+
+impl Pd {
+    /// Allocates a domain.
+    pub fn new(port: Port) -> Result<Arc<Self>> {
+        let device = port.device();
+        // SAFETY: The device is usable, and the name is static.
+        let raw = unsafe { bindings::ib_alloc_pd(device.as_raw(), device.owner.as_char_ptr()) };
+        let raw = from_err_ptr(raw)?;
+        // SAFETY: The domain is live.
+        let lkey = unsafe { (*raw).local_dma_lkey };
+        Ok(Arc::new(Self { raw, lkey, port }, GFP_KERNEL)?)
+    }
+
+    /// The port.
+    #[inline]
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        self.port.device()
+    }
+
+    #[inline]
+    pub(crate) fn as_raw(&self) -> *mut bindings::ib_pd {
+        self.raw
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: The domain is live, and all that was made in it held a reference to `self`.
+        unsafe { bindings::ib_dealloc_pd_user(self.raw, ptr::null_mut()) };
+    }
+}
+
+/// An address handle and a queue pair's number: where a UD message goes.
+///
+/// Dropping it does not sleep, provided that its domain has another owner.
+///
+/// # Invariants
+///
+/// `ah` is a live address handle in `pd`.
+pub struct UdTarget {
+    pub(crate) ah: *mut bindings::ib_ah,
+    pub(crate) qpn: u32,
+    pub(crate) pd: Arc<Pd>,
+}
+
+// SAFETY: An address handle may be used and destroyed on any thread.
+unsafe impl Send for UdTarget {}
+// SAFETY: Nothing changes it.
+unsafe impl Sync for UdTarget {}
+
+impl UdTarget {
+    /// Queue pair `qpn` at the end of `path`.
+    pub fn unicast(pd: &Arc<Pd>, path: &Path, qpn: u32) -> Result<Arc<Self>> {
+        let mut record = path.0;
+        // SAFETY: The device has the port, and the record and the attributes are valid.
+        Self::new(pd, qpn, |device, port, attributes| unsafe {
+            bindings::ib_init_ah_attr_from_path(device, port, &mut record, attributes, ptr::null())
+        })
+    }
+
+    /// The members of `group`.
+    pub fn multicast(pd: &Arc<Pd>, group: &Group) -> Result<Arc<Self>> {
+        let mut record = group.0;
+        // SAFETY: The device has the port, and the record and the attributes are valid.
+        Self::new(
+            pd,
+            bindings::IB_MULTICAST_QPN,
+            |device, port, attributes| unsafe {
+                let (netdev, kind) = (ptr::null_mut(), bindings::ib_gid_type_IB_GID_TYPE_IB);
+                bindings::ib_init_ah_from_mcmember(
+                    device,
+                    port,
+                    &mut record,
+                    netdev,
+                    kind,
+                    attributes,
+                )
+            },
+        )
+    }
+
+    fn new(
+        pd: &Arc<Pd>,
+        qpn: u32,
+        describe: impl FnOnce(*mut bindings::ib_device, u32, &mut bindings::rdma_ah_attr) -> c_int,
+    ) -> Result<Arc<Self>> {
+        let mut attributes: bindings::rdma_ah_attr = pin_init::zeroed();
+        to_result(describe(
+            pd.device().as_raw(),
+            pd.port.number(),
+            &mut attributes,
+        ))?;
+        // SAFETY: The domain is live. The attributes are filled in, and are released once.
+        let ah = from_err_ptr(unsafe {
+            let flags = bindings::rdma_create_ah_flags_RDMA_CREATE_AH_SLEEPABLE;
+            let ah = bindings::rdma_create_ah(pd.raw, &mut attributes, flags);
+            bindings::rdma_destroy_ah_attr(&mut attributes);
+            ah
+        })?;
+        let pd = pd.clone();
+        Ok(Arc::new(Self { ah, qpn, pd }, GFP_KERNEL)?)
+    }
+}
+
+impl Drop for UdTarget {
+    fn drop(&mut self) {
+        // SAFETY: The handle is live, and each send that named it held a reference to `self`.
+        unsafe { bindings::rdma_destroy_ah_user(self.ah, 0, ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,298 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs: their life, their states and their asynchronous events.
+
+use crate::{bindings, cq::Cq, sa::Group, KeepAlive, Pd};
+use core::{mem::ManuallyDrop, ptr};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+use sync_ext::{Bits, Notify};
+
+/// Tells apart the queue pairs that exist at one time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpKey(usize);
+
+impl QpKey {
+    #[inline]
+    pub(crate) fn new(raw: *const bindings::ib_qp) -> Self {
+        Self(raw.addr())
+    }
+
+    /// The key as two words, for hashing.
+    #[inline]
+    pub fn words(self) -> [u32; 2] {
+        [self.0 as u32, (self.0 as u64 >> u32::BITS) as u32]
+    }
+}
+
+const HEARD_IN_RTR: u64 = 1 << 0;
+const LAST_WQE: u64 = 1 << 1;
+const FAILED: u64 = 1 << 2;
+/// No event: it has been moved out of RESET.
+const STARTED: u64 = 1 << 3;
+
+struct Context {
+    events: Bits,
+    notify: Arc<dyn Notify>,
+}
+
+/// Where a queue pair receives.
+#[derive(Clone)]
+pub(crate) struct ReceiveSide {
+    pub(crate) cq: Arc<Cq>,
+    /// Owns the memory of the receives, and the shared receive queue if there is one.
+    pub(crate) _memory: Option<KeepAlive>,
+}
+
+/// What a queue pair is made of.
+pub(crate) struct Parts {
+    pub(crate) pd: Arc<Pd>,
+    pub(crate) send_cq: Arc<Cq>,
+    /// Owns the memory of the sends, if there are any.
+    pub(crate) sends: Option<KeepAlive>,
+    pub(crate) receives: ReceiveSide,
+}
+
+/// The attributes of a queue pair with the least queues that every provider accepts.
+pub(crate) fn least_attributes(kind: bindings::ib_qp_type) -> bindings::ib_qp_init_attr {
+    let mut attributes: bindings::ib_qp_init_attr = pin_init::zeroed();
+    attributes.qp_type = kind;
+    attributes.cap.max_send_wr = 1;
+    attributes.cap.max_send_sge = 1;
+    attributes.cap.max_recv_wr = 1;
+    attributes.cap.max_recv_sge = 1;
+    attributes
+}
+
+/// A queue pair. Work is posted through its [`SendQueue`](crate::SendQueue) and its
+/// [`ReceiveQueue`](crate::ReceiveQueue), whose memory is freed only after it is destroyed.
+///
+/// # Invariants
+///
+/// `raw` is a live queue pair made of `parts`, whose context is `context`.
+pub struct Qp {
+    raw: *mut bindings::ib_qp,
+    context: ManuallyDrop<KBox<Context>>,
+    pub(crate) parts: Parts,
+}
+
+// SAFETY: The verbs may be called from any thread.
+unsafe impl Send for Qp {}
+// SAFETY: The verbs are reentrant, and the context is `Sync`.
+unsafe impl Sync for Qp {}
+
+impl Qp {
+    /// # Safety
+    ///
+    /// `attributes.srq` is null, or is kept alive by `parts`.
+    pub(crate) unsafe fn new(
+        parts: Parts,
+        mut attributes: bindings::ib_qp_init_attr,
+        notify: Arc<dyn Notify>,
+    ) -> Result<Arc<Self>> {
+        let events = Bits::empty();
+        let context = KBox::new(Context { events, notify }, GFP_KERNEL)?;
+        attributes.event_handler = Some(Self::on_event);
+        attributes.qp_context = ptr::from_ref(&*context).cast_mut().cast();
+        attributes.send_cq = parts.send_cq.as_raw();
+        attributes.recv_cq = parts.receives.cq.as_raw();
+        attributes.sq_sig_type = bindings::ib_sig_type_IB_SIGNAL_REQ_WR;
+        let owner = parts.pd.device().owner.as_char_ptr();
+        // SAFETY: All that the attributes point to outlives the queue pair, and the name is static.
+        let raw =
+            unsafe { bindings::ib_create_qp_kernel(parts.pd.as_raw(), &mut attributes, owner) };
+        let qp = Self {
+            raw: from_err_ptr(raw)?,
+            context: ManuallyDrop::new(context),
+            parts,
+        };
+        Ok(Arc::new(qp, GFP_KERNEL)?)
+    }
+
+    #[inline]
+    pub(crate) fn as_raw(&self) -> *mut bindings::ib_qp {
+        self.raw
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        // SAFETY: The queue pair is live.
+        unsafe { (*self.raw).qp_num }
+    }
+
+    /// What [`Message::qp`](crate::Message::qp) gives for its messages.
+    pub fn key(&self) -> QpKey {
+        QpKey::new(self.raw)
+    }
+
+    /// Whether it receives through a shared receive queue.
+    pub fn uses_srq(&self) -> bool {
+        // SAFETY: The queue pair is live.
+        !unsafe { (*self.raw).srq }.is_null()
+    }
+
+    /// Whether a packet has come while it was in RTR: the communication-established event.
+    pub fn has_heard_peer(&self) -> bool {
+        self.context.events.peek() & HEARD_IN_RTR != 0
+    }
+
+    /// Whether it is in error and will take nothing more from its shared receive queue.
+    pub fn has_left_srq(&self) -> bool {
+        self.context.events.peek() & LAST_WQE != 0
+    }
+
+    /// Whether the adapter has reported that it is in error.
+    pub fn has_failed(&self) -> bool {
+        self.context.events.peek() & (FAILED | LAST_WQE) != 0 || self.parts.send_cq.has_failed()
+    }
+
+    pub(crate) fn modify(&self, attributes: &mut bindings::ib_qp_attr, mask: u32) -> Result {
+        // SAFETY: The queue pair is live, and the core and the provider check the attributes.
+        to_result(unsafe { bindings::ib_modify_qp(self.raw, attributes, mask as c_int) })?;
+        self.context.events.set(STARTED);
+        Ok(())
+    }
+
+    fn enter(
+        &self,
+        state: bindings::ib_qp_state,
+        mask: u32,
+        fill: impl FnOnce(&mut bindings::ib_qp_attr),
+    ) -> Result {
+        let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
+        attributes.qp_state = state;
+        fill(&mut attributes);
+        self.modify(
+            &mut attributes,
+            mask | bindings::ib_qp_attr_mask_IB_QP_STATE,
+        )
+    }
+
+    /// Moves it to the error state, which flushes its work. Fails if it is in RESET, and so has none.
+    pub fn stop(&self) -> Result {
+        if self.context.events.peek() & STARTED == 0 {
+            return Err(EINVAL);
+        }
+        self.enter(bindings::ib_qp_state_IB_QPS_ERR, 0, |_| {})
+    }
+
+    /// After this the adapter has forgotten the work that was posted.
+    pub(crate) fn reset(&self) -> Result {
+        self.enter(bindings::ib_qp_state_IB_QPS_RESET, 0, |_| {})?;
+        self.context.events.take();
+        Ok(())
+    }
+
+    /// Takes a UD queue pair from RESET to RTS, in the partition at `pkey_index`.
+    pub fn start_datagrams(&self, pkey_index: u16) -> Result {
+        let init = bindings::ib_qp_attr_mask_IB_QP_PKEY_INDEX
+            | bindings::ib_qp_attr_mask_IB_QP_PORT
+            | bindings::ib_qp_attr_mask_IB_QP_QKEY;
+        self.enter(bindings::ib_qp_state_IB_QPS_INIT, init, |attributes| {
+            attributes.pkey_index = pkey_index;
+            attributes.port_num = self.parts.pd.port().number();
+        })?;
+        self.enter(bindings::ib_qp_state_IB_QPS_RTR, 0, |_| {})?;
+        let psn = bindings::ib_qp_attr_mask_IB_QP_SQ_PSN;
+        self.enter(bindings::ib_qp_state_IB_QPS_RTS, psn, |_| {})
+    }
+
+    /// Sets the Q_Key that a UD queue pair accepts.
+    pub fn set_qkey(&self, qkey: u32) -> Result {
+        let mask = bindings::ib_qp_attr_mask_IB_QP_QKEY;
+        self.enter(bindings::ib_qp_state_IB_QPS_RTS, mask, |attributes| {
+            attributes.qkey = qkey;
+        })
+    }
+
+    /// Lets a UD queue pair send again after a send has failed. Fails if it is past that.
+    pub fn resume_sending(&self) -> Result {
+        let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
+        let mut creation: bindings::ib_qp_init_attr = pin_init::zeroed();
+        let mask = bindings::ib_qp_attr_mask_IB_QP_STATE as c_int;
+        // SAFETY: The queue pair is live, and the results are valid for writes.
+        to_result(unsafe {
+            bindings::ib_query_qp(self.raw, &mut attributes, mask, &mut creation)
+        })?;
+        match attributes.qp_state {
+            bindings::ib_qp_state_IB_QPS_RTS => Ok(()),
+            bindings::ib_qp_state_IB_QPS_SQE => {
+                // The provider's own record of the state may still say RTS.
+                let mask = bindings::ib_qp_attr_mask_IB_QP_CUR_STATE;
+                self.enter(bindings::ib_qp_state_IB_QPS_RTS, mask, |attributes| {
+                    attributes.cur_qp_state = bindings::ib_qp_state_IB_QPS_SQE;
+                })
+            }
+            _ => Err(EIO),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this.
+    unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context: *mut c_void) {
+        // SAFETY: Destroying the queue pair waits for this call, and the event is valid during it.
+        let (event, context) = unsafe { ((*event).event, &*context.cast::<Context>()) };
+        context.events.set(match event {
+            bindings::ib_event_type_IB_EVENT_COMM_EST => HEARD_IN_RTR,
+            bindings::ib_event_type_IB_EVENT_QP_LAST_WQE_REACHED => LAST_WQE,
+            bindings::ib_event_type_IB_EVENT_QP_FATAL
+            | bindings::ib_event_type_IB_EVENT_QP_REQ_ERR
+            | bindings::ib_event_type_IB_EVENT_QP_ACCESS_ERR => FAILED,
+            _ => return,
+        });
+        context.notify.notify();
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        // SAFETY: The queue pair is live, and each attachment held a reference to `self`.
+        match to_result(unsafe { bindings::ib_destroy_qp_user(self.raw, ptr::null_mut()) }) {
+            // SAFETY: No handler can run again, and the field is not used after this.
+            Ok(()) => unsafe { ManuallyDrop::drop(&mut self.context) },
+            // An adapter that has failed may not have let go of a group.
+            Err(error) => {
+                pr_err!("cannot destroy QP {:#x}: {:?}\n", self.number(), error);
+                if self.reset().is_err() {
+                    core::mem::forget((self.parts.sends.clone(), self.parts.receives.clone()));
+                }
+            }
+        }
+    }
+}
+
+/// A UD queue pair's reception of a multicast group. Dropping it detaches.
+pub struct Attachment {
+    qp: Arc<Qp>,
+    group: Group,
+}
+
+impl Attachment {
+    /// Attaches `qp` to `group`.
+    pub fn new(qp: &Arc<Qp>, group: &Group) -> Result<Self> {
+        let mut gid = group.0.mgid;
+        // SAFETY: The queue pair is live, and the core checks its type and the group.
+        to_result(unsafe { bindings::ib_attach_mcast(qp.raw, &mut gid, group.lid()) })?;
+        Ok(Self {
+            qp: qp.clone(),
+            group: *group,
+        })
+    }
+
+    /// The group's LID.
+    pub fn lid(&self) -> u16 {
+        self.group.lid()
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let lid = self.lid();
+        // SAFETY: The queue pair is live and is attached to this group.
+        unsafe { bindings::ib_detach_mcast(self.qp.raw, &mut self.group.0.mgid, lid) };
+    }
+}

@@ -1,0 +1,253 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Receiving messages.
+
+mod buffers;
+mod queue;
+
+use buffers::Buffers;
+pub use buffers::{BufferConfig, MAX_BUFFER_SIZE};
+pub use queue::ReceiveQueue;
+
+use crate::{bindings, cq::Cq, qp::{least_attributes, Parts, ReceiveSide}, CqConfig, Pd, Qp, QpKey, Status};
+use buffers::spans;
+use core::slice;
+use dma_ext::PageSource;
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use queue::Owner;
+use sync_ext::Notify;
+
+/// A message in its buffer. The pages that are not taken are posted again as they are.
+///
+/// # Invariants
+///
+/// The pages that hold the first `len` bytes are present and are synchronised for the CPU.
+pub struct Message<'a, P: PageSource> {
+    pages: &'a mut [Option<P::Page>],
+    len: usize,
+    /// The queue pair that it came to.
+    pub qp: QpKey,
+    /// On UD: whether its first 40 bytes hold a global route header. They are there in any case.
+    pub has_grh: bool,
+    /// On UD: the queue pair that sent it.
+    pub source_qpn: u32,
+}
+
+impl<'a, P: PageSource> Message<'a, P> {
+    /// Its length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The part of it that is in the first page.
+    #[inline]
+    pub fn head(&self) -> &[u8] {
+        match self.pages.first() {
+            // SAFETY: By the type invariants, and the adapter has finished writing.
+            Some(Some(page)) => unsafe {
+                slice::from_raw_parts(P::address(page), self.len.min(PAGE_SIZE))
+            },
+            _ => &[],
+        }
+    }
+
+    /// Takes its pages, each with the number of its bytes that are used.
+    #[inline]
+    pub fn into_pages(self) -> impl Iterator<Item = (P::Page, usize)> + 'a {
+        let pages = self.pages.iter_mut().zip(spans(self.len));
+        pages.filter_map(|(page, used)| Some((page.take()?, used)))
+    }
+}
+
+/// What came of a [`Receiver::poll`].
+#[derive(Clone, Copy, Default)]
+pub struct Polled {
+    /// The completions that were handled. Fewer than the budget means that none is left.
+    pub count: u32,
+    /// The queue needs a [`ReceiveQueue::fill`], or [`Receiver::has_failed`].
+    pub needs_repair: bool,
+}
+
+/// The receive queue of a queue pair that is about to be made.
+pub(crate) struct OwnQueue<P: PageSource> {
+    buffers: Arc<Buffers<P>>,
+    cq: Arc<Cq>,
+}
+
+impl<P: PageSource> OwnQueue<P> {
+    pub(crate) fn new(pd: &Arc<Pd>, config: BufferConfig, completions: CqConfig) -> Result<Self> {
+        let limits = pd.device().limits();
+        let buffers = Buffers::new(pd, config, limits.qp_depth, limits.receive_segments)?;
+        let cq = Cq::new(pd, buffers.count(), completions)?;
+        Ok(Self { buffers, cq })
+    }
+
+    pub(crate) fn side(&self, kind: bindings::ib_qp_type) -> (ReceiveSide, bindings::ib_qp_init_attr) {
+        let mut attributes = least_attributes(kind);
+        attributes.cap.max_recv_wr = self.buffers.count();
+        attributes.cap.max_recv_sge = self.buffers.segments();
+        let side = ReceiveSide { cq: self.cq.clone(), _memory: Some(self.buffers.clone()) };
+        (side, attributes)
+    }
+
+    /// `qp` was made with [`OwnQueue::side`].
+    pub(crate) fn into_receiver(self, qp: &Arc<Qp>, is_ud: bool) -> Receiver<P> {
+        let queue = ReceiveQueue { owner: Owner::Qp(qp.clone()), buffers: self.buffers };
+        Receiver { queue, cq: self.cq, is_ud }
+    }
+}
+
+/// A completion queue of a [`ReceiveQueue`]. A shared queue may have one for each CPU. A clone is
+/// the same completion queue.
+///
+/// # Invariants
+///
+/// All completions on `cq` are receives from `queue`, on a UD queue pair if `is_ud`.
+pub struct Receiver<P: PageSource> {
+    queue: ReceiveQueue<P>,
+    cq: Arc<Cq>,
+    is_ud: bool,
+}
+
+impl<P: PageSource> Clone for Receiver<P> {
+    fn clone(&self) -> Self {
+        Self { queue: self.queue.clone(), cq: self.cq.clone(), is_ud: self.is_ud }
+    }
+}
+
+impl<P: PageSource> Receiver<P> {
+    /// Adds a completion queue to a shared receive queue.
+    pub fn new(queue: &ReceiveQueue<P>, config: CqConfig) -> Result<Self> {
+        let cq = Cq::new(&queue.buffers.pd, queue.count(), config)?;
+        Ok(Self { queue: queue.clone(), cq, is_ud: false })
+    }
+
+    /// Creates an RC queue pair that never sends, with an empty receive queue of its own. `events`
+    /// is told of its asynchronous events.
+    pub fn with_own_qp(
+        pd: &Arc<Pd>,
+        buffers: BufferConfig,
+        completions: CqConfig,
+        events: Arc<dyn Notify>,
+    ) -> Result<(Arc<Qp>, Self)> {
+        let own = OwnQueue::new(pd, buffers, completions)?;
+        let (receives, attributes) = own.side(bindings::ib_qp_type_IB_QPT_RC);
+        // SAFETY: There is no shared receive queue.
+        let qp = unsafe { Qp::new(receive_only(pd, receives), attributes, events) }?;
+        let this = own.into_receiver(&qp, false);
+        Ok((qp, this))
+    }
+
+    pub(crate) fn pd(&self) -> &Arc<Pd> {
+        &self.queue.buffers.pd
+    }
+
+    /// The receive queue.
+    pub fn queue(&self) -> &ReceiveQueue<P> {
+        &self.queue
+    }
+
+    /// Whether the adapter has given up the completion queue or the receive queue.
+    pub fn has_failed(&self) -> bool {
+        self.cq.has_failed() || self.queue.has_failed()
+    }
+
+    /// What an RC queue pair needs to receive here. The first part keeps the SRQ alive.
+    pub(crate) fn shared_side(&self) -> Result<(ReceiveSide, bindings::ib_qp_init_attr)> {
+        let Owner::Shared(srq) = &self.queue.owner else {
+            return Err(EINVAL);
+        };
+        let mut attributes = least_attributes(bindings::ib_qp_type_IB_QPT_RC);
+        attributes.srq = srq.raw;
+        attributes.cap.max_recv_wr = 0;
+        attributes.cap.max_recv_sge = 0;
+        let side = ReceiveSide { cq: self.cq.clone(), _memory: Some(srq.clone()) };
+        Ok((side, attributes))
+    }
+
+    /// Creates an RC queue pair that never sends and receives through the shared receive queue.
+    /// `events` is told of its asynchronous events.
+    pub fn new_qp(&self, events: Arc<dyn Notify>) -> Result<Arc<Qp>> {
+        let (receives, attributes) = self.shared_side()?;
+        // SAFETY: `receives` keeps the shared receive queue alive.
+        unsafe { Qp::new(receive_only(self.pd(), receives), attributes, events) }
+    }
+
+    /// Resets `qp`, if this is its own receive queue, and frees the buffers.
+    pub(crate) fn reset_with(&self, qp: &Arc<Qp>) -> Result {
+        if !matches!(&self.queue.owner, Owner::Qp(owner) if Arc::ptr_eq(owner, qp)) {
+            return Err(EINVAL);
+        }
+        let reset = || qp.reset().inspect(|()| self.cq.discard());
+        // SAFETY: A queue pair in RESET has forgotten its receives.
+        unsafe { self.queue.buffers.release(reset) }
+    }
+
+    /// Handles at most `budget` completions, and posts their buffers again. Not for hard interrupts.
+    ///
+    /// A queue that is armed and has not notified is taken to be empty, and costs nothing.
+    #[inline]
+    pub fn poll(
+        &self,
+        budget: u32,
+        mut handle: impl FnMut(Result<Message<'_, P>, Status>),
+    ) -> Polled {
+        const BATCH: usize = 8;
+        let mut polled = Polled::default();
+        if self.cq.is_armed() {
+            return polled;
+        }
+        let buffers = &*self.queue.buffers;
+        while polled.count < budget {
+            let (mut claimed, mut claims) = ([0; BATCH], 0);
+            let limit = (budget - polled.count) as usize;
+            let count = self.cq.poll::<BATCH>(limit, |completion| {
+                let arrival = completion.arrival(self.is_ud);
+                let len = arrival.as_ref().map_or(0, |arrival| arrival.len);
+                // SAFETY: By the type invariants, and `handle` cannot keep the message.
+                let Some((index, buffer, len)) = (unsafe { buffers.claim(completion.id(), len) })
+                else {
+                    return;
+                };
+                handle(arrival.map(|arrival| Message {
+                    pages: &mut buffer.pages,
+                    len,
+                    qp: completion.qp(),
+                    has_grh: arrival.has_grh,
+                    source_qpn: arrival.source_qpn,
+                }));
+                claimed[claims] = index;
+                claims += 1;
+            });
+            if count == 0 {
+                polled.needs_repair |= self.cq.has_failed();
+                break;
+            }
+            let post = |chain, refused: &mut _| self.queue.post(chain, refused);
+            // SAFETY: We claimed these, and have finished with them.
+            polled.needs_repair |= !unsafe { buffers.recycle(&claimed[..claims], &post) };
+            polled.count += count as u32;
+            if count < BATCH {
+                break;
+            }
+        }
+        polled
+    }
+
+    /// Asks to be notified of the next completion. Returns false if it must be polled again first.
+    #[inline]
+    pub fn arm(&self) -> bool {
+        self.cq.arm()
+    }
+
+    /// Makes the next [`Receiver::poll`] look, even if no notification has come.
+    pub fn disarm(&self) {
+        self.cq.disarm();
+    }
+}
+
+/// Nothing is ever posted to the send queue, so it can share the completion queue.
+fn receive_only(pd: &Arc<Pd>, receives: ReceiveSide) -> Parts {
+    Parts { pd: pd.clone(), send_cq: receives.cq.clone(), sends: None, receives }
+}

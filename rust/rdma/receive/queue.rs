@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Receive queues: a shared one, or a queue pair's own.
+
+use super::{BufferConfig, Buffers};
+use crate::{bindings, KeepAlive, Pd, Qp};
+use core::{mem::ManuallyDrop, ptr};
+use dma_ext::PageSource;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Full, Relaxed},
+        Arc,
+    },
+};
+use sync_ext::Notify;
+
+struct SrqContext {
+    failed: AtomicFlag,
+    ran_low: AtomicFlag,
+    notify: Arc<dyn Notify>,
+    _buffers: KeepAlive,
+}
+
+/// # Invariants
+///
+/// `raw` is a live shared receive queue whose context is `context`.
+pub(super) struct Srq {
+    pub(super) raw: *mut bindings::ib_srq,
+    context: ManuallyDrop<KBox<SrqContext>>,
+}
+
+// SAFETY: The verbs may be called from any thread.
+unsafe impl Send for Srq {}
+// SAFETY: The verbs are reentrant, and the context is `Sync`.
+unsafe impl Sync for Srq {}
+
+impl Srq {
+    /// # Safety
+    ///
+    /// Only the provider calls this.
+    unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context: *mut c_void) {
+        // SAFETY: Destroying the queue waits for this call, and the event is valid during it.
+        let (event, context) = unsafe { ((*event).event, &*context.cast::<SrqContext>()) };
+        match event {
+            bindings::ib_event_type_IB_EVENT_SRQ_ERR => context.failed.store(true, Relaxed),
+            bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED => context.ran_low.store(true, Relaxed),
+            _ => return,
+        }
+        context.notify.notify();
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        // SAFETY: The queue is live, and each queue pair on it held a reference to `self`. The
+        // context, and with it the buffers, is freed only if the queue is gone.
+        unsafe {
+            if bindings::ib_destroy_srq_user(self.raw, ptr::null_mut()) == 0 {
+                ManuallyDrop::drop(&mut self.context);
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Owner {
+    Shared(Arc<Srq>),
+    Qp(Arc<Qp>),
+}
+
+/// A receive queue with buffers of whole pages from a `P`. A clone is the same queue.
+///
+/// # Invariants
+///
+/// `owner` keeps `buffers` alive, and nothing else is posted to it.
+pub struct ReceiveQueue<P: PageSource> {
+    pub(super) owner: Owner,
+    pub(super) buffers: Arc<Buffers<P>>,
+}
+
+impl<P: PageSource> Clone for ReceiveQueue<P> {
+    fn clone(&self) -> Self {
+        Self {
+            owner: self.owner.clone(),
+            buffers: self.buffers.clone(),
+        }
+    }
+}
+
+impl<P: PageSource> ReceiveQueue<P> {
+    /// Creates an empty shared receive queue, whose events `notify` is told of.
+    ///
+    /// Fails with `EOPNOTSUPP` if the adapter has none.
+    pub fn shared(pd: &Arc<Pd>, config: BufferConfig, notify: Arc<dyn Notify>) -> Result<Self> {
+        let limits = pd.device().limits();
+        let buffers = Buffers::new(pd, config, limits.srq_depth, limits.srq_segments)?;
+        let context = SrqContext {
+            failed: AtomicFlag::new(false),
+ ran_low: AtomicFlag::new(false),
+            notify,
+            _buffers: buffers.clone(),
+        };
+        let context = KBox::new(context, GFP_KERNEL)?;
+        let mut attributes: bindings::ib_srq_init_attr = pin_init::zeroed();
+        attributes.event_handler = Some(Srq::on_event);
+        attributes.srq_context = ptr::from_ref(&*context).cast_mut().cast();
+        attributes.srq_type = bindings::ib_srq_type_IB_SRQT_BASIC;
+        attributes.attr.max_wr = buffers.count();
+        attributes.attr.max_sge = buffers.segments();
+        // SAFETY: The domain is live. The context outlives the queue, and keeps the domain alive.
+        let raw = from_err_ptr(unsafe {
+            bindings::ib_create_srq_user(
+                pd.as_raw(),
+                &mut attributes,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            )
+        })?;
+        let context = ManuallyDrop::new(context);
+        let owner = Owner::Shared(Arc::new(Srq { raw, context }, GFP_KERNEL)?);
+        Ok(Self { owner, buffers })
+    }
+
+    /// The number of buffers.
+    pub fn count(&self) -> u32 {
+        self.buffers.count()
+    }
+
+    /// The size of each.
+    pub fn size(&self) -> u32 {
+        self.buffers.size()
+    }
+
+    /// The buffers that the adapter has, or whose completion is not yet handled.
+    pub fn in_use(&self) -> u32 {
+        self.count() - self.buffers.idle()
+    }
+
+    /// Whether the adapter has given the queue up.
+    pub fn has_failed(&self) -> bool {
+        match &self.owner {
+            Owner::Shared(srq) => srq.context.failed.load(Relaxed),
+            Owner::Qp(qp) => qp.has_failed(),
+        }
+    }
+
+    /// Allocates and posts at most `limit` of the buffers that are not in use. Sleeps.
+    ///
+    /// Returns true if none is left. Only from then on does polling post them again, in batches.
+    /// After an error some may be posted.
+    pub fn fill(&self, limit: u32) -> Result<bool> {
+        self.buffers.fill(limit as usize, &|chain, refused| self.post(chain, refused))
+    }
+
+    /// Asks a shared queue for one event when it has fewer than `limit` buffers. Sleeps.
+    ///
+    /// Not every adapter can do this.
+    pub fn watch_level(&self, limit: u32) -> Result {
+        let Owner::Shared(srq) = &self.owner else {
+            return Err(EOPNOTSUPP);
+        };
+        let mut attributes = bindings::ib_srq_attr { srq_limit: limit, ..pin_init::zeroed() };
+        let mask = bindings::ib_srq_attr_mask_IB_SRQ_LIMIT;
+        // SAFETY: The queue is live, and the provider checks the limit.
+        to_result(unsafe { bindings::ib_modify_srq(srq.raw, &mut attributes, mask) })
+    }
+
+    /// Whether that event has come since the last call.
+    pub fn take_ran_low(&self) -> bool {
+        matches!(&self.owner, Owner::Shared(srq) if srq.context.ran_low.xchg(false, Full))
+    }
+
+    /// Posts nothing more until the next [`ReceiveQueue::fill`]. Sleeps.
+    pub fn pause(&self) {
+        self.buffers.pause();
+    }
+
+    /// `chain` comes from `self.buffers`.
+    pub(super) fn post(
+        &self,
+        chain: *const bindings::ib_recv_wr,
+        refused: &mut *const bindings::ib_recv_wr,
+    ) -> c_int {
+        // SAFETY: The queue is live, and keeps the chain's buffers until it is destroyed.
+        unsafe {
+            match &self.owner {
+                Owner::Shared(srq) => bindings::ib_post_srq_recv(srq.raw, chain, refused),
+                Owner::Qp(qp) => bindings::ib_post_recv(qp.as_raw(), chain, refused),
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Membership of multicast groups.
+
+use super::Client;
+use crate::{bindings, mailbox::Mailbox, mtu_bytes, Gid, Port};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+use sync_ext::Notify;
+
+/// A group, as the subnet administrator describes it.
+#[derive(Clone, Copy)]
+pub struct Group(pub(crate) bindings::ib_sa_mcmember_rec);
+
+impl Group {
+    /// Its multicast LID.
+    pub fn lid(&self) -> u16 {
+        u16::from_be(self.0.mlid)
+    }
+
+    /// The Q_Key of its messages.
+    pub fn qkey(&self) -> u32 {
+        u32::from_be(self.0.qkey)
+    }
+
+    /// The size of its largest message, in bytes.
+    pub fn mtu(&self) -> u32 {
+        mtu_bytes(self.0.mtu.into())
+    }
+
+    /// Its traffic class.
+    pub fn traffic_class(&self) -> u8 {
+        self.0.traffic_class
+    }
+}
+
+/// Which group to join, and how.
+pub struct JoinRequest<'a> {
+    /// The group.
+    pub group: Gid,
+    /// Our port.
+    pub member: Gid,
+    /// The partition.
+    pub pkey: u16,
+    /// The JoinState bits.
+    pub join_state: u8,
+    /// A group whose parameters this one must have, and is created with if it does not exist.
+    pub model: Option<&'a Group>,
+}
+
+/// News of a [`Membership`]. Any but `Joined` is the last.
+#[derive(Clone, Copy)]
+pub enum JoinEvent {
+    /// The join has succeeded.
+    Joined(Group),
+    /// The subnet administrator said no.
+    Refused,
+    /// There was no answer, or no subnet manager to ask.
+    Failed,
+    /// The port or the subnet manager has changed, and the membership is void.
+    Lost,
+}
+
+type News = Mailbox<Option<JoinEvent>>;
+
+/// A join, whatever its outcome. Dropping it leaves the group, and does not wait for the answer.
+///
+/// # Invariants
+///
+/// `raw` is a live handle whose context is `news`.
+pub struct Membership {
+    raw: *mut bindings::ib_sa_multicast,
+    news: Arc<News>,
+    _port: Port,
+}
+
+// SAFETY: The handle may be freed from any thread.
+unsafe impl Send for Membership {}
+// SAFETY: A shared reference reaches only the mailbox.
+unsafe impl Sync for Membership {}
+
+impl Membership {
+    /// Starts a join.
+    pub fn new(
+        client: &Client,
+        port: &Port,
+        request: &JoinRequest<'_>,
+        notify: Arc<dyn Notify>,
+    ) -> Result<Self> {
+        let mut record: bindings::ib_sa_mcmember_rec = pin_init::zeroed();
+        let mut mask = bindings::IB_SA_MCMEMBER_REC_MGID
+            | bindings::IB_SA_MCMEMBER_REC_PORT_GID
+            | bindings::IB_SA_MCMEMBER_REC_PKEY
+            | bindings::IB_SA_MCMEMBER_REC_JOIN_STATE;
+        if let Some(Group(model)) = request.model {
+            let exactly = bindings::ib_sa_selector_IB_SA_EQ as u8;
+            record = bindings::ib_sa_mcmember_rec {
+                mlid: 0,
+                mtu_selector: exactly,
+                rate_selector: exactly,
+                ..*model
+            };
+            mask |= bindings::IB_SA_MCMEMBER_REC_QKEY
+                | bindings::IB_SA_MCMEMBER_REC_MTU_SELECTOR
+                | bindings::IB_SA_MCMEMBER_REC_MTU
+                | bindings::IB_SA_MCMEMBER_REC_RATE_SELECTOR
+                | bindings::IB_SA_MCMEMBER_REC_RATE
+                | bindings::IB_SA_MCMEMBER_REC_TRAFFIC_CLASS
+                | bindings::IB_SA_MCMEMBER_REC_SL
+                | bindings::IB_SA_MCMEMBER_REC_FLOW_LABEL
+                | bindings::IB_SA_MCMEMBER_REC_HOP_LIMIT;
+        }
+        record.mgid.raw = request.group;
+        record.port_gid.raw = request.member;
+        record.pkey = request.pkey.to_be();
+        record.join_state = request.join_state;
+
+        let news = Mailbox::new(None, notify)?;
+        // SAFETY: The client is registered and the device has the port. The record is copied, and
+        // the context outlives the handle.
+        let raw = from_err_ptr(unsafe {
+            bindings::ib_sa_join_multicast(
+                client.raw.get(),
+                port.device().as_raw(),
+                port.number(),
+                &mut record,
+                mask,
+                bindings::GFP_KERNEL,
+                Some(Self::on_event),
+                Arc::as_ptr(&news).cast_mut().cast(),
+            )
+        })?;
+        let _port = port.clone();
+        Ok(Self { raw, news, _port })
+    }
+
+    /// The latest news, once.
+    pub fn take_event(&self) -> Option<JoinEvent> {
+        self.news.collect(Option::take)
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this.
+    unsafe extern "C" fn on_event(status: c_int, handle: *mut bindings::ib_sa_multicast) -> c_int {
+        // SAFETY: Freeing the handle waits for this call.
+        let (news, record) = unsafe { (&*(*handle).context.cast::<News>(), (*handle).rec) };
+        let event = match to_result(status) {
+            Ok(()) => JoinEvent::Joined(Group(record)),
+            Err(EINVAL) => JoinEvent::Refused,
+            Err(ENETRESET) => JoinEvent::Lost,
+            Err(_) => JoinEvent::Failed,
+        };
+        news.post(|slot| *slot = Some(event));
+        // Anything else would make the core free the handle.
+        0
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // SAFETY: The handle is live, and this is not its callback.
+        unsafe { bindings::ib_sa_free_multicast(self.raw) }
+    }
+}

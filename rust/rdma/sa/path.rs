@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Path records.
+
+use super::Client;
+use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, Gid, Port};
+use core::ptr;
+use kernel::{error::to_result, prelude::*, sync::Arc};
+use sync_ext::Notify;
+
+/// A route between two ports.
+#[derive(Clone, Copy)]
+pub struct Path(pub(crate) bindings::sa_path_rec);
+
+impl Path {
+    /// The port at the far end.
+    pub fn destination(&self) -> Gid {
+        gid_from_raw(&self.0.dgid)
+    }
+
+    /// Whether a queue pair or an address handle made for `other` also follows this path.
+    pub fn is_same_route(&self, other: &Self) -> bool {
+        let route = |Self(mut record): &Self| {
+            // SAFETY: The record is valid.
+            let lids = unsafe {
+                [bindings::sa_path_get_slid, bindings::sa_path_get_dlid].map(|get| get(&mut record))
+            };
+            (lids, record.sl, record.mtu, record.rate, record.pkey)
+        };
+        route(self) == route(other)
+    }
+}
+
+/// Which path is wanted.
+pub struct PathRequest {
+    /// Our port.
+    pub source: Gid,
+    /// The other port.
+    pub destination: Gid,
+    /// The partition.
+    pub pkey: u16,
+    /// The traffic class.
+    pub traffic_class: u8,
+    /// How long to wait for the answer, retries included.
+    pub timeout_ms: u32,
+}
+
+type Answer = Mailbox<Option<Result<Path>>>;
+
+/// A question to the subnet administrator.
+///
+/// Dropping it neither sleeps nor waits: the query runs out by itself, holding only its answer's
+/// storage. `ib_sa_cancel_query` cannot be used safely, as it races with the query's end.
+pub struct PathQuery(Arc<Answer>);
+
+impl PathQuery {
+    /// Sends the query. `EAGAIN` means that the port knows of no subnet manager yet.
+    pub fn new(
+        client: &Client,
+        port: &Port,
+        request: &PathRequest,
+        notify: Arc<dyn Notify>,
+    ) -> Result<Self> {
+        let device = port.device().as_raw();
+        let mut record: bindings::sa_path_rec = pin_init::zeroed();
+        record.sgid.raw = request.source;
+        record.dgid.raw = request.destination;
+        record.pkey = request.pkey.to_be();
+        record.traffic_class = request.traffic_class;
+        record.numb_path = 1;
+        // SAFETY: The device has the port.
+        record.rec_type = match unsafe { bindings::rdma_cap_opa_ah(device, port.number()) } {
+            true => bindings::sa_path_rec_type_SA_PATH_REC_TYPE_OPA,
+            false => bindings::sa_path_rec_type_SA_PATH_REC_TYPE_IB,
+        };
+        let mask = bindings::IB_SA_PATH_REC_SGID
+            | bindings::IB_SA_PATH_REC_DGID
+            | bindings::IB_SA_PATH_REC_PKEY
+            | bindings::IB_SA_PATH_REC_TRAFFIC_CLASS
+            | bindings::IB_SA_PATH_REC_NUMB_PATH;
+
+        let answer = Mailbox::new(None, notify)?;
+        let context = answer.clone().into_raw();
+        let mut handle = ptr::null_mut();
+        // SAFETY: The client is registered and the device has the port. The record is copied. On
+        // success the callback runs once and takes over `context`, and otherwise we take it back.
+        unsafe {
+            to_result(bindings::ib_sa_path_rec_get(
+                client.raw.get(),
+                device,
+                port.number(),
+                &mut record,
+                mask,
+                request.timeout_ms.max(1) as c_ulong,
+                bindings::GFP_KERNEL,
+                Some(Self::on_answer),
+                context.cast_mut().cast(),
+                &mut handle,
+            ))
+            .inspect_err(|_| drop(Arc::from_raw(context)))?;
+        }
+        Ok(Self(answer))
+    }
+
+    /// The answer, once. `EINVAL` means that there is no such path.
+    pub fn take_answer(&self) -> Option<Result<Path>> {
+        self.0.collect(Option::take)
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this, once.
+    unsafe extern "C" fn on_answer(
+        status: c_int,
+        records: *mut bindings::sa_path_rec,
+        count: c_uint,
+        context: *mut c_void,
+    ) {
+        // SAFETY: `new` left us this reference.
+        let answer = unsafe { Arc::<Answer>::from_raw(context.cast()) };
+        let result = to_result(status).and_then(|()| {
+            // SAFETY: The records, if there are any, are valid during the call.
+            let first = unsafe { records.as_ref() }.filter(|_| count > 0);
+            first.copied().map(Path).ok_or(EIO)
+        });
+        answer.post(|slot| *slot = Some(result));
+    }
+}
+
+impl Drop for PathQuery {
+    fn drop(&mut self) {
+        self.0.abandon();
+    }
+}

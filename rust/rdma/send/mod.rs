@@ -1,0 +1,299 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Send queues, with chained posts and selective signalling.
+
+mod ring;
+
+use crate::{
+    bindings, cq::Cq, qp::{least_attributes, Parts, ReceiveSide}, receive::OwnQueue, BufferConfig, CqConfig, Pd, Qp,
+    Receiver, Status, UdTarget,
+};
+use core::{cell::UnsafeCell, ptr};
+use dma_ext::{Gather, PageSource};
+use kernel::{error::to_result, prelude::*, sync::Arc};
+use ring::Ring;
+use sync_ext::Notify;
+
+/// The longest run of a chain that has one completion.
+const SIGNAL_INTERVAL: u64 = 16;
+
+/// Below this, a failure to create a queue pair is not put down to its depth.
+const MODEST_DEPTH: u32 = 128;
+
+mod private {
+    pub trait Sealed {}
+}
+
+/// What a send must say of its destination: `()` on RC, and an [`Arc<UdTarget>`] on UD.
+pub trait Addressing: private::Sealed + Send + 'static {
+    #[doc(hidden)]
+    fn target(&self) -> Option<&UdTarget>;
+}
+
+impl private::Sealed for () {}
+impl Addressing for () {
+    #[inline]
+    fn target(&self) -> Option<&UdTarget> {
+        None
+    }
+}
+
+impl private::Sealed for Arc<UdTarget> {}
+impl Addressing for Arc<UdTarget> {
+    #[inline]
+    fn target(&self) -> Option<&UdTarget> {
+        Some(self)
+    }
+}
+
+/// The wishes for a queue pair that sends. The adapter's limits may lower the numbers.
+pub struct SendConfig {
+    /// How many messages may be outstanding.
+    pub depth: u32,
+    /// How many pieces a message may have.
+    pub segments: u32,
+    /// How sends report their completion.
+    pub completions: CqConfig,
+    /// Told of the queue pair's asynchronous events.
+    pub events: Arc<dyn Notify>,
+}
+
+/// A ring that its queue pair keeps alive and only its [`SendQueue`] opens.
+struct SharedRing<B, A>(UnsafeCell<Ring<B, A>>);
+
+// SAFETY: The ring's pointers lead into itself or to what it holds, and the messages are `Send`.
+unsafe impl<B: Send, A: Send> Send for SharedRing<B, A> {}
+// SAFETY: Only the one `SendQueue` reaches inside, and it changes the ring only through `&mut`.
+unsafe impl<B: Send, A: Send> Sync for SharedRing<B, A> {}
+
+/// The sending side of a queue pair, for messages of type `B`. No method sleeps unless it says so.
+///
+/// It has a completion queue to itself, so one peer's fate touches no other's sends.
+///
+/// # Invariants
+///
+/// This is the only way to `ring`, and to posting sends on `qp` and polling `cq`, its send
+/// completion queue. `qp` keeps `ring` alive, and is UD if and only if `A` has a target.
+pub struct SendQueue<B: Gather, A: Addressing> {
+    qp: Arc<Qp>,
+    cq: Arc<Cq>,
+    ring: Arc<SharedRing<B, A>>,
+    segments: u32,
+    qkey: u32,
+}
+
+impl<B: Gather> SendQueue<B, ()> {
+    /// Creates an RC queue pair that receives through `receiver`'s shared receive queue. Sleeps.
+    pub fn connected<P: PageSource>(receiver: &Receiver<P>, config: SendConfig) -> Result<Self> {
+        let (receives, attributes) = receiver.shared_side()?;
+        // SAFETY: `receives` keeps the shared receive queue alive.
+        unsafe { Self::new(receiver.pd(), Some(receives), attributes, config) }
+    }
+
+    /// Creates an RC queue pair that never has a receive buffer. Sleeps.
+    pub fn send_only(pd: &Arc<Pd>, config: SendConfig) -> Result<Self> {
+        let attributes = least_attributes(bindings::ib_qp_type_IB_QPT_RC);
+        // SAFETY: There is no shared receive queue.
+        unsafe { Self::new(pd, None, attributes, config) }
+    }
+}
+
+impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
+    /// Creates a UD queue pair with a receive queue of its own, which is empty. Sleeps.
+    pub fn datagram<P: PageSource>(
+        pd: &Arc<Pd>,
+        config: SendConfig,
+        buffers: BufferConfig,
+        receive_completions: CqConfig,
+    ) -> Result<(Self, Receiver<P>)> {
+        let own = OwnQueue::new(pd, buffers, receive_completions)?;
+        let (receives, mut attributes) = own.side(bindings::ib_qp_type_IB_QPT_UD);
+        let can_block = bindings::ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK;
+        if pd.device().attributes().kernel_cap_flags & u64::from(can_block) != 0 {
+            attributes.create_flags = bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK;
+        }
+        // SAFETY: There is no shared receive queue.
+        let this = unsafe { Self::new(pd, Some(receives), attributes, config) }?;
+        let receiver = own.into_receiver(&this.qp, true);
+        Ok((this, receiver))
+    }
+
+    /// Sets the Q_Key of the messages that are pushed from now on.
+    pub fn set_qkey(&mut self, qkey: u32) {
+        self.qkey = qkey;
+    }
+
+    /// Takes the queue pair to RESET, and takes back all that was posted to either side. Sleeps.
+    ///
+    /// `receiver` must be the one that was made with this queue. Its buffers are freed.
+    pub fn reset<P: PageSource>(
+        &mut self,
+        receiver: &Receiver<P>,
+        done: impl FnMut(B, Arc<UdTarget>, Status),
+    ) -> Result {
+        receiver.reset_with(&self.qp)?;
+        self.cq.discard();
+        // SAFETY: The queue pair was just reset, and `&mut self` has kept posts out.
+        unsafe { self.ring().clear(done) };
+        Ok(())
+    }
+}
+
+impl<B: Gather, A: Addressing> SendQueue<B, A> {
+    /// # Safety
+    ///
+    /// `attributes.srq` is null or is kept alive by `receives`, and the type suits `A`.
+    unsafe fn new(
+        pd: &Arc<Pd>,
+        receives: Option<ReceiveSide>,
+        mut attributes: bindings::ib_qp_init_attr,
+        config: SendConfig,
+    ) -> Result<Self> {
+        let limits = pd.device().limits();
+        let segments = config.segments.min(limits.send_segments).max(1);
+        let depth = config.depth.min(limits.qp_depth).min(limits.cq_depth);
+        let mut depth = 1 << depth.checked_ilog2().ok_or(EINVAL)?;
+        let cq = Cq::new(pd, depth, config.completions)?;
+        let receives = receives.unwrap_or_else(|| ReceiveSide { cq: cq.clone(), _memory: None });
+        attributes.cap.max_send_sge = segments;
+        loop {
+            let ring = UnsafeCell::new(Ring::new(pd, depth, segments)?);
+            let ring = Arc::new(SharedRing(ring), GFP_KERNEL)?;
+            let parts = Parts { pd: pd.clone(), send_cq: cq.clone(), sends: Some(ring.clone()), receives: receives.clone() };
+            attributes.cap.max_send_wr = depth;
+            // SAFETY: By the function's contract.
+            match unsafe { Qp::new(parts, attributes, config.events.clone()) } {
+                Ok(qp) => {
+                    return Ok(Self {
+                        qp,
+                        cq,
+                        ring,
+                        segments,
+                        qkey: 0,
+                    });
+                }
+                // mlx5 counts its limit in blocks, of which a request with many pieces takes several.
+                Err(_) if depth > MODEST_DEPTH => depth /= 2,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    #[inline]
+    fn ring(&mut self) -> &mut Ring<B, A> {
+        // SAFETY: By the type invariants.
+        unsafe { &mut *self.ring.0.get() }
+    }
+
+    #[inline]
+    fn counts(&self) -> &Ring<B, A> {
+        // SAFETY: By the type invariants, and changes need `&mut self`.
+        unsafe { &*self.ring.0.get() }
+    }
+
+    /// The queue pair.
+    #[inline]
+    pub fn qp(&self) -> &Arc<Qp> {
+        &self.qp
+    }
+
+    /// How many pieces a message may have.
+    #[inline]
+    pub fn segments(&self) -> u32 {
+        self.segments
+    }
+
+    /// The messages that were pushed and have not come back.
+    #[inline]
+    pub fn outstanding(&self) -> u32 {
+        (self.counts().staged - self.counts().finished) as u32
+    }
+
+    /// Those among them that wait for [`SendQueue::post`].
+    #[inline]
+    pub fn unposted(&self) -> u32 {
+        (self.counts().staged - self.counts().posted) as u32
+    }
+
+    /// Whether [`SendQueue::push`] would fail for lack of room.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        u64::from(self.outstanding()) == self.counts().depth()
+    }
+
+    /// Maps `message` and chains it for the next [`SendQueue::post`]. On failure it is dropped.
+    #[inline]
+    pub fn push(&mut self, message: B, destination: A) -> Result {
+        let target = match destination.target() {
+            Some(target) if !Arc::ptr_eq(&target.pd, &self.qp.parts.pd) => return Err(EINVAL),
+            target => target.map(|target| (target.ah, target.qpn, self.qkey)),
+        };
+        let signal = u64::from(self.unposted() + 1) % SIGNAL_INTERVAL == 0;
+        let request = self.ring().stage(message, destination)?;
+        if let Some(target) = target {
+            (request.ah, request.remote_qpn, request.remote_qkey) = target;
+        }
+        if signal {
+            request.wr.send_flags |= bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
+        }
+        Ok(())
+    }
+
+    /// Hands the pushed messages to the adapter with one doorbell. Those that it refuses go to
+    /// `refused`.
+    ///
+    /// The last one is signalled, so that all of them can be reaped without a further send.
+    #[inline]
+    pub fn post(&mut self, refused: impl FnMut(B, A, Status)) -> Result {
+        let qp = self.qp.as_raw();
+        let ring = self.ring();
+        if ring.staged == ring.posted {
+            return Ok(());
+        }
+        let last = ring.request(ring.staged - 1);
+        last.wr.send_flags |= bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
+        let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();
+        let mut bad: *const bindings::ib_send_wr = ptr::null();
+        // SAFETY: The requests suit the queue pair's type, and their slots hold what they name until
+        // they complete or the queue pair is reset or destroyed.
+        let result = to_result(unsafe { bindings::ib_post_send(qp, first, &mut bad) });
+        if result.is_ok() {
+            ring.posted = ring.staged;
+            return Ok(());
+        }
+        // A provider that names no request may have taken them all.
+        while ring.posted != ring.staged && !ptr::eq(&ring.request(ring.posted).wr, bad) {
+            ring.posted += 1;
+        }
+        ring.unstage(refused);
+        result
+    }
+
+    /// Passes the messages that have completed to `done`, oldest first.
+    #[inline]
+    pub fn reap(&mut self, mut done: impl FnMut(B, A, Status)) {
+        const BATCH: usize = 8;
+        // SAFETY: By the type invariants.
+        let ring = unsafe { &mut *self.ring.0.get() };
+        while ring.finished != ring.posted {
+            let count = self.cq.poll::<BATCH>(BATCH, |completion| {
+                // SAFETY: The completion queue serves this ring alone.
+                unsafe { ring.finish(completion.id(), completion.status(), &mut done) }
+            });
+            if count < BATCH {
+                break;
+            }
+        }
+    }
+
+    /// Calls [`Gather::release_sender`] on each outstanding message.
+    pub fn release_senders(&mut self) {
+        self.ring().release_senders();
+    }
+
+    /// Asks to be notified of the next completion. Returns false if one may have come already.
+    #[inline]
+    pub fn arm(&self) -> bool {
+        self.cq.arm()
+    }
+}

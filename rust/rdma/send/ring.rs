@@ -1,0 +1,237 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The slots of a send queue: messages, their DMA mappings and their work requests.
+
+use crate::{bindings, Pd, Status};
+use core::{ptr, slice};
+use dma_ext::{Gather, Segment};
+use kernel::{error::to_result, prelude::*, sync::Arc};
+
+struct Slot<M> {
+    request: bindings::ib_ud_wr,
+    held: Option<M>,
+}
+
+/// Each message has a number that is never used for another posted one, and which is its `wr_id`.
+///
+/// # Invariants
+///
+/// - The number of slots is a power of two, and each has `max_segments` entries of `segments`.
+/// - `finished <= posted <= staged <= finished + slots.len()`.
+/// - The slots of the messages from `finished` to `staged` hold them, and their requests list
+///   their mappings. The adapter may be using those before `posted`, and no others.
+pub(super) struct Ring<B, A> {
+    slots: KVVec<Slot<(B, A)>>,
+    segments: KVVec<bindings::ib_sge>,
+    max_segments: usize,
+    pub(super) finished: u64,
+    pub(super) posted: u64,
+    pub(super) staged: u64,
+    pd: Arc<Pd>,
+}
+
+impl<B, A> Ring<B, A> {
+    pub(super) fn new(pd: &Arc<Pd>, depth: u32, max_segments: u32) -> Result<Self> {
+        let (depth, max_segments) = (depth as usize, max_segments as usize);
+        if !depth.is_power_of_two() {
+            return Err(EINVAL);
+        }
+        let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
+        for _ in 0..depth {
+            let (request, held) = (pin_init::zeroed(), None);
+            slots.push(Slot { request, held }, GFP_KERNEL)?;
+        }
+        let segment = bindings::ib_sge {
+            lkey: pd.lkey,
+            ..pin_init::zeroed()
+        };
+        let count = depth.checked_mul(max_segments).ok_or(EINVAL)?;
+        Ok(Self {
+            slots,
+            segments: KVVec::from_elem(segment, count, GFP_KERNEL)?,
+            max_segments,
+            finished: 0,
+            posted: 0,
+            staged: 0,
+            pd: pd.clone(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn depth(&self) -> u64 {
+        self.slots.len() as u64
+    }
+
+    #[inline]
+    fn index(&self, number: u64) -> usize {
+        number as usize & (self.slots.len() - 1)
+    }
+
+    #[inline]
+    pub(super) fn request(&mut self, number: u64) -> &mut bindings::ib_ud_wr {
+        let index = self.index(number);
+        &mut self.slots[index].request
+    }
+
+    /// Maps `message` and adds its request to the chain that is not yet posted.
+    #[inline]
+    pub(super) fn stage(&mut self, message: B, target: A) -> Result<&mut bindings::ib_ud_wr>
+    where
+        B: Gather,
+    {
+        if self.staged - self.finished == self.depth() {
+            return Err(ENOSPC);
+        }
+        let index = self.index(self.staged);
+        let device = self.pd.device().as_raw();
+        let entries = &mut self.segments[index * self.max_segments..][..self.max_segments];
+        let mut count = 0;
+        let mapped = message.segments(|segment| {
+            let entry = entries.get_mut(count).ok_or(EMSGSIZE)?;
+            // SAFETY: By `Gather`'s contract, and the message stays in its slot until it is unmapped.
+            to_result(unsafe {
+                match segment {
+                    Segment::Linear { start, len } => {
+                        entry.length = len;
+                        let start = start.as_ptr().cast();
+                        bindings::ib_dma_map_single_out(
+                            device,
+                            start,
+                            len as usize,
+                            &mut entry.addr,
+                        )
+                    }
+                    Segment::Paged { page, offset, len } => {
+                        entry.length = len;
+                        let (page, offset, len) = (page.as_ptr(), offset as usize, len as usize);
+                        bindings::ib_dma_map_page_out(device, page, offset, len, &mut entry.addr)
+                    }
+                }
+            })?;
+            count += 1;
+            Ok(())
+        });
+        if let Err(error) = mapped {
+            // SAFETY: These were just mapped, and the adapter has not heard of them.
+            unsafe { unmap(device, &entries[..count]) };
+            return Err(error);
+        }
+
+        let slot = &mut self.slots[index];
+        slot.held = Some((message, target));
+        let request = &mut slot.request.wr;
+        request.next = ptr::null_mut();
+        request.__bindgen_anon_1.wr_id = self.staged;
+        request.sg_list = entries.as_mut_ptr();
+        request.num_sge = count as c_int;
+        request.opcode = bindings::ib_wr_opcode_IB_WR_SEND;
+        request.send_flags = 0;
+        let request = ptr::from_mut(&mut slot.request).cast();
+        if self.staged != self.posted {
+            self.request(self.staged - 1).wr.next = request;
+        }
+        self.staged += 1;
+        Ok(&mut self.slots[index].request)
+    }
+
+    /// # Safety
+    ///
+    /// The adapter is not using the message, and its number is about to leave the ring.
+    #[inline]
+    unsafe fn release(&mut self, number: u64) -> Option<(B, A)> {
+        let (index, device) = (self.index(number), self.pd.device().as_raw());
+        let slot = &mut self.slots[index];
+        let held = slot.held.take()?;
+        let request = &slot.request.wr;
+        // SAFETY: The request lists the message's mappings, which are no longer in use.
+        unsafe {
+            unmap(
+                device,
+                slice::from_raw_parts(request.sg_list, request.num_sge as usize),
+            )
+        };
+        Some(held)
+    }
+
+    pub(super) fn release_senders(&mut self)
+    where
+        B: Gather,
+    {
+        let held = self.slots.iter_mut().filter_map(|slot| slot.held.as_mut());
+        held.for_each(|(message, _)| message.release_sender());
+    }
+
+    /// Takes back the messages that were staged and not posted.
+    pub(super) fn unstage(&mut self, mut done: impl FnMut(B, A, Status)) {
+        while self.staged != self.posted {
+            self.staged -= 1;
+            // SAFETY: The adapter does not have it.
+            if let Some((message, target)) = unsafe { self.release(self.staged) } {
+                done(message, target, Status::Failed);
+            }
+        }
+    }
+
+    /// Takes back message `number`, which ended with `status`, and the unsignalled ones before it.
+    /// A number that is not in flight is ignored.
+    ///
+    /// # Safety
+    ///
+    /// A completion of this ring's queue pair named `number`.
+    #[inline]
+    pub(super) unsafe fn finish(
+        &mut self,
+        number: u64,
+        status: Status,
+        mut done: impl FnMut(B, A, Status),
+    ) {
+        while self.finished <= number && number < self.posted {
+            let oldest = self.finished;
+            self.finished += 1;
+            // SAFETY: A queue completes in order, so the adapter has finished with this one too.
+            if let Some((message, target)) = unsafe { self.release(oldest) } {
+                done(message, target,
+                    if oldest == number {
+                        status
+                    } else {
+                        Status::Success
+                    },
+                );
+            }
+        }
+    }
+
+    /// Takes back every message.
+    ///
+    /// # Safety
+    ///
+    /// The queue pair has been reset or destroyed since the last post.
+    pub(super) unsafe fn clear(&mut self, mut done: impl FnMut(B, A, Status)) {
+        self.unstage(&mut done);
+        for number in self.finished..self.posted {
+            // SAFETY: By the function's contract.
+            if let Some((message, target)) = unsafe { self.release(number) } {
+                done(message, target, Status::Flushed);
+            }
+        }
+        self.finished = self.posted;
+    }
+}
+
+impl<B, A> Drop for Ring<B, A> {
+    fn drop(&mut self) {
+        // SAFETY: The queue pair holds the ring until it is destroyed.
+        unsafe { self.clear(|_, _, _| {}) };
+    }
+}
+
+/// # Safety
+///
+/// Each entry is a mapping for `device` that is not used again.
+#[inline]
+unsafe fn unmap(device: *mut bindings::ib_device, entries: &[bindings::ib_sge]) {
+    for entry in entries {
+        // SAFETY: By the function's contract.
+        unsafe { bindings::ib_dma_unmap_out(device, entry.addr, entry.length as usize) };
+    }
+}
