@@ -1,22 +1,102 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The root of `ib_ipoib_rs`.
+//! IP over InfiniBand, with connected mode (RFC 4391 and RFC 4755).
+//!
+//! `Documentation/architecture.md` describes the parts and their locks.
 
 #![forbid(unsafe_code)]
+#![deny(
+    clippy::arithmetic_side_effects,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unwrap_used
+)]
 
-use kernel::prelude::*;
+mod attributes;
+mod common;
+mod control;
+mod datapath;
+mod interface;
+mod netdev;
+mod parameters;
+mod settings;
+mod statistics;
+
+use interface::{Interface, ServedPort};
+use kernel::{prelude::*, sync::Arc};
+use net::link_kind::LinkKind;
+use rdma::{sa, ClientSlot};
 
 module! {
-    type: Driver,
+    type: Module,
     name: "ib_ipoib_rs",
-    description: "ib_ipoib_rs",
+    description: "IP over InfiniBand, with connected mode",
     license: "GPL v2",
 }
 
-struct Driver;
+struct Module {
+    _client: rdma::Registration<Client>,
+}
 
-impl kernel::Module for Driver {
+impl kernel::Module for Module {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
+        let client = Client {
+            kind: register_kind()?,
+            sa: sa::Client::new()?,
+        };
+        Ok(Self {
+            _client: rdma::Registration::new(client)?,
+        })
+    }
+}
+
+/// Whoever has the link kind is the host's IPoIB driver, and another serves only by invitation.
+fn register_kind() -> Result<Option<Arc<LinkKind<Interface>>>> {
+    match LinkKind::register() {
+        Err(EEXIST) if parameters::chooses_adapters() => {
+            pr_info!("ib_ipoib has the link kind, so modes can be set only through sysfs\n");
+            Ok(None)
+        }
+        Err(EEXIST) => {
+            pr_err!("ib_ipoib is loaded: unload it, or name the adapters to serve with hcas=\n");
+            Err(EBUSY)
+        }
+        result => result.map(Some),
+    }
+}
+
+struct Client {
+    kind: Option<Arc<LinkKind<Interface>>>,
+    sa: Arc<sa::Client>,
+}
+
+impl rdma::Client for Client {
+    const NAME: &'static CStr = c"ipoib_rs";
+
+    type Data = KVec<ServedPort>;
+
+    fn slot() -> &'static ClientSlot<Self> {
+        static SLOT: ClientSlot<Client> = ClientSlot::empty();
+        &SLOT
+    }
+
+    fn add(&self, adapter: Arc<rdma::Device>) -> Result<Self::Data> {
+        let name = adapter
+            .name()
+            .inspect_err(|error| pr_err!("cannot serve an adapter: {:?}\n", error))?;
+        if !parameters::serves(name.to_bytes()) {
+            return Err(ENODEV);
+        }
+        let mut served = KVec::new();
+        for port in rdma::Device::infiniband_ports(&adapter) {
+            let number = port.number();
+            let result = ServedPort::new(port, &self.sa, self.kind.clone())
+                .and_then(|port| Ok(served.push(port, GFP_KERNEL)?));
+            if let Err(error) = result {
+                pr_err!("cannot serve {} port {}: {:?}\n", &*name, number, error);
+            }
+        }
+        Ok(served)
     }
 }

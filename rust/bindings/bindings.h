@@ -8,6 +8,7 @@
 #include <net/ip.h>
 #include <net/ipv6.h>
 #include <net/page_pool/helpers.h>
+#include <net/pkt_sched.h>
 #include <net/rtnetlink.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
@@ -26,7 +27,7 @@ RS_CONST(u64, IB_SA_MCMEMBER_REC_JOIN_STATE);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_MGID);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_MTU);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_MTU_SELECTOR);
-RS_CONST(u64, IB_SA_MCMEMBER_REC_PKEY);
+RS_CONST(s64, IB_SA_MCMEMBER_REC_PKEY); /* bindgen makes no constant of a u64 with its top bit set. */
 RS_CONST(u64, IB_SA_MCMEMBER_REC_PORT_GID);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_QKEY);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_RATE);

@@ -50,7 +50,7 @@ pub unsafe trait Gather: Send + 'static {
 /// A page has no other user, is `PAGE_SIZE` bytes long, and stays at [`PageSource::address`] for as
 /// long as it exists. While its allocator exists too, it is mapped from the device at
 /// [`PageSource::dma_address`]. It is allocated synchronised for the device.
-pub unsafe trait PageSource: Send + Sized + 'static {
+pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// An owned page. Dropping it frees it.
     type Page: Send;
 

@@ -10,12 +10,11 @@ use crate::{
     operations::header_ops,
     sysfs, Device, Operations,
 };
+use core::marker::PhantomData;
 use kernel::{error::to_result, prelude::*, sync::Arc, time::msecs_to_jiffies};
 
 /// How a broadcast-capable device that is no Ethernet starts out.
 pub struct Config<'a, T: 'static> {
-    /// Its name, with `%d` for a number.
-    pub name_template: &'a CStr,
     /// The hardware that it belongs to.
     pub parent: Option<&'a kernel::device::Device>,
     /// Which of the parent's ports it is, from 0.
@@ -32,8 +31,6 @@ pub struct Config<'a, T: 'static> {
     pub min_mtu: u32,
     /// The greatest.
     pub max_mtu: u32,
-    /// The number of queues.
-    pub queues: u16,
     /// Whether packets may come in several pieces.
     pub scatter_gather: bool,
     /// How long a queue may be stopped before [`Operations::transmit_timeout`].
@@ -59,22 +56,41 @@ pub struct Registration<T: Operations> {
     _kind: Option<Arc<LinkKind<T>>>,
 }
 
-impl<T: Operations + ethtool::Operations + link_kind::Operations> Registration<T> {
-    /// Allocates a device, has `build` make the driver's state for it, and registers it with no
-    /// carrier.
-    pub fn new(
-        config: Config<'_, T>,
-        build: impl FnOnce(Arc<Device>) -> Result<Arc<T>>,
-    ) -> Result<Self> {
+/// A device that the stack does not know yet, so that a driver can build its state around it.
+///
+/// # Invariants
+///
+/// `device` was made for a `T`, and has never been registered.
+pub struct Allocation<T> {
+    device: Arc<Device>,
+    _driver: PhantomData<fn(&T)>,
+}
+
+impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> {
+    /// Allocates a device. Its name has `%d` for a number.
+    pub fn new(name_template: &CStr, queues: u16) -> Result<Self> {
         build_assert!(T::ADDRESS_LEN as u32 <= bindings::MAX_ADDR_LEN);
-        let device = Device::new::<T>(config.name_template, config.queues)?;
+        Ok(Self {
+            device: Arc::new(Device::new::<T>(name_template, queues)?, GFP_KERNEL)?,
+            _driver: PhantomData,
+        })
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// Registers it with no carrier.
+    pub fn register(self, config: Config<'_, T>, driver: Arc<T>) -> Result<Registration<T>> {
+        let device = self.device;
         let attributes = sysfs::Group::new(config.attributes)?;
         let raw = device.as_raw();
         let gather = match config.scatter_gather {
             true => bindings::NETIF_F_SG,
             false => 0,
         };
-        // SAFETY: Nobody else knows the device yet. The tables are static, or are kept until it is
+        // SAFETY: Nothing uses these fields before registration. The tables are static, or are kept until it is
         // unregistered. `Device` puts the parent's reference.
         unsafe {
             (*raw).header_ops = header_ops::<T>();
@@ -96,7 +112,6 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Registration<T
             (*raw).max_mtu = config.max_mtu;
             (*raw).flags =
                 bindings::net_device_flags_IFF_BROADCAST | bindings::net_device_flags_IFF_MULTICAST;
-            (*raw).tx_queue_len = bindings::DEFAULT_TX_QUEUE_LEN;
             (*raw).watchdog_timeo = msecs_to_jiffies(config.watchdog_ms) as c_int;
             (*raw).hw_features = gather;
             (*raw).features =
@@ -108,8 +123,6 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Registration<T
         }
         device.set_carrier(false);
 
-        let device = Arc::new(device, GFP_KERNEL)?;
-        let driver = build(device.clone())?;
         // SAFETY: The private area has room for a pointer, and `driver` is kept until the device is
         // unregistered.
         to_result(unsafe {
@@ -117,7 +130,7 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Registration<T
             private.write(Arc::as_ptr(&driver));
             bindings::register_netdev(raw)
         })?;
-        Ok(Self {
+        Ok(Registration {
             device,
             driver,
             _attributes: attributes,

@@ -3,7 +3,10 @@
 //! Transmit queues, and data that their locks protect.
 
 use crate::{bindings, Device};
-use core::{cell::UnsafeCell, marker::PhantomData};
+use core::{
+    cell::{RefCell, RefMut},
+    marker::PhantomData,
+};
 use kernel::sync::Arc;
 use sync_ext::ReadSection;
 
@@ -11,7 +14,7 @@ use sync_ext::ReadSection;
 ///
 /// # Invariants
 ///
-/// `raw` is queue number `index` of its device. No other token exists for it.
+/// `raw` is queue number `index` of its device.
 pub struct TxQueue<'a> {
     raw: *mut bindings::netdev_queue,
     index: u16,
@@ -22,7 +25,7 @@ impl<'a> TxQueue<'a> {
     /// # Safety
     ///
     /// `device` is valid and has queue `index`, whose lock the caller holds with softirqs off
-    /// during `'a`, and makes no second token for.
+    /// during `'a`.
     #[inline]
     pub(crate) unsafe fn assume_locked(device: *mut bindings::net_device, index: u16) -> Self {
         Self {
@@ -63,16 +66,12 @@ impl Device {
 
     /// Calls `locked` with the lock of queue `index` held, if there is such a queue.
     #[inline]
-    pub fn with_queue<R>(
-        &self,
-        index: u16,
-        locked: impl FnOnce(&mut TxQueue<'_>) -> R,
-    ) -> Option<R> {
+    pub fn with_queue<R>(&self, index: u16, locked: impl FnOnce(&TxQueue<'_>) -> R) -> Option<R> {
         let raw = self.raw_queue(index)?;
         // SAFETY: The queue is valid, and the token does not outlive the lock.
         unsafe {
             bindings::__netif_tx_lock_bh(raw);
-            let result = locked(&mut TxQueue::assume_locked(self.as_raw(), index));
+            let result = locked(&TxQueue::assume_locked(self.as_raw(), index));
             bindings::__netif_tx_unlock_bh(raw);
             Some(result)
         }
@@ -92,14 +91,14 @@ impl Device {
 /// The stack takes that lock for every packet, so the packet path needs none of its own.
 pub struct TxCell<T> {
     queue: *mut bindings::netdev_queue,
-    value: UnsafeCell<T>,
+    value: RefCell<T>,
     /// Keeps another queue from getting the same address.
     _device: Arc<Device>,
 }
 
 // SAFETY: The pointer is only compared, so moving the cell moves just a `T`.
 unsafe impl<T: Send> Send for TxCell<T> {}
-// SAFETY: The queue's lock gives the value to one thread at a time.
+// SAFETY: The `RefCell` is reached only while the queue's token is borrowed, so under its lock.
 unsafe impl<T: Send> Sync for TxCell<T> {}
 
 impl<T> TxCell<T> {
@@ -107,18 +106,17 @@ impl<T> TxCell<T> {
     pub fn new(device: &Arc<Device>, index: u16, value: T) -> Option<Self> {
         Some(Self {
             queue: device.raw_queue(index)?,
-            value: UnsafeCell::new(value),
+            value: RefCell::new(value),
             _device: device.clone(),
         })
     }
 
-    /// Opens the cell, if `queue` is its queue. The token is lent back, for reading only.
+    /// Opens the cell, if `queue` is its queue and it is not open already.
     #[inline]
-    pub fn get<'b, 'a>(
-        &'b self,
-        queue: &'b mut TxQueue<'a>,
-    ) -> Option<(&'b mut T, &'b TxQueue<'a>)> {
-        // SAFETY: The queue has one token, which stays mutably borrowed as long as the value.
-        (queue.raw == self.queue).then(|| (unsafe { &mut *self.value.get() }, &*queue))
+    pub fn get<'a>(&'a self, queue: &'a TxQueue<'_>) -> Option<RefMut<'a, T>> {
+        if queue.raw != self.queue {
+            return None;
+        }
+        self.value.try_borrow_mut().ok()
     }
 }

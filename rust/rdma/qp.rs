@@ -21,10 +21,10 @@ impl QpKey {
         Self(raw.addr())
     }
 
-    /// The key as two words, for hashing.
+    /// The key as a number, which is not 0.
     #[inline]
-    pub fn words(self) -> [u32; 2] {
-        [self.0 as u32, (self.0 as u64 >> u32::BITS) as u32]
+    pub fn get(self) -> u64 {
+        self.0 as u64
     }
 }
 
@@ -149,6 +149,16 @@ impl Qp {
         self.context.events.peek() & (FAILED | LAST_WQE) != 0 || self.parts.send_cq.has_failed()
     }
 
+    /// Whether the adapter has given up one of its completion queues.
+    pub fn has_lost_cq(&self) -> bool {
+        self.parts.send_cq.has_failed() || self.parts.receives.cq.has_failed()
+    }
+
+    /// Whether it has left RESET.
+    pub fn has_started(&self) -> bool {
+        self.context.events.peek() & STARTED != 0
+    }
+
     pub(crate) fn modify(&self, attributes: &mut bindings::ib_qp_attr, mask: u32) -> Result {
         // SAFETY: The queue pair is live, and the core and the provider check the attributes.
         to_result(unsafe { bindings::ib_modify_qp(self.raw, attributes, mask as c_int) })?;
@@ -173,7 +183,7 @@ impl Qp {
 
     /// Moves it to the error state, which flushes its work. Fails if it is in RESET, and so has none.
     pub fn stop(&self) -> Result {
-        if self.context.events.peek() & STARTED == 0 {
+        if !self.has_started() {
             return Err(EINVAL);
         }
         self.enter(bindings::ib_qp_state_IB_QPS_ERR, 0, |_| {})

@@ -54,7 +54,7 @@ unsafe impl Backend for SpinLockBhBackend {
     }
 
     #[inline]
-    unsafe fn unlock(ptr: *mut Self::State, _: &()) {
+    unsafe fn unlock(ptr: *mut Self::State, (): &()) {
         // SAFETY: The caller guarantees that it holds the lock.
         unsafe { bindings::spin_unlock_bh(ptr.cast()) }
     }

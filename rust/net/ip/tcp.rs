@@ -59,7 +59,7 @@ pub(super) fn segment(
     // its network header set. With no checksum feature the segments get finished checksums.
     let mut next = from_err_ptr(unsafe {
         (*info).gso_size = payload;
-        (*info).gso_type = kind;
+        (*info).gso_type = kind as c_uint;
         (*info).gso_segs = 0;
         bindings::__skb_gso_segment(skb, bindings::NETIF_F_SG, true)
     })?;

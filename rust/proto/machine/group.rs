@@ -122,6 +122,11 @@ impl Machine {
         matches!(self.state, State::Joining(_))
     }
 
+    /// Whether the next thing that it does is to join.
+    pub const fn is_due_to_join(&self) -> bool {
+        matches!(self.state, State::Due { .. })
+    }
+
     /// When the next tick is due.
     pub const fn deadline(&self) -> Option<Millis> {
         match self.state {

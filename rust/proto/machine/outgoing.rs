@@ -195,6 +195,11 @@ impl Machine {
         (State::Resting { until, status }, Some(Action::Close))
     }
 
+    /// Whether [`Event::Wanted`] would start an attempt.
+    pub const fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
+    }
+
     /// What the packet path should assume.
     pub fn status(&self, now: Millis) -> RcStatus {
         match self.state {

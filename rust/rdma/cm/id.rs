@@ -174,7 +174,13 @@ impl Id {
 
     /// Answers a [`Request`](super::Request): takes `qp` from RESET to RTR, lets `post_receives`
     /// give it buffers, and sends the REP.
-    pub fn accept(&self, qp: &Qp, tuning: &Tuning, private: &[u8], post_receives: impl FnOnce() -> Result) -> Result {
+    pub fn accept(
+        &self,
+        qp: &Qp,
+        tuning: &Tuning,
+        private: &[u8],
+        post_receives: impl FnOnce() -> Result,
+    ) -> Result {
         let (private_data, private_data_len) = private_parts(private)?;
         let mut reply = bindings::ib_cm_rep_param {
             qp_num: qp.number(),
@@ -199,13 +205,13 @@ impl Id {
     }
 
     /// Says that data has come, which proves that the peer has our REP.
-    /// [`Event::Established`] follows, unless it has come already.
-    pub fn notify_established(&self) -> Result {
+    /// Returns true if [`Event::Established`] follows from this, and false if the RTU came first.
+    pub fn notify_established(&self) -> Result<bool> {
         let event = bindings::ib_event_type_IB_EVENT_COMM_EST;
         // SAFETY: The ID is live.
         match to_result(unsafe { bindings::ib_cm_notify(self.raw, event) }) {
-            Err(EISCONN) => Ok(()),
-            result => result,
+            Err(EISCONN) => Ok(false),
+            result => result.map(|()| true),
         }
     }
 

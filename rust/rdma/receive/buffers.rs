@@ -266,7 +266,13 @@ impl<P: PageSource> Buffers<P> {
     }
 
     /// Posts all but `spared` of the idle buffers.
-    fn post_idle(&self, stock: &mut Stock<P>, spared: usize, may_sleep: bool, post: Post<'_>) -> Result {
+    fn post_idle(
+        &self,
+        stock: &mut Stock<P>,
+        spared: usize,
+        may_sleep: bool,
+        post: Post<'_>,
+    ) -> Result {
         let Stock {
             idle,
             pool: Some(pool),

@@ -9,7 +9,12 @@ use buffers::Buffers;
 pub use buffers::{BufferConfig, MAX_BUFFER_SIZE};
 pub use queue::ReceiveQueue;
 
-use crate::{bindings, cq::Cq, qp::{least_attributes, Parts, ReceiveSide}, CqConfig, Pd, Qp, QpKey, Status};
+use crate::{
+    bindings,
+    cq::Cq,
+    qp::{least_attributes, Parts, ReceiveSide},
+    CqConfig, Pd, Qp, QpKey, Status,
+};
 use buffers::spans;
 use core::slice;
 use dma_ext::PageSource;
@@ -83,18 +88,31 @@ impl<P: PageSource> OwnQueue<P> {
         Ok(Self { buffers, cq })
     }
 
-    pub(crate) fn side(&self, kind: bindings::ib_qp_type) -> (ReceiveSide, bindings::ib_qp_init_attr) {
+    pub(crate) fn side(
+        &self,
+        kind: bindings::ib_qp_type,
+    ) -> (ReceiveSide, bindings::ib_qp_init_attr) {
         let mut attributes = least_attributes(kind);
         attributes.cap.max_recv_wr = self.buffers.count();
         attributes.cap.max_recv_sge = self.buffers.segments();
-        let side = ReceiveSide { cq: self.cq.clone(), _memory: Some(self.buffers.clone()) };
+        let side = ReceiveSide {
+            cq: self.cq.clone(),
+            _memory: Some(self.buffers.clone()),
+        };
         (side, attributes)
     }
 
     /// `qp` was made with [`OwnQueue::side`].
     pub(crate) fn into_receiver(self, qp: &Arc<Qp>, is_ud: bool) -> Receiver<P> {
-        let queue = ReceiveQueue { owner: Owner::Qp(qp.clone()), buffers: self.buffers };
-        Receiver { queue, cq: self.cq, is_ud }
+        let queue = ReceiveQueue {
+            owner: Owner::Qp(qp.clone()),
+            buffers: self.buffers,
+        };
+        Receiver {
+            queue,
+            cq: self.cq,
+            is_ud,
+        }
     }
 }
 
@@ -112,7 +130,11 @@ pub struct Receiver<P: PageSource> {
 
 impl<P: PageSource> Clone for Receiver<P> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), cq: self.cq.clone(), is_ud: self.is_ud }
+        Self {
+            queue: self.queue.clone(),
+            cq: self.cq.clone(),
+            is_ud: self.is_ud,
+        }
     }
 }
 
@@ -120,7 +142,11 @@ impl<P: PageSource> Receiver<P> {
     /// Adds a completion queue to a shared receive queue.
     pub fn new(queue: &ReceiveQueue<P>, config: CqConfig) -> Result<Self> {
         let cq = Cq::new(&queue.buffers.pd, queue.count(), config)?;
-        Ok(Self { queue: queue.clone(), cq, is_ud: false })
+        Ok(Self {
+            queue: queue.clone(),
+            cq,
+            is_ud: false,
+        })
     }
 
     /// Creates an RC queue pair that never sends, with an empty receive queue of its own. `events`
@@ -153,6 +179,11 @@ impl<P: PageSource> Receiver<P> {
         self.cq.has_failed() || self.queue.has_failed()
     }
 
+    /// Whether the adapter has given up the completion queue.
+    pub fn has_lost_cq(&self) -> bool {
+        self.cq.has_failed()
+    }
+
     /// What an RC queue pair needs to receive here. The first part keeps the SRQ alive.
     pub(crate) fn shared_side(&self) -> Result<(ReceiveSide, bindings::ib_qp_init_attr)> {
         let Owner::Shared(srq) = &self.queue.owner else {
@@ -162,7 +193,10 @@ impl<P: PageSource> Receiver<P> {
         attributes.srq = srq.raw;
         attributes.cap.max_recv_wr = 0;
         attributes.cap.max_recv_sge = 0;
-        let side = ReceiveSide { cq: self.cq.clone(), _memory: Some(srq.clone()) };
+        let side = ReceiveSide {
+            cq: self.cq.clone(),
+            _memory: Some(srq.clone()),
+        };
         Ok((side, attributes))
     }
 
@@ -249,5 +283,10 @@ impl<P: PageSource> Receiver<P> {
 
 /// Nothing is ever posted to the send queue, so it can share the completion queue.
 fn receive_only(pd: &Arc<Pd>, receives: ReceiveSide) -> Parts {
-    Parts { pd: pd.clone(), send_cq: receives.cq.clone(), sends: None, receives }
+    Parts {
+        pd: pd.clone(),
+        send_cq: receives.cq.clone(),
+        sends: None,
+        receives,
+    }
 }

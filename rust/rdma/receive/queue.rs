@@ -45,7 +45,9 @@ impl Srq {
         let (event, context) = unsafe { ((*event).event, &*context.cast::<SrqContext>()) };
         match event {
             bindings::ib_event_type_IB_EVENT_SRQ_ERR => context.failed.store(true, Relaxed),
-            bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED => context.ran_low.store(true, Relaxed),
+            bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED => {
+                context.ran_low.store(true, Relaxed)
+            }
             _ => return,
         }
         context.notify.notify();
@@ -98,7 +100,7 @@ impl<P: PageSource> ReceiveQueue<P> {
         let buffers = Buffers::new(pd, config, limits.srq_depth, limits.srq_segments)?;
         let context = SrqContext {
             failed: AtomicFlag::new(false),
- ran_low: AtomicFlag::new(false),
+            ran_low: AtomicFlag::new(false),
             notify,
             _buffers: buffers.clone(),
         };
@@ -151,7 +153,8 @@ impl<P: PageSource> ReceiveQueue<P> {
     /// Returns true if none is left. Only from then on does polling post them again, in batches.
     /// After an error some may be posted.
     pub fn fill(&self, limit: u32) -> Result<bool> {
-        self.buffers.fill(limit as usize, &|chain, refused| self.post(chain, refused))
+        self.buffers
+            .fill(limit as usize, &|chain, refused| self.post(chain, refused))
     }
 
     /// Asks a shared queue for one event when it has fewer than `limit` buffers. Sleeps.
@@ -161,8 +164,11 @@ impl<P: PageSource> ReceiveQueue<P> {
         let Owner::Shared(srq) = &self.owner else {
             return Err(EOPNOTSUPP);
         };
-        let mut attributes = bindings::ib_srq_attr { srq_limit: limit, ..pin_init::zeroed() };
-        let mask = bindings::ib_srq_attr_mask_IB_SRQ_LIMIT;
+        let mut attributes = bindings::ib_srq_attr {
+            srq_limit: limit,
+            ..pin_init::zeroed()
+        };
+        let mask = bindings::ib_srq_attr_mask::IB_SRQ_LIMIT;
         // SAFETY: The queue is live, and the provider checks the limit.
         to_result(unsafe { bindings::ib_modify_srq(srq.raw, &mut attributes, mask) })
     }

@@ -31,6 +31,22 @@ impl Group {
         mtu_bytes(self.0.mtu.into())
     }
 
+    /// Whether a group that is modelled on `other` is also modelled on this one.
+    pub fn is_same_model(&self, other: &Self) -> bool {
+        let model = |Self(r): &Self| {
+            (
+                r.qkey,
+                r.mtu,
+                r.rate,
+                r.sl,
+                r.traffic_class,
+                r.flow_label,
+                r.hop_limit,
+            )
+        };
+        model(self) == model(other)
+    }
+
     /// Its traffic class.
     pub fn traffic_class(&self) -> u8 {
         self.0.traffic_class
@@ -93,7 +109,7 @@ impl Membership {
         let mut record: bindings::ib_sa_mcmember_rec = pin_init::zeroed();
         let mut mask = bindings::IB_SA_MCMEMBER_REC_MGID
             | bindings::IB_SA_MCMEMBER_REC_PORT_GID
-            | bindings::IB_SA_MCMEMBER_REC_PKEY
+            | bindings::IB_SA_MCMEMBER_REC_PKEY as u64
             | bindings::IB_SA_MCMEMBER_REC_JOIN_STATE;
         if let Some(Group(model)) = request.model {
             let exactly = bindings::ib_sa_selector_IB_SA_EQ as u8;

@@ -5,8 +5,11 @@
 mod ring;
 
 use crate::{
-    bindings, cq::Cq, qp::{least_attributes, Parts, ReceiveSide}, receive::OwnQueue, BufferConfig, CqConfig, Pd, Qp,
-    Receiver, Status, UdTarget,
+    bindings,
+    cq::Cq,
+    qp::{least_attributes, Parts, ReceiveSide},
+    receive::OwnQueue,
+    BufferConfig, CqConfig, Pd, Qp, Receiver, Status, UdTarget,
 };
 use core::{cell::UnsafeCell, ptr};
 use dma_ext::{Gather, PageSource};
@@ -110,7 +113,8 @@ impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
         let (receives, mut attributes) = own.side(bindings::ib_qp_type_IB_QPT_UD);
         let can_block = bindings::ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK;
         if pd.device().attributes().kernel_cap_flags & u64::from(can_block) != 0 {
-            attributes.create_flags = bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK;
+            attributes.create_flags =
+                bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK as u32;
         }
         // SAFETY: There is no shared receive queue.
         let this = unsafe { Self::new(pd, Some(receives), attributes, config) }?;
@@ -154,12 +158,20 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         let depth = config.depth.min(limits.qp_depth).min(limits.cq_depth);
         let mut depth = 1 << depth.checked_ilog2().ok_or(EINVAL)?;
         let cq = Cq::new(pd, depth, config.completions)?;
-        let receives = receives.unwrap_or_else(|| ReceiveSide { cq: cq.clone(), _memory: None });
+        let receives = receives.unwrap_or_else(|| ReceiveSide {
+            cq: cq.clone(),
+            _memory: None,
+        });
         attributes.cap.max_send_sge = segments;
         loop {
             let ring = UnsafeCell::new(Ring::new(pd, depth, segments)?);
             let ring = Arc::new(SharedRing(ring), GFP_KERNEL)?;
-            let parts = Parts { pd: pd.clone(), send_cq: cq.clone(), sends: Some(ring.clone()), receives: receives.clone() };
+            let parts = Parts {
+                pd: pd.clone(),
+                send_cq: cq.clone(),
+                sends: Some(ring.clone()),
+                receives: receives.clone(),
+            };
             attributes.cap.max_send_wr = depth;
             // SAFETY: By the function's contract.
             match unsafe { Qp::new(parts, attributes, config.events.clone()) } {

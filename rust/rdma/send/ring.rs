@@ -190,7 +190,9 @@ impl<B, A> Ring<B, A> {
             self.finished += 1;
             // SAFETY: A queue completes in order, so the adapter has finished with this one too.
             if let Some((message, target)) = unsafe { self.release(oldest) } {
-                done(message, target,
+                done(
+                    message,
+                    target,
                     if oldest == number {
                         status
                     } else {

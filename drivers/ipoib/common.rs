@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the packet path, the worker and the adapter's callbacks share, up or down.
+//!
+//! Callbacks keep this alive, so it must hold nothing that keeps the adapter.
+
+use crate::statistics::Statistics;
+use ipoib_proto::mtu::Mode;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Full, Relaxed},
+        Arc,
+    },
+};
+use sync_ext::{Notify, PendingSet, Worker};
+
+/// The most transmit queues, and NAPI instances, of an interface.
+pub(crate) const MAX_LANES: usize = 8;
+
+/// The lane that polls the UD queue pair.
+pub(crate) const UD_LANE: u16 = 0;
+
+/// As a [`Notify`], it has the worker look for events.
+pub(crate) struct Common {
+    pub(crate) device: Arc<net::Device>,
+    pub(crate) worker: Arc<Worker>,
+    pub(crate) statistics: Statistics,
+    is_connected: AtomicFlag,
+    has_news: AtomicFlag,
+    /// For each lane, the slots of the connections that have send completions.
+    completed: KVec<PendingSet>,
+    ud_completed: AtomicFlag,
+}
+
+impl Common {
+    pub(crate) fn new(device: Arc<net::Device>) -> Result<Arc<Self>> {
+        let mut completed = KVec::new();
+        for _ in 0..device.queues() {
+            completed.push(PendingSet::empty(), GFP_KERNEL)?;
+        }
+        let common = Self {
+            device,
+            worker: Worker::new(c"ipoib_rs")?,
+            statistics: Statistics::zero(),
+            is_connected: AtomicFlag::new(false),
+            has_news: AtomicFlag::new(false),
+            completed,
+            ud_completed: AtomicFlag::new(false),
+        };
+        Ok(Arc::new(common, GFP_KERNEL)?)
+    }
+
+    #[inline]
+    pub(crate) fn mode(&self) -> Mode {
+        match self.is_connected.load(Relaxed) {
+            true => Mode::Connected,
+            false => Mode::Datagram,
+        }
+    }
+
+    pub(crate) fn set_mode(&self, mode: Mode) {
+        self.is_connected.store(mode == Mode::Connected, Relaxed);
+        self.notify();
+    }
+
+    /// Whether anything has notified since the last call.
+    pub(crate) fn take_news(&self) -> bool {
+        self.has_news.xchg(false, Full)
+    }
+
+    #[inline]
+    pub(crate) fn completed(&self, lane: u16) -> Option<&PendingSet> {
+        self.completed.get(usize::from(lane))
+    }
+
+    #[inline]
+    pub(crate) fn take_ud_completed(&self) -> bool {
+        self.ud_completed.load(Relaxed) && self.ud_completed.xchg(false, Full)
+    }
+}
+
+impl Notify for Common {
+    fn notify(&self) {
+        self.has_news.xchg(true, Full);
+        self.worker.wake();
+    }
+}
+
+/// What a completion queue serves.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Receives,
+    UdSends,
+    RcSends { slot: usize },
+}
+
+/// A completion queue's interrupt handler: it notes the source and schedules a lane's NAPI.
+pub(crate) struct Interrupt {
+    common: Arc<Common>,
+    lane: u16,
+    source: Source,
+}
+
+impl Interrupt {
+    pub(crate) fn new(common: &Arc<Common>, lane: u16, source: Source) -> Result<Arc<Self>> {
+        let common = common.clone();
+        Ok(Arc::new(
+            Self {
+                common,
+                lane,
+                source,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+}
+
+impl Notify for Interrupt {
+    fn notify(&self) {
+        match (self.source, self.common.completed(self.lane)) {
+            (Source::UdSends, _) => self.common.ud_completed.store(true, Relaxed),
+            (Source::RcSends { slot }, Some(completed)) => completed.insert(slot),
+            _ => {}
+        }
+        self.common.device.schedule_poll(self.lane);
+    }
+}

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The UD queue pair, whose number is part of the interface's address.
+
+use super::Hardware;
+use crate::{
+    common::{Common, Interrupt, Source, UD_LANE},
+    datapath::{Receiver, UdPipe},
+    parameters,
+    statistics::Counter,
+};
+use ipoib_proto::wire::{Gid, Grh, Header, LinkAddress, Qpn};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{BufferConfig, PortState, Qp, SendQueue};
+
+/// A parent interface is in the partition at the start of the port's table.
+const PKEY_INDEX: u16 = 0;
+
+pub(crate) struct Endpoint {
+    pub(super) qp: Arc<Qp>,
+    pub(super) receiver: Receiver,
+    /// Absent while a session has it, and for good if the queue pair could not be reset.
+    pub(super) pipe: Option<UdPipe>,
+    interrupt: Arc<Interrupt>,
+}
+
+impl Endpoint {
+    /// It holds no buffers until it is started.
+    pub(crate) fn new(hardware: &Hardware, port: &PortState) -> Result<Self> {
+        let interrupt = Interrupt::new(&hardware.common, UD_LANE, Source::UdSends)?;
+        let buffers = BufferConfig {
+            count: parameters::recv_queue_size(),
+            size: port.max_mtu.saturating_add(Grh::LEN as u32),
+        };
+        let (queue, receiver) = SendQueue::datagram(
+            &hardware.pd,
+            hardware.send_config(UD_LANE, &interrupt),
+            buffers,
+            hardware.receive_completions(UD_LANE)?,
+        )?;
+        Ok(Self {
+            qp: queue.qp().clone(),
+            receiver,
+            pipe: Some(UdPipe::new(queue, interrupt.clone())),
+            interrupt,
+        })
+    }
+
+    /// The largest IP packet that it can receive, on a link with one of InfiniBand's MTUs.
+    pub(crate) fn mtu(&self) -> u32 {
+        let room = self.receiver.queue().size().saturating_sub(Grh::LEN as u32);
+        let link_mtu = 1u32.wrapping_shl(room.checked_ilog2().unwrap_or(0));
+        link_mtu.saturating_sub(Header::LEN as u32)
+    }
+
+    pub(crate) fn address(&self, hardware: &Hardware, port: &PortState) -> LinkAddress {
+        let accepts_rc = hardware.connected_mode().mtu().is_some();
+        LinkAddress::new(Qpn::new(self.qp.number()), Gid(port.gid), accepts_rc)
+    }
+
+    pub(super) fn is_usable(&self) -> bool {
+        self.pipe.is_some() && !self.qp.has_lost_cq() && !self.qp.has_failed()
+    }
+
+    pub(super) fn start(&self) -> Result {
+        self.qp.start_datagrams(PKEY_INDEX)?;
+        self.receiver.disarm();
+        self.receiver.queue().fill(u32::MAX).map(drop)
+    }
+
+    /// Takes back what is posted and frees the buffers, without waiting for the adapter.
+    pub(super) fn reset(&mut self, common: &Common) {
+        let Some(mut pipe) = self.pipe.take() else {
+            return;
+        };
+        pipe.reap(&common.statistics);
+        common
+            .statistics
+            .add(Counter::DropLinkDown, pipe.stranded());
+        let mut queue = pipe.into_queue();
+        if queue.reset(&self.receiver, |_, _, _| {}).is_ok() {
+            self.pipe = Some(UdPipe::new(queue, self.interrupt.clone()));
+        }
+    }
+}

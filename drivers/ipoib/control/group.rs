@@ -1,0 +1,224 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One multicast group: its join, its attachment and its address handle.
+
+use super::{
+    pass::{Pass, NEVER, RETRY_INTERVAL},
+    subnet::Subnet,
+};
+use crate::{
+    datapath::{Destination, UdRoute},
+    statistics::Counter,
+};
+use ipoib_proto::{
+    machine::group::{Action, Event, JoinState, Machine},
+    route::RcStatus,
+    Millis,
+};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{
+    sa::{self, JoinEvent, JoinRequest, Membership},
+    Attachment, UdTarget,
+};
+use sync_ext::random_u32;
+
+pub(super) struct Group {
+    pub(super) destination: Arc<Destination>,
+    is_broadcast: bool,
+    machine: Machine,
+    attachment: Option<Attachment>,
+    membership: Option<Membership>,
+    /// The LID of the latest join, and the way to it.
+    target: Option<(u16, Arc<UdTarget>)>,
+    /// What the packet path is given. It outlives a membership, and so the subnet manager.
+    route: UdRoute,
+    /// The subnet's generation at the latest join.
+    generation: u32,
+    pub(super) used_at: Millis,
+    /// When the lanes must next be visited.
+    visit_at: Millis,
+}
+
+impl Group {
+    pub(super) fn new(
+        destination: Arc<Destination>,
+        is_broadcast: bool,
+        listens: bool,
+        now: Millis,
+    ) -> Self {
+        Self {
+            destination,
+            is_broadcast,
+            machine: Machine::new(listens, random_u32()),
+            attachment: None,
+            membership: None,
+            target: None,
+            route: UdRoute::Coming,
+            generation: 0,
+            used_at: now,
+            visit_at: 0,
+        }
+    }
+
+    pub(super) fn listens(&self) -> bool {
+        self.machine.listens()
+    }
+
+    pub(super) fn is_joining(&self) -> bool {
+        self.machine.is_joining()
+    }
+
+    pub(super) fn has_waiting_packets(&self) -> bool {
+        self.visit_at != NEVER
+    }
+
+    /// Turns a send-only membership into a full one.
+    pub(super) fn start_listening(&mut self) {
+        self.machine = Machine::new(true, random_u32());
+    }
+
+    pub(super) fn follow_port(&mut self, is_active: bool, subnet: &mut Subnet, now: Millis) {
+        if is_active {
+            self.machine.handle(Event::PortChanged, now);
+        } else {
+            self.membership = None;
+            self.lose(subnet, now);
+        }
+    }
+
+    fn lose(&mut self, subnet: &mut Subnet, now: Millis) {
+        subnet.note_loss(self.is_broadcast, now);
+        self.machine.handle(Event::Lost, now);
+    }
+
+    /// `has_turn` says that another join may be in flight.
+    pub(super) fn advance(&mut self, has_turn: bool, subnet: &mut Subnet, pass: &mut Pass<'_>) {
+        if let Some(event) = self.membership.as_ref().and_then(Membership::take_event) {
+            self.take_answer(event, subnet, pass);
+        }
+        if !self.is_broadcast
+            && self.generation != subnet.generation
+            && self.membership.take().is_some()
+        {
+            // The group can be made anew only once all have left it.
+            self.lose(subnet, pass.now);
+        }
+        let allowed_from = match (pass.is_online, self.is_broadcast) {
+            (false, _) => NEVER,
+            (true, true) => 0,
+            (true, false) if has_turn || !self.machine.is_due_to_join() => subnet.joins_from(),
+            (true, false) => pass.after(RETRY_INTERVAL),
+        };
+        if pass.now >= allowed_from {
+            self.handle(Event::Tick, subnet, pass);
+        }
+        pass.wake_at(self.machine.deadline().map(|due| due.max(allowed_from)));
+
+        if !self.destination.take_news().is_empty() || pass.is_thorough || pass.now >= self.visit_at
+        {
+            self.visit_lanes(pass);
+        }
+        pass.wake_at(Some(self.visit_at));
+    }
+
+    fn take_answer(&mut self, answer: JoinEvent, subnet: &mut Subnet, pass: &mut Pass<'_>) {
+        let event = match answer {
+            JoinEvent::Lost => return self.lose(subnet, pass.now),
+            // The answer to a join that was superseded.
+            _ if !self.is_joining() => return,
+            JoinEvent::Joined(group) => self
+                .adopt(&group, subnet, pass)
+                .map_or(Event::Failed, |()| Event::Joined),
+            JoinEvent::Refused => Event::Refused,
+            JoinEvent::Failed => Event::Failed,
+        };
+        if event != Event::Joined {
+            pass.count(Counter::JoinFailure);
+        }
+        self.handle(event, subnet, pass);
+    }
+
+    fn adopt(&mut self, group: &sa::Group, subnet: &mut Subnet, pass: &mut Pass<'_>) -> Result {
+        let target = UdTarget::multicast(&pass.hardware.pd, group)?;
+        if self.listens() && self.attachment.as_ref().map(Attachment::lid) != Some(group.lid()) {
+            // mlx4 and mlx5 know an attachment by its GID alone, so the old one must go first.
+            self.attachment = None;
+            self.attachment = Some(Attachment::new(&subnet.ud_qp, group)?);
+        }
+        if self.is_broadcast {
+            subnet.adopt(group, pass)?;
+        }
+        let old = self.target.replace((group.lid(), target));
+        if old.is_none_or(|(lid, _)| lid != group.lid()) || matches!(self.route, UdRoute::Down) {
+            self.set_route(UdRoute::Coming);
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event, subnet: &mut Subnet, pass: &mut Pass<'_>) {
+        match self.machine.handle(event, pass.now) {
+            Some(Action::Join(state)) => {
+                if self.join(state, subnet, pass).is_err() {
+                    pass.count(Counter::JoinFailure);
+                    self.machine.handle(Event::Failed, pass.now);
+                }
+            }
+            Some(Action::Open) => {
+                let target = self.target.as_ref().map(|(_, target)| target.clone());
+                self.set_route(target.map_or(UdRoute::Down, UdRoute::Up));
+                if self.is_broadcast {
+                    subnet.open(pass);
+                }
+            }
+            Some(Action::Shut) => {
+                self.set_route(UdRoute::Down);
+                if self.is_broadcast {
+                    subnet.shut(pass);
+                }
+            }
+            None => {}
+        }
+    }
+
+    /// The earlier membership ends only now, so that the group is not left in between.
+    fn join(&mut self, state: JoinState, subnet: &Subnet, pass: &Pass<'_>) -> Result {
+        let request = JoinRequest {
+            group: self.destination.address.gid.0,
+            member: pass.link.address.gid.0,
+            pkey: pass.link.pkey.get(),
+            join_state: state as u8,
+            model: subnet.model.as_ref().filter(|_| !self.is_broadcast),
+        };
+        let hardware = pass.hardware;
+        self.membership = Some(Membership::new(
+            &hardware.sa,
+            hardware.port(),
+            &request,
+            hardware.alarm(),
+        )?);
+        self.generation = subnet.generation;
+        Ok(())
+    }
+
+    fn set_route(&mut self, route: UdRoute) {
+        self.route = route;
+        self.visit_at = 0;
+    }
+
+    fn visit_lanes(&mut self, pass: &Pass<'_>) {
+        let (to, mut is_waiting) = (&*self.destination, false);
+        for lane in pass.link.lanes() {
+            pass.link.with_way(to, lane, |way, burst| {
+                if way.report().was_used {
+                    self.used_at = pass.now;
+                }
+                is_waiting |= way.update(RcStatus::Down, self.route.clone(), pass.now, to, burst);
+            });
+        }
+        self.visit_at = if is_waiting {
+            pass.after(RETRY_INTERVAL)
+        } else {
+            NEVER
+        };
+    }
+}

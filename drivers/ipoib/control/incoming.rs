@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection that a peer has opened. We only receive on it.
+
+use super::{drain::Role, hardware::TUNING, pass::Pass, refill::Refill};
+use crate::{
+    datapath::{Inlet, OwnReceiver},
+    statistics::Counter,
+};
+use core::mem;
+use ipoib_proto::{
+    machine::incoming::{Action, Event, Machine},
+    wire::LinkAddress,
+    Millis,
+};
+use kernel::{
+    prelude::*,
+    sync::{rcu, Arc},
+};
+use rdma::{
+    cm::{self, Id},
+    Qp,
+};
+use sync_ext::ReadSection;
+
+/// The opener closes an idle connection. We wait this much longer, in case it has vanished.
+const IDLE_FACTOR: Millis = 4;
+
+/// A queue pair for a peer's connection, known to NAPI.
+pub(super) struct Socket {
+    qp: Arc<Qp>,
+    lane: u16,
+    /// With no SRQ: its place on the lane, and its receive queue.
+    own: Option<(usize, Arc<OwnReceiver>)>,
+    inlet: Arc<Inlet>,
+}
+
+impl Socket {
+    /// Fails with `ENOSPC` if the lane has no room. It must end with [`Socket::close`].
+    pub(super) fn new(lane: u16, pass: &mut Pass<'_>) -> Result<Self> {
+        let (hardware, link) = (pass.hardware, pass.link);
+        let socket = pass.drains.track(|| {
+            let (qp, own) = match link.shared_receiver(lane) {
+                Some(receiver) => (receiver.new_qp(hardware.alarm())?, None),
+                None => {
+                    let mut cells = link.own_receivers(lane).iter();
+                    let place = cells
+                        .position(|cell| cell.get(ReadSection::new(&rcu::read_lock())).is_none());
+                    let place = place.ok_or(ENOSPC)?;
+                    let (qp, receiver) = hardware.new_own_receiver(lane)?;
+                    (
+                        qp,
+                        Some((place, Arc::new(OwnReceiver::new(receiver), GFP_KERNEL)?)),
+                    )
+                }
+            };
+            let inlet = Arc::new(Inlet::new(qp.key()), GFP_KERNEL)?;
+            link.inlets.insert(inlet.clone(), GFP_KERNEL)?;
+            Ok(Self {
+                qp,
+                lane,
+                own,
+                inlet,
+            })
+        })?;
+        link.forget_last_heard();
+        if let Some((place, own)) = &socket.own {
+            if let Some(cell) = link.own_receivers(lane).get(*place) {
+                drop(cell.replace(Some(own.clone())));
+            }
+            // The end of a poll arms its completion queue.
+            link.common.device.poll_from_task(lane);
+        }
+        Ok(socket)
+    }
+
+    /// Makes it ready to receive, and sends the REP.
+    pub(super) fn accept(&self, id: &Id, refill: &mut Refill, pass: &Pass<'_>) -> Result {
+        id.accept(&self.qp, &TUNING, pass.hello().as_bytes(), || {
+            refill.prime().and_then(|()| self.fill())
+        })
+    }
+
+    pub(super) fn fill(&self) -> Result {
+        match &self.own {
+            Some((_, own)) => own.receiver.queue().fill(u32::MAX).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.qp.has_failed() || self.own.as_ref().is_some_and(|(_, own)| own.has_failed())
+    }
+
+    pub(super) fn close(&self, pass: &mut Pass<'_>) {
+        pass.link.inlets.remove(&self.qp.key());
+        let place = self.own.as_ref().map(|(place, own)| {
+            // Or NAPI would post each flushed buffer again.
+            own.receiver.queue().pause();
+            *place
+        });
+        pass.drains
+            .add(self.qp.clone(), self.lane, Role::Receiver { place });
+    }
+}
+
+pub(super) struct Incoming {
+    id: Id,
+    pub(super) socket: Socket,
+    machine: Machine,
+    /// By its own word.
+    pub(super) peer: LinkAddress,
+    pub(super) heard_at: Millis,
+    has_heard_in_rtr: bool,
+}
+
+impl Incoming {
+    pub(super) fn new(id: Id, socket: Socket, peer: LinkAddress, now: Millis) -> Self {
+        Self {
+            id,
+            socket,
+            machine: Machine::new(now),
+            peer,
+            heard_at: now,
+            has_heard_in_rtr: false,
+        }
+    }
+
+    pub(super) fn is_half_open(&self) -> bool {
+        self.machine.is_half_open()
+    }
+
+    /// Returns false once the connection must be closed.
+    pub(super) fn advance(&mut self, pass: &mut Pass<'_>) -> bool {
+        while let Some(event) = self.id.take_event() {
+            let event = match event {
+                cm::Event::Established => Event::Established,
+                _ => Event::Ended,
+            };
+            if !self.handle(event, pass) {
+                return false;
+            }
+        }
+        if self.socket.has_failed() {
+            if self.socket.qp.has_lost_cq() {
+                pass.count(Counter::CqError);
+            }
+            pass.count(Counter::ConnectionFailed);
+            return false;
+        }
+        if !self.is_half_open() && !pass.is_thorough {
+            return true;
+        }
+        // The adapter's event and the first completion each prove that the peer has our REP.
+        let has_event =
+            self.socket.qp.has_heard_peer() && !mem::replace(&mut self.has_heard_in_rtr, true);
+        if self.socket.inlet.take_activity() || has_event {
+            self.heard_at = pass.now;
+            self.handle(Event::Data, pass);
+        }
+        let idle_limit = pass.idle_limit.saturating_mul(IDLE_FACTOR);
+        let is_open = self.handle(Event::Tick { idle_limit }, pass);
+        pass.wake_at(self.machine.deadline());
+        is_open
+    }
+
+    fn handle(&mut self, event: Event, pass: &Pass<'_>) -> bool {
+        match self.machine.handle(event, pass.now) {
+            // After a failure the machine asks again.
+            Some(Action::Notify) => {
+                if self.id.notify_established() == Ok(true) {
+                    pass.count(Counter::EstablishedByData);
+                }
+                true
+            }
+            Some(Action::Activate) => {
+                let result = self.id.prepare_to_send(&self.socket.qp, &TUNING);
+                result
+                    .inspect_err(|_| pass.count(Counter::ConnectionFailed))
+                    .is_ok()
+            }
+            Some(Action::Close) => false,
+            None => true,
+        }
+    }
+}

@@ -1,0 +1,212 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Deciding on peers' connection requests. Nothing that a request says is trusted.
+
+use super::{
+    incoming::{Incoming, Socket},
+    pass::Pass,
+    refill::Refill,
+    Hardware,
+};
+use crate::{
+    datapath::{Link, MAX_CONNECTIONS},
+    parameters,
+    statistics::Counter,
+};
+use core::mem;
+use ipoib_proto::wire::{Gid, Hello, LinkAddress, Pkey, ServiceForm};
+use kernel::prelude::*;
+use rdma::cm::{Listener, Reject, Request};
+
+/// The most requests that wait for the worker, on each service ID.
+const BACKLOG: usize = 256;
+
+/// The most connections that have had our REP and have not answered.
+const MAX_HALF_OPEN: usize = 256;
+
+/// The most from one address: one for each of its lanes, and as many that it has forgotten.
+const MAX_PER_PEER: usize = 16;
+
+pub(super) struct Listeners {
+    listeners: KVec<Listener>,
+    connections: KVVec<Incoming>,
+    next_lane: u16,
+    should_close_all: bool,
+}
+
+/// The address of the peer, if the request is meant for this interface and is well-formed.
+fn examine(request: &Request, pass: &Pass<'_>) -> Option<LinkAddress> {
+    let link = pass.link;
+    let (hello, gid) = (
+        Hello::parse(&request.private).ok()?,
+        Gid(request.remote_gid),
+    );
+    let is_sound = request.is_reliable
+        && request.port == pass.hardware.port().number()
+        && request.local_gid == link.address.gid.0
+        && Pkey::new(request.packet_pkey) == link.pkey
+        && Pkey::new(request.path_pkey) == link.pkey
+        && !gid.is_multicast();
+    is_sound.then(|| LinkAddress::new(hello.qpn(), gid, false))
+}
+
+impl Listeners {
+    /// Listens on Linux's service ID and on the RFC's, in either mode, if the address says so.
+    pub(super) fn new(hardware: &Hardware, link: &Link) -> Result<Self> {
+        let mut listeners = KVec::new();
+        for form in [ServiceForm::Linux, ServiceForm::Rfc] {
+            if link.address.accepts_rc() {
+                let (adapter, id) = (hardware.port().device(), form.service_id(link.address.qpn));
+                let listener = Listener::new(
+                    adapter,
+                    id,
+                    BACKLOG,
+                    hardware.hello(link).as_bytes(),
+                    hardware.alarm(),
+                )?;
+                listeners.push(listener, GFP_KERNEL)?;
+            }
+        }
+        Ok(Self {
+            listeners,
+            connections: KVVec::new(),
+            next_lane: 0,
+            should_close_all: false,
+        })
+    }
+
+    /// Makes the peers connect again, which a DREQ does sooner than their own timeouts.
+    pub(super) fn close_all(&mut self) {
+        self.should_close_all = true;
+    }
+
+    pub(super) fn fill_own_receivers(&self) -> Result {
+        self.connections
+            .iter()
+            .try_for_each(|connection| connection.socket.fill())
+    }
+
+    pub(super) fn advance(&mut self, refill: &mut Refill, pass: &mut Pass<'_>) {
+        if pass.is_thorough {
+            pass.link.forget_last_heard();
+        }
+        let should_close = mem::take(&mut self.should_close_all);
+        self.connections.retain(|connection| {
+            let is_open = !should_close && connection.advance(pass);
+            if !is_open {
+                connection.socket.close(pass);
+            }
+            is_open
+        });
+        let turned_away = self.listeners.iter().map(Listener::take_turned_away);
+        turned_away.for_each(|count| pass.link.common.statistics.add(Counter::Refused, count));
+
+        // Requests have an allowance of their own, so that neither they nor our own dialling starve.
+        for _ in 0..Pass::EFFORT {
+            let Some(request) = self.listeners.iter().find_map(Listener::take_request) else {
+                return;
+            };
+            self.answer(request, refill, pass);
+        }
+        pass.wake_after(0);
+    }
+
+    fn answer(&mut self, request: Request, refill: &mut Refill, pass: &mut Pass<'_>) {
+        let outcome = examine(&request, pass)
+            .ok_or(Reject::CONSUMER)
+            .and_then(|peer| {
+                let socket = self.accept(&request, &peer, refill, pass);
+                socket
+                    .map(|socket| (socket, peer))
+                    .map_err(|_| Reject::NO_RESOURCES)
+            });
+        match outcome {
+            Ok((socket, peer)) => {
+                pass.count(Counter::Accepted);
+                // `accept` has made room.
+                let _ = self
+                    .connections
+                    .push_within_capacity(Incoming::new(request.id, socket, peer, pass.now));
+            }
+            Err(reason) => {
+                pass.count(Counter::Refused);
+                // Dropping the ID sends a REJ too.
+                let _ = request.id.reject(reason, pass.hello().as_bytes());
+            }
+        }
+    }
+
+    fn accept(
+        &mut self,
+        request: &Request,
+        peer: &LinkAddress,
+        refill: &mut Refill,
+        pass: &mut Pass<'_>,
+    ) -> Result<Socket> {
+        let half_open = self
+            .connections
+            .iter()
+            .filter(|connection| connection.is_half_open());
+        if half_open.count() >= MAX_HALF_OPEN {
+            return Err(ENOSPC);
+        }
+        self.make_room_for(peer, pass);
+        let limit = match pass.link.shared_receiver(0) {
+            Some(_) => MAX_CONNECTIONS,
+            None => parameters::max_connections_without_srq(),
+        };
+        if self.connections.len() >= limit {
+            return Err(ENOSPC);
+        }
+        self.connections.reserve(1, GFP_KERNEL)?;
+        let socket = self.new_socket(pass)?;
+        socket
+            .accept(&request.id, refill, pass)
+            .inspect_err(|_| socket.close(pass))?;
+        Ok(socket)
+    }
+
+    /// A peer that restarts leaves its connections behind, and they must not lock it out.
+    fn make_room_for(&mut self, peer: &LinkAddress, pass: &mut Pass<'_>) {
+        let own = || {
+            self.connections
+                .iter()
+                .enumerate()
+                .filter(|(_, connection)| connection.peer == *peer)
+        };
+        if own().count() < MAX_PER_PEER {
+            return;
+        }
+        let quietest =
+            own().min_by_key(|(_, connection)| (!connection.is_half_open(), connection.heard_at));
+        if let Some(Ok(connection)) = quietest
+            .map(|(index, _)| index)
+            .map(|index| self.connections.remove(index))
+        {
+            pass.count(Counter::Evicted);
+            connection.socket.close(pass);
+        }
+    }
+
+    /// Connections take turns at the lanes.
+    fn new_socket(&mut self, pass: &mut Pass<'_>) -> Result<Socket> {
+        let lanes = pass.link.lanes();
+        for _ in lanes.clone() {
+            let lane = self.next_lane;
+            self.next_lane = lane.wrapping_add(1).checked_rem(lanes.end).unwrap_or(0);
+            match Socket::new(lane, pass) {
+                Err(ENOSPC) => {}
+                result => return result,
+            }
+        }
+        Err(ENOSPC)
+    }
+
+    /// Stops listening, and closes every connection.
+    pub(super) fn stop(&mut self, pass: &mut Pass<'_>) {
+        self.listeners.clear();
+        for connection in self.connections.drain_all() {
+            connection.socket.close(pass);
+        }
+    }
+}

@@ -1,0 +1,266 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The control path. One worker owns every state machine and every object that sleeps when dropped.
+//!
+//! This file decides whether a [`Session`] runs, and replaces one that has failed.
+
+mod drain;
+mod endpoint;
+mod group;
+mod groups;
+mod hardware;
+mod incoming;
+mod listen;
+mod outgoing;
+mod pass;
+mod peers;
+mod refill;
+mod session;
+mod subnet;
+
+pub(crate) use endpoint::Endpoint;
+pub(crate) use hardware::Hardware;
+
+use crate::{interface::Interface, statistics::Counter};
+use ipoib_proto::{
+    machine::Backoff,
+    wire::{Gid, LinkAddress, Pkey, Qpn},
+    Millis,
+};
+use kernel::{
+    prelude::*,
+    sync::atomic::{Full, Relaxed},
+};
+use net::netdev_log;
+use pass::{NEVER, RETRY_INTERVAL};
+use rdma::{PortEvents, PortState};
+use session::{Fault, Session};
+use sync_ext::{now_ms, random_u32, Notify, RateLimit};
+
+/// How often the port is read with no event, since the core may lose one.
+const PORT_CHECK_INTERVAL: Millis = 5000;
+
+/// A session that has lasted this long is replaced without delay.
+const STABLE_AGE: Millis = 2000;
+
+/// The longest delay before a session is replaced.
+const RESTART_LIMIT: Millis = 800;
+
+pub(crate) struct Control {
+    session: Option<Session>,
+    /// It outlives sessions, since its queue pair's number is the interface's address.
+    endpoint: Option<Endpoint>,
+    port: PortState,
+    /// The groups that the host listens to, in canonical form and in order.
+    groups: KVVec<Gid>,
+    is_up: bool,
+    /// When the session began, or when the next may.
+    start_at: Millis,
+    restarts: Backoff,
+    has_port_event: bool,
+    check_port_at: Millis,
+    log: RateLimit,
+    events: Pin<KBox<PortEvents>>,
+    hardware: Hardware,
+}
+
+impl Control {
+    pub(crate) fn new(
+        hardware: Hardware,
+        events: Pin<KBox<PortEvents>>,
+        endpoint: Endpoint,
+        port: PortState,
+    ) -> Self {
+        Self {
+            session: None,
+            endpoint: Some(endpoint),
+            port,
+            groups: KVVec::new(),
+            is_up: false,
+            start_at: 0,
+            restarts: Backoff::new(random_u32()),
+            has_port_event: false,
+            check_port_at: NEVER,
+            log: RateLimit::new(60_000, 10),
+            events,
+            hardware,
+        }
+    }
+
+    pub(crate) fn open(&mut self, interface: &Interface) -> Result {
+        if self.events.is_fatal() {
+            return Err(EIO);
+        }
+        self.port = interface.port.state()?;
+        self.start(interface)?;
+        self.is_up = true;
+        self.check_port_at = now_ms().saturating_add(PORT_CHECK_INTERVAL);
+        interface.common.notify();
+        Ok(())
+    }
+
+    pub(crate) fn close(&mut self, interface: &Interface) {
+        self.is_up = false;
+        self.stop(interface);
+        self.groups = KVVec::new();
+    }
+
+    /// Does what is due, and returns how long it may sleep.
+    pub(crate) fn run(&mut self, interface: &Interface) -> Option<u32> {
+        let has_news = interface.common.take_news();
+        if self.events.is_fatal() {
+            if self.session.is_some() {
+                netdev_log!(interface.common.device, Warning, "the adapter has failed\n");
+            }
+            self.stop(interface);
+            return None;
+        }
+        self.has_port_event |= self.events.take_change();
+        if self.has_port_event || now_ms() >= self.check_port_at {
+            self.follow_port(interface);
+        }
+        if let Some(groups) = interface.settings.take_groups() {
+            self.groups = groups;
+            self.adopt_groups();
+        }
+        let next = self
+            .run_session(interface, has_news)
+            .min(self.check_port_at);
+        (next != NEVER).then(|| next.saturating_sub(now_ms()).try_into().unwrap_or(u32::MAX))
+    }
+
+    fn run_session(&mut self, interface: &Interface, has_news: bool) -> Millis {
+        let has_timed_out =
+            interface.has_timed_out.load(Relaxed) && interface.has_timed_out.xchg(false, Full);
+        if let Some(session) = &mut self.session {
+            let outcome = match has_timed_out {
+                true => Err(Fault::Stall),
+                false => session.run(&self.hardware, &interface.settings, &self.groups, has_news),
+            };
+            return outcome.unwrap_or_else(|fault| self.restart(interface, fault));
+        }
+        if !self.is_up || !self.pkey().is_valid() {
+            return NEVER;
+        }
+        if now_ms() >= self.start_at {
+            if let Err(error) = self.start(interface) {
+                if self.log.allow() {
+                    netdev_log!(
+                        interface.common.device,
+                        Warning,
+                        "cannot restart yet: {:?}\n",
+                        error
+                    );
+                }
+                self.delay_start();
+            }
+        }
+        self.start_at
+    }
+
+    fn pkey(&self) -> Pkey {
+        Pkey::new(self.port.pkey)
+    }
+
+    /// Puts the groups in the present partition, which keeps their order.
+    fn adopt_groups(&mut self) {
+        let pkey = self.pkey();
+        for gid in self.groups.iter_mut() {
+            *gid = LinkAddress::new(Qpn::MULTICAST, *gid, false)
+                .canonical(pkey)
+                .gid;
+        }
+        if let Some(session) = &mut self.session {
+            session.note_new_groups();
+        }
+    }
+
+    fn follow_port(&mut self, interface: &Interface) {
+        let Ok(port) = interface.port.state() else {
+            self.check_port_at = now_ms().saturating_add(RETRY_INTERVAL);
+            return;
+        };
+        self.check_port_at = match self.is_up {
+            true => now_ms().saturating_add(PORT_CHECK_INTERVAL),
+            false => NEVER,
+        };
+        let old = core::mem::replace(&mut self.port, port);
+        let had_event = core::mem::take(&mut self.has_port_event);
+        if (old.gid, Pkey::new(old.pkey)) != (port.gid, self.pkey()) {
+            if self.session.is_some() {
+                self.restart(interface, Fault::NewIdentity);
+            }
+            self.publish_identity(interface);
+        } else if let Some(session) = self.session.as_mut().filter(|_| had_event || old != port) {
+            session.follow_port(&old, &port, &interface.settings);
+        }
+    }
+
+    fn publish_identity(&self, interface: &Interface) {
+        if let Some(endpoint) = &self.endpoint {
+            let address = endpoint.address(&self.hardware, &self.port);
+            interface.settings.set_identity(address, self.pkey());
+        }
+    }
+
+    fn start(&mut self, interface: &Interface) -> Result {
+        // The broken one goes first, in case the adapter has no room for two.
+        self.endpoint.take_if(|endpoint| !endpoint.is_usable());
+        if self.endpoint.is_none() {
+            self.endpoint = Some(Endpoint::new(&self.hardware, &self.port)?);
+        }
+        self.publish_identity(interface);
+        self.adopt_groups();
+        if !self.pkey().is_valid() {
+            return Ok(());
+        }
+        let endpoint = self.endpoint.as_mut().ok_or(ENODEV)?;
+        let session = Session::start(&self.hardware, endpoint, &self.port, &interface.link);
+        self.session = Some(session.inspect_err(|_| endpoint.reset(&interface.common))?);
+        self.start_at = now_ms();
+        Ok(())
+    }
+
+    fn stop(&mut self, interface: &Interface) {
+        let Some(session) = self.session.take() else {
+            return;
+        };
+        interface.settings.lower_carrier();
+        drop(interface.link.replace(None));
+        if let Some(endpoint) = &mut self.endpoint {
+            session.stop(&self.hardware, &interface.settings, endpoint);
+            endpoint.reset(&interface.common);
+        }
+    }
+
+    /// Ends the session. Returns when the next may begin.
+    fn restart(&mut self, interface: &Interface, fault: Fault) -> Millis {
+        let statistics = &interface.common.statistics;
+        statistics.count(Counter::Restart);
+        match fault {
+            Fault::CompletionQueue => statistics.count(Counter::CqError),
+            Fault::Stall => statistics.count(Counter::TxTimeout),
+            _ => {}
+        }
+        if self.log.allow() {
+            netdev_log!(
+                interface.common.device,
+                Warning,
+                "restarting: {}\n",
+                fault.describe()
+            );
+        }
+        if now_ms() >= self.start_at.saturating_add(STABLE_AGE) {
+            self.restarts.reset();
+        } else {
+            self.delay_start();
+        }
+        self.stop(interface);
+        self.start_at
+    }
+
+    fn delay_start(&mut self) {
+        let delay = self.restarts.retry_at(0).min(RESTART_LIMIT);
+        self.start_at = now_ms().saturating_add(delay);
+    }
+}

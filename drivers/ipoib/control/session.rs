@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface's life from link-up to link-down, or to a fault that only rebuilding can repair.
+
+use super::{
+    drain::Drains,
+    groups::Groups,
+    listen::Listeners,
+    pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
+    peers::Peers,
+    refill::Refill,
+    Endpoint, Hardware,
+};
+use crate::{
+    datapath::{Link, OutboxHealth, SWEEP_INTERVAL},
+    settings::Settings,
+    statistics::Counter,
+};
+use core::mem;
+use ipoib_proto::{
+    mtu::Mode,
+    wire::{Gid, Pkey},
+    Millis,
+};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{PortState, Qp};
+use sync_ext::{now_ms, RcuCell};
+
+/// How often idleness is looked for.
+const THOROUGH_INTERVAL: Millis = 1000;
+
+/// Why a session cannot go on.
+#[derive(Clone, Copy)]
+pub(super) enum Fault {
+    CompletionQueue,
+    SharedReceiveQueue,
+    UdQueuePair,
+    Stall,
+    NewIdentity,
+}
+
+impl Fault {
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::CompletionQueue => "a completion queue has failed",
+            Self::SharedReceiveQueue => "the shared receive queue has failed",
+            Self::UdQueuePair => "the UD queue pair has failed",
+            Self::Stall => "sends do not complete",
+            Self::NewIdentity => "the port's GID or P_Key has changed",
+        }
+    }
+}
+
+pub(super) struct Session {
+    listeners: Listeners,
+    groups: Groups,
+    peers: Peers,
+    drains: Drains,
+    refill: Refill,
+    ud_qp: Arc<Qp>,
+    link: Arc<Link>,
+    is_online: bool,
+    mode: Mode,
+    sweep_at: Millis,
+    pass_at: Millis,
+    thorough_at: Millis,
+}
+
+impl Session {
+    /// On failure the caller resets `endpoint`.
+    pub(super) fn start(
+        hardware: &Hardware,
+        endpoint: &mut Endpoint,
+        port: &PortState,
+        published: &RcuCell<Link>,
+    ) -> Result<Self> {
+        let receivers = hardware.new_receivers(endpoint.receiver.clone())?;
+        let address = endpoint.address(hardware, port);
+        let link = Link::new(&hardware.common, address, Pkey::new(port.pkey), receivers)?;
+        endpoint.start()?;
+        let session = Self {
+            listeners: Listeners::new(hardware, &link)?,
+            groups: Groups::new(endpoint.qp.clone(), endpoint.mtu()),
+            peers: Peers::new(),
+            drains: Drains::new()?,
+            refill: Refill::new(&link),
+            ud_qp: endpoint.qp.clone(),
+            link: link.clone(),
+            is_online: port.active,
+            mode: hardware.common.mode(),
+            sweep_at: 0,
+            pass_at: 0,
+            thorough_at: 0,
+        };
+        link.outbox.lock().install(endpoint.pipe.take().ok_or(EIO)?);
+        drop(published.replace(Some(link.clone())));
+        // The end of a poll arms the completion queues.
+        link.lanes()
+            .for_each(|lane| hardware.common.device.poll_from_task(lane));
+        Ok(session)
+    }
+
+    /// Follows the link's withdrawal from the packet path. The caller then resets `endpoint`.
+    pub(super) fn stop(
+        mut self,
+        hardware: &Hardware,
+        settings: &Settings,
+        endpoint: &mut Endpoint,
+    ) {
+        endpoint.pipe = self.link.outbox.lock().remove(&hardware.common);
+        let mut pass = Pass::new(now_ms(), hardware, &self.link, settings, &mut self.drains);
+        self.listeners.stop(&mut pass);
+        self.groups.stop(&pass);
+        self.peers.stop(&mut pass);
+        self.drains.finish(&self.link);
+    }
+
+    pub(super) fn note_new_groups(&mut self) {
+        self.groups.note_new_list();
+        self.pass_at = 0;
+    }
+
+    /// Follows an event at the port. Any of them may mean that the routes have changed.
+    pub(super) fn follow_port(&mut self, old: &PortState, new: &PortState, settings: &Settings) {
+        self.is_online = new.active;
+        if !new.active {
+            settings.lower_carrier();
+        }
+        self.groups.follow_port(new.active);
+        self.peers.doubt_all();
+        if old.lid != new.lid {
+            self.listeners.close_all();
+        }
+        (self.pass_at, self.thorough_at) = (0, 0);
+    }
+
+    /// Does what is due, and returns when more will be.
+    pub(super) fn run(
+        &mut self,
+        hardware: &Hardware,
+        settings: &Settings,
+        groups: &[Gid],
+        has_news: bool,
+    ) -> Result<Millis, Fault> {
+        let now = now_ms();
+        let sweep_at = self.sweep(now);
+        self.check_receive_queues()?;
+        let outbox_at = self.check_outbox(now)?;
+        if has_news || now >= self.pass_at {
+            self.pass_at = self.pass(now, hardware, settings, groups);
+        }
+        Ok(self.pass_at.min(sweep_at).min(outbox_at))
+    }
+
+    fn sweep(&mut self, now: Millis) -> Millis {
+        if self.link.pulse.is_asleep() {
+            return NEVER;
+        }
+        if now >= self.sweep_at {
+            self.link.sweep();
+            self.sweep_at = now.saturating_add(SWEEP_INTERVAL);
+        }
+        self.sweep_at
+    }
+
+    /// A receive CQ's failure takes the SRQ with it, since nobody knows which buffers were used.
+    fn check_receive_queues(&self) -> Result<(), Fault> {
+        let shared = || {
+            self.link
+                .lanes()
+                .filter_map(|lane| self.link.shared_receiver(lane))
+        };
+        if self.ud_qp.has_lost_cq() || shared().any(|receiver| receiver.has_lost_cq()) {
+            Err(Fault::CompletionQueue)
+        } else if shared().any(|receiver| receiver.has_failed()) {
+            Err(Fault::SharedReceiveQueue)
+        } else if self.link.datagrams.has_failed() {
+            Err(Fault::UdQueuePair)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_outbox(&self, now: Millis) -> Result<Millis, Fault> {
+        let common = &self.link.common;
+        let health = self.link.outbox.lock().health(common);
+        match health {
+            OutboxHealth::Working => Ok(NEVER),
+            OutboxHealth::Flushing => Ok(now.saturating_add(POLL_INTERVAL)),
+            OutboxHealth::Stalled => Err(Fault::Stall),
+            OutboxHealth::Halted => {
+                self.ud_qp
+                    .resume_sending()
+                    .map_err(|_| Fault::UdQueuePair)?;
+                common.statistics.count(Counter::UdRecovery);
+                self.link.resume_datagrams();
+                Ok(NEVER)
+            }
+        }
+    }
+
+    fn pass(
+        &mut self,
+        now: Millis,
+        hardware: &Hardware,
+        settings: &Settings,
+        groups: &[Gid],
+    ) -> Millis {
+        let mut pass = Pass::new(now, hardware, &self.link, settings, &mut self.drains);
+        let mode = hardware.common.mode();
+        pass.is_online = self.is_online;
+        pass.is_thorough = mem::replace(&mut self.mode, mode) != mode || now >= self.thorough_at;
+        if pass.is_thorough {
+            self.thorough_at = pass.after(THOROUGH_INTERVAL);
+        }
+        pass.wake_at(Some(self.thorough_at));
+
+        self.groups.advance(groups, &mut pass);
+        self.peers.advance(self.groups.traffic_class(), &mut pass);
+        self.listeners.advance(&mut self.refill, &mut pass);
+        Drains::advance(&mut pass);
+        self.refill.advance(&self.listeners, &mut pass);
+        self.link.complaints.send(&hardware.common.device);
+        if self.link.reclaim() {
+            pass.wake_after(RETRY_INTERVAL);
+        }
+        pass.next()
+    }
+}

@@ -1,0 +1,30 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The packet path. It never sleeps, and leaves every decision that takes time to the worker.
+
+mod backlog;
+mod burst;
+mod destination;
+mod fifo;
+mod inlet;
+mod link;
+mod outbox;
+mod oversize;
+mod pipe;
+mod pulse;
+mod receive;
+mod sender;
+mod way;
+
+pub(crate) use backlog::Packet;
+pub(crate) use burst::Burst;
+pub(crate) use destination::{Destination, News};
+pub(crate) use inlet::{Inlet, OwnReceiver};
+pub(crate) use link::{Link, Receivers, MAX_CONNECTIONS};
+pub(crate) use outbox::{OutboxHealth, UdPipe};
+pub(crate) use pipe::{Pipe, SWEEP_INTERVAL};
+pub(crate) use sender::{Health, Sender};
+pub(crate) use way::{Report, UdRoute};
+
+pub(crate) type Receiver = rdma::Receiver<net::PagePool>;
+pub(crate) type ReceiveQueue = rdma::ReceiveQueue<net::PagePool>;

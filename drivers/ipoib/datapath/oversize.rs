@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets that are larger than their destination can receive.
+
+use super::fifo::Fifo;
+use crate::{common::Common, statistics::Counter};
+use ipoib_proto::wire::Header;
+use kernel::prelude::*;
+use net::{ip, Device, Skb};
+use sync_ext::{new_spinlock_bh, Notify, SpinLockBh};
+
+/// The most errors that wait for the worker. One is enough to correct a route.
+const COMPLAINT_LIMIT: usize = 64;
+
+fn reason(error: Error) -> Counter {
+    match error {
+        ENOMEM => Counter::DropNoMemory,
+        _ => Counter::DropTooBig,
+    }
+}
+
+/// An IP packet with its link header set aside.
+pub(super) struct Oversize<'a> {
+    header: Header,
+    packet: ip::Packet<'a>,
+}
+
+impl<'a> Oversize<'a> {
+    /// Fails for anything but well-formed IP.
+    pub(super) fn new(mut skb: Skb, device: &'a Device) -> Result<Self, Counter> {
+        let (header, _) =
+            Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
+        skb.strip(Header::LEN).map_err(reason)?;
+        let packet = ip::Packet::new(skb, header.ether_type(), device).map_err(reason)?;
+        Ok(Self { header, packet })
+    }
+
+    pub(super) fn may_split(&self, mtu: u32) -> bool {
+        self.packet.may_split(mtu)
+    }
+
+    /// Passes pieces of at most `mtu` bytes, each with the link header, to `emit`.
+    pub(super) fn split(
+        self,
+        mtu: u32,
+        mut emit: impl FnMut(Skb) -> Result<(), Counter>,
+    ) -> Result<(), Counter> {
+        let mut refusal = None;
+        let result = self.packet.split(mtu, |mut piece| {
+            piece.prepend(self.header.as_bytes())?;
+            refusal = emit(piece).err();
+            refusal.map_or(Ok(()), |_| Err(ENOSPC))
+        });
+        result.map_err(|error| refusal.unwrap_or(reason(error)))
+    }
+
+    /// The packet as it was.
+    pub(super) fn into_skb(self) -> Result<Skb, Counter> {
+        let mut skb = self.packet.into_skb();
+        skb.prepend(self.header.as_bytes()).map_err(reason)?;
+        Ok(skb)
+    }
+}
+
+/// Too-big errors wait here for the worker, since none may be sent under a transmit lock.
+#[pin_data]
+pub(crate) struct Complaints {
+    #[pin]
+    queue: SpinLockBh<Fifo<(Skb, u32)>>,
+}
+
+impl Complaints {
+    pub(super) fn new() -> impl PinInit<Self> {
+        pin_init!(Self { queue <- new_spinlock_bh!(Fifo::new()) })
+    }
+
+    /// Has the sender of `packet` told that the MTU is `mtu`. Returns the reason for the drop.
+    pub(super) fn add(&self, packet: Oversize<'_>, mtu: u32, common: &Common) -> Counter {
+        if let Ok(skb) = packet.into_skb() {
+            let mut queue = self.queue.lock();
+            if queue.len() < COMPLAINT_LIMIT && queue.push((skb, mtu)).is_ok() {
+                common.notify();
+            }
+        }
+        Counter::DropTooBig
+    }
+
+    pub(crate) fn send(&self, device: &Device) {
+        let mut queue = self.queue.lock().take();
+        while let Some((skb, mtu)) = queue.pop() {
+            if let Ok(oversize) = Oversize::new(skb, device) {
+                oversize.packet.report_too_big(mtu);
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A send queue, and the choice of when its completions are worth an interrupt.
+//!
+//! While few packets are outstanding, each is cut loose from its socket and nobody waits for it. It
+//! is reaped by a later send, or by the worker's sweep. Beyond that the socket keeps paying for its
+//! packets, which slows it down, and the queue asks for interrupts.
+
+use super::fifo::Fifo;
+use crate::{
+    common::Interrupt,
+    statistics::{Counter, Statistics},
+};
+use ipoib_proto::Millis;
+use kernel::sync::Arc;
+use net::Skb;
+use rdma::{Addressing, Qp, SendQueue, Status};
+use sync_ext::Notify;
+
+/// The time between sweeps, and so the longest that a completion goes unseen.
+pub(crate) const SWEEP_INTERVAL: Millis = 50;
+
+/// The most packets that may be outstanding with nobody waiting for them.
+const LAZY_LIMIT: u32 = 8;
+
+pub(crate) struct Pipe<A: Addressing> {
+    queue: SendQueue<Skb, A>,
+    interrupt: Arc<Interrupt>,
+    ledger: Ledger<A>,
+}
+
+/// What completions change.
+struct Ledger<A> {
+    /// Somebody waits for this many of the oldest outstanding packets.
+    awaited: u32,
+    /// The sweeps that have found packets outstanding since the last completion.
+    silent_sweeps: u32,
+    delivered: u64,
+    has_failed: bool,
+    /// The packets that came back through no fault of their own, oldest first.
+    unsent: Fifo<(Skb, A)>,
+}
+
+impl<A> Ledger<A> {
+    #[inline]
+    fn record(&mut self, skb: Skb, target: A, status: Status, statistics: &Statistics) {
+        self.awaited = self.awaited.saturating_sub(1);
+        self.silent_sweeps = 0;
+        if status == Status::Success {
+            self.delivered = self.delivered.wrapping_add(1);
+            skb.consume();
+        } else {
+            self.record_failure(skb, target, status, statistics);
+        }
+    }
+
+    #[cold]
+    fn record_failure(&mut self, skb: Skb, target: A, status: Status, statistics: &Statistics) {
+        self.has_failed = true;
+        match status {
+            Status::RetriesExceeded => statistics.count(Counter::RetryError),
+            Status::RnrRetriesExceeded => statistics.count(Counter::RnrError),
+            // The packet itself may be the cause, and would fail again.
+            Status::Failed => return statistics.count(Counter::SendError),
+            Status::Flushed | Status::Success => {}
+        }
+        if self.unsent.push((skb, target)).is_err() {
+            statistics.count(Counter::DropNoMemory);
+        }
+    }
+}
+
+impl<A: Addressing> Pipe<A> {
+    /// `interrupt` is what the queue's completions notify.
+    pub(crate) fn new(queue: SendQueue<Skb, A>, interrupt: Arc<Interrupt>) -> Self {
+        let ledger = Ledger {
+            awaited: 0,
+            silent_sweeps: 0,
+            delivered: 0,
+            has_failed: false,
+            unsent: Fifo::new(),
+        };
+        Self {
+            queue,
+            interrupt,
+            ledger,
+        }
+    }
+
+    pub(crate) fn qp(&self) -> &Arc<Qp> {
+        self.queue.qp()
+    }
+
+    pub(crate) fn outstanding(&self) -> u32 {
+        self.queue.outstanding()
+    }
+
+    /// Whether a send has failed, after which the adapter flushes the others.
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.ledger.has_failed
+    }
+
+    /// How many packets the adapter has sent.
+    pub(crate) fn delivered(&self) -> u64 {
+        self.ledger.delivered
+    }
+
+    #[inline]
+    pub(super) fn silent_sweeps(&self) -> u32 {
+        self.ledger.silent_sweeps
+    }
+
+    /// Whether [`Pipe::push`] may be called.
+    #[inline]
+    pub(super) fn make_room(&mut self, statistics: &Statistics) -> bool {
+        let is_lazy = self.ledger.awaited == 0 && self.queue.unposted() == 0;
+        if is_lazy && (self.queue.outstanding() >= LAZY_LIMIT || self.queue.is_full()) {
+            self.reap(statistics);
+        }
+        !self.queue.is_full() && !self.ledger.has_failed
+    }
+
+    /// Chains a packet for the next [`Pipe::post`].
+    #[inline]
+    pub(super) fn push(&mut self, mut skb: Skb, target: A) -> Result<(), Counter> {
+        skb.limit_segments(self.queue.segments())
+            .map_err(|_| Counter::DropNoMemory)?;
+        skb.timestamp();
+        let is_awaited = self.queue.outstanding() >= LAZY_LIMIT || skb.is_zerocopy();
+        if !is_awaited {
+            skb.orphan();
+        }
+        self.queue
+            .push(skb, target)
+            .map_err(|_| Counter::DropNoMemory)?;
+        if is_awaited {
+            self.await_all();
+        }
+        Ok(())
+    }
+
+    /// Asks for interrupts, from the next [`Pipe::post`] until all that is outstanding has completed.
+    #[inline]
+    pub(super) fn await_all(&mut self) {
+        self.ledger.awaited = self.queue.outstanding();
+    }
+
+    /// Rings the doorbell, if there is anything to send, and arms the queue if somebody waits.
+    #[inline]
+    pub(super) fn post(&mut self, statistics: &Statistics) {
+        let refused = |_, _, _| statistics.count(Counter::PostError);
+        if self.queue.post(refused).is_err() {
+            self.ledger.has_failed = true;
+            self.ledger.awaited = self.ledger.awaited.min(self.queue.outstanding());
+        }
+        if self.ledger.awaited != 0 && !self.queue.arm() {
+            self.interrupt.notify();
+        }
+    }
+
+    pub(crate) fn reap(&mut self, statistics: &Statistics) {
+        let ledger = &mut self.ledger;
+        self.queue
+            .reap(|skb, target, status| ledger.record(skb, target, status, statistics));
+    }
+
+    /// Reaps, and counts the sweep against the queue if packets remain.
+    pub(super) fn sweep(&mut self, statistics: &Statistics) {
+        self.reap(statistics);
+        if self.queue.outstanding() != 0 {
+            self.ledger.silent_sweeps = self.ledger.silent_sweeps.saturating_add(1);
+        }
+    }
+
+    pub(super) fn release_senders(&mut self) {
+        self.queue.release_senders();
+    }
+
+    /// Forgets a failure, and returns the packets that it left unsent.
+    pub(super) fn recover(&mut self) -> Fifo<(Skb, A)> {
+        self.ledger.has_failed = false;
+        self.ledger.unsent.take()
+    }
+
+    /// The packets that are lost if the queue ends now.
+    pub(crate) fn stranded(&self) -> u64 {
+        u64::from(self.outstanding()).saturating_add(self.ledger.unsent.len() as u64)
+    }
+
+    pub(super) fn queue_mut(&mut self) -> &mut SendQueue<Skb, A> {
+        &mut self.queue
+    }
+
+    pub(crate) fn into_queue(self) -> SendQueue<Skb, A> {
+        self.queue
+    }
+}

@@ -1,0 +1,42 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeps the worker sweeping the send queues for as long as they are in use, and no longer.
+
+use kernel::sync::atomic::{Atomic, Full, Relaxed};
+use sync_ext::Worker;
+
+const ASLEEP: u32 = 0;
+/// Nothing was sent since the last sweep began.
+const QUIET: u32 = 1;
+const ACTIVE: u32 = 2;
+
+/// A sweep takes the lock of each queue after [`Pulse::begin_sweep`], and a sender beats under that
+/// lock. So either the sweep sees the packet, or the sender sees that it must beat again.
+pub(crate) struct Pulse(Atomic<u32>);
+
+impl Pulse {
+    pub(super) const fn asleep() -> Self {
+        Self(Atomic::new(ASLEEP))
+    }
+
+    #[inline]
+    pub(super) fn beat(&self, worker: &Worker) {
+        if self.0.load(Relaxed) != ACTIVE && self.0.xchg(ACTIVE, Full) == ASLEEP {
+            worker.wake();
+        }
+    }
+
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.0.load(Relaxed) == ASLEEP
+    }
+
+    /// Returns whether anything was sent since the last sweep.
+    pub(super) fn begin_sweep(&self) -> bool {
+        self.0.xchg(QUIET, Full) == ACTIVE
+    }
+
+    /// Has no effect if there was a beat since the sweep began.
+    pub(super) fn sleep(&self) {
+        let _ = self.0.cmpxchg(QUIET, ASLEEP, Full);
+    }
+}

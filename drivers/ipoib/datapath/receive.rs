@@ -1,0 +1,245 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A lane's NAPI poll.
+
+use super::{
+    inlet::OwnReceiver,
+    link::{Lane, Link},
+    Receiver,
+};
+use crate::{common::UD_LANE, statistics::Counter};
+use ipoib_proto::wire::{
+    headers_len, is_announcement, Delivery, Grh, HardHeader, Header, LinkAddress, Qpn,
+};
+use kernel::{
+    prelude::*,
+    sync::atomic::{Acquire, Relaxed, Release},
+};
+use net::{Napi, PacketType, PagePool};
+use rdma::Status;
+use sync_ext::{Notify, ReadSection};
+
+/// A packet up to this size is copied, which costs less than replacing its page.
+const COPY_LIMIT: usize = 256;
+
+type Message<'a> = rdma::Message<'a, PagePool>;
+
+/// Hands the packet that starts at `offset` of `message` to the stack, and returns its size.
+#[inline]
+fn deliver(
+    napi: &mut Napi<'_>,
+    message: Message<'_>,
+    offset: usize,
+    packet_type: PacketType,
+) -> Result<usize, Counter> {
+    let frame = message.head().get(offset..).unwrap_or_default();
+    let (header, head) =
+        Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
+    let start = offset.saturating_add(Header::LEN);
+    let size = message.size().saturating_sub(start);
+    let copied = match size {
+        ..=COPY_LIMIT => head,
+        _ => head
+            .get(..headers_len(header.ether_type(), head))
+            .unwrap_or(head),
+    };
+    let mut packet = napi
+        .start_packet(HardHeader::received(header).as_bytes(), copied)
+        .map_err(|_| Counter::ReceiveNoMemory)?;
+    if copied.len() < size {
+        let mut start = start.saturating_add(copied.len());
+        for (page, end) in message.into_pages() {
+            packet
+                .add_page(page, start, end)
+                .map_err(|_| Counter::ReceiveLengthError)?;
+            start = 0;
+        }
+    }
+    packet.deliver(header.ether_type(), packet_type);
+    Ok(size)
+}
+
+impl Link {
+    #[inline]
+    pub(crate) fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
+        let index = napi.index();
+        let Some(lane) = self.lane(index) else {
+            return 0;
+        };
+        self.complete_sends(index);
+        if index != UD_LANE {
+            return self.poll_connections(napi, lane, budget);
+        }
+        // Neither transport may starve the other.
+        let share = budget.div_ceil(2);
+        let datagrams = self.poll_queue(
+            &self.datagrams.receiver,
+            Some(&self.datagrams),
+            share,
+            |message| self.receive_datagram(napi, message),
+        );
+        let connected = self.poll_connections(napi, lane, budget.saturating_sub(datagrams));
+        match datagrams < share {
+            true => datagrams.saturating_add(connected),
+            false => budget,
+        }
+    }
+
+    #[inline]
+    fn complete_sends(&self, lane: u16) {
+        if let Some(completed) = self.common.completed(lane).filter(|set| !set.is_empty()) {
+            self.with_burst(lane, |burst| {
+                burst.drain(completed, |way, to| way.complete(false, to, burst));
+                Some(())
+            });
+        }
+        if lane == UD_LANE && self.common.take_ud_completed() {
+            self.outbox.lock().complete(&self.common);
+        }
+    }
+
+    #[inline]
+    fn poll_connections(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32) -> u32 {
+        let owed = lane.owed.load(Acquire);
+        let section = napi.section();
+        let mut poll = |receiver: &Receiver, own, budget| {
+            if owed != 0 {
+                receiver.disarm();
+            }
+            self.poll_queue(receiver, own, budget, |message| {
+                self.receive_connected(napi, lane, message)
+            })
+        };
+        let mut done = 0;
+        if let Some(receiver) = &lane.receiver {
+            done = poll(receiver, None, budget);
+        } else {
+            let first = lane.rotation.load(Relaxed).wrapping_add(1);
+            let first = first.checked_rem(lane.own_receivers.len()).unwrap_or(0);
+            lane.rotation.store(first, Relaxed);
+            let cells = lane
+                .own_receivers
+                .iter()
+                .cycle()
+                .skip(first)
+                .take(lane.own_receivers.len());
+            for own in cells.filter_map(|cell| cell.get(section)) {
+                done = done.saturating_add(poll(
+                    &own.receiver,
+                    Some(own),
+                    budget.saturating_sub(done),
+                ));
+            }
+        }
+        if owed != 0 {
+            let left = if done < budget {
+                0
+            } else {
+                owed.saturating_sub(done)
+            };
+            lane.owed.store(left, Release);
+            if left == 0 {
+                self.common.notify();
+            }
+        }
+        done
+    }
+
+    /// `own` is `receiver`'s owner, unless that is the SRQ.
+    #[inline]
+    fn poll_queue(
+        &self,
+        receiver: &Receiver,
+        own: Option<&OwnReceiver>,
+        budget: u32,
+        mut receive: impl FnMut(Message<'_>) -> Result<(), Counter>,
+    ) -> u32 {
+        let polled = receiver.poll(budget, |message| match (message.map(&mut receive), own) {
+            (Ok(Ok(())), _) | (Err(Status::Flushed), None) => {}
+            (Ok(Err(reason)), _) => self.common.statistics.count(reason),
+            (Err(Status::Flushed), Some(own)) => {
+                own.was_flushed.store(true, Relaxed);
+                self.common.notify();
+            }
+            (Err(_), _) => self.common.statistics.count(Counter::ReceiveError),
+        });
+        if polled.needs_repair {
+            self.is_starved.store(true, Relaxed);
+            self.common.notify();
+        }
+        polled.count
+    }
+
+    #[inline]
+    fn receive_connected(
+        &self,
+        napi: &mut Napi<'_>,
+        lane: &Lane,
+        message: Message<'_>,
+    ) -> Result<(), Counter> {
+        if lane.last_heard.load(Relaxed) != message.qp.get() {
+            lane.last_heard.store(message.qp.get(), Relaxed);
+            if let Some(inlet) = self.inlets.get(&message.qp, napi.section()) {
+                inlet.note_packet(&*self.common);
+            }
+        }
+        let size = deliver(napi, message, 0, PacketType::Host)?;
+        self.common
+            .statistics
+            .count_received(napi.index(), size, false);
+        Ok(())
+    }
+
+    #[inline]
+    fn receive_datagram(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
+        let (grh, frame) =
+            Grh::ref_from_prefix(message.head()).map_err(|_| Counter::ReceiveLengthError)?;
+        let delivery = match message.has_grh {
+            true => grh.delivery(message.source_qpn, &self.address, &self.broadcast),
+            false => Delivery::Unicast,
+        };
+        let packet_type = match delivery {
+            Delivery::Echo => return Ok(()),
+            Delivery::Unicast => PacketType::Host,
+            Delivery::Broadcast => PacketType::Broadcast,
+            Delivery::Multicast => PacketType::Multicast,
+        };
+        if packet_type != PacketType::Host {
+            let source = LinkAddress::new(Qpn::new(message.source_qpn), grh.source, false);
+            self.look_for_announcement(&source, frame, napi.section());
+        }
+        let size = deliver(napi, message, Grh::LEN, packet_type)?;
+        let is_multicast = packet_type == PacketType::Multicast;
+        self.common
+            .statistics
+            .count_received(napi.index(), size, is_multicast);
+        Ok(())
+    }
+
+    fn look_for_announcement(&self, source: &LinkAddress, frame: &[u8], section: ReadSection<'_>) {
+        let parts = Header::ref_from_prefix(frame);
+        if parts.is_ok_and(|(header, packet)| is_announcement(header.ether_type(), packet)) {
+            if let Some(peer) = self.peers.get(source, section) {
+                peer.note_announcement(&self.common);
+            }
+        }
+    }
+
+    /// Asks for the interrupts of a lane's receive queues. Returns false if it must poll again.
+    #[inline]
+    pub(crate) fn arm(&self, index: u16, section: ReadSection<'_>) -> bool {
+        let Some(lane) = self.lane(index) else {
+            return true;
+        };
+        let mut is_armed = index != UD_LANE || self.datagrams.receiver.arm();
+        is_armed &= lane.receiver.as_ref().is_none_or(Receiver::arm);
+        for own in lane
+            .own_receivers
+            .iter()
+            .filter_map(|cell| cell.get(section))
+        {
+            is_armed &= own.receiver.arm();
+        }
+        is_armed
+    }
+}

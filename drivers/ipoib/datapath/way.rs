@@ -1,0 +1,441 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What one lane knows of one destination, and what it does with a packet for it.
+
+use super::{
+    backlog::{Backlog, Packet},
+    burst::Burst,
+    destination::{Destination, News},
+    oversize::Oversize,
+    sender::{Health, Sender},
+};
+use crate::statistics::Counter;
+use core::{mem, ops::Range};
+use ipoib_proto::{
+    machine::outgoing::PATIENCE,
+    mtu::Mode,
+    route::{route, RcStatus, Route, UdStatus},
+    Millis,
+};
+use kernel::{prelude::*, sync::Arc};
+use rdma::UdTarget;
+use sync_ext::now_ms;
+
+/// How long waiting packets may count against their sockets, which may have other destinations.
+const SOCKET_PATIENCE: Millis = 50;
+
+/// The gaps at which a stack repeats a question that was not answered.
+const REPETITION: Range<Millis> = 200..1500;
+
+/// How a destination is reached by UD.
+#[derive(Clone)]
+pub(crate) enum UdRoute {
+    Coming,
+    Up(Arc<UdTarget>),
+    Down,
+}
+
+impl UdRoute {
+    #[inline]
+    fn status(&self) -> UdStatus {
+        match self {
+            Self::Coming => UdStatus::Coming,
+            Self::Up(_) => UdStatus::Up,
+            Self::Down => UdStatus::Down,
+        }
+    }
+}
+
+/// What the worker reads from a way.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Report {
+    /// There was a packet since the last report.
+    pub(crate) was_used: bool,
+    /// And it went by RC.
+    pub(crate) used_rc: bool,
+    pub(crate) wants_rc: bool,
+    pub(crate) sender: Option<Health>,
+}
+
+pub(crate) struct Way {
+    sender: Option<KBox<Sender>>,
+    rc: RcStatus,
+    ud: UdRoute,
+    backlog: Backlog,
+    /// The backlog is stuck, so its packets no longer count against their sockets.
+    has_released_senders: bool,
+    was_used: bool,
+    /// A connection is wanted, and the worker has been told.
+    wants_rc: bool,
+    discovery_at: Millis,
+}
+
+impl Way {
+    pub(super) fn new() -> Self {
+        Self {
+            sender: None,
+            rc: RcStatus::default(),
+            ud: UdRoute::Coming,
+            backlog: Backlog::new(),
+            has_released_senders: false,
+            was_used: false,
+            wants_rc: false,
+            discovery_at: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn submit(
+        &mut self,
+        packet: Packet,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        self.was_used = true;
+        let result = self.dispatch(packet, to, burst);
+        match &mut self.sender {
+            Some(sender) if burst.has_more() => {
+                if !mem::replace(&mut sender.is_deferred, true) {
+                    burst.lane.deferred.insert(sender.slot);
+                }
+            }
+            _ => self.post(to, burst),
+        }
+        result
+    }
+
+    #[inline]
+    fn dispatch(
+        &mut self,
+        packet: Packet,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        let rc = packet.prefers_rc.then_some(self.rc);
+        match route(rc, self.ud.status(), true) {
+            Route::Rc => self.send_connected(packet, to, burst),
+            route => self.dispatch_unconnected(route, packet, to, burst),
+        }
+    }
+
+    #[inline]
+    fn send_connected(
+        &mut self,
+        packet: Packet,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        let Some(sender) = &mut self.sender else {
+            return self.hold(packet, to, burst);
+        };
+        if packet.ip_size() > sender.mtu {
+            let mtu = sender.mtu;
+            return self.send_connected_in_pieces(packet, mtu, to, burst);
+        }
+        if !self.backlog.is_empty() || !sender.pipe.make_room(burst.statistics()) {
+            sender.pipe.await_all();
+            return self.hold(packet, to, burst);
+        }
+        let size = packet.skb.size();
+        sender.pipe.push(packet.skb, ())?;
+        sender.was_used = true;
+        if !mem::replace(&mut sender.is_listed, true) {
+            burst.lane.busy.insert(sender.slot);
+        }
+        burst.link.pulse.beat(&burst.common().worker);
+        burst.statistics().count_sent(burst.queue.index(), size);
+        Ok(())
+    }
+
+    #[cold]
+    fn send_connected_in_pieces(
+        &mut self,
+        packet: Packet,
+        mtu: u32,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        let oversize = Oversize::new(packet.skb, &burst.common().device)?;
+        if !oversize.may_split(mtu) {
+            return Err(burst.link.complaints.add(oversize, mtu, burst.common()));
+        }
+        burst.statistics().count(Counter::Split);
+        oversize.split(mtu, |piece| {
+            self.send_connected(Packet::new(piece, true), to, burst)
+        })
+    }
+
+    fn dispatch_unconnected(
+        &mut self,
+        route: Route,
+        packet: Packet,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        if packet.prefers_rc {
+            self.wish_for_rc(to, burst);
+        }
+        match (route, &self.ud) {
+            (Route::Wait, _) => self.hold(packet, to, burst),
+            (Route::Ud, UdRoute::Up(target)) if packet.ip_size() <= burst.link.ud_mtu() => {
+                if packet.prefers_rc {
+                    burst.statistics().count(Counter::UdFallback);
+                }
+                burst.send_datagram(packet.skb, target, packet.prefers_rc, true)
+            }
+            (Route::Ud, UdRoute::Up(target)) => {
+                self.send_datagram_in_pieces(packet, target.clone(), to, burst)
+            }
+            _ => Err(Counter::DropUnreachable),
+        }
+    }
+
+    fn send_datagram_in_pieces(
+        &mut self,
+        mut packet: Packet,
+        target: Arc<UdTarget>,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        let (mtu, stands_in) = (burst.link.ud_mtu(), packet.prefers_rc);
+        let oversize = Oversize::new(packet.skb, &burst.common().device)?;
+        match route(
+            stands_in.then_some(self.rc),
+            UdStatus::Up,
+            oversize.may_split(mtu),
+        ) {
+            Route::Ud => {
+                burst.statistics().count(Counter::Split);
+                burst
+                    .statistics()
+                    .add(Counter::UdFallback, stands_in.into());
+                oversize.split(mtu, |piece| {
+                    burst.send_datagram(piece, &target, stands_in, false)
+                })
+            }
+            Route::Wait => {
+                packet.skb = oversize.into_skb()?;
+                self.hold(packet, to, burst)
+            }
+            _ => Err(burst.link.complaints.add(oversize, mtu, burst.common())),
+        }
+    }
+
+    fn hold(
+        &mut self,
+        mut packet: Packet,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        if self.has_released_senders {
+            packet.skb.orphan();
+        }
+        // Completions empty the backlog of a working connection, with no help from the worker.
+        if self.backlog.is_empty() && self.rc != RcStatus::Up {
+            to.tell_worker(News::lane(burst.queue.index()), burst.common());
+        }
+        self.backlog.push(packet, &burst.link.backlog_total)
+    }
+
+    fn wish_for_rc(&mut self, to: &Destination, burst: &Burst<'_>) {
+        if self.rc != RcStatus::Up && !mem::replace(&mut self.wants_rc, true) {
+            to.tell_worker(News::lane(burst.queue.index()), burst.common());
+        }
+    }
+
+    pub(super) fn note_discovery(&mut self, heralds_rc: bool, to: &Destination, burst: &Burst<'_>) {
+        if heralds_rc {
+            self.wish_for_rc(to, burst);
+        }
+        let now = now_ms();
+        let gap = now.saturating_sub(self.discovery_at);
+        if gap >= REPETITION.start {
+            self.discovery_at = now;
+            if REPETITION.contains(&gap) || matches!(self.ud, UdRoute::Down) {
+                to.tell_worker(News::UNHEARD, burst.common());
+            }
+        }
+    }
+
+    /// Rings the connection's doorbell.
+    #[inline]
+    pub(super) fn post(&mut self, to: &Destination, burst: &Burst<'_>) {
+        if let Some(sender) = &mut self.sender {
+            sender.is_deferred = false;
+            sender.pipe.post(burst.statistics());
+            if sender.pipe.has_failed() {
+                to.tell_worker(News::lane(burst.queue.index()), burst.common());
+            }
+        }
+    }
+
+    /// Offers the waiting packets again, in their order.
+    fn pump(&mut self, to: &Destination, burst: &Burst<'_>) {
+        let mut waiting = self.backlog.take();
+        let is_connected = burst.common().mode() == Mode::Connected;
+        while self.rc != RcStatus::Up || self.has_room(burst) {
+            let Some(mut packet) = waiting.pop(&burst.link.backlog_total) else {
+                break;
+            };
+            packet.prefers_rc &= is_connected;
+            if let Err(reason) = self.dispatch(packet, to, burst) {
+                burst.statistics().count(reason);
+            }
+        }
+        self.backlog.append(waiting);
+        match &mut self.sender {
+            Some(sender) if !self.backlog.is_empty() => sender.pipe.await_all(),
+            _ => {}
+        }
+        self.post(to, burst);
+    }
+
+    fn has_room(&mut self, burst: &Burst<'_>) -> bool {
+        let sender = self.sender.as_mut().filter(|_| self.backlog.is_empty());
+        sender.is_some_and(|sender| sender.pipe.make_room(burst.statistics()))
+    }
+
+    /// Follows an interrupt from the connection or, if `is_sweep`, stands in for one.
+    pub(super) fn complete(&mut self, is_sweep: bool, to: &Destination, burst: &Burst<'_>) {
+        let Some(sender) = &mut self.sender else {
+            return;
+        };
+        match is_sweep {
+            true => sender.pipe.sweep(burst.statistics()),
+            false => sender.pipe.reap(burst.statistics()),
+        }
+        if self.rc == RcStatus::Up {
+            let is_stalled = sender.is_stalled();
+            self.set_stuck(is_stalled);
+            self.pump(to, burst);
+        }
+        let Some(sender) = &mut self.sender else {
+            return;
+        };
+        if matches!(sender.health(), Health::Failed | Health::Forgotten) {
+            to.tell_worker(News::lane(burst.queue.index()), burst.common());
+        }
+        if is_sweep {
+            sender.is_listed = sender.pipe.outstanding() != 0;
+            if sender.is_listed {
+                burst.lane.busy.insert(sender.slot);
+            }
+        }
+    }
+
+    fn set_stuck(&mut self, is_stuck: bool) {
+        if !mem::replace(&mut self.has_released_senders, is_stuck) && is_stuck {
+            self.backlog.release_senders();
+        }
+        match &mut self.sender {
+            Some(sender) if is_stuck => sender.pipe.release_senders(),
+            _ => {}
+        }
+    }
+}
+
+/// The worker's side.
+impl Way {
+    pub(crate) fn report(&mut self) -> Report {
+        let sender = self.sender.as_mut();
+        Report {
+            was_used: mem::take(&mut self.was_used),
+            wants_rc: self.wants_rc,
+            sender: sender.as_ref().map(|sender| sender.health()),
+            used_rc: sender.is_some_and(|sender| mem::take(&mut sender.was_used)),
+        }
+    }
+
+    pub(crate) fn wants_rc(&self) -> bool {
+        self.wants_rc
+    }
+
+    /// Says that the wish for a connection was heard. Waiting packets renew it.
+    pub(crate) fn clear_wish(&mut self) {
+        self.wants_rc = false;
+    }
+
+    /// Takes the state of the routes, sends what can be sent, and drops what has waited too long.
+    ///
+    /// Returns whether packets wait that the worker must come back for.
+    pub(crate) fn update(
+        &mut self,
+        rc: RcStatus,
+        ud: UdRoute,
+        now: Millis,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> bool {
+        let has_changed = self.rc != rc || self.ud.status() != ud.status();
+        (self.rc, self.ud) = (rc, ud);
+        if has_changed || burst.common().mode() == Mode::Datagram {
+            self.pump(to, burst);
+        }
+        if rc == RcStatus::Up {
+            self.wants_rc = false;
+            return false;
+        }
+        while self.backlog.age(now) >= Some(PATIENCE) {
+            self.expire(burst);
+        }
+        let age = self.backlog.age(now);
+        self.wants_rc |= age.is_some() && self.ud.status() == UdStatus::Up;
+        self.set_stuck(age >= Some(SOCKET_PATIENCE));
+        age.is_some()
+    }
+
+    fn expire(&mut self, burst: &Burst<'_>) {
+        let Some(packet) = self.backlog.pop(&burst.link.backlog_total) else {
+            return;
+        };
+        let (common, mtu) = (burst.common(), burst.link.ud_mtu());
+        let reason = match self.ud {
+            UdRoute::Up(_) if packet.ip_size() > mtu => Oversize::new(packet.skb, &common.device)
+                .map_or_else(
+                    |reason| reason,
+                    |packet| burst.link.complaints.add(packet, mtu, common),
+                ),
+            _ => Counter::DropExpired,
+        };
+        common.statistics.count(reason);
+    }
+
+    pub(super) fn attach(&mut self, sender: KBox<Sender>) -> Option<KBox<Sender>> {
+        self.sender.replace(sender)
+    }
+
+    /// Packets wait until the next [`Way::update`].
+    pub(super) fn detach(&mut self, to: &Destination, burst: &Burst<'_>) -> Option<KBox<Sender>> {
+        self.post(to, burst);
+        self.rc = RcStatus::Coming;
+        self.wants_rc |= !self.backlog.is_empty();
+        self.sender.take()
+    }
+
+    pub(crate) fn put_on_probation(&mut self, burst: &Burst<'_>) {
+        if let Some(sender) = &mut self.sender {
+            sender.put_on_probation(burst.statistics());
+        }
+    }
+
+    /// Sends what a closed connection did not, ahead of what waits.
+    pub(crate) fn requeue(&mut self, closed: &mut Sender, to: &Destination, burst: &Burst<'_>) {
+        let mut unsent = closed.pipe.recover();
+        burst
+            .statistics()
+            .add(Counter::Requeued, unsent.len() as u64);
+        let later = self.backlog.take();
+        let prefers_rc = burst.common().mode() == Mode::Connected;
+        while let Some((skb, ())) = unsent.pop() {
+            if let Err(reason) = self.dispatch(Packet::new(skb, prefers_rc), to, burst) {
+                burst.statistics().count(reason);
+            }
+        }
+        self.backlog.append(later);
+        self.pump(to, burst);
+    }
+
+    pub(super) fn take_backlog(&mut self) -> Backlog {
+        self.backlog.take()
+    }
+}

@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The stack's calls. Each packet is sorted here into what belongs on RC and what on UD.
+
+use crate::{
+    datapath::{Burst, Packet},
+    interface::Interface,
+    statistics::Counter,
+};
+use ipoib_proto::{
+    route::{heralds_rc, prefers_rc},
+    wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
+};
+use kernel::{prelude::*, sync::atomic::Relaxed};
+use net::{netdev_log, Addresses, Device, Napi, Rtnl, Skb, Stats, TxQueue};
+use sync_ext::{NoIo, Notify, RateLimit, ReadSection};
+
+#[inline]
+fn read_headers(frame: &[u8]) -> Result<(LinkAddress, Traffic), Unclassified> {
+    let (link, packet) = HardHeader::ref_from_prefix(frame).map_err(|_| Unclassified::Truncated)?;
+    let traffic = Traffic::of(link.header.ether_type(), packet)?;
+    Ok((link.destination, traffic))
+}
+
+/// Takes the address off the front of a frame, and says what the rest is.
+#[inline]
+fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
+    let mut headers = read_headers(skb.linear());
+    if matches!(headers, Err(Unclassified::Truncated)) {
+        skb.pull_up(HardHeader::LEN + Traffic::LOOKAHEAD)
+            .map_err(|_| Counter::DropNoMemory)?;
+        headers = read_headers(skb.linear());
+    }
+    match headers {
+        Ok((address, traffic)) if address.is_deliverable() => {
+            skb.strip(LinkAddress::LEN)
+                .map_err(|_| Counter::DropMalformed)?;
+            Ok((address, traffic))
+        }
+        Err(Unclassified::ForeignProtocol) => Err(Counter::DropProtocol),
+        _ => Err(Counter::DropMalformed),
+    }
+}
+
+impl Interface {
+    #[inline]
+    fn submit(&self, mut skb: Skb, burst: &Burst<'_>) -> Result<(), Counter> {
+        let (address, traffic) = classify(&mut skb)?;
+        let mode = self.common.mode();
+        let packet = Packet::new(skb, prefers_rc(mode, &address, traffic));
+        if traffic != Traffic::Data && !address.is_multicast() {
+            burst.note_discovery(&address, heralds_rc(mode, &address, traffic));
+        }
+        burst.submit(&address, packet)
+    }
+}
+
+impl net::Operations for Interface {
+    const ADDRESS_LEN: u8 = LinkAddress::LEN as u8;
+    const HEADER_LEN: u8 = HardHeader::LEN as u8;
+
+    fn write_header(header: &mut [u8], protocol: u16, destination: &[u8]) {
+        if let (Ok(header), Ok(destination)) = (
+            HardHeader::mut_from_bytes(header),
+            LinkAddress::read_from_bytes(destination),
+        ) {
+            header.destination = destination;
+            header.header = Header::new(protocol);
+        }
+    }
+
+    fn device(&self) -> &Device {
+        &self.common.device
+    }
+
+    fn open(&self, _: &Rtnl) -> Result {
+        let _noio = NoIo::enter();
+        self.control.lock().open(self)
+    }
+
+    fn stop(&self, _: &Rtnl) {
+        let _noio = NoIo::enter();
+        self.control.lock().close(self);
+    }
+
+    #[inline]
+    fn select_queue(&self, frame: &[u8]) -> u16 {
+        LinkAddress::ref_from_prefix(frame).map_or(0, |(address, _)| {
+            address.home_lane(self.common.device.queues())
+        })
+    }
+
+    #[inline]
+    fn transmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
+        let link = self.link.get(queue.section());
+        let Some(burst) = link.and_then(|link| Burst::new(link, queue, more)) else {
+            return self.common.statistics.count(Counter::DropLinkDown);
+        };
+        if let Err(reason) = self.submit(skb, &burst) {
+            self.common.statistics.count(reason);
+        }
+        burst.finish();
+    }
+
+    #[inline]
+    fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
+        let link = self.link.get(napi.section());
+        link.map_or(0, |link| link.poll(napi, budget))
+    }
+
+    #[inline]
+    fn enable_interrupts(&self, lane: u16, section: ReadSection<'_>) -> bool {
+        let link = self.link.get(section);
+        link.is_none_or(|link| link.arm(lane, section))
+    }
+
+    fn change_mtu(&self, _: &Rtnl, mtu: u32) -> Result {
+        self.settings.change_mtu(mtu)
+    }
+
+    fn set_multicast(&self, _: &Rtnl, addresses: Addresses<'_>) -> Result {
+        let (mut groups, pkey) = (KVVec::new(), self.settings.pkey());
+        for address in addresses.filter_map(|bytes| LinkAddress::ref_from_bytes(bytes).ok()) {
+            let gid = address.canonical(pkey).gid;
+            if let (true, Err(place)) = (gid.is_multicast(), groups.binary_search(&gid)) {
+                groups.reserve(1, GFP_KERNEL)?;
+                groups.insert_within_capacity(place, gid)?;
+            }
+        }
+        self.settings.set_groups(groups);
+        self.common.notify();
+        Ok(())
+    }
+
+    fn work(&self, rtnl: &Rtnl) {
+        static LOG: RateLimit = RateLimit::for_log();
+        match self.settings.apply(rtnl) {
+            Err(error) if error != ENODEV && LOG.allow() => {
+                netdev_log!(
+                    self.device(),
+                    Warning,
+                    "cannot follow the link's MTU: {:?}\n",
+                    error
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn transmit_timeout(&self) {
+        self.has_timed_out.store(true, Relaxed);
+        self.common.notify();
+    }
+
+    fn stats(&self) -> Stats {
+        self.common.statistics.summary()
+    }
+}

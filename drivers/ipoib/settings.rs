@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state that the stack and the worker agree on: mode, MTU, addresses, carrier and groups.
+//!
+//! The worker may not take RTNL, since link-down waits for it under RTNL. So it writes here, and the
+//! stack's own work item makes the device follow.
+
+use crate::common::Common;
+use core::mem;
+use ipoib_proto::{
+    mtu::{Mode, MtuPolicy},
+    wire::{Gid, LinkAddress, Pkey},
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, Mutex,
+    },
+};
+use net::Rtnl;
+
+struct State {
+    policy: MtuPolicy,
+    /// The MTU that is being set is the policy's, and no choice of the operator's.
+    is_following_policy: bool,
+    address: LinkAddress,
+    has_carrier: bool,
+    should_announce: bool,
+    /// The stack's groups, in order, until the worker takes them.
+    groups: Option<KVVec<Gid>>,
+}
+
+#[pin_data]
+pub(crate) struct Settings {
+    common: Arc<Common>,
+    /// Outside the lock, since netlink reads it without sleeping.
+    pkey: Atomic<u32>,
+    #[pin]
+    state: Mutex<State>,
+}
+
+impl Settings {
+    pub(crate) fn new(
+        common: Arc<Common>,
+        policy: MtuPolicy,
+        address: LinkAddress,
+        pkey: Pkey,
+    ) -> Result<Arc<Self>> {
+        common.set_mode(policy.mode());
+        let state = State {
+            policy,
+            is_following_policy: false,
+            address,
+            has_carrier: false,
+            should_announce: false,
+            groups: None,
+        };
+        Arc::pin_init(
+            pin_init!(Self {
+                common,
+                pkey: Atomic::new(pkey.get().into()),
+                state <- new_mutex!(state),
+            }),
+            GFP_KERNEL,
+        )
+    }
+
+    pub(crate) fn pkey(&self) -> Pkey {
+        Pkey::new(self.pkey.load(Relaxed) as u16)
+    }
+
+    /// Fails with `EINVAL` if the adapter cannot do connected mode.
+    pub(crate) fn set_mode(&self, rtnl: &Rtnl, mode: Mode) -> Result {
+        let mut state = self.state.lock();
+        let previous = state.policy;
+        state.policy.set_mode(mode).map_err(|_| EINVAL)?;
+        drop(state);
+        // A packet above the UD MTU must never meet datagram mode for want of this order.
+        if mode == Mode::Connected {
+            self.common.set_mode(mode);
+        }
+        let result = self.apply_mtu(rtnl);
+        let mut state = self.state.lock();
+        if result.is_err() {
+            // The mode was in force a moment ago, so it is possible.
+            let _ = state.policy.set_mode(previous.mode());
+            state.policy.choose(previous.mtu());
+            self.common.device.schedule_work();
+        }
+        self.common.set_mode(state.policy.mode());
+        result
+    }
+
+    /// Takes an MTU that is about to be set.
+    pub(crate) fn change_mtu(&self, mtu: u32) -> Result {
+        let mut state = self.state.lock();
+        if !state.is_following_policy {
+            if mtu > state.policy.max_mtu() {
+                return Err(EINVAL);
+            }
+            state.policy.choose(mtu);
+        }
+        Ok(())
+    }
+
+    fn apply_mtu(&self, rtnl: &Rtnl) -> Result {
+        let mut state = self.state.lock();
+        state.is_following_policy = true;
+        let (mtu, max_mtu) = (state.policy.mtu(), state.policy.max_mtu());
+        drop(state);
+        let result = self.common.device.set_mtu(rtnl, mtu, max_mtu);
+        self.state.lock().is_following_policy = false;
+        result
+    }
+
+    /// Makes the device follow what the worker has written.
+    pub(crate) fn apply(&self, rtnl: &Rtnl) -> Result {
+        let device = &self.common.device;
+        let address = self.state.lock().address;
+        let broadcast = LinkAddress::broadcast(self.pkey());
+        device.set_addresses(rtnl, address.as_bytes(), broadcast.as_bytes())?;
+        let result = self.apply_mtu(rtnl);
+
+        let mut state = self.state.lock();
+        device.set_carrier(state.has_carrier);
+        let should_announce = mem::take(&mut state.should_announce) && state.has_carrier;
+        drop(state);
+        if should_announce {
+            device.notify_peers(rtnl)?;
+        }
+        result
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.common.device.schedule_work();
+    }
+
+    pub(crate) fn set_identity(&self, address: LinkAddress, pkey: Pkey) {
+        self.pkey.store(pkey.get().into(), Relaxed);
+        self.update(|state| state.address = address);
+    }
+
+    /// Raises the carrier, on a link that carries packets of up to `ud_mtu` bytes by UD.
+    pub(crate) fn raise_carrier(&self, ud_mtu: u32) {
+        self.update(|state| {
+            state.policy.set_group_mtu(Some(ud_mtu));
+            state.has_carrier = true;
+        });
+    }
+
+    /// Takes effect at once.
+    pub(crate) fn lower_carrier(&self) {
+        self.update(|state| {
+            state.policy.set_group_mtu(None);
+            state.has_carrier = false;
+            self.common.device.set_carrier(false);
+        });
+    }
+
+    /// Has the stack send a gratuitous ARP and a neighbour advertisement.
+    pub(crate) fn announce(&self) {
+        self.update(|state| state.should_announce = true);
+    }
+
+    pub(crate) fn set_groups(&self, groups: KVVec<Gid>) {
+        self.state.lock().groups = Some(groups);
+    }
+
+    /// The stack's groups, if they have changed since the last call.
+    pub(crate) fn take_groups(&self) -> Option<KVVec<Gid>> {
+        self.state.lock().groups.take()
+    }
+}

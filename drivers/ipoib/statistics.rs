@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface's counters.
+
+use crate::common::MAX_LANES;
+use kernel::sync::atomic::{Atomic, Relaxed};
+
+macro_rules! counters {
+    ($($counter:ident = $name:literal,)*) => {
+        /// Something that is rare, or is no part of the fast path. `Documentation/usage.md` says
+        /// what each means.
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        pub(crate) enum Counter {
+            $($counter,)*
+        }
+
+        const COUNTERS: &[(&str, Counter)] = &[$(($name, Counter::$counter),)*];
+    };
+}
+
+counters! {
+    DropMalformed = "tx_drop_malformed",
+    DropProtocol = "tx_drop_protocol",
+    DropLinkDown = "tx_drop_link_down",
+    DropNoMemory = "tx_drop_no_memory",
+    DropQueueFull = "tx_drop_queue_full",
+    DropExpired = "tx_drop_expired",
+    DropUnreachable = "tx_drop_unreachable",
+    DropTooBig = "tx_drop_too_big",
+    DropTableFull = "tx_drop_table_full",
+    PostError = "tx_error_post",
+    SendError = "tx_error_completion",
+    ReceiveNoMemory = "rx_drop_no_memory",
+    ReceiveLengthError = "rx_error_length",
+    ReceiveError = "rx_error_completion",
+    Requeued = "tx_requeued",
+    UdFallback = "tx_ud_fallback",
+    Split = "tx_split",
+    Opened = "cm_opened",
+    Accepted = "cm_accepted",
+    EstablishedByData = "cm_established_by_data",
+    Refused = "cm_refused",
+    Rejected = "cm_rejected",
+    Evicted = "cm_evicted",
+    ConnectionFailed = "cm_failed",
+    RetryError = "rc_retry_errors",
+    RnrError = "rc_rnr_errors",
+    PathFailure = "sa_path_failures",
+    JoinFailure = "sa_join_failures",
+    Restart = "restarts",
+    CqError = "cq_errors",
+    UdRecovery = "ud_send_recoveries",
+    TxTimeout = "tx_timeouts",
+    SrqLow = "srq_low_events",
+    RefillFailure = "refill_failures",
+    DrainTimeout = "drain_timeouts",
+}
+
+/// A count with one writer at a time, which needs no atomic addition.
+struct Tally(Atomic<u64>);
+
+impl Tally {
+    const fn zero() -> Self {
+        Self(Atomic::new(0))
+    }
+
+    #[inline]
+    fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    #[inline]
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// One lane's packets in one direction, on a cache line of their own.
+#[repr(align(64))]
+struct Volume {
+    packets: Tally,
+    bytes: Tally,
+    multicast: Tally,
+}
+
+impl Volume {
+    const fn zero() -> Self {
+        Self {
+            packets: Tally::zero(),
+            bytes: Tally::zero(),
+            multicast: Tally::zero(),
+        }
+    }
+
+    #[inline]
+    fn add_packet(&self, bytes: u64) {
+        self.packets.add(1);
+        self.bytes.add(bytes);
+    }
+}
+
+pub(crate) struct Statistics {
+    /// Written under each lane's transmit lock.
+    sent: [Volume; MAX_LANES],
+    /// Written by each lane's NAPI.
+    received: [Volume; MAX_LANES],
+    counters: [Atomic<u64>; COUNTERS.len()],
+}
+
+impl Statistics {
+    /// The number of entries that [`Statistics::named`] gives.
+    pub(crate) const NAMED: usize = 8 + COUNTERS.len();
+
+    pub(crate) const fn zero() -> Self {
+        Self {
+            sent: [const { Volume::zero() }; MAX_LANES],
+            received: [const { Volume::zero() }; MAX_LANES],
+            counters: [const { Atomic::new(0) }; COUNTERS.len()],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count_sent(&self, lane: u16, bytes: u32) {
+        if let Some(volume) = self.sent.get(usize::from(lane)) {
+            volume.add_packet(bytes.into());
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count_received(&self, lane: u16, bytes: usize, is_multicast: bool) {
+        if let Some(volume) = self.received.get(usize::from(lane)) {
+            volume.add_packet(bytes as u64);
+            if is_multicast {
+                volume.multicast.add(1);
+            }
+        }
+    }
+
+    #[cold]
+    pub(crate) fn count(&self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    pub(crate) fn add(&self, counter: Counter, amount: u64) {
+        if let Some(count) = self.counters.get(counter as usize) {
+            count.add(amount, Relaxed);
+        }
+    }
+
+    /// The sum of the counters from `first` to `last`.
+    fn sum(&self, first: Counter, last: Counter) -> u64 {
+        let counts = self.counters.get(first as usize..=last as usize);
+        total(counts.unwrap_or_default(), |count| count.load(Relaxed))
+    }
+
+    pub(crate) fn summary(&self) -> net::Stats {
+        net::Stats {
+            rx_packets: total(&self.received, |lane| lane.packets.get()),
+            tx_packets: total(&self.sent, |lane| lane.packets.get()),
+            rx_bytes: total(&self.received, |lane| lane.bytes.get()),
+            tx_bytes: total(&self.sent, |lane| lane.bytes.get()),
+            rx_errors: self.sum(Counter::ReceiveLengthError, Counter::ReceiveError),
+            tx_errors: self.sum(Counter::PostError, Counter::SendError),
+            rx_dropped: self.sum(Counter::ReceiveNoMemory, Counter::ReceiveNoMemory),
+            tx_dropped: self.sum(Counter::DropMalformed, Counter::DropTableFull),
+            multicast: total(&self.received, |lane| lane.multicast.get()),
+        }
+    }
+
+    /// What `ethtool -S` shows: first what `ib_ipoib` has, in its order.
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + '_ {
+        let summary = self.summary();
+        let standard = [
+            ("rx_packets", summary.rx_packets),
+            ("tx_packets", summary.tx_packets),
+            ("rx_bytes", summary.rx_bytes),
+            ("tx_bytes", summary.tx_bytes),
+            ("tx_errors", summary.tx_errors),
+            ("rx_dropped", summary.rx_dropped),
+            ("tx_dropped", summary.tx_dropped),
+            ("multicast", summary.multicast),
+        ];
+        let own = COUNTERS.iter();
+        standard
+            .into_iter()
+            .chain(own.map(|&(name, counter)| (name, self.sum(counter, counter))))
+    }
+}
+
+fn total<T>(parts: &[T], read: impl Fn(&T) -> u64) -> u64 {
+    parts.iter().map(read).fold(0, u64::wrapping_add)
+}
