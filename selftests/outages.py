@@ -15,7 +15,7 @@ from lib.traffic import RC, Flow
 DRIVERS = ["ours", "intree"]
 INTERVAL = 0.01
 # Traffic that has not come back by then counts as gone for good.
-PATIENCE = 60
+PATIENCE = 90
 # Traffic must flow for this long, since a fault can take a while to bite.
 STEADY = 3
 
@@ -45,6 +45,18 @@ def upheaval(strike):
     return measure
 
 
+def silent_upheaval(strike):
+    """It strikes an in-tree peer, which announces nothing and sends nothing."""
+
+    def measure(near, _far, third):
+        pulse = Pulse([Flow(near, third).warm(RC)], INTERVAL)
+        time.sleep(STEADY)
+        strike(near, third)
+        return watch(pulse, time.time())
+
+    return measure
+
+
 def another_peer_dies(near, far, third):
     press(Flow(near, third).warm(RC), INTERVAL)
     pulse = Pulse([Flow(near, far).warm(RC)], INTERVAL)
@@ -60,13 +72,14 @@ FAULTS = (
     {name: mishap(fault) for name, fault in scenarios.MISHAPS.items()}
     | {"another_peer_dies": another_peer_dies}
     | {name: upheaval(strike) for name, strike in scenarios.UPHEAVALS.items()}
+    | {f"silent_{name}": silent_upheaval(strike) for name, strike in scenarios.OF_ONE_PEER.items()}
     | {"link_down": link_down}
 )
 
 
 def cells(driver, fault):
     """Each measurement has a new fabric, so that none inherits another's damage."""
-    fabric.require(f"{driver} {driver} {driver}")
+    fabric.require(f"{driver} {driver} intree")
     try:
         with deferring():
             lost, outage = FAULTS[fault](*fabric.hosts())
@@ -76,7 +89,7 @@ def cells(driver, fault):
 
 
 def print_row(first, rest):
-    print(f"| {first:<22} |" + "".join(f" {cell:>14} |" for cell in rest), flush=True)
+    print(f"| {first:<27} |" + "".join(f" {cell:>14} |" for cell in rest), flush=True)
 
 
 def main():
@@ -91,7 +104,7 @@ def main():
 
     headings = [f"{driver}: {unit}" for driver in drivers for unit in ("lost", "ms")]
     print_row("Fault", headings)
-    print_row("-" * 22, ["-" * 13 + ":"] * len(headings))
+    print_row("-" * 27, ["-" * 13 + ":"] * len(headings))
     for fault in faults:
         try:
             print_row(fault, [cell for driver in drivers for cell in cells(driver, fault)])

@@ -27,9 +27,19 @@ def wanted_by(host: FabricHost) -> set[str]:
     return {BROADCAST_GROUP} | {str(ipaddress.IPv6Address(group)) for group in groups}
 
 
+def _records(*selection: str) -> list[dict[str, str]]:
+    """Only the subnet manager's key shows the members."""
+    query = ["-C", "vhca0", "-t", "20000", "--smkey", "1", *selection, "MCMR"]
+    records = run("saquery", *query).stdout.split("MCMember Record dump:")[1:]
+    return [dict(re.findall(r"(\w+)\.\.+(\S+)", record)) for record in records]
+
+
 def joined_by(host: FabricHost) -> set[str]:
-    """Those of which it is a full member. Only the subnet manager's key shows the members."""
-    gid = str(ipaddress.IPv6Address(host.port.gid()))
-    query = ["-C", "vhca0", "-t", "20000", "--smkey", "1", "--gid", gid, "MCMR"]
-    records = re.findall(r"MGID\.+(\S+).*?JoinState\.+(\w+)", run("saquery", *query).stdout, re.S)
-    return {group for group, state in records if int(state, 16) & 1}
+    """Those of which it is a full member."""
+    records = _records("--gid", str(ipaddress.IPv6Address(host.port.gid())))
+    return {record["MGID"] for record in records if int(record["JoinState"], 16) & 1}
+
+
+def settings(group_gid: str) -> dict[str, str]:
+    record = _records("--mgid", group_gid)[0]
+    return {name: record[name] for name in ("qkey", "pkey", "mtu", "SL", "HopLimit")}

@@ -170,6 +170,9 @@ UPHEAVALS: dict[str, Callable[[FabricHost, FabricHost], None]] = {
     "new_qkey": change_qkey,
     "new_group_mtu": change_group_mtu,
 }
+REBOOTS = {name: strike for name, strike in UPHEAVALS.items() if name.startswith("reboot")}
+# The first host's port sees no event.
+OF_ONE_PEER = REBOOTS | {"new_lid_of_peer": change_far_lid}
 
 
 def pulse_every_way(one: FabricHost, other: FabricHost, interval: float) -> Pulse:
