@@ -22,7 +22,7 @@ from lib.wait import settle, wait_for
 SERVICE_IDS = {"linux": mad.LINUX_SERVICE, "rfc": mad.RFC_SERVICE}
 # Both drivers ask for a REP to be repeated after 4.3 s at most.
 REP_TIMEOUT = 4.3
-BACKLOG_BYTES = 8 << 20
+BACKLOG_BYTES = 9 << 20
 
 
 def unconnected_flow(sender, receiver):

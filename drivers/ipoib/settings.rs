@@ -129,6 +129,7 @@ impl Settings {
         drop(state);
         if should_announce {
             device.notify_peers(rtnl)?;
+            device.repeat_solicitations();
         }
         result
     }
@@ -160,7 +161,8 @@ impl Settings {
         });
     }
 
-    /// Has the stack send a gratuitous ARP and a neighbour advertisement.
+    /// Has the stack send a gratuitous ARP and a neighbour advertisement, and repeat the questions
+    /// that were lost while the link was down.
     pub(crate) fn announce(&self) {
         self.update(|state| state.should_announce = true);
     }

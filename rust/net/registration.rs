@@ -69,7 +69,7 @@ pub struct Allocation<T> {
 impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> {
     /// Allocates a device. Its name has `%d` for a number.
     pub fn new(name_template: &CStr, queues: u16) -> Result<Self> {
-        build_assert!(T::ADDRESS_LEN as u32 <= bindings::MAX_ADDR_LEN);
+        build_assert!(u32::from(T::ADDRESS_LEN) <= bindings::MAX_ADDR_LEN);
         Ok(Self {
             device: Arc::new(Device::new::<T>(name_template, queues)?, GFP_KERNEL)?,
             _driver: PhantomData,

@@ -97,22 +97,12 @@ impl UdTarget {
     /// The members of `group`.
     pub fn multicast(pd: &Arc<Pd>, group: &Group) -> Result<Arc<Self>> {
         let mut record = group.0;
+        let (qpn, netdev) = (bindings::IB_MULTICAST_QPN, ptr::null_mut());
+        let kind = bindings::ib_gid_type_IB_GID_TYPE_IB;
         // SAFETY: The device has the port, and the record and the attributes are valid.
-        Self::new(
-            pd,
-            bindings::IB_MULTICAST_QPN,
-            |device, port, attributes| unsafe {
-                let (netdev, kind) = (ptr::null_mut(), bindings::ib_gid_type_IB_GID_TYPE_IB);
-                bindings::ib_init_ah_from_mcmember(
-                    device,
-                    port,
-                    &mut record,
-                    netdev,
-                    kind,
-                    attributes,
-                )
-            },
-        )
+        Self::new(pd, qpn, |device, port, attributes| unsafe {
+            bindings::ib_init_ah_from_mcmember(device, port, &mut record, netdev, kind, attributes)
+        })
     }
 
     fn new(

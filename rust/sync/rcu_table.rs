@@ -81,8 +81,11 @@ impl<T: Keyed> RcuTable<T> {
                 buckets
             },
             secret: bindings::hsiphash_key_t {
-                // SAFETY: The call has no precondition.
-                key: [(); 2].map(|()| unsafe { bindings::get_random_u64() } as c_ulong),
+                key: [(); 2].map(|()| {
+                    // SAFETY: The call has no precondition.
+                    let word = unsafe { bindings::get_random_u64() };
+                    word as c_ulong
+                }),
             },
             capacity,
             writer <- new_spinlock_bh!(Writer { len: 0, retired: ptr::null_mut() }),

@@ -274,8 +274,8 @@ impl Id {
         // SAFETY: Destroying the ID waits for this call, and the event is valid during it.
         let (news, event) = unsafe { (&*(*raw).context.cast::<Mailbox<News>>(), &*event) };
         let event = match event.event {
-            // SAFETY: The event is a REP's.
             bindings::ib_cm_event_type_IB_CM_REP_RECEIVED => {
+                // SAFETY: The event is a REP's.
                 Event::Reply(unsafe { private_data(event) })
             }
             bindings::ib_cm_event_type_IB_CM_RTU_RECEIVED
