@@ -28,6 +28,7 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         query_gid: Some(device::query_gid::<T>),
         query_pkey: Some(device::query_pkey::<T>),
         process_mad: Some(device::process_mad::<T>),
+        disassociate_ucontext: Some(device::disassociate_ucontext),
 
         alloc_pd: Some(objects::alloc_pd::<T>),
         dealloc_pd: Some(objects::dealloc_pd::<T>),

@@ -49,6 +49,8 @@ mod suite {
     fn each_verb_fails_by_name_and_in_its_turn() -> Result {
         let mut rig = Rig::new()?;
         for (turn, name) in STEPS.into_iter().enumerate() {
+            // The core's attach first queries the QP, and does without an answer.
+            let turn = turn + usize::from(name == "attach_mcast");
             for line in [
                 CString::try_from_fmt(fmt!("{} 1", name))?,
                 CString::try_from_fmt(fmt!("any 1 after {}", turn))?,

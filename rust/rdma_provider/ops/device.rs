@@ -161,6 +161,9 @@ pub(super) unsafe extern "C" fn rdma_netdev_get_params(
     ENODEV.to_errno()
 }
 
+/// There are no user contexts, but the core moves only a device that has this to a namespace.
+pub(super) unsafe extern "C" fn disassociate_ucontext(_context: *mut bindings::ib_ucontext) {}
+
 pub(super) unsafe extern "C" fn get_dma_mr(
     _pd: *mut bindings::ib_pd,
     _access: c_int,
