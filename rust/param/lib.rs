@@ -4,6 +4,9 @@
 //!
 //! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
 
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
+
 use core::{cell::UnsafeCell, ptr};
 use kernel::{bindings, module_param::KernelParam, prelude::*, str::as_char_ptr_in_const_context};
 

@@ -24,6 +24,8 @@ mod qp;
 mod receive;
 pub mod sa;
 mod send;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
 
 pub use client::{Client, ClientSlot, Registration};
 pub use cq::{CqConfig, Status};

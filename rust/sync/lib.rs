@@ -7,6 +7,8 @@ mod bits;
 mod rate_limit;
 mod rcu;
 mod rcu_table;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
 mod worker;
 
 pub use bh_lock::{SpinLockBh, SpinLockBhBackend, SpinLockBhGuard};

@@ -23,13 +23,13 @@ const STEPS: [&str; 9] = [
 fn set_up(rig: &mut Rig) -> Option<&'static str> {
     let mut done = 0;
     let mut calls = || -> Result {
-        rig.alloc_pd().inspect(|_| done += 1)?;
+        rig.alloc_pd().inspect(|()| done += 1)?;
         let cq = rig.create_cq(1, 0).inspect(|_| done += 1)?;
         let srq = rig.create_srq(1, 1).inspect(|_| done += 1)?;
-        rig.arm_srq(srq, 1).inspect(|_| done += 1)?;
+        rig.arm_srq(srq, 1).inspect(|()| done += 1)?;
         let plan = Rig::plan(QpKind::Ud, cq, None);
         let end = rig.end_from(1, &plan).inspect(|_| done += 1)?;
-        rig.start(&end, QpState::Init).inspect(|_| done += 1)?;
+        rig.start(&end, QpState::Init).inspect(|()| done += 1)?;
         rig.state(end.qp).inspect(|_| done += 1)?;
         rig.create_ah(&path_from(1), false).inspect(|_| done += 1)?;
         rig.attach(end.qp, GROUP, MLID)

@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: GPL-2.0
+
+#include <linux/skbuff.h>
+
+#if IS_BUILTIN(CONFIG_KUNIT)
+void rs_helper_skb_set_origin(struct sk_buff *skb, int iif, bool ignore_df)
+{
+	skb->skb_iif = iif;
+	skb->ignore_df = ignore_df;
+}
+#endif

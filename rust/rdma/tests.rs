@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! KUnit suites for the queues' bookkeeping, on a provider that does only what the test says.
+//!
+//! So they reach answers that a working adapter seldom gives. The selftests cover the rest.
+
+mod memory;
+mod provider;
+mod receive;
+mod send;
+
+use crate::CqConfig;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
+use sync_ext::Notify;
+
+/// Counts how often it is notified.
+struct Bell(Atomic<u32>);
+
+impl Notify for Bell {
+    fn notify(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+impl Bell {
+    fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(Atomic::new(0)), GFP_KERNEL)?)
+    }
+
+    fn rings(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+}
+
+fn completions(bell: &Arc<Bell>) -> CqConfig {
+    let notify = bell.clone();
+    CqConfig { vector: 0, notify }
+}

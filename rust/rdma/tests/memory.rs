@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Messages and pages that tell when they are freed.
+
+use super::provider::SharedScript;
+use core::ptr::NonNull;
+use dma_ext::{Gather, PageSource, Segment};
+use kernel::{
+    device::Device,
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+/// Messages that were dropped while a queue pair existed. The cases run one at a time.
+pub(super) static EARLY_DROPS: Atomic<u32> = Atomic::new(0);
+pub(super) static LIVE_PAGES: Atomic<i32> = Atomic::new(0);
+/// Allocations fail while this many pages are live.
+pub(super) static PAGE_LIMIT: Atomic<i32> = Atomic::new(i32::MAX);
+
+pub(super) const PIECE_LEN: usize = 16;
+
+pub(super) struct Letter {
+    pub(super) serial: u32,
+    pub(super) sender_is_free: bool,
+    pub(super) bytes: KVec<u8>,
+    script: SharedScript,
+}
+
+impl Letter {
+    pub(super) fn new(script: &SharedScript, serial: u32, pieces: usize) -> Result<Self> {
+        Ok(Self {
+            serial,
+            sender_is_free: false,
+            bytes: KVec::from_elem(0, pieces * PIECE_LEN, GFP_KERNEL)?,
+            script: script.clone(),
+        })
+    }
+}
+
+// SAFETY: The bytes are from `kmalloc`, and are neither moved nor freed before the letter is.
+unsafe impl Gather for Letter {
+    fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result {
+        let segment = |piece: &[u8]| Segment::Linear {
+            start: NonNull::from(piece).cast(),
+            len: piece.len() as u32,
+        };
+        self.bytes
+            .chunks(PIECE_LEN)
+            .map(segment)
+            .try_for_each(visit)
+    }
+
+    fn release_sender(&mut self) {
+        self.sender_is_free = true;
+    }
+}
+
+impl Drop for Letter {
+    fn drop(&mut self) {
+        EARLY_DROPS.fetch_add(u32::from(self.script.lock().qps != 0), Relaxed);
+    }
+}
+
+pub(super) struct Pages;
+
+pub(super) struct Page(KVec<u8>);
+
+// SAFETY: Each page is an allocation of its own, and with no device it needs no mapping.
+unsafe impl PageSource for Pages {
+    type Page = Page;
+
+    fn new(device: Option<&Device>, _pages: u32) -> Result<Self> {
+        device.is_none().then_some(Self).ok_or(EOPNOTSUPP)
+    }
+
+    fn alloc(&mut self, may_sleep: bool) -> Option<Page> {
+        if LIVE_PAGES.load(Relaxed) >= PAGE_LIMIT.load(Relaxed) {
+            return None;
+        }
+        let flags = if may_sleep { GFP_KERNEL } else { GFP_ATOMIC };
+        let bytes = KVec::from_elem(0, PAGE_SIZE, flags).ok()?;
+        LIVE_PAGES.fetch_add(1, Relaxed);
+        Some(Page(bytes))
+    }
+
+    fn dma_address(&self, page: &Page) -> u64 {
+        Self::address(page) as u64
+    }
+
+    fn address(page: &Page) -> *const u8 {
+        page.0.as_ptr()
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        LIVE_PAGES.fetch_add(-1, Relaxed);
+    }
+}

@@ -1,0 +1,342 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device that is never registered. It notes what is posted, and completes what it is told to.
+//!
+//! Only the core calls its operations, with valid arguments, for a device of an [`Adapter`].
+
+#![expect(
+    clippy::missing_safety_doc,
+    reason = "it is the same for all, and given above"
+)]
+
+use crate::{bindings, Device, Pd};
+use core::{ptr, slice};
+use kernel::{
+    prelude::*,
+    sync::{Arc, Completion},
+    types::Opaque,
+};
+use sync_ext::{new_spinlock_bh, SpinLockBh, SpinLockBhGuard};
+
+pub(super) const LKEY: u32 = 0x1234;
+pub(super) const MAX_DEPTH: u32 = 1024;
+pub(super) const MAX_SEGMENTS: u32 = 3;
+
+/// A work request that was accepted.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Request {
+    pub(super) id: u64,
+    pub(super) signalled: bool,
+    /// The address and the length of each entry. The rest are zero.
+    pub(super) entries: [(u64, u32); MAX_SEGMENTS as usize],
+}
+
+/// What has happened, and how to answer.
+#[derive(Default)]
+pub(super) struct Script {
+    pub(super) posted: KVec<Request>,
+    pub(super) doorbells: u32,
+    /// Requests are refused while `posted` has this many.
+    pub(super) room: Option<usize>,
+    /// A post takes all its requests, names none, and fails.
+    pub(super) fails_vaguely: bool,
+    /// Creating a queue pair with a deeper send queue fails.
+    pub(super) deepest_send_queue: Option<u32>,
+    /// What arming returns.
+    pub(super) missed: c_int,
+    pub(super) qps: u32,
+    /// The ID, the status and the length of each.
+    completions: KVec<(u64, bindings::ib_wc_status, u32)>,
+    /// The address of the completion queue that was armed last, while it exists.
+    armed: usize,
+}
+
+pub(super) type SharedScript = Arc<SpinLockBh<Script>>;
+
+#[repr(C)]
+struct Allocation {
+    core: Opaque<bindings::ib_device>,
+    script: *const SpinLockBh<Script>,
+}
+
+/// Dropping it waits until all that was made from its [`Pd`] has gone.
+///
+/// # Invariants
+///
+/// `raw` is an [`Allocation`] that points to `script` and `_ports`.
+pub(super) struct Adapter {
+    raw: *mut bindings::ib_device,
+    pub(super) script: SharedScript,
+    _ports: KBox<[bindings::ib_port_data; 2]>,
+    released: Arc<Completion>,
+}
+
+impl Adapter {
+    pub(super) fn new() -> Result<(Self, Arc<Pd>)> {
+        let script = Arc::pin_init(new_spinlock_bh!(Script::default()), GFP_KERNEL)?;
+        let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+        let mut ports =
+            KBox::<[bindings::ib_port_data; 2]>::init(pin_init::init_zeroed(), GFP_KERNEL)?;
+        ports[1].immutable.core_cap_flags = bindings::RDMA_CORE_CAP_PROT_IB;
+        // SAFETY: The size is at least that of an `ib_device`.
+        let raw = unsafe { bindings::provider_alloc_device(size_of::<Allocation>()) };
+        if raw.is_null() {
+            return Err(ENOMEM);
+        }
+        // SAFETY: The allocation is ours alone, and is freed only after `released`.
+        let device = unsafe {
+            (*raw.cast::<Allocation>()).script = Arc::as_ptr(&script);
+            (*raw).port_data = ports.as_mut_ptr();
+            describe(&mut *raw);
+            Device::new(raw, c"kunit", released.clone())
+        };
+        let this = Self {
+            raw,
+            script,
+            _ports: ports,
+            released,
+        };
+        let device = Arc::new(device, GFP_KERNEL)?;
+        let port = Device::infiniband_ports(&device).next().ok_or(ENODEV)?;
+        let pd = Pd::new(port)?;
+        Ok((this, pd))
+    }
+
+    pub(super) fn script(&self) -> SpinLockBhGuard<'_, Script> {
+        self.script.lock()
+    }
+
+    /// The request that was accepted after `index` others.
+    pub(super) fn request(&self, index: usize) -> Result<Request> {
+        self.script().posted.get(index).copied().ok_or(ENOENT)
+    }
+
+    /// How many requests have been accepted, and how many posts made.
+    pub(super) fn posts(&self) -> (usize, u32) {
+        let script = self.script();
+        (script.posted.len(), script.doorbells)
+    }
+
+    /// Gives the next poll of any queue a completion.
+    pub(super) fn complete(&self, id: u64, status: bindings::ib_wc_status, len: u32) -> Result {
+        Ok(self
+            .script()
+            .completions
+            .push((id, status, len), GFP_ATOMIC)?)
+    }
+
+    /// Calls the completion handler or the error handler of the queue that was armed last.
+    pub(super) fn interrupt(&self, is_error: bool) -> Result {
+        let script = self.script();
+        let raw = script.armed as *mut bindings::ib_cq;
+        let mut event: bindings::ib_event = pin_init::zeroed();
+        event.event = bindings::ib_event_type_IB_EVENT_CQ_ERR;
+        // SAFETY: The queue cannot be destroyed while we hold the script.
+        unsafe {
+            let cq = raw.as_ref().ok_or(ENOENT)?;
+            match is_error {
+                true => cq.event_handler.ok_or(ENOENT)?(&mut event, cq.cq_context),
+                false => cq.comp_handler.ok_or(ENOENT)?(raw, cq.cq_context),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        self.released.wait_for_completion();
+        // SAFETY: Nothing uses the device any more. The ports' data is not the core's to free.
+        unsafe {
+            (*self.raw).port_data = ptr::null_mut();
+            bindings::ib_dealloc_device(self.raw);
+        }
+    }
+}
+
+/// With no DMA device, a DMA address is a kernel address.
+fn describe(device: &mut bindings::ib_device) {
+    device.phys_port_cnt = 1;
+    device.local_dma_lkey = LKEY;
+    let limits = &mut device.attrs;
+    limits.kernel_cap_flags = bindings::ib_kernel_cap_flags_IBK_LOCAL_DMA_LKEY.into();
+    (limits.max_qp_wr, limits.max_cqe) = (MAX_DEPTH, MAX_DEPTH);
+    (limits.max_send_sge, limits.max_recv_sge) = (MAX_SEGMENTS, MAX_SEGMENTS);
+    let ops = &mut device.ops;
+    ops.alloc_pd = Some(accept);
+    ops.dealloc_pd = Some(accept);
+    ops.create_cq = Some(create_cq);
+    ops.destroy_cq = Some(destroy_cq);
+    ops.create_qp = Some(create_qp);
+    ops.destroy_qp = Some(destroy_qp);
+    ops.post_send = Some(post_send);
+    ops.post_recv = Some(post_recv);
+    ops.poll_cq = Some(poll_cq);
+    ops.req_notify_cq = Some(req_notify_cq);
+    ops.modify_qp = Some(modify_qp);
+    ops.size_ib_pd = size_of::<bindings::ib_pd>();
+    ops.size_ib_cq = size_of::<bindings::ib_cq>();
+    ops.size_ib_qp = size_of::<bindings::ib_qp>();
+}
+
+unsafe fn script<'a>(device: *mut bindings::ib_device) -> SpinLockBhGuard<'a, Script> {
+    // SAFETY: By the invariants of `Adapter`, which outlasts the operation.
+    unsafe { &*(*device.cast::<Allocation>()).script }.lock()
+}
+
+extern "C" fn accept(_: *mut bindings::ib_pd, _: *mut bindings::ib_udata) -> c_int {
+    0
+}
+
+extern "C" fn create_cq(
+    _: *mut bindings::ib_cq,
+    _: *const bindings::ib_cq_init_attr,
+    _: *mut bindings::uverbs_attr_bundle,
+) -> c_int {
+    0
+}
+
+unsafe extern "C" fn destroy_cq(cq: *mut bindings::ib_cq, _: *mut bindings::ib_udata) -> c_int {
+    // SAFETY: The queue is valid.
+    unsafe { script((*cq).device) }.armed = 0;
+    0
+}
+
+unsafe extern "C" fn create_qp(
+    qp: *mut bindings::ib_qp,
+    attributes: *mut bindings::ib_qp_init_attr,
+    _: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: Both are valid.
+    let (mut script, depth) = unsafe { (script((*qp).device), (*attributes).cap.max_send_wr) };
+    if script
+        .deepest_send_queue
+        .is_some_and(|deepest| depth > deepest)
+    {
+        return ENOMEM.to_errno();
+    }
+    script.qps += 1;
+    0
+}
+
+extern "C" fn modify_qp(
+    _: *mut bindings::ib_qp,
+    _: *mut bindings::ib_qp_attr,
+    _: c_int,
+    _: *mut bindings::ib_udata,
+) -> c_int {
+    0
+}
+
+unsafe extern "C" fn destroy_qp(qp: *mut bindings::ib_qp, _: *mut bindings::ib_udata) -> c_int {
+    // SAFETY: The queue pair is valid.
+    unsafe { script((*qp).device) }.qps -= 1;
+    0
+}
+
+/// Notes a chain of requests, each of which `read` turns into its note, its entries and the next.
+unsafe fn post<W>(
+    qp: *mut bindings::ib_qp,
+    mut next: *const W,
+    bad: *mut *const W,
+    read: impl Fn(&W) -> (Request, *mut bindings::ib_sge, c_int, *mut W),
+) -> c_int {
+    // SAFETY: The queue pair is valid.
+    let mut script = unsafe { script((*qp).device) };
+    script.doorbells += 1;
+    // SAFETY: The chain is valid.
+    while let Some((mut request, list, count, after)) = unsafe { next.as_ref() }.map(&read) {
+        // SAFETY: The request has that many entries.
+        let list = unsafe { slice::from_raw_parts(list, count as usize) };
+        for (to, from) in request.entries.iter_mut().zip(list) {
+            *to = (from.addr, from.length);
+        }
+        if script.room == Some(script.posted.len())
+            || list.len() > request.entries.len()
+            || list.iter().any(|entry| entry.lkey != LKEY)
+            || script.posted.push(request, GFP_ATOMIC).is_err()
+        {
+            // SAFETY: `bad` is valid for writes.
+            unsafe { *bad = next };
+            return ENOMEM.to_errno();
+        }
+        next = after;
+    }
+    c_int::from(script.fails_vaguely) * EIO.to_errno()
+}
+
+unsafe extern "C" fn post_send(
+    qp: *mut bindings::ib_qp,
+    first: *const bindings::ib_send_wr,
+    bad: *mut *const bindings::ib_send_wr,
+) -> c_int {
+    // SAFETY: The arguments are valid, and the queues write the ID's member of the union.
+    unsafe {
+        post(qp, first, bad, |wr| {
+            let request = Request {
+                id: wr.__bindgen_anon_1.wr_id,
+                signalled: wr.send_flags & bindings::ib_send_flags_IB_SEND_SIGNALED != 0,
+                ..Request::default()
+            };
+            (request, wr.sg_list, wr.num_sge, wr.next)
+        })
+    }
+}
+
+unsafe extern "C" fn post_recv(
+    qp: *mut bindings::ib_qp,
+    first: *const bindings::ib_recv_wr,
+    bad: *mut *const bindings::ib_recv_wr,
+) -> c_int {
+    // SAFETY: The arguments are valid, and the queues write the ID's member of the union.
+    unsafe {
+        post(qp, first, bad, |wr| {
+            let id = wr.__bindgen_anon_1.wr_id;
+            (
+                Request {
+                    id,
+                    ..Request::default()
+                },
+                wr.sg_list,
+                wr.num_sge,
+                wr.next,
+            )
+        })
+    }
+}
+
+unsafe extern "C" fn poll_cq(
+    cq: *mut bindings::ib_cq,
+    room: c_int,
+    array: *mut bindings::ib_wc,
+) -> c_int {
+    // SAFETY: The queue is valid.
+    let mut script = unsafe { script((*cq).device) };
+    for count in 0..room {
+        let Ok((id, status, byte_len)) = script.completions.remove(0) else {
+            return count;
+        };
+        // A send's completion is not asked for its opcode.
+        let opcode = bindings::ib_wc_opcode_IB_WC_RECV;
+        let mut wc = bindings::ib_wc {
+            status,
+            opcode,
+            byte_len,
+            ..pin_init::zeroed()
+        };
+        wc.__bindgen_anon_1.wr_id = id;
+        // SAFETY: The array has `room` entries.
+        unsafe { array.add(count as usize).write(wc) };
+    }
+    room
+}
+
+unsafe extern "C" fn req_notify_cq(
+    cq: *mut bindings::ib_cq,
+    _: bindings::ib_cq_notify_flags,
+) -> c_int {
+    // SAFETY: The queue is valid.
+    let mut script = unsafe { script((*cq).device) };
+    script.armed = cq as usize;
+    script.missed
+}

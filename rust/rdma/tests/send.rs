@@ -1,0 +1,252 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a send queue posts, and when it gives each message back.
+
+use super::{completions, memory::*, provider::*, Bell};
+use crate::{bindings, SendConfig, SendQueue, Status};
+use core::ops::Range;
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
+
+const SUCCESS: bindings::ib_wc_status = bindings::ib_wc_status_IB_WC_SUCCESS;
+
+type Returned = KVec<(u32, Status)>;
+
+struct Rig {
+    queue: SendQueue<Letter, ()>,
+    bell: Arc<Bell>,
+    adapter: Adapter,
+}
+
+impl Rig {
+    fn new(depth: u32) -> Result<Self> {
+        Self::with_deepest(depth, None)
+    }
+
+    fn with_deepest(depth: u32, deepest: Option<u32>) -> Result<Self> {
+        let ((adapter, pd), bell) = (Adapter::new()?, Bell::new()?);
+        adapter.script().deepest_send_queue = deepest;
+        let config = SendConfig {
+            depth,
+            segments: u32::MAX,
+            completions: completions(&bell),
+            events: Bell::new()?,
+        };
+        let queue = SendQueue::send_only(&pd, config)?;
+        Ok(Self {
+            queue,
+            bell,
+            adapter,
+        })
+    }
+
+    fn push(&mut self, serial: u32, pieces: usize) -> Result {
+        self.queue
+            .push(Letter::new(&self.adapter.script, serial, pieces)?, ())
+    }
+
+    /// Pushes these messages and posts them. Returns how that went, and those that were refused.
+    fn send(&mut self, mut serials: Range<u32>) -> Result<(Result, Returned)> {
+        serials.try_for_each(|serial| self.push(serial, 1))?;
+        let mut refused = Returned::with_capacity(MAX_DEPTH as usize, GFP_KERNEL)?;
+        let result = self.queue.post(|letter, (), status| {
+            let _ = refused.push_within_capacity((letter.serial, status));
+        });
+        Ok((result, refused))
+    }
+
+    /// Completes the request that was accepted after `index` others.
+    fn complete(&self, index: usize, status: bindings::ib_wc_status) -> Result {
+        self.adapter
+            .complete(self.adapter.request(index)?.id, status, 0)
+    }
+
+    fn reap(&mut self) -> Result<Returned> {
+        let mut done = Returned::with_capacity(MAX_DEPTH as usize, GFP_KERNEL)?;
+        self.queue.reap(|letter, (), status| {
+            let _ = done.push_within_capacity((letter.serial, status));
+        });
+        Ok(done)
+    }
+
+    fn reaps_as_sent(&mut self, serials: Range<u32>) -> bool {
+        let sent = serials.map(|serial| (serial, Status::Success));
+        self.reap().is_ok_and(|done| done.into_iter().eq(sent))
+    }
+}
+
+#[kunit_tests(rdma_send)]
+mod suite {
+    use super::*;
+
+    #[test]
+    fn chain_has_one_doorbell_and_few_completions() -> Result {
+        let mut rig = Rig::new(64)?;
+        rig.send(0..0)?.0?;
+        rig.send(0..40)?.0?;
+        assert_eq!(rig.adapter.posts(), (40, 1));
+        let is_signalled = |&index: &usize| rig.adapter.request(index).is_ok_and(|wr| wr.signalled);
+        assert!((0..40).filter(is_signalled).eq([15, 31, 39]));
+
+        assert!(rig.reaps_as_sent(0..0));
+        rig.complete(15, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..16));
+        assert_eq!((rig.queue.outstanding(), rig.queue.unposted()), (24, 0));
+        Ok(())
+    }
+
+    #[test]
+    fn queue_holds_exactly_its_depth_on_every_lap() -> Result {
+        let mut rig = Rig::new(16)?;
+        rig.send(0..3)?.0?;
+        for first in [0, 13, 26, 39] {
+            for serial in first + 3..first + 16 {
+                assert!(!rig.queue.is_full());
+                rig.send(serial..serial + 1)?.0?;
+            }
+            assert!(rig.queue.is_full());
+            assert_eq!(rig.push(99, 1), Err(ENOSPC));
+            (first..first + 13).try_for_each(|index| rig.complete(index as usize, SUCCESS))?;
+            assert!(rig.reaps_as_sent(first..first + 13));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn request_lists_the_pieces_and_one_too_many_takes_no_slot() -> Result {
+        let mut rig = Rig::new(4)?;
+        assert_eq!(rig.queue.segments(), MAX_SEGMENTS);
+        assert_eq!(rig.push(0, 4), Err(EMSGSIZE));
+        assert_eq!(rig.queue.outstanding(), 0);
+
+        let letter = Letter::new(&rig.adapter.script, 1, 2)?;
+        let (start, len) = (letter.bytes.as_ptr() as u64, PIECE_LEN as u32);
+        rig.queue.push(letter, ())?;
+        rig.send(2..3)?.0?;
+        let pieces = [(start, len), (start + u64::from(len), len), (0, 0)];
+        assert_eq!(rig.adapter.request(0)?.entries, pieces);
+        Ok(())
+    }
+
+    #[test]
+    fn error_is_that_of_the_request_which_it_names() -> Result {
+        let mut rig = Rig::new(8)?;
+        rig.send(0..5)?.0?;
+        rig.complete(1, bindings::ib_wc_status_IB_WC_RETRY_EXC_ERR)?;
+        rig.complete(2, bindings::ib_wc_status_IB_WC_RNR_RETRY_EXC_ERR)?;
+        rig.complete(3, bindings::ib_wc_status_IB_WC_LOC_PROT_ERR)?;
+        rig.complete(4, bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR)?;
+        let ends = [
+            Status::Success,
+            Status::RetriesExceeded,
+            Status::RnrRetriesExceeded,
+            Status::Failed,
+            Status::Flushed,
+        ];
+        assert!(rig.reap()?.into_iter().eq((0..).zip(ends)));
+        Ok(())
+    }
+
+    #[test]
+    fn completion_for_what_is_not_in_flight_frees_nothing() -> Result {
+        let mut rig = Rig::new(4)?;
+        rig.send(0..3)?.0?;
+        rig.complete(2, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..3));
+        rig.send(3..5)?.0?;
+        rig.push(5, 1)?;
+        for id in [
+            rig.adapter.request(0)?.id,
+            rig.adapter.request(4)?.id + 1,
+            u64::MAX,
+        ] {
+            rig.adapter.complete(id, SUCCESS, 0)?;
+        }
+        assert!(rig.reaps_as_sent(0..0));
+        Ok(())
+    }
+
+    #[test]
+    fn only_the_refused_end_of_a_chain_comes_back() -> Result {
+        let mut rig = Rig::new(8)?;
+        rig.adapter.script().room = Some(2);
+        let (result, mut refused) = rig.send(0..4)?;
+        refused.sort_unstable_by_key(|&(serial, _)| serial);
+        assert_eq!(result, Err(ENOMEM));
+        assert_eq!(refused, [(2, Status::Failed), (3, Status::Failed)]);
+
+        rig.adapter.script().room = None;
+        rig.send(2..3)?.0?;
+        assert_eq!(rig.adapter.posts(), (3, 2));
+        rig.complete(2, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..3));
+        Ok(())
+    }
+
+    #[test]
+    fn failure_that_names_no_request_gives_nothing_back() -> Result {
+        let mut rig = Rig::new(8)?;
+        rig.adapter.script().fails_vaguely = true;
+        let (result, refused) = rig.send(0..3)?;
+        assert_eq!((result, refused.len()), (Err(EIO), 0));
+        rig.complete(2, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..3));
+        Ok(())
+    }
+
+    #[test]
+    fn messages_outlast_their_queue_pair() -> Result {
+        let mut rig = Rig::new(4)?;
+        rig.send(0..3)?.0?;
+        let early = EARLY_DROPS.load(Relaxed);
+        let qp = rig.queue.qp().clone();
+        drop(rig.queue);
+        drop(qp);
+        assert_eq!(EARLY_DROPS.load(Relaxed), early);
+        Ok(())
+    }
+
+    #[test]
+    fn senders_are_released_while_their_messages_stay() -> Result {
+        let mut rig = Rig::new(4)?;
+        rig.send(0..2)?.0?;
+        rig.queue.release_senders();
+        rig.send(2..3)?.0?;
+        rig.complete(2, SUCCESS)?;
+        let mut free = [None; 3];
+        rig.queue
+            .reap(|letter, (), _| free[letter.serial as usize] = Some(letter.sender_is_free));
+        assert_eq!(free, [true, true, false].map(Some));
+        Ok(())
+    }
+
+    #[test]
+    fn depth_shrinks_to_what_the_adapter_gives() -> Result {
+        for (wish, deepest, depth) in [
+            (100, None, 64),
+            (5000, None, MAX_DEPTH),
+            (1024, Some(300), 256),
+        ] {
+            let mut rig = Rig::with_deepest(wish, deepest)?;
+            while rig.push(0, 1).is_ok() {}
+            assert_eq!(rig.queue.outstanding(), depth);
+        }
+        assert_eq!(Rig::new(0).err(), Some(EINVAL));
+        assert_eq!(Rig::with_deepest(1024, Some(0)).err(), Some(ENOMEM));
+        Ok(())
+    }
+
+    #[test]
+    fn failed_completion_queue_is_not_believed() -> Result {
+        let mut rig = Rig::new(4)?;
+        rig.send(0..1)?.0?;
+        rig.complete(0, SUCCESS)?;
+        assert!(rig.queue.arm() && !rig.queue.qp().has_failed());
+        rig.adapter.interrupt(true)?;
+        assert!(rig.bell.rings() == 1 && rig.queue.qp().has_failed());
+        assert!(rig.reaps_as_sent(0..0));
+        Ok(())
+    }
+}
