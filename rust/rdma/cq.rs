@@ -196,12 +196,13 @@ impl Cq {
         missed == 0
     }
 
-    /// Passes at most `limit`, and at most `N`, completions to `visit`. Returns how many.
+    /// Passes at most `limit`, and at most `N`, completions to `visit`, each with the size of the
+    /// batch. Returns that size.
     #[inline]
     pub(crate) fn poll<const N: usize>(
         &self,
         limit: usize,
-        visit: impl FnMut(&Completion),
+        mut visit: impl FnMut(&Completion, usize),
     ) -> usize {
         if self.has_failed() {
             return 0;
@@ -212,13 +213,16 @@ impl Cq {
         let count =
             unsafe { bindings::ib_poll_cq(self.raw, limit as c_int, entries.as_mut_ptr().cast()) };
         let count = usize::try_from(count).unwrap_or(0).min(limit);
-        entries.iter().take(count).for_each(visit);
+        entries
+            .iter()
+            .take(count)
+            .for_each(|entry| visit(entry, count));
         count
     }
 
     /// Throws away the completions that are left of requests which no longer exist.
     pub(crate) fn discard(&self) {
-        while self.poll::<8>(usize::MAX, |_| {}) > 0 {}
+        while self.poll::<8>(usize::MAX, |_, _| {}) > 0 {}
     }
 
     /// # Safety

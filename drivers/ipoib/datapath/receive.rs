@@ -37,6 +37,8 @@ fn deliver(
         Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
     let start = offset.saturating_add(Header::LEN);
     let size = message.size().saturating_sub(start);
+// For a large packet, GRO's one pass over the checksum saves more than GRO costs.
+let skips_gro = message.is_alone && head.len() == size;
     let copied = match size {
         ..=COPY_LIMIT => head,
         _ => head
@@ -55,7 +57,7 @@ fn deliver(
             start = 0;
         }
     }
-    packet.deliver(header.ether_type(), packet_type);
+    packet.deliver(header.ether_type(), packet_type, skips_gro);
     Ok(size)
 }
 

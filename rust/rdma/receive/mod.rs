@@ -32,6 +32,8 @@ pub struct Message<'a, P: PageSource> {
     len: usize,
     /// The queue pair that it came to.
     pub qp: QpKey,
+    /// Whether the poll found no other.
+    pub is_alone: bool,
     /// On UD: whether its first 40 bytes hold a global route header. They are there in any case.
     pub has_grh: bool,
     /// On UD: the queue pair that sent it.
@@ -236,7 +238,7 @@ impl<P: PageSource> Receiver<P> {
         while polled.count < budget {
             let (mut claimed, mut claims) = ([0; BATCH], 0);
             let limit = (budget - polled.count) as usize;
-            let count = self.cq.poll::<BATCH>(limit, |completion| {
+            let count = self.cq.poll::<BATCH>(limit, |completion, batch| {
                 let arrival = completion.arrival(self.is_ud);
                 let len = arrival.as_ref().map_or(0, |arrival| arrival.len);
                 // SAFETY: By the type invariants, and `handle` cannot keep the message.
@@ -248,6 +250,7 @@ impl<P: PageSource> Receiver<P> {
                     pages: &mut buffer.pages,
                     len,
                     qp: completion.qp(),
+                    is_alone: batch == 1 && polled.count == 0,
                     has_grh: arrival.has_grh,
                     source_qpn: arrival.source_qpn,
                 }));

@@ -288,7 +288,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         // SAFETY: By the type invariants.
         let ring = unsafe { &mut *self.ring.0.get() };
         while ring.finished != ring.posted {
-            let count = self.cq.poll::<BATCH>(BATCH, |completion| {
+            let count = self.cq.poll::<BATCH>(BATCH, |completion, _| {
                 // SAFETY: The completion queue serves this ring alone.
                 unsafe { ring.finish(completion.id(), completion.status(), &mut done) }
             });
