@@ -25,7 +25,8 @@ from lib.traffic import (
 from lib.wait import wait_for
 
 VIRTUAL_DMA = "ours:dma=virtual ours:dma=virtual intree:dma=virtual"
-SMALL_ADAPTERS = "ours:vectors=1,max_send_sge=2 ours:vectors=1,max_send_sge=1 intree"
+# The MAD layer itself needs two gather entries.
+SMALL_ADAPTERS = "ours:vectors=1,max_send_sge=3 ours:vectors=1,max_send_sge=2 intree"
 
 VECTORS = 4
 UDP_SEGMENT = 103
