@@ -37,11 +37,13 @@ impl Device {
     /// Has the stack ask again for the neighbours that have not answered, now and not in a second.
     pub fn repeat_solicitations(&self) {
         let device = self.as_raw().cast();
-        // SAFETY: The tables are static, and the callback only compares the device's address.
+        // SAFETY: The tables are set up, and the callback only compares the device's address.
         unsafe {
             bindings::neigh_for_each(&raw mut bindings::arp_tbl, Some(hurry), device);
             #[cfg(CONFIG_IPV6)]
-            bindings::neigh_for_each(&raw mut bindings::nd_tbl, Some(hurry), device);
+            if crate::has_ipv6() {
+                bindings::neigh_for_each(&raw mut bindings::nd_tbl, Some(hurry), device);
+            }
         }
     }
 }

@@ -119,9 +119,9 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> 
             bindings::netif_keep_dst(raw);
             // Netpoll transmits with interrupts off, where a `SpinLockBh` may not be taken.
             bindings::netif_disable_netpoll(raw);
+            bindings::netif_carrier_off(raw);
             device.write_addresses(config.address, config.broadcast)?;
         }
-        device.set_carrier(false);
 
         // SAFETY: The private area has room for a pointer, and `driver` is kept until the device is
         // unregistered.

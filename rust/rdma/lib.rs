@@ -40,8 +40,13 @@ use ffi_ext as bindings;
 
 const __LOG_PREFIX: &[u8] = b"rust_rdma\0";
 
-/// Something that is held only to be dropped at the right time.
-type KeepAlive = kernel::sync::Arc<dyn Send + Sync>;
+/// Memory that a queue has been lent, and that must outlive the queue.
+trait Lent: Send + Sync {
+    /// The queue could not be destroyed, so the memory must be leaked. The adapter is still let go.
+    fn abandon(&self);
+}
+
+type KeepAlive = kernel::sync::Arc<dyn Lent>;
 
 /// The bytes that an `enum ib_mtu` stands for, within InfiniBand's range.
 fn mtu_bytes(code: u32) -> u32 {

@@ -11,7 +11,10 @@ use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
-    sync::Arc,
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        Arc,
+    },
 };
 
 /// A protection domain for work on one port. It gives peers no access to memory.
@@ -23,6 +26,7 @@ pub struct Pd {
     raw: *mut bindings::ib_pd,
     pub(crate) lkey: u32,
     port: Port,
+    is_abandoned: AtomicFlag,
 }
 
 // SAFETY: The verbs may be called from any thread.
@@ -39,7 +43,21 @@ impl Pd {
         let raw = from_err_ptr(raw)?;
         // SAFETY: The domain is live.
         let lkey = unsafe { (*raw).local_dma_lkey };
-        Ok(Arc::new(Self { raw, lkey, port }, GFP_KERNEL)?)
+        let is_abandoned = AtomicFlag::new(false);
+        Ok(Arc::new(
+            Self {
+                raw,
+                lkey,
+                port,
+                is_abandoned,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    /// Something in it could not be destroyed, so it must never be freed.
+    pub(crate) fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
     }
 
     /// The port.
@@ -61,6 +79,9 @@ impl Pd {
 
 impl Drop for Pd {
     fn drop(&mut self) {
+        if self.is_abandoned.load(Relaxed) {
+            return;
+        }
         // SAFETY: The domain is live, and all that was made in it held a reference to `self`.
         unsafe { bindings::ib_dealloc_pd_user(self.raw, ptr::null_mut()) };
     }

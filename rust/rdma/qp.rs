@@ -44,7 +44,7 @@ struct Context {
 pub(crate) struct ReceiveSide {
     pub(crate) cq: Arc<Cq>,
     /// Owns the memory of the receives, and the shared receive queue if there is one.
-    pub(crate) _memory: Option<KeepAlive>,
+    pub(crate) memory: Option<KeepAlive>,
 }
 
 /// What a queue pair is made of.
@@ -267,8 +267,12 @@ impl Drop for Qp {
             // An adapter that has failed may not have let go of a group.
             Err(error) => {
                 pr_err!("cannot destroy QP {:#x}: {:?}\n", self.number(), error);
+                // SAFETY: The queue pair is still live. The core looks for a handler at each event.
+                unsafe { (&raw mut (*self.raw).registered_event_handler).write_volatile(None) };
+                self.parts.pd.abandon();
                 if self.reset().is_err() {
-                    core::mem::forget((self.parts.sends.clone(), self.parts.receives.clone()));
+                    let memory = [&self.parts.sends, &self.parts.receives.memory];
+                    memory.into_iter().flatten().for_each(|lent| lent.abandon());
                 }
             }
         }

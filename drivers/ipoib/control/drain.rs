@@ -58,6 +58,8 @@ struct Drain {
     role: Role,
     stage: Stage,
     deadline: Millis,
+    /// It is destroyed while it may still hold a buffer of the SRQ.
+    may_hold_buffer: bool,
 }
 
 impl Drain {
@@ -75,7 +77,7 @@ impl Drain {
             self.stage == Stage::Flushing && (!self.qp.uses_srq() || self.qp.has_left_srq());
         if let Role::Sender { sender, requeue_to } = &mut self.role {
             sender.pipe.reap(statistics);
-            let has_all = sender.pipe.outstanding() == 0;
+            let has_all = sender.pipe.is_settled();
             is_flushed &= has_all || is_mute;
             if let Some(to) = requeue_to.take_if(|_| has_all || is_mute || now >= self.deadline) {
                 link.with_way(&to, self.lane, |way, burst| way.requeue(sender, &to, burst));
@@ -83,6 +85,7 @@ impl Drain {
         }
         if is_flushed || now >= self.deadline {
             statistics.add(Counter::DrainTimeout, (!is_flushed && !is_mute).into());
+            self.may_hold_buffer = self.qp.uses_srq() && !self.qp.has_left_srq();
             self.stage = Stage::Flushed;
         }
     }
@@ -108,6 +111,8 @@ pub(super) struct Drains {
     /// The queue pairs that are in use. `list` has room for them all.
     in_use: usize,
     slots: IdPool,
+    /// How many of the SRQ's buffers may have gone with queue pairs that never left it.
+    doubtful_buffers: u32,
 }
 
 impl Drains {
@@ -115,8 +120,13 @@ impl Drains {
         Ok(Self {
             list: KVVec::new(),
             in_use: 0,
+            doubtful_buffers: 0,
             slots: IdPool::with_capacity(MAX_CONNECTIONS, GFP_KERNEL)?,
         })
+    }
+
+    pub(super) fn doubtful_buffers(&self) -> u32 {
+        self.doubtful_buffers
     }
 
     pub(super) fn has_queue_pairs(&self) -> bool {
@@ -158,6 +168,7 @@ impl Drains {
             role,
             stage,
             deadline,
+            may_hold_buffer: false,
         });
     }
 
@@ -187,6 +198,9 @@ impl Drains {
                 .flatten()
             {
                 pass.drains.slots.release_id(slot);
+            }
+            if is_over && drain.may_hold_buffer {
+                pass.drains.doubtful_buffers = pass.drains.doubtful_buffers.saturating_add(1);
             }
             !is_over
         });

@@ -310,10 +310,13 @@ impl Outgoing {
                         (0, 1..) => self.fruitless.saturating_add(1),
                         _ => 0,
                     };
-                    if sender.pipe.stranded() != 0 {
+                    let requeues = sender.pipe.stranded() != 0 && self.fruitless <= FRUITLESS_LIMIT;
+                    if requeues {
                         self.used_at = pass.now;
+                        pass.link
+                            .with_way(&self.destination, self.lane, |way, _| way.expect_requeue());
                     }
-                    self.drain(sender, self.fruitless <= FRUITLESS_LIMIT, pass);
+                    self.drain(sender, requeues, pass);
                 }
                 drop(id);
             }

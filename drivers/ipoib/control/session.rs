@@ -12,7 +12,7 @@ use super::{
     Endpoint, Hardware,
 };
 use crate::{
-    datapath::{Link, OutboxHealth, SWEEP_INTERVAL},
+    datapath::{Link, OutboxHealth, Receiver, SWEEP_INTERVAL},
     settings::Settings,
     statistics::Counter,
 };
@@ -170,9 +170,11 @@ impl Session {
                 .lanes()
                 .filter_map(|lane| self.link.shared_receiver(lane))
         };
+        let may_be_depleted =
+            |receiver: &Receiver| self.drains.doubtful_buffers() > receiver.queue().count() / 2;
         if self.ud_qp.has_lost_cq() || shared().any(|receiver| receiver.has_lost_cq()) {
             Err(Fault::CompletionQueue)
-        } else if shared().any(|receiver| receiver.has_failed()) {
+        } else if shared().any(|receiver| receiver.has_failed() || may_be_depleted(receiver)) {
             Err(Fault::SharedReceiveQueue)
         } else if self.link.datagrams.has_failed() {
             Err(Fault::UdQueuePair)

@@ -125,9 +125,7 @@ impl Outbox {
             pipe.sweep(&common.statistics);
         }
         self.pump(common);
-        self.pipe
-            .as_ref()
-            .is_some_and(|pipe| pipe.outstanding() != 0)
+        self.pipe.as_ref().is_some_and(|pipe| !pipe.is_settled())
     }
 
     fn pump(&mut self, common: &Common) {
@@ -172,9 +170,9 @@ impl Outbox {
         }
         pipe.post(&common.statistics);
         pipe.reap(&common.statistics);
-        match pipe.outstanding() {
-            0 => OutboxHealth::Halted,
-            _ => OutboxHealth::Flushing,
+        match pipe.is_settled() {
+            true => OutboxHealth::Halted,
+            false => OutboxHealth::Flushing,
         }
     }
 

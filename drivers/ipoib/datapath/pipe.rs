@@ -95,6 +95,11 @@ impl<A: Addressing> Pipe<A> {
         self.queue.outstanding()
     }
 
+    /// Whether all has been posted, and no completion is to come.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.queue.unposted() == 0 && !self.queue.expects_completion()
+    }
+
     /// Whether a send has failed, after which the adapter flushes the others.
     #[inline]
     pub(super) fn has_failed(&self) -> bool {
@@ -153,6 +158,8 @@ impl<A: Addressing> Pipe<A> {
         if self.queue.post(refused).is_err() {
             self.ledger.has_failed = true;
             self.ledger.awaited = self.ledger.awaited.min(self.queue.outstanding());
+            // The chain's last request was the signalled one, so those before it may stay for long.
+            self.queue.release_senders();
         }
         if self.ledger.awaited != 0 && !self.queue.arm() {
             self.interrupt.notify();
@@ -168,7 +175,7 @@ impl<A: Addressing> Pipe<A> {
     /// Reaps, and counts the sweep against the queue if packets remain.
     pub(super) fn sweep(&mut self, statistics: &Statistics) {
         self.reap(statistics);
-        if self.queue.outstanding() != 0 {
+        if !self.is_settled() {
             self.ledger.silent_sweeps = self.ledger.silent_sweeps.saturating_add(1);
         }
     }

@@ -37,8 +37,8 @@ fn deliver(
         Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
     let start = offset.saturating_add(Header::LEN);
     let size = message.size().saturating_sub(start);
-// For a large packet, GRO's one pass over the checksum saves more than GRO costs.
-let skips_gro = message.is_alone && head.len() == size;
+    // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
+    let skips_gro = message.is_alone && head.len() == size;
     let copied = match size {
         ..=COPY_LIMIT => head,
         _ => head

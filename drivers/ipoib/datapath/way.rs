@@ -61,6 +61,12 @@ pub(crate) struct Way {
     sender: Option<KBox<Sender>>,
     rc: RcStatus,
     ud: UdRoute,
+    /// The mode at the last update.
+    mode: Mode,
+    /// The closed connections whose packets are on their way back. Later ones wait for them.
+    returning: u32,
+    /// What `rc` becomes when they are back.
+    next_rc: RcStatus,
     backlog: Backlog,
     /// The backlog is stuck, so its packets no longer count against their sockets.
     has_released_senders: bool,
@@ -76,6 +82,9 @@ impl Way {
             sender: None,
             rc: RcStatus::default(),
             ud: UdRoute::Coming,
+            mode: Mode::Connected,
+            returning: 0,
+            next_rc: RcStatus::default(),
             backlog: Backlog::new(),
             has_released_senders: false,
             was_used: false,
@@ -366,9 +375,16 @@ impl Way {
         to: &Destination,
         burst: &Burst<'_>,
     ) -> bool {
-        let has_changed = self.rc != rc || self.ud.status() != ud.status();
-        (self.rc, self.ud) = (rc, ud);
-        if has_changed || burst.common().mode() == Mode::Datagram {
+        self.next_rc = rc;
+        let rc = if self.returning == 0 {
+            rc
+        } else {
+            RcStatus::Coming
+        };
+        let mode = burst.common().mode();
+        let has_changed = (self.rc, self.ud.status(), self.mode) != (rc, ud.status(), mode);
+        (self.rc, self.ud, self.mode) = (rc, ud, mode);
+        if has_changed {
             self.pump(to, burst);
         }
         if rc == RcStatus::Up {
@@ -407,7 +423,7 @@ impl Way {
     /// Packets wait until the next [`Way::update`].
     pub(super) fn detach(&mut self, to: &Destination, burst: &Burst<'_>) -> Option<KBox<Sender>> {
         self.post(to, burst);
-        self.rc = RcStatus::Coming;
+        (self.rc, self.next_rc) = (RcStatus::Coming, RcStatus::Coming);
         self.wants_rc |= !self.backlog.is_empty();
         self.sender.take()
     }
@@ -418,8 +434,17 @@ impl Way {
         }
     }
 
+    /// Holds back the packets for RC until a call of [`Way::requeue`].
+    pub(crate) fn expect_requeue(&mut self) {
+        self.returning = self.returning.saturating_add(1);
+    }
+
     /// Sends what a closed connection did not, ahead of what waits.
     pub(crate) fn requeue(&mut self, closed: &mut Sender, to: &Destination, burst: &Burst<'_>) {
+        self.returning = self.returning.saturating_sub(1);
+        if self.returning == 0 {
+            self.rc = self.next_rc;
+        }
         let mut unsent = closed.pipe.recover();
         burst
             .statistics()

@@ -73,7 +73,7 @@ impl<'a> Packet<'a> {
         let layout = match protocol.into() {
             bindings::ETH_P_IP => v4::layout(&skb),
             #[cfg(CONFIG_IPV6)]
-            bindings::ETH_P_IPV6 => v6::layout(&skb),
+            bindings::ETH_P_IPV6 if crate::has_ipv6() => v6::layout(&skb),
             _ => None,
         };
         Ok(Self {

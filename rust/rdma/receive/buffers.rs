@@ -5,7 +5,7 @@
 //! A buffer is in turn *idle* (on a list, whose holder owns it), *posted* (the adapter's, with a
 //! non-zero ticket) and *claimed* (by the one thread that cleared the ticket).
 
-use crate::{bindings, Pd};
+use crate::{bindings, Lent, Pd};
 use core::{cell::UnsafeCell, mem, ptr};
 use dma_ext::PageSource;
 use kernel::{
@@ -13,7 +13,7 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
+        atomic::{Acquire, Atomic, AtomicFlag, Relaxed, Release},
         Arc, Mutex,
     },
 };
@@ -69,11 +69,14 @@ struct Stock<P> {
 /// - Each buffer is in one state, and an idle one is on one list.
 /// - There is at most one allocator, which all pages in buffers came from.
 /// - Nothing is posted without the allocator. It is in `live`, or is had by holding `parked`.
-#[pin_data]
+#[pin_data(PinnedDrop)]
 pub(super) struct Buffers<P: PageSource> {
     /// Comes first so that its pages are freed before the allocator.
     slots: KVVec<Slot<P::Page>>,
     size: usize,
+    /// How many buffers `fill` has not come to yet. Written under `parked`.
+    unused: Atomic<usize>,
+    is_abandoned: AtomicFlag,
     #[pin]
     live: SpinLockBh<Stock<P>>,
     #[pin]
@@ -122,9 +125,7 @@ impl<P: PageSource> Buffers<P> {
         }
         Arc::pin_init(
             pin_init!(Self {
-                slots,
-                size,
-                live <- new_spinlock_bh!(Stock { idle, pool: None }),
+                unused: Atomic::new(slots.len()), is_abandoned: AtomicFlag::new(false), slots, size, live <- new_spinlock_bh!(Stock { idle, pool: None }),
                 parked <- new_mutex!(Stock { idle: spare, pool: None }),
                 pd: pd.clone(),
             }),
@@ -195,8 +196,8 @@ impl<P: PageSource> Buffers<P> {
         live.idle.len() < batch || self.post_idle(&mut live, 0, false, post).is_ok()
     }
 
-    /// Posts at most `limit` idle buffers, with allocations that may sleep. If that was all of them,
-    /// lets `recycle` post too, and returns true.
+    /// Posts the idle buffers, but at most `limit` new ones, with allocations that may sleep. If that
+    /// was all of them, lets `recycle` post too, and returns true.
     pub(super) fn fill(&self, limit: usize, post: Post<'_>) -> Result<bool> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
@@ -209,7 +210,10 @@ impl<P: PageSource> Buffers<P> {
         mem::swap(&mut live.idle, &mut parked.idle);
         drop(live);
 
-        let spared = parked.idle.len().saturating_sub(limit);
+        // Those that were used meanwhile are posted in any case, or traffic could keep it from filling.
+        let unused = self.unused.load(Relaxed).min(parked.idle.len());
+        let spared = unused.saturating_sub(limit);
+        self.unused.store(spared, Relaxed);
         let result = self.post_idle(&mut parked, spared, true, post);
 
         let mut live = self.live.lock();
@@ -244,6 +248,7 @@ impl<P: PageSource> Buffers<P> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
         reset()?;
+        self.unused.store(self.slots.len(), Relaxed);
         let mut live = self.live.lock();
         for (index, slot) in (0..).zip(self.slots.iter()) {
             if slot.ticket.xchg(0, Acquire) != 0 {
@@ -337,6 +342,23 @@ impl<P: PageSource> Buffers<P> {
         }
         buffer.touched = 0;
         Ok(())
+    }
+}
+
+impl<P: PageSource> Lent for Buffers<P> {
+    fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+}
+
+#[pinned_drop]
+impl<P: PageSource> PinnedDrop for Buffers<P> {
+    fn drop(self: Pin<&mut Self>) {
+        if self.is_abandoned.load(Relaxed) {
+            // The allocator goes too, since it would unmap the pages.
+            mem::forget((self.live.lock().pool.take(), self.parked.lock().pool.take()));
+            mem::forget(mem::take(self.project().slots));
+        }
     }
 }
 

@@ -99,7 +99,7 @@ impl<P: PageSource> OwnQueue<P> {
         attributes.cap.max_recv_sge = self.buffers.segments();
         let side = ReceiveSide {
             cq: self.cq.clone(),
-            _memory: Some(self.buffers.clone()),
+            memory: Some(self.buffers.clone()),
         };
         (side, attributes)
     }
@@ -197,7 +197,7 @@ impl<P: PageSource> Receiver<P> {
         attributes.cap.max_recv_sge = 0;
         let side = ReceiveSide {
             cq: self.cq.clone(),
-            _memory: Some(srq.clone()),
+            memory: Some(srq.clone()),
         };
         Ok((side, attributes))
     }

@@ -3,7 +3,7 @@
 //! Receive queues: a shared one, or a queue pair's own.
 
 use super::{BufferConfig, Buffers};
-use crate::{bindings, KeepAlive, Pd, Qp};
+use crate::{bindings, KeepAlive, Lent, Pd, Qp};
 use core::{mem::ManuallyDrop, ptr};
 use dma_ext::PageSource;
 use kernel::{
@@ -20,7 +20,6 @@ struct SrqContext {
     failed: AtomicFlag,
     ran_low: AtomicFlag,
     notify: Arc<dyn Notify>,
-    _buffers: KeepAlive,
 }
 
 /// # Invariants
@@ -29,6 +28,8 @@ struct SrqContext {
 pub(super) struct Srq {
     pub(super) raw: *mut bindings::ib_srq,
     context: ManuallyDrop<KBox<SrqContext>>,
+    buffers: KeepAlive,
+    pd: Arc<Pd>,
 }
 
 // SAFETY: The verbs may be called from any thread.
@@ -57,12 +58,22 @@ impl Srq {
 impl Drop for Srq {
     fn drop(&mut self) {
         // SAFETY: The queue is live, and each queue pair on it held a reference to `self`. The
-        // context, and with it the buffers, is freed only if the queue is gone.
+        // context is freed only if the queue is gone.
         unsafe {
             if bindings::ib_destroy_srq_user(self.raw, ptr::null_mut()) == 0 {
-                ManuallyDrop::drop(&mut self.context);
+                return ManuallyDrop::drop(&mut self.context);
             }
+            (&raw mut (*self.raw).event_handler).write_volatile(None);
         }
+        pr_err!("cannot destroy an SRQ: its buffers are lost\n");
+        self.pd.abandon();
+        self.abandon();
+    }
+}
+
+impl Lent for Srq {
+    fn abandon(&self) {
+        self.buffers.abandon();
     }
 }
 
@@ -102,7 +113,6 @@ impl<P: PageSource> ReceiveQueue<P> {
             failed: AtomicFlag::new(false),
             ran_low: AtomicFlag::new(false),
             notify,
-            _buffers: buffers.clone(),
         };
         let context = KBox::new(context, GFP_KERNEL)?;
         let mut attributes: bindings::ib_srq_init_attr = pin_init::zeroed();
@@ -111,7 +121,7 @@ impl<P: PageSource> ReceiveQueue<P> {
         attributes.srq_type = bindings::ib_srq_type_IB_SRQT_BASIC;
         attributes.attr.max_wr = buffers.count();
         attributes.attr.max_sge = buffers.segments();
-        // SAFETY: The domain is live. The context outlives the queue, and keeps the domain alive.
+        // SAFETY: The domain is live. It and the context outlive the queue.
         let raw = from_err_ptr(unsafe {
             bindings::ib_create_srq_user(
                 pd.as_raw(),
@@ -121,7 +131,15 @@ impl<P: PageSource> ReceiveQueue<P> {
             )
         })?;
         let context = ManuallyDrop::new(context);
-        let owner = Owner::Shared(Arc::new(Srq { raw, context }, GFP_KERNEL)?);
+        let owner = Owner::Shared(Arc::new(
+            Srq {
+                raw,
+                context,
+                buffers: buffers.clone(),
+                pd: pd.clone(),
+            },
+            GFP_KERNEL,
+        )?);
         Ok(Self { owner, buffers })
     }
 
@@ -148,7 +166,7 @@ impl<P: PageSource> ReceiveQueue<P> {
         }
     }
 
-    /// Allocates and posts at most `limit` of the buffers that are not in use. Sleeps.
+    /// Posts the buffers that are not in use, but at most `limit` for the first time. Sleeps.
     ///
     /// Returns true if none is left. Only from then on does polling post them again, in batches.
     /// After an error some may be posted.

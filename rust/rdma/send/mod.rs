@@ -9,16 +9,25 @@ use crate::{
     cq::Cq,
     qp::{least_attributes, Parts, ReceiveSide},
     receive::OwnQueue,
-    BufferConfig, CqConfig, Pd, Qp, Receiver, Status, UdTarget,
+    BufferConfig, CqConfig, Lent, Pd, Qp, Receiver, Status, UdTarget,
 };
 use core::{cell::UnsafeCell, ptr};
 use dma_ext::{Gather, PageSource};
-use kernel::{error::to_result, prelude::*, sync::Arc};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        Arc,
+    },
+};
 use ring::Ring;
 use sync_ext::Notify;
 
 /// The longest run of a chain that has one completion.
 const SIGNAL_INTERVAL: u64 = 16;
+
+const SIGNALLED: c_int = bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
 
 /// Below this, a failure to create a queue pair is not put down to its depth.
 const MODEST_DEPTH: u32 = 128;
@@ -62,7 +71,24 @@ pub struct SendConfig {
 }
 
 /// A ring that its queue pair keeps alive and only its [`SendQueue`] opens.
-struct SharedRing<B, A>(UnsafeCell<Ring<B, A>>);
+struct SharedRing<B, A> {
+    ring: UnsafeCell<Ring<B, A>>,
+    is_abandoned: AtomicFlag,
+}
+
+impl<B: Send, A: Send> Lent for SharedRing<B, A> {
+    fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+}
+
+impl<B, A> Drop for SharedRing<B, A> {
+    fn drop(&mut self) {
+        if self.is_abandoned.load(Relaxed) {
+            self.ring.get_mut().abandon();
+        }
+    }
+}
 
 // SAFETY: The ring's pointers lead into itself or to what it holds, and the messages are `Send`.
 unsafe impl<B: Send, A: Send> Send for SharedRing<B, A> {}
@@ -160,12 +186,18 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         let cq = Cq::new(pd, depth, config.completions)?;
         let receives = receives.unwrap_or_else(|| ReceiveSide {
             cq: cq.clone(),
-            _memory: None,
+            memory: None,
         });
         attributes.cap.max_send_sge = segments;
         loop {
             let ring = UnsafeCell::new(Ring::new(pd, depth, segments)?);
-            let ring = Arc::new(SharedRing(ring), GFP_KERNEL)?;
+            let ring = Arc::new(
+                SharedRing {
+                    ring,
+                    is_abandoned: AtomicFlag::new(false),
+                },
+                GFP_KERNEL,
+            )?;
             let parts = Parts {
                 pd: pd.clone(),
                 send_cq: cq.clone(),
@@ -194,13 +226,13 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     #[inline]
     fn ring(&mut self) -> &mut Ring<B, A> {
         // SAFETY: By the type invariants.
-        unsafe { &mut *self.ring.0.get() }
+        unsafe { &mut *self.ring.ring.get() }
     }
 
     #[inline]
     fn counts(&self) -> &Ring<B, A> {
         // SAFETY: By the type invariants, and changes need `&mut self`.
-        unsafe { &*self.ring.0.get() }
+        unsafe { &*self.ring.ring.get() }
     }
 
     /// The queue pair.
@@ -221,7 +253,14 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         (self.counts().staged - self.counts().finished) as u32
     }
 
-    /// Those among them that wait for [`SendQueue::post`].
+    /// Whether a completion is to come. After a refusal, messages may be outstanding with none: they
+    /// come back with the next that is posted.
+    #[inline]
+    pub fn expects_completion(&self) -> bool {
+        self.counts().finished < self.counts().signalled
+    }
+
+    /// The outstanding messages that wait for [`SendQueue::post`].
     #[inline]
     pub fn unposted(&self) -> u32 {
         (self.counts().staged - self.counts().posted) as u32
@@ -246,7 +285,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
             (request.ah, request.remote_qpn, request.remote_qkey) = target;
         }
         if signal {
-            request.wr.send_flags |= bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
+            request.wr.send_flags |= SIGNALLED;
         }
         Ok(())
     }
@@ -263,19 +302,23 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
             return Ok(());
         }
         let last = ring.request(ring.staged - 1);
-        last.wr.send_flags |= bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
+        last.wr.send_flags |= SIGNALLED;
         let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();
         let mut bad: *const bindings::ib_send_wr = ptr::null();
         // SAFETY: The requests suit the queue pair's type, and their slots hold what they name until
         // they complete or the queue pair is reset or destroyed.
         let result = to_result(unsafe { bindings::ib_post_send(qp, first, &mut bad) });
         if result.is_ok() {
-            ring.posted = ring.staged;
+            (ring.posted, ring.signalled) = (ring.staged, ring.staged);
             return Ok(());
         }
         // A provider that names no request may have taken them all.
         while ring.posted != ring.staged && !ptr::eq(&ring.request(ring.posted).wr, bad) {
+            let flags = ring.request(ring.posted).wr.send_flags;
             ring.posted += 1;
+            if flags & SIGNALLED != 0 {
+                ring.signalled = ring.posted;
+            }
         }
         ring.unstage(refused);
         result
@@ -286,7 +329,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     pub fn reap(&mut self, mut done: impl FnMut(B, A, Status)) {
         const BATCH: usize = 8;
         // SAFETY: By the type invariants.
-        let ring = unsafe { &mut *self.ring.0.get() };
+        let ring = unsafe { &mut *self.ring.ring.get() };
         while ring.finished != ring.posted {
             let count = self.cq.poll::<BATCH>(BATCH, |completion, _| {
                 // SAFETY: The completion queue serves this ring alone.

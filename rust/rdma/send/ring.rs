@@ -3,7 +3,7 @@
 //! The slots of a send queue: messages, their DMA mappings and their work requests.
 
 use crate::{bindings, Pd, Status};
-use core::{ptr, slice};
+use core::{mem, ptr, slice};
 use dma_ext::{Gather, Segment};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
@@ -27,6 +27,8 @@ pub(super) struct Ring<B, A> {
     pub(super) finished: u64,
     pub(super) posted: u64,
     pub(super) staged: u64,
+    /// One more than the number of the last signalled message that was posted.
+    pub(super) signalled: u64,
     pd: Arc<Pd>,
 }
 
@@ -53,6 +55,7 @@ impl<B, A> Ring<B, A> {
             finished: 0,
             posted: 0,
             staged: 0,
+            signalled: 0,
             pd: pd.clone(),
         })
     }
@@ -159,6 +162,12 @@ impl<B, A> Ring<B, A> {
     {
         let held = self.slots.iter_mut().filter_map(|slot| slot.held.as_mut());
         held.for_each(|(message, _)| message.release_sender());
+    }
+
+    /// Leaks the messages and their mappings, which the adapter may still use.
+    pub(super) fn abandon(&mut self) {
+        let held = self.slots.iter_mut().filter_map(|slot| slot.held.take());
+        held.for_each(|(message, _)| mem::forget(message));
     }
 
     /// Takes back the messages that were staged and not posted.
