@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Seeded random faults and configuration changes under checked traffic."""
