@@ -2,6 +2,7 @@
 """The kernel's fault injection, aimed at the allocations of chosen modules."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -19,7 +20,11 @@ WHOLE_STACK = 32
 
 def code_of(module: str) -> range:
     """Where a loaded module's functions are."""
-    start = int(Path("/sys/module", module, "sections/.text").read_text(), 16)
+    return _code_at(module, int(Path("/sys/module", module, "sections/.text").read_text(), 16))
+
+
+@functools.cache
+def _code_at(module: str, start: int) -> range:
     ending = f"\t[{module}]"
     lines = [line for line in Path("/proc/kallsyms").read_text().split("\n") if ending in line]
     last = max(int(line[:16], 16) for line in lines if line[17] in "tT")

@@ -1,21 +1,31 @@
 # SPDX-License-Identifier: GPL-2.0
 """Turns functions into kselftest cases, each on its fabric and between its hosts."""
 
+import contextlib
 import functools
 import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import site, vhca
+from .ethtool import Statistics
 from .fabric import MIXED, fabric
-from .kselftest import KsftNamedVariant, defer, ksft_eq, ksft_exit, ksft_run, ksft_variants
+from .host import FabricHost
+from .kselftest import KsftNamedVariant, defer, ksft_eq, ksft_exit, ksft_pr, ksft_run, ksft_variants
 
 Body = Callable[..., None]
 
-# Runs at full size the cases that take minutes.
-THOROUGH = os.environ.get("IPOIB_THOROUGH", "0").lower() not in ("", "0", "n", "no", "false")
+SCOPES = ("brief", "full", "thorough")
+SCOPE = os.environ.get("IPOIB_SCOPE", "").lower() or "full"
+if SCOPE not in SCOPES:
+    sys.exit(f"IPOIB_SCOPE is one of {', '.join(SCOPES)}, not '{SCOPE}'")
+# For a slow kernel: of each function, only the variants that it names.
+BRIEF = SCOPE == "brief"
+# Runs at full size the cases that then take many minutes.
+THOROUGH = SCOPE == "thorough"
 
 
 class Pair(NamedTuple):
@@ -50,6 +60,14 @@ def _check_violations(before: dict[str, int]) -> None:
     ksft_eq(counted, {}, "vhca counted violations")
 
 
+def _describe(hosts: Sequence[FabricHost]) -> None:
+    for host in hosts:
+        # Its interface may be gone.
+        with contextlib.suppress(OSError):
+            counts = [f"{name}={n}" for name, n in Statistics(host).totals().items() if n]
+            ksft_pr(f"{host} {host.link_address()[:4].hex()} {host.read('operstate')}:", *counts)
+
+
 def _run(body: Body, layout: str, pair: Pair | None, *values: Any) -> None:
     hosts: Sequence[Any]
     if site.CONFIGURED:
@@ -64,6 +82,8 @@ def _run(body: Body, layout: str, pair: Pair | None, *values: Any) -> None:
     try:
         body(*hosts, *values)
     except Exception:
+        if not site.CONFIGURED:
+            _describe(fabric.hosts())
         fabric.spoil()
         raise
 
@@ -73,15 +93,17 @@ def case(
     *axes: Mapping[str, Any],
     layout: str = MIXED,
     anywhere: bool = False,
+    brief: str | bool = True,
 ) -> Callable[[Body], Body]:
     """Registers a case for each pair, and each combination of the named values in `axes`.
 
     The function takes the sender and the receiver (every host, if there are no pairs), then one
-    value from each axis. `anywhere` says that it is fit for a real interface too.
+    value from each axis. `anywhere` says that it is fit for a real interface too. `brief` says
+    what runs in that scope: the first variant, none, or those in whose names it finds its pattern.
     """
 
     def register(body: Body) -> Body:
-        if site.CONFIGURED and not anywhere:
+        if (site.CONFIGURED and not anywhere) or (BRIEF and not brief):
             return body
         ways = [SITE_PAIRS[p] for p in pairs if p in SITE_PAIRS] if site.CONFIGURED else pairs
 
@@ -89,12 +111,14 @@ def case(
         def bound(pair: Pair | None = None, *values: Any) -> None:
             _run(body, layout, pair, *values)
 
-        variants = []
+        variants: list[Any] = []
         for pair in list[Pair | None](ways) or [None]:
             for names in itertools.product(*axes):
                 values = [axis[name] for axis, name in zip(axes, names, strict=True)]
                 title = ".".join((pair.name, *names) if pair else names)
-                variants.append(KsftNamedVariant(title, pair, *values))
+                is_brief = re.search(brief, title) if isinstance(brief, str) else not variants
+                if is_brief or not BRIEF:
+                    variants.append(KsftNamedVariant(title, pair, *values))
         _cases.append(ksft_variants(variants)(bound) if pairs or axes else bound)
         return body
 

@@ -146,16 +146,20 @@ fabric_interface() {
 
 # Runs inside host number $1.
 fabric_configure_host() {
-	local conf=/proc/sys/net/ipv6/conf/ib0
+	local conf=/proc/sys/net/ipv6/conf/ib0 ipv6='#'
 
-	# Addresses are usable at once and outlive a link down, and an idle host is silent.
-	echo 0 >$conf/accept_dad && echo 0 >$conf/router_solicitations &&
-		echo 1 >$conf/keep_addr_on_down || return
+	# A kernel may have been booted without IPv6.
+	if [[ -d $conf ]]; then
+		# Addresses are usable at once and outlive a link down, and an idle host is silent.
+		echo 0 >$conf/accept_dad && echo 0 >$conf/router_solicitations &&
+			echo 1 >$conf/keep_addr_on_down || return
+		ipv6="address add 2001:db8::$1/64 dev ib0 nodad"
+	fi
 	echo "${FABRIC_MODE:-connected}" >/sys/class/net/ib0/mode || return
 	ip -batch - <<-END || return
 		link set lo up
 		address add 192.0.2.$1/24 broadcast + dev ib0
-		address add 2001:db8::$1/64 dev ib0 nodad
+		$ipv6
 		link set ib0 ${FABRIC_LINK:-up}
 	END
 	[[ ${FABRIC_LINK:-up} == up ]] || return 0
@@ -229,11 +233,33 @@ fabric_remove_adapters() {
 		fabric_error "vhca counted violations: $(grep -v ' 0$' "$FABRIC_VHCA/violations" | xargs)"
 }
 
+fabric_has_no_connection() {
+	local objects
+
+	read -rd '' objects <"$1/objects"
+	[[ $objects == *$'qp_rc 0\n'* ]]
+}
+
+# The in-tree driver leaks its queues if it is unloaded while an RC send is on its way.
+fabric_quiet_intree() {
+	local path options number
+
+	for path in "$FABRIC_VHCA"/vhca*; do
+		read -r options 2>/dev/null <"$path/options" || continue
+		[[ $options == *intree=1* ]] || continue
+		! fabric_has_no_connection "$path" || continue
+		number=$((${path##*/vhca} + 1))
+		ip -n "host$number" link set ib0 down 2>/dev/null || continue
+		fabric_wait "host$number's connections to end" fabric_has_no_connection "$path" || return
+	done
+}
+
 # Removes all that fabric_up made, if anything. Fails if vhca counted a violation, leaks included.
 fabric_down() {
 	local module namespace commands='' status=0
 
 	[[ -d $FABRIC_STATE ]] || return 0
+	[[ ! -d /sys/module/ib_ipoib ]] || fabric_quiet_intree || status=1
 	for module in ib_ipoib_rs ib_ipoib; do
 		[[ ! -d /sys/module/$module ]] || rmmod $module || status=1
 	done

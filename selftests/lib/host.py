@@ -139,9 +139,15 @@ class FabricHost(Host):
             self.wait_carrier()
 
     def pin_neighbour(self, peer: "FabricHost", version: int = 4, flags: int = FLAG_RC) -> None:
-        """Adds a static neighbour with the given first byte. It lasts until link down."""
+        """Adds a static neighbour with the given first byte. Link down ends it too."""
+        defer(self._unpin, peer.addresses[version])
         address = bytes([flags]) + peer.link_address()[1:]
         ksft_eq(netlink.set_neighbour(self, peer.addresses[version], address).errno, 0)
+
+    def _unpin(self, address: str) -> None:
+        # The interface may be gone.
+        with contextlib.suppress(OSError):
+            netlink.delete_neighbour(self, address)
 
 
 def mount_sysfs() -> int:

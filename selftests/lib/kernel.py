@@ -33,6 +33,11 @@ def shorten_idle_time() -> None:
     GC_INTERVAL.write_text("1")
 
 
+def idle_seconds() -> float:
+    """Of all CPUs together, since the boot."""
+    return float(Path("/proc/uptime").read_text().split()[1])
+
+
 def errno_of_write(path: Path, data: bytes) -> int | None:
     try:
         path.write_bytes(data)

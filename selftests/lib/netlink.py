@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 RTM_NEWLINK = 16
 RTM_NEWNEIGH = 28
+RTM_DELNEIGH = 29
 NLM_F_REQUEST_ACK = 0x5
 NLM_F_CREATE_OR_REPLACE = 0x500
 SOL_NETLINK = 270
@@ -61,12 +62,20 @@ def change_link(host: Host, attributes: bytes) -> Answer:
     return request(host, RTM_NEWLINK, 0, struct.pack("4xi8x", host.index()) + attributes)
 
 
-def set_neighbour(host: Host, address: str, link_address: bytes) -> Answer:
+def neighbour(host: Host, address: str) -> bytes:
     parsed = ipaddress.ip_address(address)
     family = socket.AF_INET if parsed.version == 4 else socket.AF_INET6
     body = struct.pack("B3xiH2x", family, host.index(), NUD_PERMANENT)
-    body += attribute(NDA_DST, parsed.packed) + attribute(NDA_LLADDR, link_address)
+    return body + attribute(NDA_DST, parsed.packed)
+
+
+def set_neighbour(host: Host, address: str, link_address: bytes) -> Answer:
+    body = neighbour(host, address) + attribute(NDA_LLADDR, link_address)
     return request(host, RTM_NEWNEIGH, NLM_F_CREATE_OR_REPLACE, body)
+
+
+def delete_neighbour(host: Host, address: str) -> Answer:
+    return request(host, RTM_DELNEIGH, 0, neighbour(host, address))
 
 
 def set_mtu(host: Host, mtu: int) -> Answer:

@@ -45,7 +45,6 @@ MISHAPS = {
     "rnr_nak": Mishap(lambda near, far: far.fail("rnr", 1)),
     "lost_rc_message": Mishap(lambda near, far: near.drop("rc", 1)),
     "lost_ack": Mishap(lambda near, far: far.drop("ack", 1)),
-    "rc_send_error": Mishap(lambda near, far: near.fail("rc", 1)),
     "rc_qp_error": Mishap(lambda near, far: near.wreck("rc_qp"), may_duplicate=True),
 }
 

@@ -1,0 +1,257 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Requests that must be refused, and the caps on what peers can make the driver hold."""
+
+import contextlib
+import socket
+import time
+
+from lib import mad
+from lib.cases import THOROUGH, Pair, case, main
+from lib.ethtool import Statistics
+from lib.fabric import fabric
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
+from lib.load import Pulse
+from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
+from lib.scenarios import OTHER_PKEY
+from lib.traffic import (
+    BUFFER_BYTES,
+    MULTICAST,
+    RC,
+    SO_SNDBUFFORCE,
+    UD,
+    Flow,
+    check_both_ways,
+    join,
+    new_group,
+    payload,
+)
+from lib.vhca import Port
+from lib.wait import settle, wait_for
+
+LAYOUT = "ours ours:ports=2 ours:srq=0;max_nonsrq_conn_qp=2 recv_queue_size=32"
+PEER_AND_OURS = [Pair("ours", 0, 1)]
+
+HALF_OPEN = 256
+HALF_OPEN_SECONDS = 30
+FROM_ONE_PEER = 16
+PEERS = 16384
+SEND_ONLY_GROUPS = 1024
+PATH_QUERIES = 64
+JOINS = 32
+BACKLOG_BYTES = 64 << 20
+
+
+def second(host):
+    return Port(host.adapter, 2)
+
+
+BAD_REQUESTS = {
+    "other_port": lambda ours: {
+        "receiver_lid": second(ours).lid(),
+        "receiver_gid": second(ours).gid(),
+    },
+    "other_gid": lambda ours: {"receiver_gid": second(ours).gid()},
+    "path_in_other_partition": lambda ours: {"path_pkey": OTHER_PKEY},
+    "sent_in_other_partition": lambda ours: {"pkey_index": 1},
+    "unreliable": lambda ours: {"transport": mad.TRANSPORT_UC},
+    "qp_0": lambda ours: {"private_qp_number": 0},
+    "qp_1": lambda ours: {"private_qp_number": 1},
+    "multicast_qp": lambda ours: {"private_qp_number": 0xFFFFFF},
+    "no_private_data": lambda ours: {"private_qp_number": 0, "receive_size": 0},
+    "receives_only_a_header": lambda ours: {"receive_size": 4},
+}
+
+
+@case(PEER_AND_OURS, BAD_REQUESTS, layout=LAYOUT, brief=".")
+def bad_request_is_refused(peer, ours, changes):
+    for host in peer, ours:
+        defer(mad.set_pkeys, host.port, mad.DEFAULT_PKEY)
+        mad.set_pkeys(host.port, mad.DEFAULT_PKEY, OTHER_PKEY)
+    counts, answers = Statistics(ours), [ours.port.tally(), second(ours).tally()]
+
+    def sent(kind):
+        return sum(tally[f"cm_tx_{kind}"] for tally in answers)
+
+    mad.Requester(peer).send(ours, **changes(ours))
+    wait_for("an answer", lambda: sent("rej") or sent("rep"))
+    ksft_eq((sent("rej"), sent("rep"), ours.adapter.objects()["qp_rc"]), (1, 0, 0))
+    ksft_eq(counts["cm_refused"], 1)
+
+
+ODD_REQUESTS = {
+    "reserved_byte": {"private_qp_number": 0xFF004755},
+    "huge_receive_size": {"receive_size": 0xFFFFFFFF},
+    "asks_for_rdma_reads": {"rdma_reads": 16},
+}
+
+
+@case(PEER_AND_OURS, ODD_REQUESTS, layout=LAYOUT)
+def odd_request_is_accepted_with_no_rights(peer, ours, changes):
+    defer(ours.restart)
+    answers = ours.port.tally()
+    mad.Requester(peer).send(ours, **changes)
+    answers.wait("cm_tx_rep")
+    ours.adapter.wait_objects(qp_rc=1)
+    ksft_eq(ours.adapter.objects()["qp_remote_access"], 0)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT)
+def connections_grant_no_rights(peer, ours):
+    check_both_ways(peer, ours)
+    objects = ours.adapter.objects()
+    ksft_eq((objects["qp_rc"], objects["qp_remote_access"]), (2, 0))
+
+
+@case(PEER_AND_OURS, {"ud": MULTICAST, "rc": RC}, layout=LAYOUT, brief=".")
+def message_shorter_than_a_header_is_dropped(peer, ours, transport):
+    flow = Flow(peer, ours, to=None if transport == RC else "255.255.255.255").warm(transport)
+    counts = Statistics(ours)
+    runts = ours.port.fail("runt")
+    flow.send([1400] * 8)
+    runts.wait(8)
+    runts.end()
+    counts.wait("rx_error_length", runts.strikes())
+    flow.check(transport, [1400] * 40)
+
+
+@contextlib.contextmanager
+def undisturbed_traffic(peer, ours):
+    """What runs before a cap is reached must go on without loss, and on the same connections."""
+    fabric.restart_links()
+    flows = [Flow(peer, ours).warm(RC), Flow(ours, peer).warm(RC)]
+    counts = [Statistics(peer), Statistics(ours)]
+    pulse = Pulse(flows, 0.2)
+    defer(ours.restart)
+    yield
+    pulse.wait_progress()
+    pulse.expect_no_loss()
+    ksft_eq([count["cm_opened"] for count in counts], [0, 0])
+
+
+def request_from(peer, ours, senders):
+    """One REQ from each GID, each answered before the next. None is ever completed."""
+    requester = mad.Requester(peer)
+    usual = requester.usual(ours)._replace(private_qp_number=0x4755, response_timeout=22)
+    answers = ours.port.tally()
+
+    def answered():
+        counts = answers.read()
+        return counts["cm_tx_rep"] + counts["cm_tx_rej"]
+
+    for number, gid in enumerate(senders, 1):
+        requester.post(usual._replace(sender_gid=gid))
+        if number % 8 == 0 or number == len(senders):
+            wait_for("answers to the REQs", lambda number=number: answered() >= number)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def half_open_connections_are_capped_and_expire(peer, ours):
+    with undisturbed_traffic(peer, ours):
+        counts = Statistics(ours)
+        request_from(peer, ours, [phantom(number)[4:] for number in range(HALF_OPEN + 16)])
+        ksft_eq(counts["cm_refused"], 16)
+        ours.adapter.wait_objects(qp_rc=2 + HALF_OPEN)
+        start = time.monotonic()
+        ours.adapter.wait_objects(qp_rc=2)
+        ksft_ge(HALF_OPEN_SECONDS + 5, time.monotonic() - start)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT)
+def connections_from_one_peer_are_capped(peer, ours):
+    with undisturbed_traffic(peer, ours):
+        request_from(peer, ours, [phantom(0)[4:]] * 3 * FROM_ONE_PEER)
+        settle()
+        ksft_eq(ours.adapter.objects()["qp_rc"], 2 + FROM_ONE_PEER)
+
+
+@case(layout=LAYOUT)
+def adapter_without_srq_caps_its_connections(first, other, ours):
+    """The peer that finds no room falls back to UD."""
+    defer(fabric.restart_links)
+    with undisturbed_traffic(first, ours):
+        counts = Statistics(ours)
+        request_from(first, ours, [phantom(0)[4:]])
+        other.pin_neighbour(ours)
+        Flow(other, ours).check(UD, [1400, 60000])
+        ksft_gt(counts["cm_refused"], 0)
+        ksft_eq(ours.adapter.objects()["qp_rc"], 3)
+
+
+def send_to(ours, peer, addresses, size=64):
+    packet = udp_packet(Flow(ours, peer), payload(size))
+    sock = Tap(ours, 0).sock
+    sock.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 4 * BUFFER_BYTES)
+    for address in addresses:
+        with contextlib.suppress(BlockingIOError):
+            sock.send(header(address, ETH_P_IP) + packet)
+
+
+def check_in_flight(fault, cap, repeat_after):
+    """The core repeats each query that is in flight at that interval, and each counts."""
+    fault.wait(cap)
+    start, before = time.monotonic(), fault.strikes()
+    time.sleep(2 * repeat_after)
+    queries = fault.strikes() - before
+    ksft_ge(cap * ((time.monotonic() - start) // repeat_after + 1), queries)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT)
+def path_queries_are_capped(peer, ours):
+    with undisturbed_traffic(peer, ours):
+        silence = ours.port.drop("path_query")
+        send_to(ours, peer, map(phantom, range(4 * PATH_QUERIES)))
+        check_in_flight(silence, PATH_QUERIES, 0.1)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def joins_are_capped(peer, ours):
+    ours.sysctl("ipv4/igmp_max_memberships", str(4 * JOINS))
+    with undisturbed_traffic(peer, ours):
+        silence = ours.port.drop("join_query")
+        member = ours.open(socket.AF_INET, socket.SOCK_DGRAM)
+        for _ in range(4 * JOINS):
+            join(ours, member, new_group(4))
+        check_in_flight(silence, JOINS, 0.3)
+        member.close()
+        silence.end()
+
+
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def send_only_groups_are_capped(peer, ours):
+    prefix = ours.link_address("broadcast")[:16]
+    with undisturbed_traffic(peer, ours):
+        counts = Statistics(ours)
+        silence = ours.port.drop("join_query")
+        numbers = range(0x1000, 0x1000 + SEND_ONLY_GROUPS + 16)
+        send_to(ours, peer, (prefix + number.to_bytes(4, "big") for number in numbers))
+        counts.wait("tx_drop_table_full", 16)
+        ksft_ge(32, counts["tx_drop_table_full"], "the host has few groups of its own")
+        silence.end()
+
+
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def backlogs_are_capped_together(peer, ours):
+    """No one peer's backlog is full."""
+    size, peers = 60000, 16
+    with undisturbed_traffic(peer, ours):
+        counts = Statistics(ours)
+        ours.port.drop("path_query")
+        packets = BACKLOG_BYTES // size + 1
+        send_to(ours, peer, (phantom(number % peers, 0x80) for number in range(packets)), size)
+        ksft_gt(counts["tx_drop_queue_full"], 0)
+
+
+if THOROUGH:
+
+    @case(PEER_AND_OURS, layout=LAYOUT)
+    def peers_are_capped(peer, ours):
+        with undisturbed_traffic(peer, ours):
+            counts = Statistics(ours)
+            ours.port.drop("path_query")
+            send_to(ours, peer, map(phantom, range(PEERS + 16)))
+            counts.wait("tx_drop_table_full", 16)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Changes of the fabric that cut hosts off, and from which traffic must come back unaided."""
+
+import os
+import time
+
+from lib import groups, mad, scenarios
+from lib.cases import BRIEF, OURS_TO_INTREE, OURS_TO_OURS, case, main
+from lib.ethtool import Statistics
+from lib.fabric import MIXED, OURS_ONLY, fabric
+from lib.kernel import idle_seconds, shorten_idle_time
+from lib.kselftest import defer, deferring, ksft_eq, ksft_ge, ksft_gt
+from lib.load import Pulse
+from lib.scenarios import OF_ONE_PEER, OTHER_PKEY, REBOOTS, UPHEAVALS, first_flow
+from lib.traffic import MULTICAST, RC, UD, UDP_HEADERS, Flow, check_both_ways, new_group
+from lib.wait import settle, wait_for
+
+# Only cases that the brief scope leaves out need the third host.
+LAYOUT = f"{OURS_ONLY if BRIEF else MIXED};recv_queue_size=32"
+
+INTERVAL = 0.05
+LONGEST_OUTAGE = 1
+LONGEST_LINK_DOWN = 1.5
+GREATEST_PATH_AGE = 300
+
+
+def check_outage(pulse):
+    """Call it when the fabric has become usable."""
+    since = time.time()
+    # A fault can take a while to bite.
+    time.sleep(LONGEST_OUTAGE)
+    pulse.wait_flowing()
+    pulse.stop()
+    ksft_ge(LONGEST_OUTAGE, pulse.outage(since))
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def link_down_waits_for_nothing(ours, peer):
+    with deferring():
+        ksft_ge(LONGEST_LINK_DOWN, scenarios.time_link_down_with_nothing_answering(ours, peer))
+        ours.adapter.wait_objects(qp_rc=0, mcast_attachments=0)
+    ours.restart()
+    check_both_ways(ours, peer)
+
+
+ODD_REPLIES = {"wrong_dgid": "path_dgid", "error": "path_reply", "silence": None}
+
+
+@case([OURS_TO_OURS], ODD_REPLIES, layout=LAYOUT, brief=".")
+def path_queries_back_off(sender, receiver, kind):
+    flow = first_flow(sender, receiver)
+    fault = sender.port.fail(kind) if kind else sender.port.drop("path_reply")
+    counts = Statistics(sender)
+    pulse = Pulse([flow], 0.5)
+    time.sleep(8)
+    early = counts["sa_path_failures"]
+    time.sleep(8)
+    ksft_gt(early, counts["sa_path_failures"] - early, "failures in 8 s, and in the next 8")
+    fault.end()
+    pulse.wait_flowing()
+    pulse.stop()
+    flow = Flow(sender, receiver).warm(RC)
+    ksft_eq(counts["cm_opened"], 1)
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def repeated_sa_replies_are_harmless(sender, receiver):
+    faults = [sender.port.repeat(kind) for kind in ("path_reply", "join_reply")]
+    flow = first_flow(sender, receiver)
+    flow.check(RC, [60000])
+    Flow(sender, receiver, to=new_group(4)).warm().check(MULTICAST, [1400])
+    for fault in faults:
+        fault.wait()
+
+
+@case([OURS_TO_OURS], {"refused": "fail", "unanswered": "drop"}, layout=LAYOUT, brief=False)
+def broadcast_join_is_tried_again(ours, peer, how):
+    counts = Statistics(ours)
+    ours.set_link(up=False)
+    fault = getattr(ours.port, how)("join_reply")
+    ours.set_link(up=True)
+    counts.wait("sa_join_failures", 2)
+    ksft_eq(ours.read("carrier"), "0")
+    fault.end()
+    ours.wait_carrier()
+    check_both_ways(ours, peer)
+
+
+@case([OURS_TO_INTREE], layout=LAYOUT, brief=False)
+def old_path_is_queried_again(ours, peer):
+    """Nothing that goes by UD ever fails, so nothing else would show that a LID has changed."""
+    defer(ours.restart)
+    ours.restart()
+    ours.pin_neighbour(peer, flags=0)
+    flow = Flow(ours, peer)
+    flow.check(UD, [1400])
+    time.sleep(5)
+    sent = ours.port.tally()
+    end = time.monotonic() + GREATEST_PATH_AGE
+    while not sent["sa_tx_path_query"] and time.monotonic() < end:
+        time.sleep(5)
+        flow.expect(flow.send([64]))
+    ksft_gt(sent["sa_tx_path_query"], 0)
+
+
+WAITS = {"path": ("path_query", None), "join": ("join_query", "239.255.47.254")}
+
+
+@case([OURS_TO_OURS], WAITS, layout=LAYOUT)
+def waiting_packet_costs_no_processor(ours, peer, wait):
+    query, group = wait
+    defer(ours.write, "mode", "connected\n")
+    ours.write("mode", "datagram\n")
+    first_flow(ours, peer)
+    silence = ours.port.drop(query)
+    flow = Flow(ours, peer, to=group)
+    flow.send([1400])
+    silence.wait()
+    start, idle = time.monotonic(), idle_seconds()
+    time.sleep(2)
+    busy = (time.monotonic() - start) * os.cpu_count() - (idle_seconds() - idle)
+    ksft_gt(1, busy, "seconds of work in two of waiting")
+
+
+def set_pkeys_for_now(host, *pkeys):
+    defer(mad.set_pkeys, host.port, mad.DEFAULT_PKEY)
+    mad.set_pkeys(host.port, *pkeys)
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def carrier_follows_the_pkey(near, far):
+    pulse = scenarios.pulse_every_way(near, far, INTERVAL)
+    set_pkeys_for_now(far, 0, mad.DEFAULT_PKEY)
+    far.wait_carrier(present=False)
+    far.set_link(up=False)
+    far.set_link(up=True)
+    sent = far.port.tally()
+    settle()
+    ksft_eq(far.read("carrier"), "0", "opened with no P_Key at index 0")
+    ksft_eq((sent["ud_tx_packets"], sent["rc_tx_packets"]), (0, 0))
+    mad.set_pkeys(far.port, mad.DEFAULT_PKEY)
+    check_outage(pulse)
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def nothing_is_sent_in_the_wrong_partition(near, far):
+    """The port stays a member of the old partition, but the interface follows index 0."""
+    scenarios.put_first(mad.DEFAULT_PKEY)
+    pulse = scenarios.pulse_every_way(near, far, INTERVAL)
+    outward = [Flow(far, near).warm(), Flow(far, near, to="255.255.255.255").warm()]
+    set_pkeys_for_now(far, OTHER_PKEY, mad.DEFAULT_PKEY)
+    wait_for("the new P_Key", lambda: int(far.read("pkey"), 16) == OTHER_PKEY)
+    far.wait_carrier()
+    for flow in outward:
+        flow.send([1400])
+        ksft_eq(flow.receive(1), None)
+    mad.set_pkeys(far.port, mad.DEFAULT_PKEY, OTHER_PKEY)
+    check_outage(pulse)
+
+
+@case([OURS_TO_OURS], {n: s for n, s in UPHEAVALS.items() if n != "new_lids"}, layout=LAYOUT)
+def traffic_is_back_within_a_second(near, far, strike):
+    pulse = scenarios.pulse_every_way(near, far, INTERVAL)
+    strike(near, far)
+    check_outage(pulse)
+    check_both_ways(near, far)
+
+
+@case([OURS_TO_INTREE], layout=LAYOUT, brief=False)
+def groups_take_the_settings_of_the_broadcast_group(ours, peer):
+    scenarios.change_broadcast_group(ours, peer, "Q_Key=0x4390,mtu=5")
+    group = new_group(4)
+    Flow(peer, ours, to=group).warm()
+    flow = Flow(ours, peer, to=group).warm()
+    ksft_eq(groups.settings(groups.mgid(group)), groups.settings(groups.BROADCAST_GROUP))
+    ksft_eq(groups.settings(groups.mgid(group))["qkey"], "0x4390")
+    flow.forbid_fragments().check(MULTICAST, [4092 - UDP_HEADERS[4]])
+
+
+@case([OURS_TO_OURS], REBOOTS, layout=LAYOUT, brief=".")
+def connections_of_a_rebooted_peer_are_reaped(near, far, reboot):
+    fabric.restart_links()
+    pulse = scenarios.pulse_every_way(near, far, 4 * INTERVAL)
+    reboot(near, far)
+    check_both_ways(near, far)
+    shorten_idle_time()
+    near.adapter.wait_objects(qp_rc=2)
+    pulse.wait_flowing()
+
+
+@case([OURS_TO_INTREE], OF_ONE_PEER, layout=LAYOUT, brief=False)
+def peer_that_gives_no_sign_is_found_again(ours, peer, strike):
+    """The stack must ask for a new QP number by ARP, and does so once the old entry is stale."""
+    ours.sysctl("ipv4/neigh/ib0/base_reachable_time_ms", "2000")
+    ours.restart()
+    pulse = Pulse([Flow(ours, peer).warm(RC)], 4 * INTERVAL)
+    strike(ours, peer)
+    pulse.wait_flowing()
+    Flow(ours, peer).warm(RC).check(RC, [60000])
+
+
+if __name__ == "__main__":
+    main()
