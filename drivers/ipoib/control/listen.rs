@@ -14,12 +14,19 @@ use crate::{
     statistics::Counter,
 };
 use core::mem;
-use ipoib_proto::wire::{Gid, Hello, LinkAddress, Pkey, ServiceForm};
+use ipoib_proto::{
+    wire::{Gid, Hello, LinkAddress, Pkey, ServiceForm},
+    Millis,
+};
 use kernel::prelude::*;
 use rdma::cm::{Listener, Reject, Request};
 
 /// The most requests that wait for the worker, on each service ID.
 const BACKLOG: usize = 256;
+
+/// The rate at which requests are answered. It leaves the worker time for all else in a flood.
+const ANSWERS_PER_WINDOW: u32 = 16;
+const WINDOW: Millis = 10;
 
 /// The most connections that have had our REP and have not answered.
 const MAX_HALF_OPEN: usize = 256;
@@ -31,6 +38,9 @@ pub(super) struct Listeners {
     listeners: KVec<Listener>,
     connections: KVVec<Incoming>,
     next_lane: u16,
+    window_end: Millis,
+    /// The answers that are left of this window.
+    allowance: u32,
     should_close_all: bool,
 }
 
@@ -71,6 +81,8 @@ impl Listeners {
             listeners,
             connections: KVVec::new(),
             next_lane: 0,
+            window_end: 0,
+            allowance: 0,
             should_close_all: false,
         })
     }
@@ -101,14 +113,17 @@ impl Listeners {
         let turned_away = self.listeners.iter().map(Listener::take_turned_away);
         turned_away.for_each(|count| pass.link.common.statistics.add(Counter::Refused, count));
 
-        // Requests have an allowance of their own, so that neither they nor our own dialling starve.
-        for _ in 0..Pass::EFFORT {
+        if pass.now >= self.window_end {
+            (self.window_end, self.allowance) = (pass.after(WINDOW), ANSWERS_PER_WINDOW);
+        }
+        while let Some(allowance) = self.allowance.checked_sub(1) {
             let Some(request) = self.listeners.iter().find_map(Listener::take_request) else {
                 return;
             };
+            self.allowance = allowance;
             self.answer(request, refill, pass);
         }
-        pass.wake_after(0);
+        pass.wake_at(Some(self.window_end));
     }
 
     fn answer(&mut self, request: Request, refill: &mut Refill, pass: &mut Pass<'_>) {

@@ -36,7 +36,7 @@ pub(super) struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     /// The queue pairs that one pass may make or destroy, so that link-down never waits long for it.
-    pub(super) const EFFORT: u32 = 16;
+    const EFFORT: u32 = 16;
 
     pub(super) fn new(
         now: Millis,
