@@ -69,6 +69,11 @@ impl Peer {
     fn advance(&mut self, is_doubted: bool, queries: &mut Queries, pass: &mut Pass<'_>) -> bool {
         let news = self.destination.take_news();
         self.add_lanes(news, pass);
+        if is_doubted {
+            // The core would repeat a query to a subnet manager that is gone, for all of its timeout.
+            self.end_query(queries);
+            self.machine = Machine::new(random_u32());
+        }
         let may_have_moved = is_doubted || news.has(News::ANNOUNCED);
         if may_have_moved || news.has(News::UNHEARD) {
             self.machine.handle(Event::Outdated, pass.now);
@@ -90,9 +95,7 @@ impl Peer {
             is_busy |= lane.is_busy();
         }
         if !is_busy && pass.is_thorough && pass.is_idle(self.used_at) {
-            queries.in_flight = queries
-                .in_flight
-                .saturating_sub(self.query.is_some().into());
+            self.end_query(queries);
             pass.link.retire(&self.destination);
             return false;
         }
@@ -145,6 +148,12 @@ impl Peer {
         pass.wake_at(self.machine.deadline());
     }
 
+    fn end_query(&mut self, queries: &mut Queries) {
+        if self.query.take().is_some() {
+            queries.in_flight = queries.in_flight.saturating_sub(1);
+        }
+    }
+
     fn fail(&mut self, pass: &Pass<'_>) {
         pass.count(Counter::PathFailure);
         self.machine.handle(Event::Failed, pass.now);
@@ -154,8 +163,7 @@ impl Peer {
         let Some(answer) = self.query.as_ref().and_then(PathQuery::take_answer) else {
             return false;
         };
-        self.query = None;
-        queries.in_flight = queries.in_flight.saturating_sub(1);
+        self.end_query(queries);
         self.refusals = self
             .refusals
             .saturating_add(matches!(answer, Err(EINVAL)).into());
