@@ -92,7 +92,7 @@ impl ServedPort {
 
         let (port, broadcast) = (&interface.port, LinkAddress::broadcast(pkey));
         let config = net::Config {
-            parent: port.device().parent(),
+            parent: Some(&**port.device()),
             port: port.number().saturating_sub(1) as u16,
             hardware_type: net::ARPHRD_INFINIBAND,
             address: address.as_bytes(),

@@ -1,12 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The terms on which one subsystem lends memory to another's device.
+//! The terms on which one subsystem uses another's device, and lends it memory.
 //!
-//! The networking abstractions implement these traits and the RDMA ones use them, so that neither
-//! needs to know the other.
+//! The networking and the RDMA abstractions meet in these traits, so that neither needs to know
+//! the other.
 
 use core::ptr::NonNull;
 use kernel::{bindings, device::Device, prelude::*};
+
+/// The hardware that a network interface belongs to.
+///
+/// # Safety
+///
+/// If [`Adapter::namespace`] is called in an RCU read-side section, its result points to a
+/// `struct net` until the end of that section.
+pub unsafe trait Adapter {
+    /// Its device on the bus.
+    fn bus_device(&self) -> Option<&Device>;
+
+    /// The network namespace that it is in.
+    fn namespace(&self) -> *mut c_void;
+}
 
 /// A physically contiguous, non-empty piece of a message.
 #[derive(Clone, Copy)]

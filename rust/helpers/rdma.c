@@ -28,6 +28,11 @@ struct device *rs_helper_ib_device_parent(struct ib_device *device)
 	return device->dev.parent;
 }
 
+struct net *rs_helper_rdma_dev_net(struct ib_device *device)
+{
+	return rdma_dev_net(device);
+}
+
 struct ib_pd *rs_helper_ib_alloc_pd(struct ib_device *device, const char *owner)
 {
 	return __ib_alloc_pd(device, 0, owner);

@@ -10,13 +10,19 @@ use crate::{
     operations::header_ops,
     sysfs, Device, Operations,
 };
-use core::marker::PhantomData;
-use kernel::{error::to_result, prelude::*, sync::Arc, time::msecs_to_jiffies};
+use core::{marker::PhantomData, ptr::NonNull};
+use dma_ext::Adapter;
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{rcu, Arc},
+    time::msecs_to_jiffies,
+};
 
 /// How a broadcast-capable device that is no Ethernet starts out.
 pub struct Config<'a, T: 'static> {
-    /// The hardware that it belongs to.
-    pub parent: Option<&'a kernel::device::Device>,
+    /// The hardware that it belongs to, in whose namespace it starts.
+    pub parent: Option<&'a dyn Adapter>,
     /// Which of the parent's ports it is, from 0.
     pub port: u16,
     /// Its `ARPHRD_` type.
@@ -99,7 +105,7 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> 
             if let Some(kind) = &config.kind {
                 (*raw).rtnl_link_ops = kind.as_raw();
             }
-            if let Some(parent) = config.parent {
+            if let Some(parent) = config.parent.and_then(Adapter::bus_device) {
                 (*raw).dev.parent = bindings::get_device(raw_device(parent));
             }
             (*raw).dev_port = config.port;
@@ -123,12 +129,16 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> 
             device.write_addresses(config.address, config.broadcast)?;
         }
 
-        // SAFETY: The private area has room for a pointer, and `driver` is kept until the device is
-        // unregistered.
+        let namespace = config.parent.and_then(hold_namespace);
+        // SAFETY: The namespace is held. The private area has room for a pointer, and `driver` is
+        // kept until the device is unregistered.
         to_result(unsafe {
             let private = bindings::netdev_priv(raw).cast::<*const T>();
             private.write(Arc::as_ptr(&driver));
-            bindings::register_netdev(raw)
+            namespace.inspect(|held| bindings::dev_net_set(raw, held.as_ptr()));
+            let status = bindings::register_netdev(raw);
+            namespace.inspect(|held| bindings::put_net(held.as_ptr()));
+            status
         })?;
         Ok(Registration {
             device,
@@ -137,6 +147,13 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> 
             _kind: config.kind,
         })
     }
+}
+
+/// Takes a reference to the adapter's namespace, unless that is ending.
+fn hold_namespace(adapter: &dyn Adapter) -> Option<NonNull<bindings::net>> {
+    let _reader = rcu::read_lock();
+    // SAFETY: By `Adapter`'s contract.
+    NonNull::new(unsafe { bindings::maybe_get_net(adapter.namespace().cast()) })
 }
 
 impl<T: Operations> Registration<T> {
