@@ -254,6 +254,8 @@ impl Drop for Cq {
         unsafe {
             if bindings::ib_destroy_cq_user(self.raw, ptr::null_mut()) == 0 {
                 ManuallyDrop::drop(&mut self.context);
+            } else {
+                (&raw mut (*self.raw).event_handler).write_volatile(None);
             }
         }
     }

@@ -356,7 +356,8 @@ impl<P: PageSource> PinnedDrop for Buffers<P> {
     fn drop(self: Pin<&mut Self>) {
         if self.is_abandoned.load(Relaxed) {
             // The allocator goes too, since it would unmap the pages.
-            mem::forget((self.live.lock().pool.take(), self.parked.lock().pool.take()));
+            mem::forget(self.live.lock().pool.take());
+            mem::forget(self.parked.lock().pool.take());
             mem::forget(mem::take(self.project().slots));
         }
     }
