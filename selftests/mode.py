@@ -163,17 +163,17 @@ def datagram_mtu_never_exceeds_the_groups(ours, *_peers):
 # Only one driver can own the link kind, so the rest runs with the in-tree one unloaded.
 
 
-@case([OURS_TO_OURS], layout=OURS_ONLY)
+@case([OURS_TO_OURS], layout=OURS_ONLY, brief=False)
 def netlink_switches_the_mode(ours, peer):
     check_switching(ours, peer, by_netlink)
 
 
-@case([OURS_TO_OURS], layout=OURS_ONLY)
+@case([OURS_TO_OURS], layout=OURS_ONLY, brief=False)
 def netlink_switches_under_traffic(ours, peer):
     check_under_traffic(ours, peer, mode_changes(ours, by_netlink))
 
 
-@case((), MODES, layout=OURS_ONLY)
+@case((), MODES, layout=OURS_ONLY, brief=False)
 def netlink_reports_the_mode(ours, _peer, mode):
     restore_afterwards(ours)
     by_sysfs(ours, mode)
@@ -182,7 +182,7 @@ def netlink_reports_the_mode(ours, _peer, mode):
     ksft_eq(information["info_data"]["mode"], mode)
 
 
-@case((), MODES, layout=OURS_ONLY)
+@case((), MODES, layout=OURS_ONLY, brief=False)
 def netlink_refuses_a_bad_mode(ours, _peer, mode):
     restore_afterwards(ours)
     by_sysfs(ours, mode)

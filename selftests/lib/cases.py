@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from . import site, vhca
 from .ethtool import Statistics
-from .fabric import MIXED, fabric
+from .fabric import IS_KEPT, MIXED, fabric
 from .host import FabricHost
 from .kselftest import KsftNamedVariant, defer, ksft_eq, ksft_exit, ksft_pr, ksft_run, ksft_variants
 
@@ -135,10 +135,10 @@ def main() -> None:
         if not _cases:
             print("TAP version 13\n1..0 # SKIP these cases need vhca; unset NETIF")
             sys.exit(4)
-    else:
+    elif not IS_KEPT:
         _cases.append(fabric_is_removed_cleanly)
     try:
         ksft_run(_cases)
     finally:
-        fabric.remove()
+        fabric.leave()
     ksft_exit()

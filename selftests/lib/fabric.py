@@ -19,6 +19,10 @@ MODULE = "ib_ipoib" if INTREE_STANDS_IN else "ib_ipoib_rs"
 
 SCRIPT = Path(__file__).with_name("fabric.sh")
 
+# A file leaves its fabric to the next, and the caller removes the last with fabric.sh.
+IS_KEPT = os.environ.get("IPOIB_KEEP_FABRIC", "0").lower() not in ("", "0", "n", "no", "false")
+KEPT_LAYOUT = Path("/run/fabric/kept-layout")
+
 
 def run(*command: str, fail: bool = True) -> Any:
     """Runs a command in the first namespace."""
@@ -43,9 +47,15 @@ class Fabric:
             return
         self.remove()
         self._built = True
+        is_standing = KEPT_LAYOUT.exists() and KEPT_LAYOUT.read_text() == layout
+        KEPT_LAYOUT.unlink(missing_ok=True)
         hosts, _, parameters = layout.partition(";")
         words = hosts.replace("ours", "intree") if INTREE_STANDS_IN else hosts
-        run("env", f"FABRIC_PARAMS={parameters}", str(SCRIPT), "up", *words.split())
+        if not is_standing:
+            # The script would remove an earlier fabric too, but overlook its violations.
+            if KEPT_LAYOUT.parent.exists():
+                run(str(SCRIPT), "down")
+            run("env", f"FABRIC_PARAMS={parameters}", str(SCRIPT), "up", *words.split())
         for index, word in enumerate(hosts.split()):
             port = Port(Adapter(f"vhca{index}"))
             self._hosts[index + 1] = FabricHost(index + 1, port, word.startswith("ours"))
@@ -54,6 +64,13 @@ class Fabric:
     def spoil(self) -> None:
         """Has the next case build its fabric anew."""
         self._layout = None
+
+    def leave(self) -> None:
+        """Ends a file's use of the fabric."""
+        if IS_KEPT and self._layout:
+            KEPT_LAYOUT.write_text(self._layout)
+            self._built = False
+        self.remove()
 
     def remove(self) -> None:
         self.spoil()

@@ -48,9 +48,11 @@ class Flood(Background):
             tally.wait(name, 20)
 
     def _send_one_of_each(self) -> None:
+        start = time.monotonic()
         for flow, data in self._packets:
             offer(flow, data)
-        time.sleep(self._pause)
+        # However slow the guest, the case itself gets its share of it.
+        time.sleep(max(self._pause, time.monotonic() - start))
 
     def stop(self) -> None:
         super().stop()
