@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/kmemleak.h>
 #include <linux/skbuff.h>
 
 #if IS_BUILTIN(CONFIG_KUNIT)
@@ -7,5 +8,10 @@ void rs_helper_skb_set_origin(struct sk_buff *skb, int iif, bool ignore_df)
 {
 	skb->skb_iif = iif;
 	skb->ignore_df = ignore_df;
+}
+
+void rs_helper_kmemleak_not_leak(const void *object)
+{
+	kmemleak_not_leak(object);
 }
 #endif

@@ -4,6 +4,7 @@
 //!
 //! So they reach answers that a working adapter seldom gives. The selftests cover the rest.
 
+mod kept_queues;
 mod memory;
 mod provider;
 mod receive;

@@ -10,7 +10,7 @@
 )]
 
 use crate::{bindings, Device, Pd};
-use core::{ptr, slice};
+use core::{mem, ptr, slice};
 use kernel::{
     prelude::*,
     sync::{Arc, Completion},
@@ -44,7 +44,13 @@ pub(super) struct Script {
     pub(super) deepest_send_queue: Option<u32>,
     /// What arming returns.
     pub(super) missed: c_int,
+    /// Destroying a queue pair or a shared receive queue fails.
+    pub(super) keeps_queues: bool,
+    /// Changing a queue pair's state fails.
+    pub(super) keeps_state: bool,
     pub(super) qps: u32,
+    /// The address of the last chain, by which kmemleak finds the requests of a kept queue.
+    chain: usize,
     /// The ID, the status and the length of each.
     completions: KVec<(u64, bindings::ib_wc_status, u32)>,
     /// The address of the completion queue that was armed last, while it exists.
@@ -59,7 +65,8 @@ struct Allocation {
     script: *const SpinLockBh<Script>,
 }
 
-/// Dropping it waits until all that was made from its [`Pd`] has gone.
+/// Dropping it waits until all that was made from its [`Pd`] has gone. If it keeps its queues, it
+/// stays allocated with all that they name, and kmemleak is told so.
 ///
 /// # Invariants
 ///
@@ -149,6 +156,10 @@ impl Drop for Adapter {
         // SAFETY: Nothing uses the device any more. The ports' data is not the core's to free.
         unsafe {
             (*self.raw).port_data = ptr::null_mut();
+            if self.script().keeps_queues {
+                mem::forget(self.script.clone());
+                return bindings::kmemleak_not_leak(self.raw.cast());
+            }
             bindings::ib_dealloc_device(self.raw);
         }
     }
@@ -162,6 +173,7 @@ fn describe(device: &mut bindings::ib_device) {
     limits.kernel_cap_flags = bindings::ib_kernel_cap_flags_IBK_LOCAL_DMA_LKEY.into();
     (limits.max_qp_wr, limits.max_cqe) = (MAX_DEPTH, MAX_DEPTH);
     (limits.max_send_sge, limits.max_recv_sge) = (MAX_SEGMENTS, MAX_SEGMENTS);
+    (limits.max_srq, limits.max_srq_wr, limits.max_srq_sge) = (1, MAX_DEPTH, MAX_SEGMENTS);
     let ops = &mut device.ops;
     ops.alloc_pd = Some(accept);
     ops.dealloc_pd = Some(accept);
@@ -174,6 +186,10 @@ fn describe(device: &mut bindings::ib_device) {
     ops.poll_cq = Some(poll_cq);
     ops.req_notify_cq = Some(req_notify_cq);
     ops.modify_qp = Some(modify_qp);
+    ops.create_srq = Some(create_srq);
+    ops.destroy_srq = Some(destroy_srq);
+    ops.post_srq_recv = Some(post_srq_recv);
+    ops.size_ib_srq = size_of::<bindings::ib_srq>();
     ops.size_ib_pd = size_of::<bindings::ib_pd>();
     ops.size_ib_cq = size_of::<bindings::ib_cq>();
     ops.size_ib_qp = size_of::<bindings::ib_qp>();
@@ -182,6 +198,10 @@ fn describe(device: &mut bindings::ib_device) {
 unsafe fn script<'a>(device: *mut bindings::ib_device) -> SpinLockBhGuard<'a, Script> {
     // SAFETY: By the invariants of `Adapter`, which outlasts the operation.
     unsafe { &*(*device.cast::<Allocation>()).script }.lock()
+}
+
+fn fails_if(condition: bool) -> c_int {
+    c_int::from(condition) * EIO.to_errno()
 }
 
 extern "C" fn accept(_: *mut bindings::ib_pd, _: *mut bindings::ib_udata) -> c_int {
@@ -219,31 +239,47 @@ unsafe extern "C" fn create_qp(
     0
 }
 
-extern "C" fn modify_qp(
-    _: *mut bindings::ib_qp,
+unsafe extern "C" fn modify_qp(
+    qp: *mut bindings::ib_qp,
     _: *mut bindings::ib_qp_attr,
     _: c_int,
+    _: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: The queue pair is valid.
+    fails_if(unsafe { script((*qp).device) }.keeps_state)
+}
+
+unsafe extern "C" fn destroy_qp(qp: *mut bindings::ib_qp, _: *mut bindings::ib_udata) -> c_int {
+    // SAFETY: The queue pair is valid.
+    let mut script = unsafe { script((*qp).device) };
+    script.qps -= u32::from(!script.keeps_queues);
+    fails_if(script.keeps_queues)
+}
+
+extern "C" fn create_srq(
+    _: *mut bindings::ib_srq,
+    _: *mut bindings::ib_srq_init_attr,
     _: *mut bindings::ib_udata,
 ) -> c_int {
     0
 }
 
-unsafe extern "C" fn destroy_qp(qp: *mut bindings::ib_qp, _: *mut bindings::ib_udata) -> c_int {
-    // SAFETY: The queue pair is valid.
-    unsafe { script((*qp).device) }.qps -= 1;
-    0
+unsafe extern "C" fn destroy_srq(srq: *mut bindings::ib_srq, _: *mut bindings::ib_udata) -> c_int {
+    // SAFETY: The queue is valid.
+    fails_if(unsafe { script((*srq).device) }.keeps_queues)
 }
 
 /// Notes a chain of requests, each of which `read` turns into its note, its entries and the next.
 unsafe fn post<W>(
-    qp: *mut bindings::ib_qp,
+    device: *mut bindings::ib_device,
     mut next: *const W,
     bad: *mut *const W,
     read: impl Fn(&W) -> (Request, *mut bindings::ib_sge, c_int, *mut W),
 ) -> c_int {
-    // SAFETY: The queue pair is valid.
-    let mut script = unsafe { script((*qp).device) };
+    // SAFETY: The device is valid.
+    let mut script = unsafe { script(device) };
     script.doorbells += 1;
+    script.chain = next as usize;
     // SAFETY: The chain is valid.
     while let Some((mut request, list, count, after)) = unsafe { next.as_ref() }.map(&read) {
         // SAFETY: The request has that many entries.
@@ -262,7 +298,7 @@ unsafe fn post<W>(
         }
         next = after;
     }
-    c_int::from(script.fails_vaguely) * EIO.to_errno()
+    fails_if(script.fails_vaguely)
 }
 
 unsafe extern "C" fn post_send(
@@ -272,7 +308,7 @@ unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: The arguments are valid, and the queues write the ID's member of the union.
     unsafe {
-        post(qp, first, bad, |wr| {
+        post((*qp).device, first, bad, |wr| {
             let request = Request {
                 id: wr.__bindgen_anon_1.wr_id,
                 signalled: wr.send_flags & bindings::ib_send_flags_IB_SEND_SIGNALED != 0,
@@ -283,26 +319,39 @@ unsafe extern "C" fn post_send(
     }
 }
 
+fn read_receive(
+    wr: &bindings::ib_recv_wr,
+) -> (
+    Request,
+    *mut bindings::ib_sge,
+    c_int,
+    *mut bindings::ib_recv_wr,
+) {
+    // SAFETY: The queues write the ID's member of the union.
+    let id = unsafe { wr.__bindgen_anon_1.wr_id };
+    let request = Request {
+        id,
+        ..Request::default()
+    };
+    (request, wr.sg_list, wr.num_sge, wr.next)
+}
+
 unsafe extern "C" fn post_recv(
     qp: *mut bindings::ib_qp,
     first: *const bindings::ib_recv_wr,
     bad: *mut *const bindings::ib_recv_wr,
 ) -> c_int {
-    // SAFETY: The arguments are valid, and the queues write the ID's member of the union.
-    unsafe {
-        post(qp, first, bad, |wr| {
-            let id = wr.__bindgen_anon_1.wr_id;
-            (
-                Request {
-                    id,
-                    ..Request::default()
-                },
-                wr.sg_list,
-                wr.num_sge,
-                wr.next,
-            )
-        })
-    }
+    // SAFETY: The arguments are valid.
+    unsafe { post((*qp).device, first, bad, read_receive) }
+}
+
+unsafe extern "C" fn post_srq_recv(
+    srq: *mut bindings::ib_srq,
+    first: *const bindings::ib_recv_wr,
+    bad: *mut *const bindings::ib_recv_wr,
+) -> c_int {
+    // SAFETY: The arguments are valid.
+    unsafe { post((*srq).device, first, bad, read_receive) }
 }
 
 unsafe extern "C" fn poll_cq(

@@ -107,6 +107,19 @@ mod suite {
     }
 
     #[test]
+    fn fill_ends_although_each_step_is_used_up_before_the_next() -> Result {
+        let rig = Rig::new(6, 100)?;
+        for is_last in [false, false, true] {
+            let before = rig.adapter.posts().0;
+            assert_eq!(rig.receiver.queue().fill(2)?, is_last);
+            rig.arrive(before..rig.adapter.posts().0, 10)?;
+            rig.messages();
+        }
+        assert_eq!(rig.in_use(), 6);
+        Ok(())
+    }
+
+    #[test]
     fn buffers_are_posted_again_in_batches_and_within_the_budget() -> Result {
         let rig = Rig::filled(32, 100)?;
         rig.arrive(0..5, 10)?;

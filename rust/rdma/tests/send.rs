@@ -186,6 +186,25 @@ mod suite {
     }
 
     #[test]
+    fn completion_is_expected_only_up_to_the_last_signalled_request() -> Result {
+        let mut rig = Rig::new(32)?;
+        rig.adapter.script().room = Some(2);
+        assert!(rig.send(0..4)?.0.is_err() && !rig.queue.expects_completion());
+
+        // The sixteenth of a chain is signalled, and here two more are taken after it.
+        rig.adapter.script().room = Some(20);
+        assert!(rig.send(2..24)?.0.is_err() && rig.queue.expects_completion());
+        rig.complete(17, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..18) && !rig.queue.expects_completion());
+
+        rig.adapter.script().room = None;
+        assert!(rig.send(20..21)?.0.is_ok() && rig.queue.expects_completion());
+        rig.complete(20, SUCCESS)?;
+        assert!(rig.reaps_as_sent(18..21) && !rig.queue.expects_completion());
+        Ok(())
+    }
+
+    #[test]
     fn failure_that_names_no_request_gives_nothing_back() -> Result {
         let mut rig = Rig::new(8)?;
         rig.adapter.script().fails_vaguely = true;
