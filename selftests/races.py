@@ -13,7 +13,7 @@ from lib import groups, mad, opensm, scenarios
 from lib.cases import BRIEF, OURS_TO_OURS, THOROUGH, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MODULE, fabric, run
-from lib.kselftest import defer, ksft_eq, ksft_ge
+from lib.kselftest import NetNSEnter, defer, ksft_eq, ksft_ge
 from lib.load import offer
 from lib.outsider import Outsider
 from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
@@ -318,6 +318,8 @@ def adapter_moves_to_another_namespace(*_hosts):
     run("ip", "netns", "add", "visited")
     run("rdma", "dev", "set", ours.adapter.name, "netns", "visited")
     ksft_eq(ours.attribute("mode").exists(), False)
+    with NetNSEnter("visited"):
+        ksft_eq([name[:2] for _, name in socket.if_nameindex()], ["lo", "ib"])
     run("ip", "netns", "delete", "visited")
     wait_for("the adapter to return", Adapter(ours.adapter.name).interfaces)
     opensm.sweep()

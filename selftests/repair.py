@@ -5,7 +5,7 @@
 import os
 import time
 
-from lib import groups, mad, scenarios
+from lib import groups, mad, opensm, scenarios
 from lib.cases import BRIEF, OURS_TO_INTREE, OURS_TO_OURS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MIXED, OURS_ONLY, fabric
@@ -159,7 +159,7 @@ def nothing_is_sent_in_the_wrong_partition(near, far):
     check_outage(pulse)
 
 
-@case([OURS_TO_OURS], {n: s for n, s in UPHEAVALS.items() if n != "new_lids"}, layout=LAYOUT)
+@case([OURS_TO_OURS], UPHEAVALS, layout=LAYOUT)
 def traffic_is_back_within_a_second(near, far, strike):
     pulse = scenarios.pulse_every_way(near, far, INTERVAL)
     strike(near, far)
@@ -198,6 +198,23 @@ def peer_that_gives_no_sign_is_found_again(ours, peer, strike):
     strike(ours, peer)
     pulse.wait_flowing()
     Flow(ours, peer).warm(RC).check(RC, [60000])
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def traffic_outlives_the_subnet_manager(near, far):
+    """After a minute another one comes, with new LIDs, multicast LIDs and Q_Key."""
+    ways = (near, far), (far, near)
+    flows = [Flow(*way, version).warm(RC) for way in ways for version in (4, 6)]
+    flows += [Flow(near, far, version, to=new_group(version)).warm() for version in (4, 6)]
+    scenarios.renumber(*fabric.hosts())
+    pulse = Pulse(flows, 1)
+    time.sleep(60)
+    pulse.expect_no_loss()
+
+    opensm.set_partitions("Other=0x123,ipoib,Q_Key=0x4391", "Default=0x7fff,ipoib,Q_Key=0x4391")
+    pulse = Pulse(flows, INTERVAL)
+    opensm.start(near.port)
+    check_outage(pulse)
 
 
 if __name__ == "__main__":
