@@ -224,7 +224,7 @@ def each_fails_while_loading(first, _other, resource):
         if libc.syscall(SYS_FINIT_MODULE, image, f"{PARAMETERS} hcas=vhca0".encode(), 0):
             ksft_eq(ctypes.get_errno(), errno.ENOMEM)
         elif not adapter.interfaces():
-            ksft_ne(log.lines_with(adapter.name), [], "the log names the adapter")
+            ksft_ne(log.lines_with("cannot serve"), [], "the log says why there is no interface")
 
     fail_each_in_turn(resource(adapter, allocator.code_of_any_module), load, unload)
     ksft_eq(len(adapter.interfaces()), 1)
