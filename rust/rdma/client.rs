@@ -95,11 +95,15 @@ impl<T: Client> Registration<T> {
         from_result(|| {
             // SAFETY: Unregistering waits for this call, so the slot's client outlives it.
             let registered = unsafe { T::slot().0.load(Acquire).as_ref() }.ok_or(ENODEV)?;
-            let place = KBox::<PerDevice<T>>::new_uninit(GFP_KERNEL)?;
-            let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+            // The core says nothing of a client that fails.
+            let complain = || pr_err!("{} cannot serve an adapter: out of memory\n", T::NAME);
+            let place = KBox::<PerDevice<T>>::new_uninit(GFP_KERNEL).inspect_err(|_| complain())?;
+            let released =
+                Arc::pin_init(Completion::new(), GFP_KERNEL).inspect_err(|_| complain())?;
             // SAFETY: The device works until we fail or `remove` returns. Both wait for `released`.
             let device = unsafe { Device::new(raw, T::NAME, released.clone()) };
             let data = Arc::new(device, GFP_KERNEL)
+                .inspect_err(|_| complain())
                 .map_err(Error::from)
                 .and_then(|device| registered.client.add(device))
                 .inspect_err(|_| released.wait_for_completion())?;
