@@ -50,6 +50,7 @@ class Fabric:
         is_standing = KEPT_LAYOUT.exists() and KEPT_LAYOUT.read_text() == layout
         KEPT_LAYOUT.unlink(missing_ok=True)
         hosts, _, parameters = layout.partition(";")
+        parameters = parameters or os.environ.get("FABRIC_PARAMS", "")
         words = hosts.replace("ours", "intree") if INTREE_STANDS_IN else hosts
         if not is_standing:
             # The script would remove an earlier fabric too, but overlook its violations.
