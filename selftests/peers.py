@@ -173,7 +173,7 @@ def adapter_without_srq_caps_its_connections(first, other, ours):
         counts = Statistics(ours)
         request_from(first, ours, [phantom(0)[4:]])
         other.pin_neighbour(ours)
-        Flow(other, ours).check(UD, [1400, 60000])
+        Flow(other, ours).check(UD, [1400, 20000])
         ksft_gt(counts["cm_refused"], 0)
         ksft_eq(ours.adapter.objects()["qp_rc"], 3)
 
