@@ -57,6 +57,8 @@ def path_queries_back_off(sender, receiver, kind):
     early = counts["sa_path_failures"]
     time.sleep(8)
     ksft_gt(early, counts["sa_path_failures"] - early, "failures in 8 s, and in the next 8")
+    if not kind:
+        ksft_ge(4, counts["sa_path_failures"], "timeouts of 1, 2, 4 and 8 s")
     fault.end()
     pulse.wait_flowing()
     pulse.stop()

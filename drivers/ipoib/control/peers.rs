@@ -28,6 +28,9 @@ const MAX_QUERIES: usize = 64;
 /// The core repeats a query ten times within this.
 const QUERY_TIMEOUT_MS: u32 = 1000;
 
+/// Each timeout doubles the next, up to this. An SA that is slow must not be asked ever more.
+const LONGEST_QUERY_TIMEOUT_MS: u32 = 8000;
+
 /// The refusals after which packets no longer wait. An SA that has just started refuses too.
 const REFUSALS: u8 = 3;
 
@@ -48,6 +51,7 @@ struct Peer {
     destination: Arc<Destination>,
     machine: Machine,
     query: Option<PathQuery>,
+    timeout_ms: u32,
     /// The latest answer. It is used until there is another, with or without a subnet manager.
     route: Option<Route>,
     refusals: u8,
@@ -73,6 +77,7 @@ impl Peer {
             // The core would repeat a query to a subnet manager that is gone, for all of its timeout.
             self.end_query(queries);
             self.machine = Machine::new(random_u32());
+            self.timeout_ms = QUERY_TIMEOUT_MS;
         }
         let may_have_moved = is_doubted || news.has(News::ANNOUNCED);
         if may_have_moved || news.has(News::UNHEARD) {
@@ -135,7 +140,7 @@ impl Peer {
                 destination: self.destination.address.gid.0,
                 pkey: pass.link.pkey.get(),
                 traffic_class,
-                timeout_ms: QUERY_TIMEOUT_MS,
+                timeout_ms: self.timeout_ms,
             };
             let hardware = pass.hardware;
             self.query =
@@ -164,6 +169,10 @@ impl Peer {
             return false;
         };
         self.end_query(queries);
+        self.timeout_ms = match answer {
+            Err(ETIMEDOUT) => LONGEST_QUERY_TIMEOUT_MS.min(self.timeout_ms.saturating_mul(2)),
+            _ => QUERY_TIMEOUT_MS,
+        };
         self.refusals = self
             .refusals
             .saturating_add(matches!(answer, Err(EINVAL)).into());
@@ -227,6 +236,7 @@ impl Peers {
                     destination,
                     machine: Machine::new(random_u32()),
                     query: None,
+                    timeout_ms: QUERY_TIMEOUT_MS,
                     route: None,
                     refusals: 0,
                     lanes: KVec::new(),
