@@ -73,8 +73,10 @@ unsafe impl PageSource for PagePool {
 
     #[inline]
     fn alloc(&mut self, may_sleep: bool) -> Option<PoolPage> {
+        // The pool records a mapping with these flags and softirqs off, so they must never sleep.
+        // A caller that could wait leaves the reserves alone, and tries again.
         let flags = match may_sleep {
-            true => bindings::GFP_KERNEL | bindings::__GFP_NOWARN,
+            true => bindings::GFP_NOWAIT,
             false => bindings::GFP_ATOMIC | bindings::__GFP_NOWARN,
         };
         // SAFETY: The pool is live, and `&mut self` keeps other allocations out.
