@@ -14,7 +14,8 @@ PAGES = DEBUGFS / "fail_page_alloc"
 
 ANYWHERE = range(0, (1 << 64) - 1)
 # The checkers allocate a record for each object. Failing those would test the checkers.
-SPARED_CACHES = ("kmemleak_object", "kmemleak_scan_area", "debug_objects_cache")
+# The DMA-API checks keep theirs in a radix tree, and turn themselves off if it cannot grow.
+SPARED_CACHES = ("kmemleak_object", "kmemleak_scan_area", "debug_objects_cache", "radix_tree_node")
 WHOLE_STACK = 32
 
 
