@@ -8,7 +8,10 @@ SERIES=7.3
 DEBUG_CONFIG=/src/scripts/kernel/debug.config
 
 # The stock modules that a guest can load, with whatever they depend on.
-STOCK_MODULES=(9p 9pnet_virtio ib_ipoib ib_umad ib_uverbs veth dummy bonding pktgen sch_netem)
+STOCK_MODULES=(
+	9p 9pnet_virtio ib_ipoib ib_umad ib_uverbs rdma_ucm rds_rdma veth dummy bonding vrf pktgen
+	sch_netem overlay
+)
 
 # KASAN leaves these objects of the debug kernel alone: the other checkers, the
 # stack unwinder, RCU's core and the code that maps a new program. Checking them
