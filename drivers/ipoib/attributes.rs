@@ -1,35 +1,87 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What operators read and set through sysfs, netlink and ethtool, under `ib_ipoib`'s names.
+//! What operators read and set through sysfs and netlink, under `ib_ipoib`'s names.
 
-use crate::{interface::Interface, statistics::Statistics};
-use ipoib_proto::{mtu::Mode, wire::Pkey};
+use crate::interface::{Interface, Origin};
+use ipoib_proto::{
+    mtu::{Mode, MIN_MTU},
+    text::parse_switch,
+    wire::{LinkAddress, Pkey},
+};
 use kernel::prelude::*;
 use net::{
-    ethtool,
-    link_kind::{self, ipoib, Rejection, Request},
-    sysfs::Attribute,
-    Rtnl,
+    link_kind::{self, ipoib, Rejection, Request, Wishes},
+    sysfs::{Access, Attribute},
+    Child, Rtnl,
 };
 
-const VERSION: &[u8] = b"ipoib-rs 0.1.0";
-
-pub(crate) const FILES: &[Attribute<Interface>] = &[
-    Attribute {
-        name: c"mode",
-        show: |interface, out| writeln!(out, "{}", interface.common.mode().name()),
-        store: Some(|interface, rtnl, text| {
+const MODE: Attribute<Interface> = Attribute(
+    c"mode",
+    Access::ReadWrite(
+        |interface, out| writeln!(out, "{}", interface.common.mode().name()),
+        |interface, rtnl, text| {
             interface
                 .settings
                 .set_mode(rtnl, Mode::parse(text).ok_or(EINVAL)?)
-        }),
-    },
-    Attribute {
-        name: c"pkey",
-        show: |interface, out| writeln!(out, "{:#06x}", interface.settings.pkey().get()),
-        store: None,
-    },
+        },
+    ),
+);
+
+const PKEY: Attribute<Interface> = Attribute(
+    c"pkey",
+    Access::Read(|interface, out| writeln!(out, "{:#06x}", interface.settings.pkey().get())),
+);
+
+const UMCAST: Attribute<Interface> = Attribute(
+    c"umcast",
+    Access::ReadWrite(
+        |interface, out| writeln!(out, "{}", u8::from(interface.common.has_umcast())),
+        |interface, _, text| {
+            interface
+                .common
+                .set_umcast(parse_switch(text).ok_or(EINVAL)?);
+            Ok(())
+        },
+    ),
+);
+
+const PARENT: Attribute<Interface> = Attribute(
+    c"parent",
+    Access::Read(|child, out| {
+        let name = child
+            .family
+            .with_members(|members| members.next()?.common.device.name().ok());
+        let name = name.ok_or(core::fmt::Error)?;
+        // A name is any bytes, and only text can be written.
+        for chunk in name.to_bytes().utf8_chunks() {
+            out.write_str(chunk.valid())?;
+            chunk
+                .invalid()
+                .iter()
+                .try_for_each(|_| out.write_char('?'))?;
+        }
+        writeln!(out)
+    }),
+);
+
+pub(crate) const PARENT_FILES: &[Attribute<Interface>] = &[
+    MODE,
+    PKEY,
+    UMCAST,
+    Attribute(c"create_child", Access::Command(Interface::create_child)),
+    Attribute(c"delete_child", Access::Command(Interface::delete_child)),
 ];
+
+pub(crate) const CHILD_FILES: &[Attribute<Interface>] = &[MODE, PKEY, UMCAST, PARENT];
+
+fn requested_mode(request: &Request<'_>) -> Result<Option<Mode>, Rejection> {
+    match request.get(ipoib::MODE) {
+        None => Ok(None),
+        Some(ipoib::MODE_DATAGRAM) => Ok(Some(Mode::Datagram)),
+        Some(ipoib::MODE_CONNECTED) => Ok(Some(Mode::Connected)),
+        Some(_) => Err(Rejection(EINVAL, c"The mode must be datagram or connected")),
+    }
+}
 
 impl link_kind::Operations for Interface {
     const KIND: &'static CStr = c"ipoib";
@@ -40,7 +92,7 @@ impl link_kind::Operations for Interface {
             (ipoib::PKEY, _) => Some(self.settings.pkey().get()),
             (ipoib::MODE, Mode::Datagram) => Some(ipoib::MODE_DATAGRAM),
             (ipoib::MODE, Mode::Connected) => Some(ipoib::MODE_CONNECTED),
-            (ipoib::UMCAST, _) => Some(0),
+            (ipoib::UMCAST, _) => Some(self.common.has_umcast().into()),
             _ => None,
         }
     }
@@ -50,39 +102,50 @@ impl link_kind::Operations for Interface {
         if pkey.is_some_and(|pkey| pkey != self.settings.pkey()) {
             return Err(Rejection(EINVAL, c"An interface's P_Key cannot be changed"));
         }
-        if request.get(ipoib::UMCAST).is_some_and(|umcast| umcast != 0) {
-            return Err(Rejection(EOPNOTSUPP, c"umcast is not supported"));
+        if let Some(mode) = requested_mode(request)? {
+            self.settings.set_mode(rtnl, mode).map_err(|error| {
+                Rejection(
+                    error,
+                    c"The adapter cannot do this mode, or its MTU was refused",
+                )
+            })?;
         }
-        let mode = match request.get(ipoib::MODE) {
-            None => return Ok(()),
-            Some(ipoib::MODE_DATAGRAM) => Mode::Datagram,
-            Some(ipoib::MODE_CONNECTED) => Mode::Connected,
-            Some(_) => return Err(Rejection(EINVAL, c"The mode must be datagram or connected")),
-        };
-        self.settings.set_mode(rtnl, mode).map_err(|error| {
-            Rejection(
-                error,
-                c"The adapter cannot do this mode, or its MTU was refused",
-            )
-        })
-    }
-}
-
-impl ethtool::Operations for Interface {
-    const STATISTICS: u16 = Statistics::NAMED as u16;
-
-    fn identify(&self, report: impl FnOnce(ethtool::Identity<'_>)) {
-        let adapter = self.port.device();
-        let firmware = adapter.firmware_version();
-        report(ethtool::Identity {
-            driver: b"ib_ipoib",
-            version: VERSION,
-            firmware: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
-            bus: adapter.parent().map_or(b"", |bus| bus.name().to_bytes()),
-        });
+        if let Some(umcast) = request.get(ipoib::UMCAST) {
+            self.common.set_umcast(umcast != 0);
+        }
+        Ok(())
     }
 
-    fn statistics(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.common.statistics.named()
+    fn create(
+        &self,
+        _: &Rtnl,
+        child: Child<'_, Self>,
+        request: &Request<'_>,
+        wishes: Wishes<'_>,
+    ) -> Result<(), Rejection> {
+        let pkey = request
+            .get(ipoib::PKEY)
+            .map_or(self.settings.pkey(), Pkey::new);
+        if !pkey.is_valid() {
+            return Err(Rejection(EINVAL, c"0 and 0x8000 are no P_Keys"));
+        }
+        if wishes.mtu.is_some_and(|mtu| mtu < MIN_MTU) {
+            return Err(Rejection(EINVAL, c"The MTU is below 68"));
+        }
+        let mode = requested_mode(request)?;
+        if mode.is_some_and(|mode| self.settings.policy().set_mode(mode).is_err()) {
+            return Err(Rejection(EINVAL, c"The adapter cannot do this mode"));
+        }
+        let mut plan = self.plan_child(Origin::Netlink, pkey);
+        (plan.mode, plan.mtu) = (mode.unwrap_or(plan.mode), wishes.mtu);
+        // systemd-networkd makes up an address, with which the child could join no group.
+        let address = wishes
+            .address
+            .and_then(|bytes| LinkAddress::ref_from_bytes(bytes).ok());
+        if let Some(address) = address.filter(|address| self.port.has_gid(&address.gid.0)) {
+            plan.wishes.guid = Some(address.gid.guid());
+        }
+        let has_umcast = request.get(ipoib::UMCAST).is_some_and(|umcast| umcast != 0);
+        Ok(self.raise_child(child, plan, has_umcast)?)
     }
 }

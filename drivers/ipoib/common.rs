@@ -9,7 +9,7 @@ use ipoib_proto::mtu::Mode;
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{AtomicFlag, Full, Relaxed},
+        atomic::{Atomic, AtomicFlag, Full, Relaxed},
         Arc,
     },
 };
@@ -26,7 +26,10 @@ pub(crate) struct Common {
     pub(crate) device: Arc<net::Device>,
     pub(crate) worker: Arc<Worker>,
     pub(crate) statistics: Statistics,
+    /// How many of the device's queues are in use. It changes only while there is no link.
+    lanes: Atomic<u32>,
     is_connected: AtomicFlag,
+    has_umcast: AtomicFlag,
     has_news: AtomicFlag,
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
@@ -34,12 +37,15 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    pub(crate) fn new(device: Arc<net::Device>) -> Result<Arc<Self>> {
+    /// `lanes` is cut to the number of the device's queues.
+    pub(crate) fn new(device: Arc<net::Device>, lanes: u32) -> Result<Arc<Self>> {
         let mut completed = KVec::new();
         for _ in 0..device.queues() {
             completed.push(PendingSet::empty(), GFP_KERNEL)?;
         }
         let common = Self {
+            lanes: Atomic::new(lanes.min(device.queues().into())),
+            has_umcast: AtomicFlag::new(false),
             device,
             worker: Worker::new(c"ipoib_rs")?,
             statistics: Statistics::zero(),
@@ -62,6 +68,24 @@ impl Common {
     pub(crate) fn set_mode(&self, mode: Mode) {
         self.is_connected.store(mode == Mode::Connected, Relaxed);
         self.notify();
+    }
+
+    #[inline]
+    pub(crate) fn lanes(&self) -> u16 {
+        self.lanes.load(Relaxed) as u16
+    }
+
+    pub(crate) fn set_lanes(&self, lanes: u16) {
+        self.lanes.store(lanes.into(), Relaxed);
+    }
+
+    /// Whether groups that a program has joined through the verbs are left to it.
+    pub(crate) fn has_umcast(&self) -> bool {
+        self.has_umcast.load(Relaxed)
+    }
+
+    pub(crate) fn set_umcast(&self, has_umcast: bool) {
+        self.has_umcast.store(has_umcast, Relaxed);
     }
 
     /// Whether anything has notified since the last call.

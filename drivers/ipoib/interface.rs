@@ -1,37 +1,71 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making and removing a port's interface.
+//! An interface, parent or child: making it, and changing its address.
 
 use crate::{
-    attributes,
-    common::{Common, MAX_LANES},
-    control::{Control, Endpoint, Hardware},
+    common::Common,
+    control::{Control, Hardware, Wishes},
     datapath::Link,
     parameters,
     settings::Settings,
 };
 use ipoib_proto::{
     mtu::{Mode, MtuPolicy, MIN_MTU},
-    wire::{LinkAddress, Pkey},
+    wire::{Guid, LinkAddress},
 };
 use kernel::{
     new_mutex,
     prelude::*,
     sync::{atomic::AtomicFlag, Arc, Mutex},
 };
-use net::{link_kind::LinkKind, netdev_log};
-use rdma::{sa, Port};
-use sync_ext::{online_cpus, Job, RcuCell};
+use net::{sysfs::Attribute, Family, Rtnl};
+use rdma::Port;
+use sync_ext::{Job, NoIo, RcuCell};
 
 /// Longer than the worker takes to notice a stall by itself.
 const WATCHDOG_MS: u32 = 5000;
 
-/// One `ibN`. Locks nest in this order: RTNL, `control`, then `settings` or a transmit queue.
+/// What an interface was made by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// It is the port's parent.
+    Port,
+    Sysfs,
+    Netlink,
+}
+
+/// How a new interface starts out.
+pub(crate) struct Plan {
+    origin: Origin,
+    pub(crate) wishes: Wishes,
+    /// Connected mode is left out where the adapter has none.
+    pub(crate) mode: Mode,
+    pub(crate) mtu: Option<u32>,
+}
+
+impl Plan {
+    pub(crate) fn new(origin: Origin, wishes: Wishes) -> Self {
+        let mode = match parameters::CONNECTED.get() {
+            true => Mode::Connected,
+            false => Mode::Datagram,
+        };
+        Self {
+            origin,
+            wishes,
+            mode,
+            mtu: None,
+        }
+    }
+}
+
+/// Locks nest in this order: RTNL, `control`, `family`, then `settings` or a transmit queue.
 #[pin_data]
 pub(crate) struct Interface {
     pub(crate) common: Arc<Common>,
     pub(crate) settings: Arc<Settings>,
     pub(crate) port: Port,
+    pub(crate) family: Arc<Family<Interface>>,
+    pub(crate) origin: Origin,
     /// The packet path's state, while the interface is up and its adapter works.
     pub(crate) link: RcuCell<Link>,
     pub(crate) has_timed_out: AtomicFlag,
@@ -45,79 +79,103 @@ impl Job for Interface {
     }
 }
 
-/// A port with its registered interface.
-pub(crate) struct ServedPort {
-    registration: Option<net::Registration<Interface>>,
-    interface: Arc<Interface>,
-}
+impl Interface {
+    pub(crate) fn new(hardware: Hardware, plan: Plan) -> Result<Arc<Self>> {
+        let (common, port, family) = (
+            hardware.common.clone(),
+            hardware.port().clone(),
+            hardware.family.clone(),
+        );
+        let rc_mtu = hardware.connected_mode().mtu();
+        let control = Control::new(hardware, plan.wishes)?;
+        let (address, ud_mtu) = control.endpoint().ok_or(ENODEV)?;
 
-impl ServedPort {
-    pub(crate) fn new(
-        port: Port,
-        sa: &Arc<sa::Client>,
-        kind: Option<Arc<LinkKind<Interface>>>,
-    ) -> Result<Self> {
-        let limits = port.device().limits();
-        let lanes = online_cpus().min(limits.vectors).min(MAX_LANES as u32);
-        let allocation = net::Allocation::new(c"ib%d", lanes as u16)?;
-        let common = Common::new(allocation.device().clone())?;
-
-        let mut hardware = Hardware::new(port.clone(), sa.clone(), common.clone())?;
-        // Before the port is read, so that no change falls between the two.
-        let events = hardware.watch()?;
-        let state = port.state()?;
-        let endpoint = Endpoint::new(&hardware, &state)?;
-        hardware.probe_connected_mode()?;
-        let connected_mode = hardware.connected_mode();
-
-        let mut policy = MtuPolicy::new(endpoint.mtu(), connected_mode.mtu());
-        if parameters::CONNECTED.get() {
-            // The log is about to say why not.
-            let _ = policy.set_mode(Mode::Connected);
+        let mut policy = MtuPolicy::new(ud_mtu, rc_mtu);
+        // The parent's line in the log says why not.
+        let _ = policy.set_mode(plan.mode);
+        if let Some(mtu) = plan.mtu {
+            policy.choose(mtu.min(policy.max_mtu()));
         }
-        let (address, pkey) = (endpoint.address(&hardware, &state), Pkey::new(state.pkey));
-        let settings = Settings::new(common.clone(), policy, address, pkey)?;
-        let control = Control::new(hardware, events, endpoint, state);
-        let interface = Arc::pin_init(
-            pin_init!(Interface {
+        let settings = Settings::new(common.clone(), policy, address, control.pkey())?;
+        Arc::pin_init(
+            pin_init!(Self {
                 common,
                 settings,
                 port,
+                family,
+                origin: plan.origin,
                 link: RcuCell::empty(),
                 has_timed_out: AtomicFlag::new(false),
                 control <- new_mutex!(control),
             }),
             GFP_KERNEL,
-        )?;
+        )
+    }
 
-        let (port, broadcast) = (&interface.port, LinkAddress::broadcast(pkey));
-        let config = net::Config {
-            parent: Some(&**port.device()),
-            port: port.number().saturating_sub(1) as u16,
+    /// Has `register` make it known to the stack. Its worker runs until the stack lets go.
+    pub(crate) fn register<R>(
+        self: &Arc<Self>,
+        attributes: &'static [Attribute<Self>],
+        register: impl FnOnce(net::Config<'_, Self>) -> Result<R>,
+    ) -> Result<R> {
+        let (adapter, policy) = (self.port.device(), self.settings.policy());
+        let (address, broadcast) = (
+            self.settings.address(),
+            LinkAddress::broadcast(self.settings.pkey()),
+        );
+        let registered = register(net::Config {
             hardware_type: net::ARPHRD_INFINIBAND,
             address: address.as_bytes(),
             broadcast: broadcast.as_bytes(),
             mtu: policy.mtu(),
             min_mtu: MIN_MTU,
             max_mtu: policy.max_mtu(),
-            scatter_gather: limits.send_segments > 1,
+            queues_in_use: self.common.lanes(),
+            scatter_gather: adapter.limits().send_segments > 1,
+            offloads_sends: adapter.offloads_sends(),
+            verifies_checksums: adapter.verifies_checksums(),
             watchdog_ms: WATCHDOG_MS,
-            attributes: attributes::FILES,
-            kind,
-        };
-        let registration = Some(allocation.register(config, interface.clone())?);
-        netdev_log!(interface.common.device, Info, "{}\n", connected_mode);
-        interface.common.worker.start(interface.clone());
-        Ok(Self {
-            registration,
-            interface,
-        })
+            attributes,
+        })?;
+        self.common.worker.start(self.clone());
+        Ok(registered)
     }
-}
 
-impl Drop for ServedPort {
-    fn drop(&mut self) {
-        drop(self.registration.take());
-        self.interface.common.worker.stop();
+    /// Changes the control path's state for somebody who holds RTNL, and makes the device follow.
+    pub(crate) fn reconfigure(
+        &self,
+        rtnl: &Rtnl,
+        change: impl FnOnce(&mut Control) -> Result,
+    ) -> Result {
+        let noio = NoIo::enter();
+        let result = change(&mut self.control.lock());
+        drop(noio);
+        result.and(self.settings.apply(rtnl))
+    }
+
+    /// Only the GUID may change. A parent's children take it too.
+    pub(crate) fn set_address(&self, rtnl: &Rtnl, wish: &LinkAddress) -> Result {
+        if self.port.device().is_virtual_function() {
+            return Err(EOPNOTSUPP);
+        }
+        if self.common.device.is_running(rtnl) {
+            return Err(EBUSY);
+        }
+        let (mut address, guid) = (self.settings.address(), wish.gid.guid());
+        address.gid = address.gid.with_guid(guid);
+        if address != *wish || guid == Guid::default() {
+            return Err(EINVAL);
+        }
+        let children = self
+            .family
+            .children(rtnl)
+            .filter(|_| self.origin == Origin::Port);
+        let take = |interface: &Self| {
+            interface.reconfigure(rtnl, |control| {
+                control.choose_guid(interface, guid);
+                Ok(())
+            })
+        };
+        children.fold(take(self), |result, child| result.and(take(&child)))
     }
 }

@@ -14,25 +14,31 @@
 )]
 
 mod attributes;
+mod children;
 mod common;
 mod control;
 mod datapath;
+mod ethtool;
 mod interface;
 mod netdev;
 mod parameters;
+mod port;
 mod settings;
 mod statistics;
 
-use interface::{Interface, ServedPort};
+use dma_ext::HeldNetdev;
+use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
 use net::link_kind::LinkKind;
-use rdma::{sa, ClientSlot};
+use port::ServedPort;
+use rdma::{sa, ClientSlot, InterfaceQuery};
 
 module! {
     type: Module,
     name: "ib_ipoib_rs",
     description: "IP over InfiniBand, with connected mode",
     license: "GPL v2",
+    alias: ["rtnl-link-ipoib"],
 }
 
 struct Module {
@@ -41,6 +47,7 @@ struct Module {
 
 impl kernel::Module for Module {
     fn init(_module: &'static ThisModule) -> Result<Self> {
+        parameters::settle();
         let client = Client {
             kind: register_kind()?,
             sa: sa::Client::new()?,
@@ -89,7 +96,7 @@ impl rdma::Client for Client {
             return Err(ENODEV);
         }
         let mut served = KVec::new();
-        for port in rdma::Device::infiniband_ports(&adapter) {
+        for port in rdma::Port::all_of(&adapter) {
             let number = port.number();
             let result = ServedPort::new(port, &self.sa, self.kind.clone())
                 .and_then(|port| Ok(served.push(port, GFP_KERNEL)?));
@@ -98,5 +105,9 @@ impl rdma::Client for Client {
             }
         }
         Ok(served)
+    }
+
+    fn find_interface(ports: &Self::Data, query: &InterfaceQuery) -> Option<HeldNetdev> {
+        ports.iter().find_map(|port| port.find_interface(query))
     }
 }

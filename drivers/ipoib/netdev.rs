@@ -3,11 +3,14 @@
 //! The stack's calls. Each packet is sorted here into what belongs on RC and what on UD.
 
 use crate::{
+    common::MAX_LANES,
     datapath::{Burst, Packet},
     interface::Interface,
     statistics::Counter,
 };
+use dma_ext::VirtualFunctions;
 use ipoib_proto::{
+    mtu::Mode,
     route::{heralds_rc, prefers_rc},
     wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
 };
@@ -47,7 +50,9 @@ impl Interface {
     fn submit(&self, mut skb: Skb, burst: &Burst<'_>) -> Result<(), Counter> {
         let (address, traffic) = classify(&mut skb)?;
         let mode = self.common.mode();
-        let packet = Packet::new(skb, prefers_rc(mode, &address, traffic));
+        // The stack may have prepared it for datagram mode, and RC has no offloads.
+        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_offload();
+        let packet = Packet::new(skb, prefers_rc);
         if traffic != Traffic::Data && !address.is_multicast() {
             burst.note_discovery(&address, heralds_rc(mode, &address, traffic));
         }
@@ -58,6 +63,7 @@ impl Interface {
 impl net::Operations for Interface {
     const ADDRESS_LEN: u8 = LinkAddress::LEN as u8;
     const HEADER_LEN: u8 = HardHeader::LEN as u8;
+    const MAX_QUEUES: u16 = MAX_LANES as u16;
 
     fn write_header(header: &mut [u8], protocol: u16, destination: &[u8]) {
         if let (Ok(header), Ok(destination)) = (
@@ -83,11 +89,14 @@ impl net::Operations for Interface {
         self.control.lock().close(self);
     }
 
+    fn unregistered(&self, _: &Rtnl) {
+        self.common.worker.stop();
+    }
+
     #[inline]
     fn select_queue(&self, frame: &[u8]) -> u16 {
-        LinkAddress::ref_from_prefix(frame).map_or(0, |(address, _)| {
-            address.home_lane(self.common.device.queues())
-        })
+        LinkAddress::ref_from_prefix(frame)
+            .map_or(0, |(address, _)| address.home_lane(self.common.lanes()))
     }
 
     #[inline]
@@ -116,6 +125,21 @@ impl net::Operations for Interface {
 
     fn change_mtu(&self, _: &Rtnl, mtu: u32) -> Result {
         self.settings.change_mtu(mtu)
+    }
+
+    fn change_address(&self, rtnl: &Rtnl, address: &[u8]) -> Result {
+        self.set_address(
+            rtnl,
+            LinkAddress::ref_from_bytes(address).map_err(|_| EINVAL)?,
+        )
+    }
+
+    fn offloads_sends(&self) -> bool {
+        self.common.mode() == Mode::Datagram
+    }
+
+    fn virtual_functions(&self) -> &dyn VirtualFunctions {
+        &self.port
     }
 
     fn set_multicast(&self, _: &Rtnl, addresses: Addresses<'_>) -> Result {

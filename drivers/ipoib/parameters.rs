@@ -2,28 +2,59 @@
 
 //! The module's parameters. Those that `ib_ipoib` has too keep its defaults and its ranges.
 
+use core::ops::RangeInclusive;
 use param_ext::{parameter, Text};
 
 parameter!(
     static HCAS: Text = Text::UNSET,
-    "hcas", "charp", "Serve only these adapters, such as mlx5_0,mlx5_1 (default: all)"
+    "hcas", "charp", read_only, "Serve only these adapters, such as mlx5_0,mlx5_1 (default: all)"
 );
 parameter!(
     pub(crate) static CONNECTED: bool = false,
-    "connected", "bool", "Start new interfaces in connected mode (default: datagram)"
+    "connected", "bool", read_only, "Start new interfaces in connected mode (default: datagram)"
 );
 parameter!(
     static SEND_QUEUE_SIZE: i32 = 128,
-    "send_queue_size", "int", "Entries in each send queue (default: 128)"
+    "send_queue_size", "int", read_only,
+    "Entries in each send queue (default: 128)"
 );
 parameter!(
     static RECV_QUEUE_SIZE: i32 = 256,
-    "recv_queue_size", "int", "Buffers in the UD and the shared receive queue (default: 256)"
+    "recv_queue_size", "int", read_only,
+    "Buffers in the UD and the shared receive queue (default: 256)"
 );
 parameter!(
     static MAX_NONSRQ_CONN_QP: i32 = 128,
-    "max_nonsrq_conn_qp", "int", "Connections accepted by a port with no SRQ (default: 128)"
+    "max_nonsrq_conn_qp", "int", read_only,
+    "Connections accepted by a port with no SRQ (default: 128)"
 );
+parameter!(
+    static DEBUG_LEVEL: i32 = 0,
+    "debug_level", "int", writable, "Log paths and connections, if above 0"
+);
+parameter!(
+    static MCAST_DEBUG_LEVEL: i32 = 0,
+    "mcast_debug_level", "int", writable, "Log multicast joins, if above 0"
+);
+
+pub(crate) const SEND_QUEUE_SIZES: RangeInclusive<u32> = 128..=8192;
+pub(crate) const RECEIVE_QUEUE_SIZES: RangeInclusive<u32> = 2..=8192;
+
+/// The power of two in `range` that a wish for `size` entries gets.
+pub(crate) fn fit(size: u32, range: RangeInclusive<u32>) -> u32 {
+    size.clamp(*range.start(), *range.end()).next_power_of_two()
+}
+
+/// Moves the numbers into their ranges, where sysfs shows them too.
+pub(crate) fn settle() {
+    for (size, range) in [
+        (&SEND_QUEUE_SIZE, SEND_QUEUE_SIZES),
+        (&RECV_QUEUE_SIZE, RECEIVE_QUEUE_SIZES),
+    ] {
+        size.set(fit(size.get().max(0).unsigned_abs(), range) as i32);
+    }
+    MAX_NONSRQ_CONN_QP.set(MAX_NONSRQ_CONN_QP.get().clamp(0, 4096));
+}
 
 fn adapter_names() -> impl Iterator<Item = &'static [u8]> {
     let list = HCAS.get().get().unwrap_or_default().to_bytes();
@@ -41,14 +72,23 @@ pub(crate) fn serves(adapter: &[u8]) -> bool {
 }
 
 pub(crate) fn send_queue_size() -> u32 {
-    let size = SEND_QUEUE_SIZE.get().clamp(128, 8192);
-    size.unsigned_abs().next_power_of_two()
+    SEND_QUEUE_SIZE.get().unsigned_abs()
 }
 
 pub(crate) fn recv_queue_size() -> u32 {
-    RECV_QUEUE_SIZE.get().clamp(2, 8192).unsigned_abs()
+    RECV_QUEUE_SIZE.get().unsigned_abs()
 }
 
 pub(crate) fn max_connections_without_srq() -> usize {
-    MAX_NONSRQ_CONN_QP.get().clamp(0, 4096).unsigned_abs() as usize
+    MAX_NONSRQ_CONN_QP.get().unsigned_abs() as usize
+}
+
+/// Whether to log what happens to a group or, if not `is_group`, to a peer.
+pub(crate) fn wants_log(is_group: bool) -> bool {
+    let level = if is_group {
+        &MCAST_DEBUG_LEVEL
+    } else {
+        &DEBUG_LEVEL
+    };
+    level.get() > 0
 }

@@ -71,6 +71,14 @@ impl Settings {
         Pkey::new(self.pkey.load(Relaxed) as u16)
     }
 
+    pub(crate) fn address(&self) -> LinkAddress {
+        self.state.lock().address
+    }
+
+    pub(crate) fn policy(&self) -> MtuPolicy {
+        self.state.lock().policy
+    }
+
     /// Fails with `EINVAL` if the adapter cannot do connected mode.
     pub(crate) fn set_mode(&self, rtnl: &Rtnl, mode: Mode) -> Result {
         let mut state = self.state.lock();
@@ -90,6 +98,8 @@ impl Settings {
             self.common.device.schedule_work();
         }
         self.common.set_mode(state.policy.mode());
+        drop(state);
+        self.common.device.update_features(rtnl);
         result
     }
 
@@ -118,7 +128,7 @@ impl Settings {
     /// Makes the device follow what the worker has written.
     pub(crate) fn apply(&self, rtnl: &Rtnl) -> Result {
         let device = &self.common.device;
-        let address = self.state.lock().address;
+        let address = self.address();
         let broadcast = LinkAddress::broadcast(self.pkey());
         device.set_addresses(rtnl, address.as_bytes(), broadcast.as_bytes())?;
         let result = self.apply_mtu(rtnl);

@@ -21,6 +21,8 @@
 /* Macros that bindgen cannot evaluate. Kbuild removes the prefix. */
 #define RS_CONST(type, name) const type RS_CONST_##name = name
 
+RS_CONST(u32, ETHTOOL_COALESCE_RX_MAX_FRAMES);
+RS_CONST(u32, ETHTOOL_COALESCE_RX_USECS);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_FLOW_LABEL);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_HOP_LIMIT);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_JOIN_STATE);
@@ -40,7 +42,10 @@ RS_CONST(u64, IB_SA_PATH_REC_PKEY);
 RS_CONST(u64, IB_SA_PATH_REC_SGID);
 RS_CONST(u64, IB_SA_PATH_REC_TRAFFIC_CLASS);
 RS_CONST(netdev_features_t, NETIF_F_HIGHDMA);
+RS_CONST(netdev_features_t, NETIF_F_IP_CSUM);
+RS_CONST(netdev_features_t, NETIF_F_RXCSUM);
 RS_CONST(netdev_features_t, NETIF_F_SG);
+RS_CONST(netdev_features_t, NETIF_F_TSO);
 RS_CONST(netdev_features_t, NETIF_F_VLAN_CHALLENGED);
 RS_CONST(unsigned int, PP_FLAG_DMA_MAP);
 RS_CONST(unsigned int, PP_FLAG_DMA_SYNC_DEV);

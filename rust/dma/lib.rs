@@ -5,8 +5,13 @@
 //! The networking and the RDMA abstractions meet in these traits, so that neither needs to know
 //! the other.
 
+mod netdev;
+
+pub use netdev::{GuidKind, HeldNetdev, VirtualFunctions};
+
 use core::ptr::NonNull;
-use kernel::{bindings, device::Device, prelude::*};
+use ffi_ext as bindings;
+use kernel::{device::Device, prelude::*};
 
 /// The hardware that a network interface belongs to.
 ///
@@ -43,6 +48,22 @@ pub enum Segment {
     },
 }
 
+/// What is left for a device to do to an IP packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offload {
+    /// Nothing.
+    None,
+    /// Computing its checksums.
+    Checksum,
+    /// Cutting it into TCP segments, each with its checksums.
+    Segmentation {
+        /// The bytes that start every segment. They are in the first [`Segment`].
+        header_len: u16,
+        /// The most bytes that follow them.
+        payload_len: u16,
+    },
+}
+
 /// A message that a device can read in place.
 ///
 /// # Safety
@@ -55,6 +76,12 @@ pub unsafe trait Gather: Send + 'static {
 
     /// Stops holding up whoever made the message, since the device may keep it for long.
     fn release_sender(&mut self) {}
+
+    /// What the device must do before the message is complete.
+    #[inline]
+    fn offload(&self) -> Offload {
+        Offload::None
+    }
 }
 
 /// An allocator of single pages that a device can write to.
@@ -73,8 +100,8 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// With no device, a page's DMA address is its kernel address.
     fn new(device: Option<&Device>, pages: u32) -> Result<Self>;
 
-    /// Allocates a page.
-    fn alloc(&mut self, may_sleep: bool) -> Option<Self::Page>;
+    /// Allocates a page without sleeping. A caller that can try again later leaves the reserves alone.
+    fn alloc(&mut self, uses_reserves: bool) -> Option<Self::Page>;
 
     /// Where the device finds a page of this allocator.
     fn dma_address(&self, page: &Self::Page) -> u64;

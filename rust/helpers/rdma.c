@@ -28,6 +28,11 @@ struct device *rs_helper_ib_device_parent(struct ib_device *device)
 	return device->dev.parent;
 }
 
+int rs_helper_dev_num_vf(struct device *dev)
+{
+	return dev_num_vf(dev);
+}
+
 struct net *rs_helper_rdma_dev_net(struct ib_device *device)
 {
 	return rdma_dev_net(device);

@@ -7,7 +7,10 @@
 use crate::{bindings, Device};
 use kernel::{
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        rcu,
+    },
 };
 
 /// The current value of `net.ipv4.neigh.default.gc_interval`, in milliseconds.
@@ -33,16 +36,88 @@ unsafe extern "C" fn hurry(entry: *mut bindings::neighbour, device: *mut c_void)
     }
 }
 
+/// The most entries that one call of [`Device::forget_neighbours`] deals with.
+const BATCH: usize = 16;
+
+struct Doubt<'a> {
+    device: *mut bindings::net_device,
+    is_meant: &'a dyn Fn(&[u8]) -> bool,
+    /// Each is null or is held.
+    found: [*mut bindings::neighbour; BATCH],
+}
+
+/// # Safety
+///
+/// Only `neigh_for_each` calls this, so `entry` is valid. `doubt` is a [`Doubt`] to write to.
+unsafe extern "C" fn collect(entry: *mut bindings::neighbour, doubt: *mut c_void) {
+    const LEARNT: u32 =
+        bindings::NUD_REACHABLE | bindings::NUD_STALE | bindings::NUD_DELAY | bindings::NUD_PROBE;
+    let mut address = [0; bindings::MAX_ADDR_LEN as usize];
+    // SAFETY: By the function's contract. The buffer has room for any address, and an entry that is
+    // in its table has a reference.
+    unsafe {
+        let doubt = &mut *doubt.cast::<Doubt<'_>>();
+        let state = (&raw const (*entry).nud_state).read_volatile();
+        let flags = (&raw const (*entry).flags).read_volatile();
+        if (*entry).dev != doubt.device
+            || u32::from(state) & LEARNT == 0
+            || flags & bindings::NTF_EXT_LEARNED != 0
+        {
+            return;
+        }
+        bindings::neigh_ha_snapshot(address.as_mut_ptr(), entry);
+        let place = doubt.found.iter_mut().find(|place| place.is_null());
+        if let Some(place) = place.filter(|_| (doubt.is_meant)(&address)) {
+            bindings::neigh_hold(entry);
+            *place = entry;
+        }
+    }
+}
+
+/// # Safety
+///
+/// `visit` may be called with any entry, under its table's lock, and with `context`.
+unsafe fn for_each_entry(
+    visit: unsafe extern "C" fn(*mut bindings::neighbour, *mut c_void),
+    context: *mut c_void,
+) {
+    // SAFETY: By the function's contract, and the tables are set up.
+    unsafe {
+        bindings::neigh_for_each(&raw mut bindings::arp_tbl, Some(visit), context);
+        #[cfg(CONFIG_IPV6)]
+        if crate::has_ipv6() {
+            bindings::neigh_for_each(&raw mut bindings::nd_tbl, Some(visit), context);
+        }
+    }
+}
+
 impl Device {
     /// Has the stack ask again for the neighbours that have not answered, now and not in a second.
     pub fn repeat_solicitations(&self) {
-        let device = self.as_raw().cast();
-        // SAFETY: The tables are set up, and the callback only compares the device's address.
-        unsafe {
-            bindings::neigh_for_each(&raw mut bindings::arp_tbl, Some(hurry), device);
-            #[cfg(CONFIG_IPV6)]
-            if crate::has_ipv6() {
-                bindings::neigh_for_each(&raw mut bindings::nd_tbl, Some(hurry), device);
+        // SAFETY: The callback only compares the device's address.
+        unsafe { for_each_entry(hurry, self.as_raw().cast()) }
+    }
+
+    /// Has the stack ask anew for the neighbours whose link address it has learnt and `is_meant`.
+    ///
+    /// That gets the address with padding, and must not sleep. Static entries are left alone.
+    pub fn forget_neighbours(&self, is_meant: impl Fn(&[u8]) -> bool) {
+        let reader = rcu::read_lock();
+        let Some(device) = self.representative(&reader) else {
+            return;
+        };
+        let mut doubt = Doubt {
+            device: device.as_ptr(),
+            is_meant: &is_meant,
+            found: [core::ptr::null_mut(); BATCH],
+        };
+        // SAFETY: The context is what the callback takes.
+        unsafe { for_each_entry(collect, (&raw mut doubt).cast()) };
+        for entry in doubt.found.into_iter().filter(|entry| !entry.is_null()) {
+            // SAFETY: We hold the entry, and no lock of its table.
+            unsafe {
+                bindings::neigh_update(entry, core::ptr::null(), bindings::NUD_NONE as u8, 0, 0);
+                bindings::neigh_release(entry);
             }
         }
     }

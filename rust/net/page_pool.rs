@@ -72,12 +72,11 @@ unsafe impl PageSource for PagePool {
     }
 
     #[inline]
-    fn alloc(&mut self, may_sleep: bool) -> Option<PoolPage> {
+    fn alloc(&mut self, uses_reserves: bool) -> Option<PoolPage> {
         // The pool records a mapping with these flags and softirqs off, so they must never sleep.
-        // A caller that could wait leaves the reserves alone, and tries again.
-        let flags = match may_sleep {
-            true => bindings::GFP_NOWAIT,
-            false => bindings::GFP_ATOMIC | bindings::__GFP_NOWARN,
+        let flags = match uses_reserves {
+            true => bindings::GFP_ATOMIC | bindings::__GFP_NOWARN,
+            false => bindings::GFP_NOWAIT,
         };
         // SAFETY: The pool is live, and `&mut self` keeps other allocations out.
         NonNull::new(unsafe { bindings::page_pool_alloc_pages(self.raw, flags) }).map(PoolPage)

@@ -6,11 +6,15 @@ use crate::{
     bindings,
     device::raw_device,
     ethtool,
+    family::Presence,
     link_kind::{self, LinkKind},
-    operations::header_ops,
-    sysfs, Device, Operations,
+    operations::{header_ops, SEND_OFFLOADS},
+    sysfs, Device, Family, Operations, Rtnl,
 };
-use core::{marker::PhantomData, ptr::NonNull};
+use core::{
+    marker::PhantomData,
+    ptr::{self, NonNull},
+};
 use dma_ext::Adapter;
 use kernel::{
     error::to_result,
@@ -19,12 +23,13 @@ use kernel::{
     time::msecs_to_jiffies,
 };
 
+/// All that a driver implements.
+pub trait Driver: Operations + ethtool::Operations + link_kind::Operations {}
+
+impl<T: Operations + ethtool::Operations + link_kind::Operations> Driver for T {}
+
 /// How a broadcast-capable device that is no Ethernet starts out.
 pub struct Config<'a, T: 'static> {
-    /// The hardware that it belongs to, in whose namespace it starts.
-    pub parent: Option<&'a dyn Adapter>,
-    /// Which of the parent's ports it is, from 0.
-    pub port: u16,
     /// Its `ARPHRD_` type.
     pub hardware_type: u16,
     /// Its link address.
@@ -37,30 +42,164 @@ pub struct Config<'a, T: 'static> {
     pub min_mtu: u32,
     /// The greatest.
     pub max_mtu: u32,
+    /// How many of its queues are in use.
+    pub queues_in_use: u16,
     /// Whether packets may come in several pieces.
     pub scatter_gather: bool,
+    /// Whether the hardware can compute IPv4's checksums and cut its TCP into segments.
+    pub offloads_sends: bool,
+    /// Whether it can verify checksums.
+    pub verifies_checksums: bool,
     /// How long a queue may be stopped before [`Operations::transmit_timeout`].
     pub watchdog_ms: u32,
     /// Its files in `/sys/class/net`.
     pub attributes: &'static [sysfs::Attribute<T>],
-    /// Its kind in rtnetlink.
-    pub kind: Option<Arc<LinkKind<T>>>,
 }
 
-/// A registered device. Dropping it takes the interface down and unregisters it, under RTNL.
+/// A device's private area.
+pub(crate) struct Private<T: 'static> {
+    /// The tenancy's, here too for the packet path.
+    pub(crate) driver: *const T,
+    pub(crate) tenancy: *mut Tenancy<T>,
+}
+
+/// What a device needs from just before it is registered until the core has released it.
+pub(crate) struct Tenancy<T: 'static> {
+    pub(crate) driver: Arc<T>,
+    pub(crate) device: Arc<Device>,
+    attributes: KBox<sysfs::Group<T>>,
+    pub(crate) family: Arc<Family<T>>,
+    /// What a child has of its parent. It comes last, since the parent's end waits for it.
+    pub(crate) parent: Option<(Arc<Device>, Arc<Presence>)>,
+}
+
+impl<T: 'static> Tenancy<T> {
+    /// # Safety
+    ///
+    /// As for [`driver`](crate::operations::driver).
+    pub(crate) unsafe fn of<'a>(device: *const bindings::net_device) -> &'a Self {
+        // SAFETY: By the function's contract.
+        unsafe { &*(*bindings::netdev_priv(device).cast::<Private<T>>()).tenancy }
+    }
+
+    /// The parent, or else the device itself.
+    pub(crate) fn lower(&self) -> *mut bindings::net_device {
+        self.parent
+            .as_ref()
+            .map_or(&self.device, |(parent, _)| parent)
+            .as_raw()
+    }
+}
+
+impl<T: Driver> Tenancy<T> {
+    /// Registers `device` with no carrier, and adds it to `family`. The caller frees the result
+    /// once the core has released the device.
+    ///
+    /// # Safety
+    ///
+    /// `device` was made for a `T`, and this is the first attempt to register it. Its namespace and
+    /// its kind, if it has one, are alive.
+    pub(crate) unsafe fn register(
+        _: &Rtnl,
+        device: Arc<Device>,
+        config: Config<'_, T>,
+        driver: Arc<T>,
+        family: Arc<Family<T>>,
+        parent: Option<(Arc<Device>, Arc<Presence>)>,
+    ) -> Result<NonNull<Self>> {
+        if config.queues_in_use > device.queues() {
+            return Err(EINVAL);
+        }
+        family.make_room()?;
+        let attributes = sysfs::Group::new(config.attributes)?;
+        let tenancy = KBox::new(
+            Self {
+                driver,
+                device,
+                attributes,
+                family,
+                parent,
+            },
+            GFP_KERNEL,
+        )?;
+        // SAFETY: By the function's contract.
+        unsafe { tenancy.configure(&config) }?;
+        let (raw, driver) = (tenancy.device.as_raw(), Arc::as_ptr(&tenancy.driver));
+        let tenancy = KBox::into_raw(tenancy);
+        // SAFETY: The private area has this type, and RTNL is held. After a failure the core has
+        // removed the files and makes no more calls, so the tenancy is ours again.
+        unsafe {
+            bindings::netdev_priv(raw)
+                .cast::<Private<T>>()
+                .write(Private { driver, tenancy });
+            to_result(bindings::register_netdevice(raw))
+                .inspect_err(|_| drop(KBox::from_raw(tenancy)))?;
+            (*tenancy).join_family();
+            Ok(NonNull::new_unchecked(tenancy))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The device has never been registered.
+    unsafe fn configure(&self, config: &Config<'_, T>) -> Result {
+        let (raw, queues) = (self.device.as_raw(), config.queues_in_use.into());
+        let optional = [
+            (config.scatter_gather, bindings::NETIF_F_SG),
+            (config.offloads_sends, SEND_OFFLOADS),
+            (config.verifies_checksums, bindings::NETIF_F_RXCSUM),
+        ];
+        let optional = optional
+            .iter()
+            .filter(|(has, _)| *has)
+            .fold(0, |all, (_, feature)| all | feature);
+        // SAFETY: Nothing uses these fields before registration. The tables are static, or are ours.
+        unsafe {
+            (*raw).header_ops = header_ops::<T>();
+            (*raw).ethtool_ops = ethtool::ops::<T>();
+            (*raw).sysfs_groups[0] = self.attributes.as_raw();
+            (*raw).type_ = config.hardware_type;
+            (*raw).addr_assign_type = bindings::NET_ADDR_PERM as u8;
+            (*raw).hard_header_len = T::HEADER_LEN.into();
+            (*raw).mtu = config.mtu;
+            (*raw).min_mtu = config.min_mtu;
+            (*raw).max_mtu = config.max_mtu;
+            (*raw).flags =
+                bindings::net_device_flags_IFF_BROADCAST | bindings::net_device_flags_IFF_MULTICAST;
+            (*raw).watchdog_timeo = msecs_to_jiffies(config.watchdog_ms) as c_int;
+            (*raw).hw_features = optional;
+            (*raw).features =
+                optional | bindings::NETIF_F_HIGHDMA | bindings::NETIF_F_VLAN_CHALLENGED;
+            bindings::netif_keep_dst(raw);
+            // Netpoll transmits with interrupts off, where a `SpinLockBh` may not be taken.
+            bindings::netif_disable_netpoll(raw);
+            bindings::netif_carrier_off(raw);
+            to_result(bindings::netif_set_real_num_queues(raw, queues, queues))?;
+            self.device
+                .write_addresses(config.address, config.broadcast)
+        }
+    }
+}
+
+/// A registered device that is no child. Dropping it unregisters its children and then itself, and
+/// takes RTNL.
 ///
 /// The driver's packets keep their routes, so that it can report a path MTU.
 ///
 /// # Invariants
 ///
-/// `device` is registered, and its private area points to `driver`. Nothing else unregisters it:
-/// its kind cannot delete links, and it moves to the first namespace when its own ends.
+/// The tenancy is ours, and its device is registered. Nothing else unregisters it: its kind deletes
+/// only children, and it moves to the first namespace when its own ends.
 pub struct Registration<T: Operations> {
-    device: Arc<Device>,
-    driver: Arc<T>,
-    _attributes: KBox<sysfs::Group<T>>,
+    tenancy: NonNull<Tenancy<T>>,
+    /// The children use it too.
     _kind: Option<Arc<LinkKind<T>>>,
 }
+
+// SAFETY: All that the tenancy holds is `Send`, and a device may be unregistered from any thread.
+unsafe impl<T: Operations> Send for Registration<T> {}
+// SAFETY: A shared reference gives access to nothing.
+unsafe impl<T: Operations> Sync for Registration<T> {}
 
 /// A device that the stack does not know yet, so that a driver can build its state around it.
 ///
@@ -72,10 +211,9 @@ pub struct Allocation<T> {
     _driver: PhantomData<fn(&T)>,
 }
 
-impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> {
+impl<T: Driver> Allocation<T> {
     /// Allocates a device. Its name has `%d` for a number.
     pub fn new(name_template: &CStr, queues: u16) -> Result<Self> {
-        build_assert!(u32::from(T::ADDRESS_LEN) <= bindings::MAX_ADDR_LEN);
         Ok(Self {
             device: Arc::new(Device::new::<T>(name_template, queues)?, GFP_KERNEL)?,
             _driver: PhantomData,
@@ -87,64 +225,38 @@ impl<T: Operations + ethtool::Operations + link_kind::Operations> Allocation<T> 
         &self.device
     }
 
-    /// Registers it with no carrier.
-    pub fn register(self, config: Config<'_, T>, driver: Arc<T>) -> Result<Registration<T>> {
-        let device = self.device;
-        let attributes = sysfs::Group::new(config.attributes)?;
-        let raw = device.as_raw();
-        let gather = match config.scatter_gather {
-            true => bindings::NETIF_F_SG,
-            false => 0,
-        };
-        // SAFETY: Nothing uses these fields before registration. The tables are static, or are kept until it is
-        // unregistered. `Device` puts the parent's reference.
-        unsafe {
-            (*raw).header_ops = header_ops::<T>();
-            (*raw).ethtool_ops = ethtool::ops::<T>();
-            (*raw).sysfs_groups[0] = attributes.as_raw();
-            if let Some(kind) = &config.kind {
-                (*raw).rtnl_link_ops = kind.as_raw();
-            }
-            if let Some(parent) = config.parent.and_then(Adapter::bus_device) {
+    /// Registers it with no carrier, in `adapter`'s namespace, as that one's port number `port`
+    /// from 0. It becomes the parent of `family`, which must be new.
+    pub fn register(
+        self,
+        (adapter, port): (&dyn Adapter, u16),
+        kind: Option<Arc<LinkKind<T>>>,
+        config: Config<'_, T>,
+        driver: Arc<T>,
+        family: Arc<Family<T>>,
+    ) -> Result<Registration<T>> {
+        let raw = self.device.as_raw();
+        family.found()?;
+        let namespace = hold_namespace(adapter);
+        // SAFETY: By the type invariants nothing uses these fields yet. `Device` puts the parent's
+        // reference. The kind is kept, and the namespace is held until the device is in it.
+        let tenancy = unsafe {
+            (*raw).rtnl_link_ops = kind.as_ref().map_or(ptr::null(), |kind| kind.as_raw());
+            if let Some(parent) = adapter.bus_device() {
                 (*raw).dev.parent = bindings::get_device(raw_device(parent));
             }
-            (*raw).dev_port = config.port;
-            (*raw).dev_id = config.port;
-            (*raw).type_ = config.hardware_type;
-            (*raw).addr_len = T::ADDRESS_LEN;
-            (*raw).hard_header_len = T::HEADER_LEN.into();
-            (*raw).mtu = config.mtu;
-            (*raw).min_mtu = config.min_mtu;
-            (*raw).max_mtu = config.max_mtu;
-            (*raw).flags =
-                bindings::net_device_flags_IFF_BROADCAST | bindings::net_device_flags_IFF_MULTICAST;
-            (*raw).watchdog_timeo = msecs_to_jiffies(config.watchdog_ms) as c_int;
-            (*raw).hw_features = gather;
-            (*raw).features =
-                gather | bindings::NETIF_F_HIGHDMA | bindings::NETIF_F_VLAN_CHALLENGED;
-            bindings::netif_keep_dst(raw);
-            // Netpoll transmits with interrupts off, where a `SpinLockBh` may not be taken.
-            bindings::netif_disable_netpoll(raw);
-            bindings::netif_carrier_off(raw);
-            device.write_addresses(config.address, config.broadcast)?;
-        }
-
-        let namespace = config.parent.and_then(hold_namespace);
-        // SAFETY: The namespace is held. The private area has room for a pointer, and `driver` is
-        // kept until the device is unregistered.
-        to_result(unsafe {
-            let private = bindings::netdev_priv(raw).cast::<*const T>();
-            private.write(Arc::as_ptr(&driver));
+            ((*raw).dev_port, (*raw).dev_id) = (port, port);
             namespace.inspect(|held| bindings::dev_net_set(raw, held.as_ptr()));
-            let status = bindings::register_netdev(raw);
+            // The device outlives RTNL, whose release finishes what a failure has begun.
+            let device = self.device.clone();
+            let result =
+                Rtnl::with(|rtnl| Tenancy::register(rtnl, device, config, driver, family, None));
             namespace.inspect(|held| bindings::put_net(held.as_ptr()));
-            status
-        })?;
+            result
+        }?;
         Ok(Registration {
-            device,
-            driver,
-            _attributes: attributes,
-            _kind: config.kind,
+            tenancy,
+            _kind: kind,
         })
     }
 }
@@ -156,16 +268,14 @@ fn hold_namespace(adapter: &dyn Adapter) -> Option<NonNull<bindings::net>> {
     NonNull::new(unsafe { bindings::maybe_get_net(adapter.namespace().cast()) })
 }
 
-impl<T: Operations> Registration<T> {
-    /// The driver's state.
-    pub fn driver(&self) -> &Arc<T> {
-        &self.driver
-    }
-}
-
 impl<T: Operations> Drop for Registration<T> {
     fn drop(&mut self) {
-        // SAFETY: By the type invariants. When this returns, the stack has stopped calling.
-        unsafe { bindings::unregister_netdev(self.device.as_raw()) }
+        // SAFETY: By the type invariants. When the device is unregistered, the core has released it.
+        unsafe {
+            let tenancy = self.tenancy.as_ref();
+            tenancy.family.dissolve();
+            bindings::unregister_netdev(tenancy.device.as_raw());
+            drop(KBox::from_raw(self.tenancy.as_ptr()));
+        }
     }
 }

@@ -6,7 +6,7 @@
 
 use crate::bindings;
 use core::{mem::ManuallyDrop, ptr::NonNull, slice};
-use dma_ext::{Gather, Segment};
+use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*};
 
 /// An owned packet. Dropping it counts as a packet drop; see [`Skb::consume`].
@@ -152,6 +152,29 @@ impl Skb {
         !self.is_linear() && unsafe { bindings::skb_is_zcopy(self.as_raw()) }
     }
 
+    /// Whether the device must do something to the packet; see [`Gather::offload`].
+    #[inline]
+    pub fn needs_offload(&self) -> bool {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::skb_needs_offload(self.as_raw()) }
+    }
+
+    /// The payload of each segment that the device must cut the packet into, or 0.
+    pub(crate) fn segment_payload(&self) -> u16 {
+        // SAFETY: The shared info is valid, and this field does not change while it is shared.
+        unsafe { (*self.shared_info()).gso_size }
+    }
+
+    /// The bytes up to the end of the TCP header, if that much is linear.
+    fn tcp_headers_len(&self) -> Option<u16> {
+        const DATA_OFFSET: usize = 12;
+        // SAFETY: By the type invariants.
+        let start =
+            usize::try_from(unsafe { bindings::skb_transport_offset(self.as_raw()) }).ok()?;
+        let words = self.linear().get(start + DATA_OFFSET)? >> 4;
+        (start + usize::from(words) * 4).try_into().ok()
+    }
+
     /// Takes the software transmit timestamp, if the sender asked for one.
     #[inline]
     pub fn timestamp(&mut self) {
@@ -184,6 +207,21 @@ impl Drop for Skb {
 unsafe impl Gather for Skb {
     fn release_sender(&mut self) {
         self.orphan();
+    }
+
+    #[inline]
+    fn offload(&self) -> Offload {
+        if !self.needs_offload() {
+            return Offload::None;
+        }
+        match self.segment_payload() {
+            0 => Offload::Checksum,
+            // No device takes a header of no length.
+            payload_len => Offload::Segmentation {
+                header_len: self.tcp_headers_len().unwrap_or(0),
+                payload_len,
+            },
+        }
     }
 
     #[inline]

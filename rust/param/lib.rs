@@ -8,7 +8,13 @@
 mod tests;
 
 use core::{cell::UnsafeCell, ptr};
-use kernel::{bindings, module_param::KernelParam, prelude::*, str::as_char_ptr_in_const_context};
+use kernel::{
+    bindings,
+    module_param::KernelParam,
+    prelude::*,
+    str::as_char_ptr_in_const_context,
+    sync::atomic::{Atomic, Relaxed},
+};
 
 /// A type that one of the kernel's standard parsers can write.
 ///
@@ -18,11 +24,26 @@ use kernel::{bindings, module_param::KernelParam, prelude::*, str::as_char_ptr_i
 pub unsafe trait Value: Copy {
     /// The parser.
     const OPS: *const bindings::kernel_param_ops;
+
+    /// Reads a value.
+    ///
+    /// # Safety
+    ///
+    /// `place` holds one. If it is no `i32`, nothing writes it.
+    unsafe fn load(place: *mut Self) -> Self {
+        // SAFETY: By the function's contract.
+        unsafe { *place }
+    }
 }
 
 // SAFETY: The parser is that of `int`.
 unsafe impl Value for i32 {
     const OPS: *const bindings::kernel_param_ops = &raw const bindings::param_ops_int;
+
+    unsafe fn load(place: *mut Self) -> Self {
+        // SAFETY: The place is valid, and is written only atomically or by one store in C.
+        unsafe { Atomic::from_ptr(place) }.load(Relaxed)
+    }
 }
 
 // SAFETY: The parser is that of `bool`.
@@ -58,8 +79,8 @@ impl Text {
 /// A parameter that is set when the module is loaded; see [`parameter!`].
 pub struct Parameter<T>(UnsafeCell<T>);
 
-// SAFETY: The loader writes the value before any of the module's code runs, and its file in sysfs
-// cannot be written.
+// SAFETY: The loader writes the value before any of the module's code runs. Only an `i32` can be
+// written after that, and it is read atomically.
 unsafe impl<T: Value> Sync for Parameter<T> {}
 
 impl<T: Value> Parameter<T> {
@@ -70,23 +91,40 @@ impl<T: Value> Parameter<T> {
 
     /// The value.
     pub fn get(&self) -> T {
-        // SAFETY: Nothing writes it any more.
-        unsafe { *self.0.get() }
+        // SAFETY: Only an `i32` can still be written.
+        unsafe { T::load(self.0.get()) }
     }
 
     #[doc(hidden)]
-    pub const fn describe(&'static self, name: &'static CStr) -> KernelParam {
+    pub const fn read_only(&'static self, name: &'static CStr) -> KernelParam {
+        self.describe(name, 0o444)
+    }
+
+    const fn describe(&'static self, name: &'static CStr, perm: u16) -> KernelParam {
         KernelParam::new(bindings::kernel_param {
             name: as_char_ptr_in_const_context(name),
             mod_: &raw mut bindings::__this_module,
             ops: T::OPS,
-            perm: 0o444,
+            perm,
             level: -1,
             flags: 0,
             __bindgen_anon_1: bindings::kernel_param__bindgen_ty_1 {
                 arg: self.0.get().cast(),
             },
         })
+    }
+}
+
+impl Parameter<i32> {
+    /// Replaces the value, so that sysfs shows the one that is in use.
+    pub fn set(&self, value: i32) {
+        // SAFETY: The place is valid, and is read only atomically or by one load in C.
+        unsafe { Atomic::from_ptr(self.0.get()) }.store(value, Relaxed);
+    }
+
+    #[doc(hidden)]
+    pub const fn writable(&'static self, name: &'static CStr) -> KernelParam {
+        self.describe(name, 0o644)
     }
 }
 
@@ -98,16 +136,17 @@ pub const fn to_array<const N: usize>(text: &str) -> [u8; N] {
     }
 }
 
-/// Declares a [`Parameter`], with its name, its C type and its description for `modinfo`.
+/// Declares a [`Parameter`], with its name, its C type, `read_only` or `writable` for its file in
+/// sysfs, and its description for `modinfo`. Only an `i32` can be writable.
 ///
 /// ```ignore
-/// parameter!(static DEPTH: i32 = 128, "depth", "int", "Entries in the queue");
+/// parameter!(static DEPTH: i32 = 128, "depth", "int", read_only, "Entries in the queue");
 /// ```
 #[macro_export]
 macro_rules! parameter {
     (
         $visibility:vis static $static:ident: $type:ty = $default:expr,
-        $name:literal, $c_type:literal, $description:literal $(,)?
+        $name:literal, $c_type:literal, $access:ident, $description:literal $(,)?
     ) => {
         #[doc = $description]
         $visibility static $static: $crate::Parameter<$type> = $crate::Parameter::new($default);
@@ -116,7 +155,7 @@ macro_rules! parameter {
             #[link_section = "__param"]
             #[used(compiler)]
             static PARAMETER: ::kernel::module_param::KernelParam =
-                $static.describe(::kernel::c_str!(concat!($name)));
+                $static.$access(::kernel::c_str!(concat!($name)));
 
             const INFO: &str =
                 concat!("parm=", $name, ":", $description, "\0parmtype=", $name, ":", $c_type, "\0");

@@ -15,7 +15,7 @@ fn raw(description: &KernelParam) -> &bindings::kernel_param {
 ///
 /// No other thread uses `parameter`, and no [`Text`] that it gave is used again.
 unsafe fn load<T: Value>(parameter: &'static Parameter<T>, text: &CStr) -> Result {
-    let description = parameter.describe(c"test");
+    let description = parameter.read_only(c"test");
     let raw = raw(&description);
     // SAFETY: The parser is static and suits the value, which by the contract is ours to write.
     to_result(unsafe { (*raw.ops).set.ok_or(ENOENT)?(text.as_char_ptr(), raw) })
@@ -64,12 +64,13 @@ mod suite {
     }
 
     #[test]
-    fn description_has_the_name_and_forbids_writes() {
+    fn description_has_the_name_and_the_permissions() {
         static DEPTH: Parameter<i32> = Parameter::new(0);
-        let description = DEPTH.describe(c"depth");
+        let description = DEPTH.read_only(c"depth");
         // SAFETY: The name is a static C string.
         let name = unsafe { CStr::from_char_ptr(raw(&description).name) };
         assert_eq!((name, raw(&description).perm), (c"depth", 0o444));
+        assert_eq!(raw(&DEPTH.writable(c"depth")).perm, 0o644);
         assert_eq!(to_array("parm=a\0"), *b"parm=a\0");
     }
 }

@@ -17,6 +17,7 @@
 pub mod machine;
 pub mod mtu;
 pub mod route;
+pub mod text;
 pub mod wire;
 
 /// A time on a monotonic clock, or a duration, in milliseconds.

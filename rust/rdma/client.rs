@@ -2,8 +2,9 @@
 
 //! Being told of adapters as they come and go.
 
-use crate::{bindings, Device};
-use core::ptr;
+use crate::{bindings, device::gid_from_raw, Device, Gid};
+use core::{net::IpAddr, ptr};
+use dma_ext::HeldNetdev;
 use kernel::{
     error::{from_result, to_result},
     prelude::*,
@@ -20,13 +21,52 @@ pub trait Client: Send + Sync + Sized + 'static {
     const NAME: &'static CStr;
 
     /// What it keeps for a device. Dropping this must let go of all that uses the device.
-    type Data: Send;
+    type Data: Send + Sync;
 
     /// A static slot, through which the core's callbacks, which carry no context, find the client.
     fn slot() -> &'static ClientSlot<Self>;
 
     /// Takes up a device, or declines it with an error.
     fn add(&self, device: Arc<Device>) -> Result<Self::Data>;
+
+    /// The network device that a peer's rdma_cm request is meant for, if it is this client's. May
+    /// sleep, but must not wait for RTNL.
+    fn find_interface(data: &Self::Data, query: &InterfaceQuery) -> Option<HeldNetdev>;
+}
+
+/// Where a connection request has come to.
+pub struct InterfaceQuery {
+    /// The port's number.
+    pub port: u32,
+    /// The partition.
+    pub pkey: u16,
+    /// The local GID, if the request names one.
+    pub gid: Option<Gid>,
+    /// The local address, if it is one of IP.
+    pub address: Option<IpAddr>,
+}
+
+/// # Safety
+///
+/// `raw` is null, or is a socket address of the size that its family has.
+unsafe fn ip_address(raw: *const bindings::sockaddr) -> Option<IpAddr> {
+    if raw.is_null() {
+        return None;
+    }
+    // SAFETY: By the function's contract, and every member of an address's union is plain bytes.
+    unsafe {
+        match (*raw).sa_family.into() {
+            bindings::AF_INET => {
+                let address = (*raw.cast::<bindings::sockaddr_in>()).sin_addr;
+                Some(address.s_addr.to_ne_bytes().into())
+            }
+            bindings::AF_INET6 => {
+                let address = (*raw.cast::<bindings::sockaddr_in6>()).sin6_addr;
+                Some(address.in6_u.u6_addr8.into())
+            }
+            _ => None,
+        }
+    }
 }
 
 /// See [`Client::slot`].
@@ -75,6 +115,7 @@ impl<T: Client> Registration<T> {
             name: T::NAME.as_char_ptr(),
             add: Some(Self::add),
             remove: Some(Self::remove),
+            get_net_dev_by_params: Some(Self::find_interface),
             ..pin_init::zeroed()
         });
         let registered = KBox::pin(Registered { raw, client }, GFP_KERNEL)?;
@@ -123,6 +164,34 @@ impl<T: Client> Registration<T> {
         let PerDevice { data, released } = KBox::into_inner(per_device);
         drop(data);
         released.wait_for_completion();
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this, between a successful `add` and its `remove`.
+    unsafe extern "C" fn find_interface(
+        _raw: *mut bindings::ib_device,
+        port: u32,
+        pkey: u16,
+        gid: *const bindings::ib_gid,
+        address: *const bindings::sockaddr,
+        per_device: *mut c_void,
+    ) -> *mut bindings::net_device {
+        // SAFETY: `add` made `per_device` from this type. The others are null or valid.
+        let (data, gid, address) = unsafe {
+            (
+                &(*per_device.cast::<PerDevice<T>>()).data,
+                gid.as_ref().map(gid_from_raw),
+                ip_address(address),
+            )
+        };
+        let query = InterfaceQuery {
+            port,
+            pkey,
+            gid,
+            address,
+        };
+        T::find_interface(data, &query).map_or(ptr::null_mut(), HeldNetdev::into_raw)
     }
 }
 

@@ -9,7 +9,7 @@ use core::{
     ptr,
 };
 use kernel::{
-    error::from_err_ptr,
+    error::{from_err_ptr, to_result},
     prelude::*,
     sync::{
         atomic::{AtomicFlag, Full, Relaxed},
@@ -25,6 +25,15 @@ pub struct CqConfig {
     pub vector: u32,
     /// Told of the first completion after the queue was armed, and of its failure.
     pub notify: Arc<dyn Notify>,
+}
+
+/// How long an interrupt may be put off. The default is not at all.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Moderation {
+    /// Until this many completions have come...
+    pub count: u16,
+    /// ...or this many microseconds have passed.
+    pub period_us: u16,
 }
 
 /// How a work request ended.
@@ -54,6 +63,7 @@ pub(crate) struct Completion(MaybeUninit<bindings::ib_wc>);
 pub(crate) struct Arrival {
     pub(crate) len: u32,
     pub(crate) has_grh: bool,
+    pub(crate) has_good_checksums: bool,
     pub(crate) source_qpn: u32,
 }
 
@@ -91,9 +101,11 @@ impl Completion {
         unsafe {
             match self.status() {
                 Status::Success if (*raw).opcode == bindings::ib_wc_opcode_IB_WC_RECV => {
+                    let flags = if is_ud { (*raw).wc_flags as u32 } else { 0 };
                     Ok(Arrival {
                         len: (*raw).byte_len,
-                        has_grh: (*raw).wc_flags as u32 & bindings::ib_wc_flags_IB_WC_GRH != 0,
+                        has_grh: flags & bindings::ib_wc_flags_IB_WC_GRH != 0,
+                        has_good_checksums: flags & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0,
                         source_qpn: if is_ud { (*raw).src_qp } else { 0 },
                     })
                 }
@@ -159,6 +171,13 @@ impl Cq {
 
     pub(crate) fn as_raw(&self) -> *mut bindings::ib_cq {
         self.raw
+    }
+
+    pub(crate) fn moderate(&self, moderation: Moderation) -> Result {
+        // SAFETY: The queue is live, and the provider checks the values.
+        to_result(unsafe {
+            bindings::rdma_set_cq_moderation(self.raw, moderation.count, moderation.period_us)
+        })
     }
 
     /// Whether the adapter has given the queue up. Its entries are then no longer read.

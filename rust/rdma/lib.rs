@@ -19,6 +19,7 @@ mod cq;
 mod device;
 mod mailbox;
 mod pd;
+mod port;
 mod port_events;
 mod qp;
 mod receive;
@@ -27,14 +28,15 @@ mod send;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
 
-pub use client::{Client, ClientSlot, Registration};
-pub use cq::{CqConfig, Status};
-pub use device::{Device, Gid, Limits, Port, PortState};
+pub use client::{Client, ClientSlot, InterfaceQuery, Registration};
+pub use cq::{CqConfig, Moderation, Status};
+pub use device::{Device, Gid, Limits};
 pub use pd::{Pd, UdTarget};
+pub use port::{Port, PortState};
 pub use port_events::PortEvents;
 pub use qp::{Attachment, Qp, QpKey};
 pub use receive::{BufferConfig, Message, Polled, ReceiveQueue, Receiver, MAX_BUFFER_SIZE};
-pub use send::{Addressing, SendConfig, SendQueue};
+pub use send::{Addressing, SendConfig, SendFlag, SendFlags, SendQueue};
 
 use ffi_ext as bindings;
 

@@ -6,10 +6,13 @@
 //! it has left the SRQ, NAPI handles its last receives, which destroying it would throw away with
 //! their buffers. Then it is destroyed, and only that frees memory which never came back.
 
-use super::pass::{Pass, POLL_INTERVAL, RETRY_INTERVAL};
+use super::{
+    hardware::OWN_BUFFERS,
+    pass::{Pass, POLL_INTERVAL, RETRY_INTERVAL},
+    shared_queue::Lease,
+};
 use crate::{
     datapath::{Destination, Link, Sender, MAX_CONNECTIONS},
-    parameters,
     statistics::Counter,
 };
 use core::mem;
@@ -90,16 +93,25 @@ impl Drain {
         }
     }
 
-    /// Returns its slot, if it had one.
-    fn release(&self, link: &Link, loss: Counter) -> Option<usize> {
-        match &self.role {
-            Role::Sender { sender, .. } => {
-                link.common.statistics.add(loss, sender.pipe.stranded());
-                Some(sender.slot)
-            }
+    /// Counts what is lost with it.
+    fn write_off(&self, link: &Link, lease: Option<&Lease>, loss: Counter) {
+        if let Some(lease) = lease.filter(|_| self.may_hold_buffer) {
+            lease.doubt_buffer();
+        }
+        if let Role::Sender { sender, .. } = &self.role {
+            link.common.statistics.add(loss, sender.pipe.stranded());
+        }
+    }
+
+    /// Frees its slot or its place for another.
+    fn vacate(&self, link: &Link, slots: &mut IdPool) {
+        match self.role {
+            Role::Sender { ref sender, .. } => slots.release_id(sender.slot),
             Role::Receiver { place } => {
-                drop(link.own_receivers(self.lane).get((*place)?)?.replace(None));
-                None
+                if let Some(cell) = place.and_then(|place| link.own_receivers(self.lane).get(place))
+                {
+                    drop(cell.replace(None));
+                }
             }
         }
     }
@@ -111,8 +123,6 @@ pub(super) struct Drains {
     /// The queue pairs that are in use. `list` has room for them all.
     in_use: usize,
     slots: IdPool,
-    /// How many of the SRQ's buffers may have gone with queue pairs that never left it.
-    doubtful_buffers: u32,
 }
 
 impl Drains {
@@ -120,13 +130,8 @@ impl Drains {
         Ok(Self {
             list: KVVec::new(),
             in_use: 0,
-            doubtful_buffers: 0,
             slots: IdPool::with_capacity(MAX_CONNECTIONS, GFP_KERNEL)?,
         })
-    }
-
-    pub(super) fn doubtful_buffers(&self) -> u32 {
-        self.doubtful_buffers
     }
 
     pub(super) fn has_queue_pairs(&self) -> bool {
@@ -193,28 +198,22 @@ impl Drains {
                 _ => {}
             }
             let is_over = drain.stage == Stage::Done && pass.spend_effort();
-            if let Some(slot) = is_over
-                .then(|| drain.release(link, Counter::DropExpired))
-                .flatten()
-            {
-                pass.drains.slots.release_id(slot);
-            }
-            if is_over && drain.may_hold_buffer {
-                pass.drains.doubtful_buffers = pass.drains.doubtful_buffers.saturating_add(1);
+            if is_over {
+                drain.write_off(link, pass.lease, Counter::DropExpired);
+                drain.vacate(link, &mut pass.drains.slots);
             }
             !is_over
         });
         pass.drains.list = list;
 
         for lane in ones(lanes_to_flush).map(|lane| lane as u16) {
-            let queues = link.own_receivers(lane).len().max(1) as u32;
-            link.flush_receives(lane, parameters::recv_queue_size().saturating_mul(queues));
+            let own = OWN_BUFFERS.saturating_mul(link.own_receivers(lane).len() as u32);
+            link.flush_receives(lane, pass.lease.map_or(own, |lease| lease.srq.count()));
         }
     }
 
-    /// Ends them all, once the link is no longer published. The SRQ ends too, so its last
-    /// receives do not matter.
-    pub(super) fn finish(&mut self, link: &Link) {
+    /// Ends them all, once the link is no longer published.
+    pub(super) fn finish(&mut self, link: &Link, lease: Option<&Lease>) {
         loop {
             let mut is_flushed = true;
             for drain in self.list.iter_mut() {
@@ -229,10 +228,28 @@ impl Drains {
             }
             fsleep(Delta::from_millis(1));
         }
-        for drain in self.list.drain_all() {
-            if let Role::Sender { .. } = drain.role {
-                drain.release(link, Counter::DropLinkDown);
-            }
+        if let Some(lease) = lease {
+            return_buffers(link, lease);
         }
+        for drain in self.list.drain_all() {
+            drain.write_off(link, lease, Counter::DropLinkDown);
+        }
+    }
+}
+
+/// Throws away the receives that NAPI has left, since other interfaces still need their buffers.
+fn return_buffers(link: &Link, lease: &Lease) {
+    for receiver in link.lanes().filter_map(|lane| link.shared_receiver(lane)) {
+        receiver.disarm();
+        let polled = receiver.poll(lease.srq.count(), |_| {});
+        if receiver.has_lost_cq() {
+            return lease.give_up();
+        }
+        if polled.needs_repair {
+            lease.want_buffers(true);
+        }
+    }
+    if link.take_starved() {
+        lease.want_buffers(true);
     }
 }

@@ -2,21 +2,17 @@
 
 //! The UD queue pair, whose number is part of the interface's address.
 
-use super::Hardware;
+use super::{identity::Identity, Hardware};
 use crate::{
     common::{Common, Interrupt, Source, UD_LANE},
     datapath::{Receiver, UdPipe},
-    parameters,
     statistics::Counter,
 };
-use ipoib_proto::wire::{Gid, Grh, Header, LinkAddress, Qpn};
+use ipoib_proto::wire::{Grh, Header, LinkAddress, Qpn};
 use kernel::{prelude::*, sync::Arc};
 use rdma::{BufferConfig, PortState, Qp, SendQueue};
 
-/// A parent interface is in the partition at the start of the port's table.
-const PKEY_INDEX: u16 = 0;
-
-pub(crate) struct Endpoint {
+pub(super) struct Endpoint {
     pub(super) qp: Arc<Qp>,
     pub(super) receiver: Receiver,
     /// Absent while a session has it, and for good if the queue pair could not be reset.
@@ -26,10 +22,10 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     /// It holds no buffers until it is started.
-    pub(crate) fn new(hardware: &Hardware, port: &PortState) -> Result<Self> {
+    pub(super) fn new(hardware: &Hardware, port: &PortState) -> Result<Self> {
         let interrupt = Interrupt::new(&hardware.common, UD_LANE, Source::UdSends)?;
         let buffers = BufferConfig {
-            count: parameters::recv_queue_size(),
+            count: hardware.rings().now.receive,
             size: port.max_mtu.saturating_add(Grh::LEN as u32),
         };
         let (queue, receiver) = SendQueue::datagram(
@@ -38,6 +34,7 @@ impl Endpoint {
             buffers,
             hardware.receive_completions(UD_LANE)?,
         )?;
+        hardware.moderate_new(&receiver)?;
         Ok(Self {
             qp: queue.qp().clone(),
             receiver,
@@ -47,23 +44,23 @@ impl Endpoint {
     }
 
     /// The largest IP packet that it can receive, on a link with one of InfiniBand's MTUs.
-    pub(crate) fn mtu(&self) -> u32 {
+    pub(super) fn mtu(&self) -> u32 {
         let room = self.receiver.queue().size().saturating_sub(Grh::LEN as u32);
         let link_mtu = 1u32.wrapping_shl(room.checked_ilog2().unwrap_or(0));
         link_mtu.saturating_sub(Header::LEN as u32)
     }
 
-    pub(crate) fn address(&self, hardware: &Hardware, port: &PortState) -> LinkAddress {
+    pub(super) fn address(&self, hardware: &Hardware, identity: &Identity) -> LinkAddress {
         let accepts_rc = hardware.connected_mode().mtu().is_some();
-        LinkAddress::new(Qpn::new(self.qp.number()), Gid(port.gid), accepts_rc)
+        LinkAddress::new(Qpn::new(self.qp.number()), identity.gid, accepts_rc)
     }
 
     pub(super) fn is_usable(&self) -> bool {
         self.pipe.is_some() && !self.qp.has_lost_cq() && !self.qp.has_failed()
     }
 
-    pub(super) fn start(&self) -> Result {
-        self.qp.start_datagrams(PKEY_INDEX)?;
+    pub(super) fn start(&self, pkey_index: u16) -> Result {
+        self.qp.start_datagrams(pkey_index)?;
         self.receiver.disarm();
         self.receiver.queue().fill(u32::MAX).map(drop)
     }

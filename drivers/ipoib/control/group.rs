@@ -15,7 +15,10 @@ use ipoib_proto::{
     route::RcStatus,
     Millis,
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 use rdma::{
     sa::{self, JoinEvent, JoinRequest, Membership},
     Attachment, UdTarget,
@@ -46,6 +49,7 @@ impl Group {
         listens: bool,
         now: Millis,
     ) -> Self {
+        destination.is_listened_to.store(listens, Relaxed);
         Self {
             destination,
             is_broadcast,
@@ -74,6 +78,7 @@ impl Group {
 
     /// Turns a send-only membership into a full one.
     pub(super) fn start_listening(&mut self) {
+        self.destination.is_listened_to.store(true, Relaxed);
         self.machine = Machine::new(true, random_u32());
     }
 
@@ -132,6 +137,7 @@ impl Group {
             JoinEvent::Refused => Event::Refused,
             JoinEvent::Failed => Event::Failed,
         };
+        pass.log(&self.destination.address, fmt!("join: {:?}", event));
         if event != Event::Joined {
             pass.count(Counter::JoinFailure);
         }

@@ -7,18 +7,38 @@ use super::{
     pass::{Pass, RETRY_INTERVAL},
     subnet::Subnet,
 };
-use crate::statistics::Counter;
-use core::{iter, mem};
+use crate::{interface::Interface, statistics::Counter};
+use core::{cell::Cell, iter, mem};
 use ipoib_proto::wire::{Gid, LinkAddress, Qpn};
 use kernel::{
     prelude::*,
-    sync::{rcu, Arc},
+    sync::{atomic::Relaxed, rcu, Arc},
 };
 use rdma::Qp;
 use sync_ext::{now_ms, ReadSection};
 
 /// The most joins in flight, so that a new subnet manager is not swamped.
 const MAX_JOINS: usize = 32;
+
+/// Whether `umcast` leaves a group to a program that has joined it through the verbs.
+fn is_foreign(gid: &Gid, pass: &Pass<'_>) -> bool {
+    let address = LinkAddress::new(Qpn::MULTICAST, *gid, false);
+    let listens = |member: &Interface| {
+        let reader = rcu::read_lock();
+        let section = ReadSection::new(&reader);
+        let group = member
+            .link
+            .get(section)
+            .and_then(|link| link.groups.get(&address, section));
+        group.is_some_and(|group| group.is_listened_to.load(Relaxed))
+    };
+    pass.link.common.has_umcast()
+        && pass.hardware.port().receives_from(&gid.0)
+        && !pass
+            .hardware
+            .family
+            .with_members(|mut members| Iterator::any(&mut members, listens))
+}
 
 pub(super) struct Groups {
     list: KVVec<Group>,
@@ -27,6 +47,8 @@ pub(super) struct Groups {
     has_new_list: bool,
     /// Some of it found no room in the table.
     is_short: bool,
+    /// Some of it is left to programs, for as long as they are members.
+    has_foreign: bool,
 }
 
 impl Groups {
@@ -36,6 +58,7 @@ impl Groups {
             subnet: Subnet::new(ud_qp, port_mtu),
             has_new_list: true,
             is_short: false,
+            has_foreign: false,
         }
     }
 
@@ -61,27 +84,32 @@ impl Groups {
     /// `wanted` is the host's list, in order.
     pub(super) fn advance(&mut self, wanted: &[Gid], pass: &mut Pass<'_>) {
         let broadcast = LinkAddress::broadcast(pass.link.pkey).gid;
-        let listens = |gid: &Gid| *gid == broadcast || wanted.binary_search(gid).is_ok();
-        let has_new_list = mem::take(&mut self.has_new_list);
+        let has_new_list = mem::take(&mut self.has_new_list)
+            | (pass.is_thorough && mem::take(&mut self.has_foreign));
+        let has_foreign = Cell::new(false);
+        let listens = |gid: &Gid, pass: &Pass<'_>| {
+            let is_listed = wanted.binary_search(gid).is_ok();
+            let is_left = *gid != broadcast && is_listed && is_foreign(gid, pass);
+            has_foreign.set(has_foreign.get() || is_left);
+            *gid == broadcast || (is_listed && !is_left)
+        };
         if has_new_list || (self.is_short && pass.is_thorough) {
-            self.add_missing(Iterator::chain(iter::once(&broadcast), wanted), pass);
+            self.add_missing(
+                Iterator::chain(iter::once(&broadcast), wanted),
+                listens,
+                pass,
+            );
         }
-        while pass.link.groups.has_arrivals() {
-            if self.list.reserve(1, GFP_KERNEL).is_err() {
-                pass.wake_after(RETRY_INTERVAL);
-                break;
-            }
-            if let Some(destination) = pass.link.groups.take_arrival() {
-                let gid = destination.address.gid;
-                let group = Group::new(destination, gid == broadcast, listens(&gid), pass.now);
-                let _ = self.list.push_within_capacity(group);
-            }
-        }
+        let link = pass.link;
+        pass.take_arrivals(&link.groups, &mut self.list, |destination, pass| {
+            let gid = destination.address.gid;
+            Group::new(destination, gid == broadcast, listens(&gid, pass), pass.now)
+        });
 
         let mut joins = self.list.iter().filter(|group| group.is_joining()).count();
         self.list.retain(|group| {
             let is_wanted = match has_new_list {
-                true => listens(&group.destination.address.gid),
+                true => listens(&group.destination.address.gid, pass),
                 false => group.listens(),
             };
             if is_wanted && !group.listens() {
@@ -96,21 +124,28 @@ impl Groups {
                 joins = joins.saturating_add(group.is_joining().into());
                 return true;
             }
+            pass.log(&group.destination.address, fmt!("left"));
             pass.link.retire(&group.destination);
             false
         });
+        self.has_foreign |= has_foreign.get();
         self.subnet.announce(pass);
     }
 
-    fn add_missing<'a>(&mut self, wanted: impl Iterator<Item = &'a Gid>, pass: &mut Pass<'_>) {
+    fn add_missing<'a>(
+        &mut self,
+        wanted: impl Iterator<Item = &'a Gid>,
+        listens: impl Fn(&Gid, &Pass<'_>) -> bool,
+        pass: &mut Pass<'_>,
+    ) {
         let (groups, common) = (&pass.link.groups, &pass.link.common);
         let was_short = mem::take(&mut self.is_short);
         for gid in wanted {
             let address = LinkAddress::new(Qpn::MULTICAST, *gid, false);
-            if groups
+            let is_known = groups
                 .get(&address, ReadSection::new(&rcu::read_lock()))
-                .is_some()
-            {
+                .is_some();
+            if is_known || !listens(gid, pass) {
                 continue;
             }
             match groups.add(address, false, common) {

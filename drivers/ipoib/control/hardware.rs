@@ -2,16 +2,25 @@
 
 //! The adapter's port: what it can do, and making queues on it.
 
+use super::{
+    connected_mode::ConnectedMode,
+    shared_queue::{Lease, SharedQueue},
+};
 use crate::{
     common::{Common, Interrupt, Source},
-    datapath::{Link, Pipe, ReceiveQueue, Receiver, Receivers},
-    parameters,
+    datapath::{Link, Pipe, Receiver, Receivers},
+    interface::Interface,
+    parameters::{self, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
 };
-use ipoib_proto::wire::{Hello, MAX_RECEIVE_SIZE};
-use kernel::{fmt, prelude::*, sync::Arc};
+use ipoib_proto::wire::Hello;
+use kernel::{prelude::*, sync::Arc};
+use net::{
+    ethtool::{Bounded, Rings},
+    Family,
+};
 use rdma::{
-    cm::Tuning, sa, BufferConfig, CqConfig, Pd, Port, PortEvents, Qp, SendConfig, SendQueue,
-    MAX_BUFFER_SIZE,
+    cm::Tuning, sa, BufferConfig, CqConfig, Moderation, Pd, Port, PortEvents, Qp, SendConfig,
+    SendQueue, MAX_BUFFER_SIZE,
 };
 use sync_ext::Notify;
 
@@ -35,78 +44,100 @@ pub(super) const TUNING: Tuning = Tuning {
 const SEND_SEGMENTS: u32 = 18;
 
 /// The most buffers of a connection that has no SRQ to share.
-const OWN_BUFFERS: u32 = 64;
+pub(super) const OWN_BUFFERS: u32 = 64;
 
-/// Linux keeps its MTU this far below the size of its buffers.
-const MTU_MARGIN: u32 = 16;
-
-/// How the port receives on connections.
-#[derive(Clone, Copy)]
-pub(crate) enum ConnectedMode {
-    Shared { buffer_size: u32 },
-    PerConnection { buffer_size: u32 },
-    Unavailable(Error),
-}
-
-impl ConnectedMode {
-    fn buffer_size(self) -> Option<u32> {
-        match self {
-            Self::Shared { buffer_size } | Self::PerConnection { buffer_size } => Some(buffer_size),
-            Self::Unavailable(_) => None,
-        }
-    }
-
-    /// The largest MTU of connected mode.
-    pub(crate) fn mtu(self) -> Option<u32> {
-        self.buffer_size()
-            .map(|size| size.saturating_sub(MTU_MARGIN))
-    }
-
-    /// What peers are told that they may send.
-    fn receive_size(self) -> Option<u32> {
-        self.buffer_size().map(|size| size.min(MAX_RECEIVE_SIZE))
-    }
-}
-
-impl fmt::Display for ConnectedMode {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mtu = self.mtu().unwrap_or(0);
-        match self {
-            Self::Shared { .. } => write!(out, "connected mode available, MTU up to {mtu}"),
-            Self::PerConnection { .. } => write!(
-                out,
-                "connected mode available without a shared receive queue, MTU up to {mtu}, for {} peers",
-                parameters::max_connections_without_srq()
-            ),
-            Self::Unavailable(ENOSPC) => {
-                write!(out, "connected mode unavailable: no shared receive queue, and max_nonsrq_conn_qp=0")
-            }
-            Self::Unavailable(error) => {
-                write!(out, "connected mode unavailable: cannot create an RC queue pair ({error:?})")
-            }
-        }
-    }
-}
-
+/// One interface's view of its port. All but `common` and the tunings are its family's too.
+#[derive(Clone)]
 pub(crate) struct Hardware {
-    pub(super) common: Arc<Common>,
+    pub(crate) common: Arc<Common>,
+    pub(crate) family: Arc<Family<Interface>>,
     pub(super) sa: Arc<sa::Client>,
     pub(super) pd: Arc<Pd>,
+    pub(super) shared_queue: Arc<SharedQueue>,
     connected_mode: ConnectedMode,
+    pub(super) rings: Rings,
+    pub(super) moderation: Moderation,
+}
+
+fn default_rings() -> Rings {
+    Rings {
+        receive: parameters::recv_queue_size(),
+        transmit: parameters::send_queue_size(),
+    }
 }
 
 impl Hardware {
-    pub(crate) fn new(port: Port, sa: Arc<sa::Client>, common: Arc<Common>) -> Result<Self> {
-        Ok(Self {
+    pub(crate) fn for_parent(
+        port: Port,
+        sa: Arc<sa::Client>,
+        family: Arc<Family<Interface>>,
+        common: Arc<Common>,
+    ) -> Result<Self> {
+        let pd = Pd::new(port)?;
+        let mut this = Self {
             common,
+            family,
             sa,
-            pd: Pd::new(port)?,
+            shared_queue: SharedQueue::new(pd.clone())?,
+            pd,
             connected_mode: ConnectedMode::Unavailable(EOPNOTSUPP),
-        })
+            rings: default_rings(),
+            moderation: Moderation::default(),
+        };
+        this.probe_connected_mode()?;
+        Ok(this)
     }
 
-    pub(super) fn port(&self) -> &Port {
+    pub(crate) fn for_child(&self, common: Arc<Common>) -> Self {
+        Self {
+            common,
+            rings: default_rings(),
+            moderation: Moderation::default(),
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn port(&self) -> &Port {
         self.pd.port()
+    }
+
+    pub(crate) fn rings(&self) -> Bounded<Rings> {
+        let limits = self.port().device().limits();
+        let depth = 1u32.wrapping_shl(
+            limits
+                .qp_depth
+                .min(limits.cq_depth)
+                .checked_ilog2()
+                .unwrap_or(0),
+        );
+        let max = Rings {
+            receive: depth.min(*RECEIVE_QUEUE_SIZES.end()),
+            transmit: depth.min(*SEND_QUEUE_SIZES.end()),
+        };
+        let now = Rings {
+            receive: self.rings.receive.min(max.receive),
+            transmit: self.rings.transmit.min(max.transmit),
+        };
+        Bounded { now, max }
+    }
+
+    pub(crate) fn moderation(&self) -> Moderation {
+        self.moderation
+    }
+
+    /// As with `ib_ipoib`, it is no error that the adapter cannot.
+    pub(super) fn moderate(&self, receiver: &Receiver) -> Result {
+        match receiver.moderate(self.moderation) {
+            Err(EOPNOTSUPP) => Ok(()),
+            result => result,
+        }
+    }
+
+    pub(super) fn moderate_new(&self, receiver: &Receiver) -> Result {
+        match self.moderation == Moderation::default() {
+            true => Ok(()),
+            false => self.moderate(receiver),
+        }
     }
 
     pub(crate) fn connected_mode(&self) -> ConnectedMode {
@@ -126,7 +157,7 @@ impl Hardware {
         self.common.clone()
     }
 
-    pub(crate) fn watch(&self) -> Result<Pin<KBox<PortEvents>>> {
+    pub(super) fn watch(&self) -> Result<Pin<KBox<PortEvents>>> {
         KBox::pin_init(
             PortEvents::new(self.port().clone(), self.alarm()),
             GFP_KERNEL,
@@ -135,9 +166,10 @@ impl Hardware {
 
     /// Finds out by trial, since no capability says whether RC works, and a peer that believes our
     /// RC flag has no fallback.
-    pub(crate) fn probe_connected_mode(&mut self) -> Result {
+    fn probe_connected_mode(&mut self) -> Result {
         let shared = || -> Result<ConnectedMode> {
-            let receiver = self.new_shared_receiver(&self.new_srq()?, 0)?;
+            let lease = SharedQueue::lease(&self.shared_queue, &self.common)?;
+            let receiver = self.new_shared_receiver(&lease, 0)?;
             self.new_pipe(Some(&receiver), 0, 0)?;
             let buffer_size = receiver.queue().size();
             Ok(ConnectedMode::Shared { buffer_size })
@@ -163,7 +195,7 @@ impl Hardware {
 
     /// Ports start at different vectors, so that their first lanes do not share one.
     fn completions(&self, lane: u16, notify: Arc<Interrupt>) -> CqConfig {
-        let lanes = u32::from(self.common.device.queues());
+        let lanes = u32::from(self.common.lanes());
         let first = self.port().number().saturating_sub(1).wrapping_mul(lanes);
         let vector = first.wrapping_add(lane.into());
         CqConfig { vector, notify }
@@ -175,63 +207,63 @@ impl Hardware {
 
     pub(super) fn send_config(&self, lane: u16, interrupt: &Arc<Interrupt>) -> SendConfig {
         SendConfig {
-            depth: parameters::send_queue_size(),
+            depth: self.rings.transmit,
             segments: SEND_SEGMENTS,
             completions: self.completions(lane, interrupt.clone()),
             events: self.alarm(),
         }
     }
 
-    fn new_srq(&self) -> Result<ReceiveQueue> {
-        let buffers = BufferConfig {
-            count: parameters::recv_queue_size(),
-            size: MAX_BUFFER_SIZE,
-        };
-        ReceiveQueue::shared(&self.pd, buffers, self.alarm())
+    /// The port's SRQ, if it has one. That stays empty until it is needed.
+    pub(super) fn lease(&self) -> Result<Option<Lease>> {
+        matches!(self.connected_mode, ConnectedMode::Shared { .. })
+            .then(|| SharedQueue::lease(&self.shared_queue, &self.common))
+            .transpose()
     }
 
-    fn new_shared_receiver(&self, srq: &ReceiveQueue, lane: u16) -> Result<Receiver> {
-        Receiver::new(srq, self.receive_completions(lane)?)
+    fn new_shared_receiver(&self, lease: &Lease, lane: u16) -> Result<Receiver> {
+        let receiver = Receiver::new(&lease.srq, self.receive_completions(lane)?)?;
+        self.moderate_new(&receiver).map(|()| receiver)
     }
 
-    /// The receive queues of a link. Those of connections stay empty until they are needed.
-    pub(super) fn new_receivers(&self, datagrams: Receiver) -> Result<Receivers> {
-        let lanes = self.common.device.queues();
-        let mut receivers = Receivers {
-            datagrams,
-            shared: KVec::new(),
-            own_per_lane: 0,
-        };
-        match self.connected_mode {
-            ConnectedMode::Shared { .. } => {
-                let srq = self.new_srq()?;
-                for lane in 0..lanes {
-                    receivers
-                        .shared
-                        .push(self.new_shared_receiver(&srq, lane)?, GFP_KERNEL)?;
-                }
+    /// The receive queues of a link.
+    pub(super) fn new_receivers(
+        &self,
+        datagrams: Receiver,
+        lease: Option<&Lease>,
+    ) -> Result<Receivers> {
+        let (lanes, mut shared) = (self.common.lanes(), KVec::new());
+        if let Some(lease) = lease {
+            for lane in 0..lanes {
+                shared.push(self.new_shared_receiver(lease, lane)?, GFP_KERNEL)?;
             }
-            ConnectedMode::PerConnection { .. } => {
-                receivers.own_per_lane =
-                    parameters::max_connections_without_srq().div_ceil(lanes.into());
-            }
-            ConnectedMode::Unavailable(_) => {}
         }
-        Ok(receivers)
+        let own_per_lane = match self.connected_mode {
+            ConnectedMode::PerConnection { .. } => {
+                parameters::max_connections_without_srq().div_ceil(lanes.into())
+            }
+            _ => 0,
+        };
+        Ok(Receivers {
+            datagrams,
+            shared,
+            own_per_lane,
+        })
     }
 
     /// A queue pair for a peer's connection, where there is no SRQ.
     pub(super) fn new_own_receiver(&self, lane: u16) -> Result<(Arc<Qp>, Receiver)> {
         let buffers = BufferConfig {
-            count: parameters::recv_queue_size().min(OWN_BUFFERS),
+            count: self.rings.receive.min(OWN_BUFFERS),
             size: MAX_BUFFER_SIZE,
         };
-        Receiver::with_own_qp(
+        let (qp, receiver) = Receiver::with_own_qp(
             &self.pd,
             buffers,
             self.receive_completions(lane)?,
             self.alarm(),
-        )
+        )?;
+        self.moderate_new(&receiver).map(|()| (qp, receiver))
     }
 
     /// A queue pair for a connection of ours. RFC 4755 lets the peer send on it too, so it is given

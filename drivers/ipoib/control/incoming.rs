@@ -2,9 +2,9 @@
 
 //! A connection that a peer has opened. We only receive on it.
 
-use super::{drain::Role, hardware::TUNING, pass::Pass, refill::Refill};
+use super::{drain::Role, hardware::TUNING, pass::Pass};
 use crate::{
-    datapath::{Inlet, OwnReceiver},
+    datapath::{Inlet, OwnReceiver, Receiver},
     statistics::Counter,
 };
 use core::mem;
@@ -75,17 +75,17 @@ impl Socket {
     }
 
     /// Makes it ready to receive, and sends the REP.
-    pub(super) fn accept(&self, id: &Id, refill: &mut Refill, pass: &Pass<'_>) -> Result {
+    pub(super) fn accept(&self, id: &Id, pass: &Pass<'_>) -> Result {
         id.accept(&self.qp, &TUNING, pass.hello().as_bytes(), || {
-            refill.prime().and_then(|()| self.fill())
+            match self.own_receiver() {
+                Some(receiver) => receiver.queue().fill(u32::MAX).map(drop),
+                None => pass.lease.ok_or(ENODEV)?.prime(),
+            }
         })
     }
 
-    pub(super) fn fill(&self) -> Result {
-        match &self.own {
-            Some((_, own)) => own.receiver.queue().fill(u32::MAX).map(drop),
-            None => Ok(()),
-        }
+    pub(super) fn own_receiver(&self) -> Option<&Receiver> {
+        self.own.as_ref().map(|(_, own)| &own.receiver)
     }
 
     fn has_failed(&self) -> bool {

@@ -5,11 +5,10 @@
 use super::{
     incoming::{Incoming, Socket},
     pass::Pass,
-    refill::Refill,
     Hardware,
 };
 use crate::{
-    datapath::{Link, MAX_CONNECTIONS},
+    datapath::{Link, Receiver, MAX_CONNECTIONS},
     parameters,
     statistics::Counter,
 };
@@ -92,13 +91,13 @@ impl Listeners {
         self.should_close_all = true;
     }
 
-    pub(super) fn fill_own_receivers(&self) -> Result {
+    pub(super) fn own_receivers(&self) -> impl Iterator<Item = &Receiver> {
         self.connections
             .iter()
-            .try_for_each(|connection| connection.socket.fill())
+            .filter_map(|connection| connection.socket.own_receiver())
     }
 
-    pub(super) fn advance(&mut self, refill: &mut Refill, pass: &mut Pass<'_>) {
+    pub(super) fn advance(&mut self, pass: &mut Pass<'_>) {
         if pass.is_thorough {
             pass.link.forget_last_heard();
         }
@@ -106,6 +105,7 @@ impl Listeners {
         self.connections.retain(|connection| {
             let is_open = !should_close && connection.advance(pass);
             if !is_open {
+                pass.log(&connection.peer, fmt!("its connection is closed"));
                 connection.socket.close(pass);
             }
             is_open
@@ -121,16 +121,16 @@ impl Listeners {
                 return;
             };
             self.allowance = allowance;
-            self.answer(request, refill, pass);
+            self.answer(request, pass);
         }
         pass.wake_at(Some(self.window_end));
     }
 
-    fn answer(&mut self, request: Request, refill: &mut Refill, pass: &mut Pass<'_>) {
+    fn answer(&mut self, request: Request, pass: &mut Pass<'_>) {
         let outcome = examine(&request, pass)
             .ok_or(Reject::CONSUMER)
             .and_then(|peer| {
-                let socket = self.accept(&request, &peer, refill, pass);
+                let socket = self.accept(&request, &peer, pass);
                 socket
                     .map(|socket| (socket, peer))
                     .map_err(|_| Reject::NO_RESOURCES)
@@ -138,6 +138,7 @@ impl Listeners {
         match outcome {
             Ok((socket, peer)) => {
                 pass.count(Counter::Accepted);
+                pass.log(&peer, fmt!("connection accepted"));
                 // `accept` has made room.
                 let _ = self
                     .connections
@@ -155,7 +156,6 @@ impl Listeners {
         &mut self,
         request: &Request,
         peer: &LinkAddress,
-        refill: &mut Refill,
         pass: &mut Pass<'_>,
     ) -> Result<Socket> {
         let half_open = self
@@ -176,7 +176,7 @@ impl Listeners {
         self.connections.reserve(1, GFP_KERNEL)?;
         let socket = self.new_socket(pass)?;
         socket
-            .accept(&request.id, refill, pass)
+            .accept(&request.id, pass)
             .inspect_err(|_| socket.close(pass))?;
         Ok(socket)
     }

@@ -4,11 +4,13 @@
 //!
 //! This file decides whether a [`Session`] runs, and replaces one that has failed.
 
+mod connected_mode;
 mod drain;
 mod endpoint;
 mod group;
 mod groups;
 mod hardware;
+mod identity;
 mod incoming;
 mod listen;
 mod outgoing;
@@ -16,12 +18,16 @@ mod pass;
 mod peers;
 mod refill;
 mod session;
+mod shared_queue;
 mod subnet;
+mod tuning;
 
-pub(crate) use endpoint::Endpoint;
 pub(crate) use hardware::Hardware;
+pub(crate) use identity::Wishes;
 
 use crate::{interface::Interface, statistics::Counter};
+use endpoint::Endpoint;
+use identity::Identity;
 use ipoib_proto::{
     machine::Backoff,
     wire::{Gid, LinkAddress, Pkey, Qpn},
@@ -46,11 +52,18 @@ const STABLE_AGE: Millis = 2000;
 /// The longest delay before a session is replaced.
 const RESTART_LIMIT: Millis = 800;
 
+/// How long a job may sleep if it is next due at `time`.
+fn delay_until(time: Millis) -> Option<u32> {
+    (time != NEVER).then(|| time.saturating_sub(now_ms()).try_into().unwrap_or(u32::MAX))
+}
+
 pub(crate) struct Control {
     session: Option<Session>,
     /// It outlives sessions, since its queue pair's number is the interface's address.
     endpoint: Option<Endpoint>,
     port: PortState,
+    wishes: Wishes,
+    identity: Identity,
     /// The groups that the host listens to, in canonical form and in order.
     groups: KVVec<Gid>,
     is_up: bool,
@@ -65,16 +78,16 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn new(
-        hardware: Hardware,
-        events: Pin<KBox<PortEvents>>,
-        endpoint: Endpoint,
-        port: PortState,
-    ) -> Self {
-        Self {
+    pub(crate) fn new(hardware: Hardware, wishes: Wishes) -> Result<Self> {
+        // Before the port is read, so that no change falls between the two.
+        let events = hardware.watch()?;
+        let port = hardware.port().state()?;
+        Ok(Self {
             session: None,
-            endpoint: Some(endpoint),
+            endpoint: Some(Endpoint::new(&hardware, &port)?),
             port,
+            wishes,
+            identity: Identity::resolve(&wishes, hardware.port(), &port),
             groups: KVVec::new(),
             is_up: false,
             start_at: 0,
@@ -84,7 +97,28 @@ impl Control {
             log: RateLimit::new(60_000, 10),
             events,
             hardware,
-        }
+        })
+    }
+
+    pub(crate) fn hardware(&self) -> &Hardware {
+        &self.hardware
+    }
+
+    pub(crate) fn wishes(&self) -> Wishes {
+        self.wishes
+    }
+
+    pub(crate) fn pkey(&self) -> Pkey {
+        self.identity.pkey
+    }
+
+    /// The interface's address, and the largest IP packet that it can receive by UD.
+    pub(crate) fn endpoint(&self) -> Option<(LinkAddress, u32)> {
+        let endpoint = self.endpoint.as_ref()?;
+        Some((
+            endpoint.address(&self.hardware, &self.identity),
+            endpoint.mtu(),
+        ))
     }
 
     pub(crate) fn open(&mut self, interface: &Interface) -> Result {
@@ -92,8 +126,10 @@ impl Control {
             return Err(EIO);
         }
         self.port = interface.port.state()?;
+        self.follow_identity(interface);
         self.start(interface)?;
         self.is_up = true;
+        self.explain_absence(interface);
         self.check_port_at = now_ms().saturating_add(PORT_CHECK_INTERVAL);
         interface.common.notify();
         Ok(())
@@ -126,7 +162,7 @@ impl Control {
         let next = self
             .run_session(interface, has_news)
             .min(self.check_port_at);
-        (next != NEVER).then(|| next.saturating_sub(now_ms()).try_into().unwrap_or(u32::MAX))
+        delay_until(next)
     }
 
     fn run_session(&mut self, interface: &Interface, has_news: bool) -> Millis {
@@ -139,7 +175,7 @@ impl Control {
             };
             return outcome.unwrap_or_else(|fault| self.restart(interface, fault));
         }
-        if !self.is_up || !self.pkey().is_valid() {
+        if !self.is_up || self.identity.pkey_index().is_err() {
             return NEVER;
         }
         if now_ms() >= self.start_at {
@@ -156,10 +192,6 @@ impl Control {
             }
         }
         self.start_at
-    }
-
-    fn pkey(&self) -> Pkey {
-        Pkey::new(self.port.pkey)
     }
 
     /// Puts the groups in the present partition, which keeps their order.
@@ -186,19 +218,35 @@ impl Control {
         };
         let old = core::mem::replace(&mut self.port, port);
         let had_event = core::mem::take(&mut self.has_port_event);
-        if (old.gid, Pkey::new(old.pkey)) != (port.gid, self.pkey()) {
-            if self.session.is_some() {
-                self.restart(interface, Fault::NewIdentity);
-            }
-            self.publish_identity(interface);
-        } else if let Some(session) = self.session.as_mut().filter(|_| had_event || old != port) {
+        self.follow_identity(interface);
+        if let Some(session) = self.session.as_mut().filter(|_| had_event || old != port) {
             session.follow_port(&old, &port, &interface.settings);
         }
     }
 
+    /// Ends the session if the interface is no longer who it was.
+    fn follow_identity(&mut self, interface: &Interface) {
+        let identity = Identity::resolve(&self.wishes, &interface.port, &self.port);
+        if core::mem::replace(&mut self.identity, identity) != identity {
+            if self.session.is_some() {
+                self.restart(interface, Fault::NewIdentity);
+            }
+            self.publish_identity(interface);
+            self.explain_absence(interface);
+        }
+    }
+
+    fn explain_absence(&self, interface: &Interface) {
+        match self.identity.pkey_index() {
+            Err(reason) if self.is_up && self.log.allow() => {
+                netdev_log!(interface.common.device, Info, "no carrier: {}\n", reason);
+            }
+            _ => {}
+        }
+    }
+
     fn publish_identity(&self, interface: &Interface) {
-        if let Some(endpoint) = &self.endpoint {
-            let address = endpoint.address(&self.hardware, &self.port);
+        if let Some((address, _)) = self.endpoint() {
             interface.settings.set_identity(address, self.pkey());
         }
     }
@@ -211,11 +259,17 @@ impl Control {
         }
         self.publish_identity(interface);
         self.adopt_groups();
-        if !self.pkey().is_valid() {
+        if self.identity.pkey_index().is_err() {
             return Ok(());
         }
         let endpoint = self.endpoint.as_mut().ok_or(ENODEV)?;
-        let session = Session::start(&self.hardware, endpoint, &self.port, &interface.link);
+        let session = Session::start(
+            &self.hardware,
+            endpoint,
+            &self.port,
+            &self.identity,
+            &interface.link,
+        );
         self.session = Some(session.inspect_err(|_| endpoint.reset(&interface.common))?);
         self.start_at = now_ms();
         Ok(())

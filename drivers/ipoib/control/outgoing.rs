@@ -17,7 +17,7 @@ use ipoib_proto::{
     machine::outgoing::{Action, Event, Machine, Refusal},
     mtu::Mode,
     route::RcStatus,
-    wire::{Hello, ServiceForm},
+    wire::{Hello, LinkAddress, ServiceForm},
     Millis,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -108,7 +108,17 @@ impl Outgoing {
     ) {
         while let Some(event) = self.id().and_then(Id::take_event) {
             if let Some(event) = self.interpret(event, pass) {
+                pass.log(
+                    &self.destination.address,
+                    fmt!("our connection: {:?}", event),
+                );
                 self.handle(event, route, pass);
+                if matches!(
+                    (event, &self.stage),
+                    (Event::Refused(Refusal::NoListener), Stage::Closed)
+                ) {
+                    self.doubt_address(pass);
+                }
             }
             is_due = true;
         }
@@ -117,6 +127,16 @@ impl Outgoing {
             self.visit(route, ud, pass);
         }
         pass.wake_at(Some(self.visit_at));
+    }
+
+    /// Nobody listens on either service ID, so the peer has probably restarted with another address.
+    /// The stack would take most of a minute to find that out.
+    fn doubt_address(&self, pass: &Pass<'_>) {
+        pass.link.common.device.forget_neighbours(|address| {
+            LinkAddress::ref_from_prefix(address).is_ok_and(|(address, _)| {
+                address.canonical(pass.link.pkey) == self.destination.address
+            })
+        });
     }
 
     fn id(&self) -> Option<&Id> {
@@ -188,6 +208,10 @@ impl Outgoing {
             pass.count(Counter::CqError);
         }
         pass.count(Counter::ConnectionFailed);
+        pass.log(
+            &self.destination.address,
+            fmt!("our connection: {:?}", event),
+        );
         self.doubts_path = true;
         self.handle(event, route, pass);
     }

@@ -2,9 +2,19 @@
 
 //! One pass of the worker over a session's state machines.
 
-use super::{drain::Drains, Hardware};
-use crate::{datapath::Link, settings::Settings, statistics::Counter};
-use ipoib_proto::{wire::Hello, Millis};
+use super::{drain::Drains, shared_queue::Lease, Hardware};
+use crate::{
+    datapath::{Destination, Directory, Link},
+    parameters,
+    settings::Settings,
+    statistics::Counter,
+};
+use ipoib_proto::{
+    wire::{Hello, LinkAddress},
+    Millis,
+};
+use kernel::{fmt, prelude::*, sync::Arc};
+use net::netdev_log;
 
 /// A time that never comes.
 pub(super) const NEVER: Millis = Millis::MAX;
@@ -22,6 +32,8 @@ pub(super) struct Pass<'a> {
     pub(super) now: Millis,
     pub(super) hardware: &'a Hardware,
     pub(super) link: &'a Link,
+    /// The port's SRQ, if it has one.
+    pub(super) lease: Option<&'a Lease>,
     pub(super) settings: &'a Settings,
     pub(super) drains: &'a mut Drains,
     /// Whether the port is active, so that the fabric is worth asking.
@@ -42,6 +54,7 @@ impl<'a> Pass<'a> {
         now: Millis,
         hardware: &'a Hardware,
         link: &'a Link,
+        lease: Option<&'a Lease>,
         settings: &'a Settings,
         drains: &'a mut Drains,
     ) -> Self {
@@ -49,6 +62,7 @@ impl<'a> Pass<'a> {
             now,
             hardware,
             link,
+            lease,
             settings,
             drains,
             is_online: false,
@@ -83,6 +97,23 @@ impl<'a> Pass<'a> {
         self.now.saturating_sub(used_at) >= self.idle_limit
     }
 
+    /// Adds to `list` what `adopt` makes of each destination that is new in `directory`.
+    pub(super) fn take_arrivals<T>(
+        &mut self,
+        directory: &Directory,
+        list: &mut KVVec<T>,
+        adopt: impl Fn(Arc<Destination>, &Self) -> T,
+    ) {
+        while directory.has_arrivals() {
+            if list.reserve(1, GFP_KERNEL).is_err() {
+                return self.wake_after(RETRY_INTERVAL);
+            }
+            if let Some(destination) = directory.take_arrival() {
+                let _ = list.push_within_capacity(adopt(destination, self));
+            }
+        }
+    }
+
     /// Whether there is time for a slow verb. If not, another pass follows at once.
     pub(super) fn spend_effort(&mut self) -> bool {
         let had_some = self.effort != 0;
@@ -95,6 +126,21 @@ impl<'a> Pass<'a> {
 
     pub(super) fn count(&self, counter: Counter) {
         self.link.common.statistics.count(counter);
+    }
+
+    /// Logs what has happened to a peer or a group, if a module parameter asks for that.
+    pub(super) fn log(&self, subject: &LinkAddress, event: fmt::Arguments<'_>) {
+        if parameters::wants_log(subject.is_multicast()) {
+            let gid = core::net::Ipv6Addr::from(subject.gid.0);
+            netdev_log!(
+                self.link.common.device,
+                Debug,
+                "{:?} QP {:#08x}: {}\n",
+                gid,
+                subject.qpn.get(),
+                event
+            );
+        }
     }
 
     /// Our private data.

@@ -161,6 +161,7 @@ impl Peer {
 
     fn fail(&mut self, pass: &Pass<'_>) {
         pass.count(Counter::PathFailure);
+        pass.log(&self.destination.address, fmt!("path query failed"));
         self.machine.handle(Event::Failed, pass.now);
     }
 
@@ -196,6 +197,7 @@ impl Peer {
             return Ok(());
         }
         let target = UdTarget::unicast(&pass.hardware.pd, &path, address.qpn.get())?;
+        pass.log(address, fmt!("new path"));
         self.route = Some(Route { path, target });
         self.lanes.iter_mut().for_each(|lane| lane.start_over(pass));
         Ok(())
@@ -226,24 +228,17 @@ impl Peers {
     }
 
     pub(super) fn advance(&mut self, traffic_class: Option<u8>, pass: &mut Pass<'_>) {
-        while pass.link.peers.has_arrivals() {
-            if self.list.reserve(1, GFP_KERNEL).is_err() {
-                pass.wake_after(RETRY_INTERVAL);
-                break;
-            }
-            if let Some(destination) = pass.link.peers.take_arrival() {
-                let _ = self.list.push_within_capacity(Peer {
-                    destination,
-                    machine: Machine::new(random_u32()),
-                    query: None,
-                    timeout_ms: QUERY_TIMEOUT_MS,
-                    route: None,
-                    refusals: 0,
-                    lanes: KVec::new(),
-                    used_at: pass.now,
-                });
-            }
-        }
+        let link = pass.link;
+        pass.take_arrivals(&link.peers, &mut self.list, |destination, pass| Peer {
+            destination,
+            machine: Machine::new(random_u32()),
+            query: None,
+            timeout_ms: QUERY_TIMEOUT_MS,
+            route: None,
+            refusals: 0,
+            lanes: KVec::new(),
+            used_at: pass.now,
+        });
         self.queries.traffic_class = traffic_class;
         let is_doubted = mem::take(&mut self.is_doubted);
         self.list

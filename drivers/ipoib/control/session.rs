@@ -5,23 +5,21 @@
 use super::{
     drain::Drains,
     groups::Groups,
+    identity::Identity,
     listen::Listeners,
     pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     peers::Peers,
     refill::Refill,
+    shared_queue::Lease,
     Endpoint, Hardware,
 };
 use crate::{
-    datapath::{Link, OutboxHealth, Receiver, SWEEP_INTERVAL},
+    datapath::{Link, OutboxHealth, SWEEP_INTERVAL},
     settings::Settings,
     statistics::Counter,
 };
 use core::mem;
-use ipoib_proto::{
-    mtu::Mode,
-    wire::{Gid, Pkey},
-    Millis,
-};
+use ipoib_proto::{mtu::Mode, wire::Gid, Millis};
 use kernel::{prelude::*, sync::Arc};
 use rdma::{PortState, Qp};
 use sync_ext::{now_ms, RcuCell};
@@ -43,10 +41,10 @@ impl Fault {
     pub(super) fn describe(self) -> &'static str {
         match self {
             Self::CompletionQueue => "a completion queue has failed",
-            Self::SharedReceiveQueue => "the shared receive queue has failed",
+            Self::SharedReceiveQueue => "the shared receive queue has failed or was resized",
             Self::UdQueuePair => "the UD queue pair has failed",
             Self::Stall => "sends do not complete",
-            Self::NewIdentity => "the port's GID or P_Key has changed",
+            Self::NewIdentity => "its GID or P_Key, or the P_Key's index, has changed",
         }
     }
 }
@@ -59,6 +57,7 @@ pub(super) struct Session {
     refill: Refill,
     ud_qp: Arc<Qp>,
     link: Arc<Link>,
+    lease: Option<Lease>,
     is_online: bool,
     mode: Mode,
     sweep_at: Millis,
@@ -72,18 +71,21 @@ impl Session {
         hardware: &Hardware,
         endpoint: &mut Endpoint,
         port: &PortState,
+        identity: &Identity,
         published: &RcuCell<Link>,
     ) -> Result<Self> {
-        let receivers = hardware.new_receivers(endpoint.receiver.clone())?;
-        let address = endpoint.address(hardware, port);
-        let link = Link::new(&hardware.common, address, Pkey::new(port.pkey), receivers)?;
-        endpoint.start()?;
+        let lease = hardware.lease()?;
+        let receivers = hardware.new_receivers(endpoint.receiver.clone(), lease.as_ref())?;
+        let address = endpoint.address(hardware, identity);
+        let link = Link::new(&hardware.common, address, identity.pkey, receivers)?;
+        endpoint.start(identity.pkey_index().map_err(|_| ENODEV)?)?;
         let session = Self {
             listeners: Listeners::new(hardware, &link)?,
             groups: Groups::new(endpoint.qp.clone(), endpoint.mtu()),
             peers: Peers::new(),
             drains: Drains::new()?,
-            refill: Refill::new(&link),
+            refill: Refill::default(),
+            lease,
             ud_qp: endpoint.qp.clone(),
             link: link.clone(),
             is_online: port.active,
@@ -108,11 +110,19 @@ impl Session {
         endpoint: &mut Endpoint,
     ) {
         endpoint.pipe = self.link.outbox.lock().remove(&hardware.common);
-        let mut pass = Pass::new(now_ms(), hardware, &self.link, settings, &mut self.drains);
+        let lease = self.lease.as_ref();
+        let mut pass = Pass::new(
+            now_ms(),
+            hardware,
+            &self.link,
+            lease,
+            settings,
+            &mut self.drains,
+        );
         self.listeners.stop(&mut pass);
         self.groups.stop(&pass);
         self.peers.stop(&mut pass);
-        self.drains.finish(&self.link);
+        self.drains.finish(&self.link, lease);
     }
 
     pub(super) fn note_new_groups(&mut self) {
@@ -163,18 +173,26 @@ impl Session {
         self.sweep_at
     }
 
-    /// A receive CQ's failure takes the SRQ with it, since nobody knows which buffers were used.
+    /// Gives the connections' receive queues the interface's moderation.
+    pub(super) fn moderate(&self, hardware: &Hardware) -> Result {
+        let shared = self
+            .link
+            .lanes()
+            .filter_map(|lane| self.link.shared_receiver(lane));
+        Iterator::chain(shared, self.listeners.own_receivers())
+            .try_for_each(|receiver| hardware.moderate(receiver))
+    }
+
+    /// Stopping after a receive CQ's failure gives up the SRQ, since nobody knows which buffers
+    /// were used.
     fn check_receive_queues(&self) -> Result<(), Fault> {
-        let shared = || {
-            self.link
-                .lanes()
-                .filter_map(|lane| self.link.shared_receiver(lane))
-        };
-        let may_be_depleted =
-            |receiver: &Receiver| self.drains.doubtful_buffers() > receiver.queue().count() / 2;
-        if self.ud_qp.has_lost_cq() || shared().any(|receiver| receiver.has_lost_cq()) {
+        let mut shared = self
+            .link
+            .lanes()
+            .filter_map(|lane| self.link.shared_receiver(lane));
+        if self.ud_qp.has_lost_cq() || shared.any(|receiver| receiver.has_lost_cq()) {
             Err(Fault::CompletionQueue)
-        } else if shared().any(|receiver| receiver.has_failed() || may_be_depleted(receiver)) {
+        } else if self.lease.as_ref().is_some_and(Lease::is_void) {
             Err(Fault::SharedReceiveQueue)
         } else if self.link.datagrams.has_failed() {
             Err(Fault::UdQueuePair)
@@ -208,7 +226,14 @@ impl Session {
         settings: &Settings,
         groups: &[Gid],
     ) -> Millis {
-        let mut pass = Pass::new(now, hardware, &self.link, settings, &mut self.drains);
+        let mut pass = Pass::new(
+            now,
+            hardware,
+            &self.link,
+            self.lease.as_ref(),
+            settings,
+            &mut self.drains,
+        );
         let mode = hardware.common.mode();
         pass.is_online = self.is_online;
         pass.is_thorough = mem::replace(&mut self.mode, mode) != mode || now >= self.thorough_at;
@@ -219,7 +244,7 @@ impl Session {
 
         self.groups.advance(groups, &mut pass);
         self.peers.advance(self.groups.traffic_class(), &mut pass);
-        self.listeners.advance(&mut self.refill, &mut pass);
+        self.listeners.advance(&mut pass);
         Drains::advance(&mut pass);
         self.refill.advance(&self.listeners, &mut pass);
         self.link.complaints.send(&hardware.common.device);

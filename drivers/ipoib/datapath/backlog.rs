@@ -4,6 +4,7 @@
 
 use super::fifo::Fifo;
 use crate::statistics::Counter;
+use dma_ext::{Gather, Offload};
 use ipoib_proto::{wire::Header, Millis};
 use kernel::sync::atomic::{Atomic, Relaxed};
 use net::Skb;
@@ -38,6 +39,20 @@ impl Packet {
     #[inline]
     pub(super) fn ip_size(&self) -> u32 {
         self.skb.size().saturating_sub(Header::LEN as u32)
+    }
+
+    /// The same on UD, where the adapter may cut it into segments.
+    #[inline]
+    pub(super) fn datagram_size(&self) -> u32 {
+        match self.skb.offload() {
+            Offload::Segmentation {
+                header_len,
+                payload_len,
+            } => u32::from(header_len)
+                .saturating_add(payload_len.into())
+                .saturating_sub(Header::LEN as u32),
+            _ => self.ip_size(),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use ipoib_proto::{wire::LinkAddress, Millis};
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Atomic, AtomicFlag, Relaxed},
         Arc,
     },
 };
@@ -65,6 +65,8 @@ pub(crate) struct Destination {
     announced_at: Atomic<Millis>,
     /// It was made for a packet, and not because the host listens to it.
     is_on_demand: bool,
+    /// The interface has joined this group in order to receive, or is about to.
+    pub(crate) is_listened_to: AtomicFlag,
 }
 
 impl Destination {
@@ -175,7 +177,7 @@ impl Directory {
 
     fn insert(&self, address: LinkAddress, is_on_demand: bool, common: &Common) -> Result {
         let flags = GFP_ATOMIC | __GFP_NOWARN;
-        let lanes = common.device.queues();
+        let lanes = common.lanes();
         let mut ways = KVec::with_capacity(lanes.into(), flags)?;
         for lane in 0..lanes {
             let way = TxCell::new(&common.device, lane, Way::new());
@@ -187,6 +189,7 @@ impl Directory {
             news: Bits::empty(),
             announced_at: Atomic::new(0),
             is_on_demand,
+            is_listened_to: AtomicFlag::new(!is_on_demand),
         };
         let destination = Arc::new(destination, flags)?;
         let arrival = Node::new(destination.clone())?;

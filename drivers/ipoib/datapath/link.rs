@@ -115,8 +115,8 @@ impl Link {
         pkey: Pkey,
         receivers: Receivers,
     ) -> Result<Arc<Self>> {
-        let mut lanes = KVec::with_capacity(common.device.queues().into(), GFP_KERNEL)?;
-        for index in 0..common.device.queues() {
+        let mut lanes = KVec::with_capacity(common.lanes().into(), GFP_KERNEL)?;
+        for index in 0..common.lanes() {
             lanes.push(Lane::new(common, index, &receivers)?, GFP_KERNEL)?;
         }
         Arc::try_pin_init(
@@ -147,7 +147,7 @@ impl Link {
     }
 
     pub(crate) fn lanes(&self) -> core::ops::Range<u16> {
-        0..self.common.device.queues()
+        0..self.lanes.len() as u16
     }
 
     #[inline]

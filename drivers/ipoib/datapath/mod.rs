@@ -18,7 +18,7 @@ mod way;
 
 pub(crate) use backlog::Packet;
 pub(crate) use burst::Burst;
-pub(crate) use destination::{Destination, News};
+pub(crate) use destination::{Destination, Directory, News};
 pub(crate) use inlet::{Inlet, OwnReceiver};
 pub(crate) use link::{Link, Receivers, MAX_CONNECTIONS};
 pub(crate) use outbox::{OutboxHealth, UdPipe};

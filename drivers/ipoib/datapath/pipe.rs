@@ -12,7 +12,7 @@ use crate::{
     statistics::{Counter, Statistics},
 };
 use ipoib_proto::Millis;
-use kernel::sync::Arc;
+use kernel::{prelude::*, sync::Arc};
 use net::Skb;
 use rdma::{Addressing, Qp, SendQueue, Status};
 use sync_ext::Notify;
@@ -136,9 +136,10 @@ impl<A: Addressing> Pipe<A> {
         if !is_awaited {
             skb.orphan();
         }
-        self.queue
-            .push(skb, target)
-            .map_err(|_| Counter::DropNoMemory)?;
+        self.queue.push(skb, target).map_err(|error| match error {
+            EINVAL | EOPNOTSUPP => Counter::DropMalformed,
+            _ => Counter::DropNoMemory,
+        })?;
         if is_awaited {
             self.await_all();
         }

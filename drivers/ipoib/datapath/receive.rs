@@ -48,6 +48,9 @@ fn deliver(
     let mut packet = napi
         .start_packet(HardHeader::received(header).as_bytes(), copied)
         .map_err(|_| Counter::ReceiveNoMemory)?;
+    if message.has_good_checksums {
+        packet.trust_checksums();
+    }
     if copied.len() < size {
         let mut start = start.saturating_add(copied.len());
         for (page, end) in message.into_pages() {

@@ -186,7 +186,7 @@ impl Way {
         }
         match (route, &self.ud) {
             (Route::Wait, _) => self.hold(packet, to, burst),
-            (Route::Ud, UdRoute::Up(target)) if packet.ip_size() <= burst.link.ud_mtu() => {
+            (Route::Ud, UdRoute::Up(target)) if packet.datagram_size() <= burst.link.ud_mtu() => {
                 if packet.prefers_rc {
                     burst.statistics().count(Counter::UdFallback);
                 }
@@ -406,11 +406,12 @@ impl Way {
         };
         let (common, mtu) = (burst.common(), burst.link.ud_mtu());
         let reason = match self.ud {
-            UdRoute::Up(_) if packet.ip_size() > mtu => Oversize::new(packet.skb, &common.device)
-                .map_or_else(
+            UdRoute::Up(_) if packet.datagram_size() > mtu => {
+                Oversize::new(packet.skb, &common.device).map_or_else(
                     |reason| reason,
                     |packet| burst.link.complaints.add(packet, mtu, common),
-                ),
+                )
+            }
             _ => Counter::DropExpired,
         };
         common.statistics.count(reason);

@@ -55,7 +55,12 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Checks a packet of EtherType `protocol` that is leaving by `device`.
+    ///
+    /// One that the device was to cut into segments is refused.
     pub fn new(mut skb: Skb, protocol: u16, device: &'a Device) -> Result<Self> {
+        if skb.segment_payload() != 0 {
+            return Err(EMSGSIZE);
+        }
         skb.pull_up(HEADERS_LEN)?;
         let raw = skb.as_raw();
         // SAFETY: The packet is valid and ours, and the device is valid.

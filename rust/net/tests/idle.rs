@@ -3,6 +3,7 @@
 //! A device that is never registered, so that the stack never calls it.
 
 use crate::{Addresses, Device, Napi, Operations, Rtnl, Skb, Stats, TxQueue};
+use dma_ext::VirtualFunctions;
 use kernel::{prelude::*, sync::Arc};
 use sync_ext::ReadSection;
 
@@ -26,6 +27,7 @@ macro_rules! uncallable {
 impl Operations for NoDriver {
     const ADDRESS_LEN: u8 = 0;
     const HEADER_LEN: u8 = 0;
+    const MAX_QUEUES: u16 = 8;
 
     fn write_header(_: &mut [u8], _: u16, _: &[u8]) {}
 
@@ -33,6 +35,10 @@ impl Operations for NoDriver {
         fn device() -> &Device;
         fn open(&Rtnl) -> Result;
         fn stop(&Rtnl);
+        fn unregistered(&Rtnl);
+        fn change_address(&Rtnl, &[u8]) -> Result;
+        fn offloads_sends() -> bool;
+        fn virtual_functions() -> &dyn VirtualFunctions;
         fn select_queue(&[u8]) -> u16;
         fn transmit(Skb, &TxQueue<'_>, bool);
         fn poll(&mut Napi<'_>, u32) -> u32;

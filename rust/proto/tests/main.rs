@@ -8,4 +8,5 @@ mod mtu;
 mod route;
 mod seeded;
 mod simulation;
+mod text;
 mod wire;

@@ -22,11 +22,26 @@ use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 #[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
 
+/// What tells a port apart from all others.
+pub type Guid = [u8; 8];
+
 impl Gid {
     /// Whether this names a group.
     #[inline]
     pub const fn is_multicast(&self) -> bool {
         self.0[0] == 0xff
+    }
+
+    /// The part of a port's identifier that follows the subnet's prefix.
+    pub const fn guid(&self) -> Guid {
+        let [.., a, b, c, d, e, f, g, h] = self.0;
+        [a, b, c, d, e, f, g, h]
+    }
+
+    /// The identifier that `guid` has in the same subnet.
+    pub const fn with_guid(&self, [i, j, k, l, m, n, o, p]: Guid) -> Self {
+        let [a, b, c, d, e, f, g, h, ..] = self.0;
+        Self([a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p])
     }
 }
 

@@ -7,7 +7,7 @@ mod frame;
 mod handshake;
 mod traffic;
 
-pub use address::{Gid, LinkAddress, Pkey, Qpn};
+pub use address::{Gid, Guid, LinkAddress, Pkey, Qpn};
 pub use frame::{Delivery, Grh, HardHeader, Header};
 pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
 pub use traffic::{headers_len, is_announcement, Traffic, Unclassified};

@@ -193,10 +193,10 @@ impl<P: PageSource> Buffers<P> {
             let _ = live.idle.push_within_capacity(index);
         }
         let batch = (self.slots.len() / 8).min(REFILL_BATCH);
-        live.idle.len() < batch || self.post_idle(&mut live, 0, false, post).is_ok()
+        live.idle.len() < batch || self.post_idle(&mut live, 0, true, post).is_ok()
     }
 
-    /// Posts the idle buffers, but at most `limit` new ones, with allocations that may sleep. If that
+    /// Posts the idle buffers, but at most `limit` new ones, and spares the reserves. If that
     /// was all of them, lets `recycle` post too, and returns true.
     pub(super) fn fill(&self, limit: usize, post: Post<'_>) -> Result<bool> {
         let mut parked = self.parked.lock();
@@ -214,7 +214,7 @@ impl<P: PageSource> Buffers<P> {
         let unused = self.unused.load(Relaxed).min(parked.idle.len());
         let spared = unused.saturating_sub(limit);
         self.unused.store(spared, Relaxed);
-        let result = self.post_idle(&mut parked, spared, true, post);
+        let result = self.post_idle(&mut parked, spared, false, post);
 
         let mut live = self.live.lock();
         while let Some(index) = parked.idle.pop() {
@@ -225,7 +225,7 @@ impl<P: PageSource> Buffers<P> {
         }
         live.pool = parked.pool.take();
         // Some may have come back meanwhile.
-        self.post_idle(&mut live, 0, false, post).map(|()| true)
+        self.post_idle(&mut live, 0, true, post).map(|()| true)
     }
 
     /// Stops all posting until the next `fill`.
@@ -275,7 +275,7 @@ impl<P: PageSource> Buffers<P> {
         &self,
         stock: &mut Stock<P>,
         spared: usize,
-        may_sleep: bool,
+        uses_reserves: bool,
         post: Post<'_>,
     ) -> Result {
         let Stock {
@@ -293,7 +293,7 @@ impl<P: PageSource> Buffers<P> {
                 let slot = &self.slots[index as usize];
                 // SAFETY: The buffer is idle, and we hold its list.
                 let buffer = unsafe { &mut *slot.buffer.get() };
-                ready = self.replenish(buffer, pool, may_sleep);
+                ready = self.replenish(buffer, pool, uses_reserves);
                 if ready.is_err() {
                     break;
                 }
@@ -327,7 +327,7 @@ impl<P: PageSource> Buffers<P> {
 
     /// Replaces the pages that were taken, and gives the others back to the adapter.
     #[inline]
-    fn replenish(&self, buffer: &mut Buffer<P::Page>, pool: &mut P, may_sleep: bool) -> Result {
+    fn replenish(&self, buffer: &mut Buffer<P::Page>, pool: &mut P, uses_reserves: bool) -> Result {
         let device = self.pd.device().as_raw();
         let pages = buffer.pages.iter_mut().zip(&mut buffer.entries);
         for ((page, entry), used) in pages.zip(spans(buffer.touched)) {
@@ -335,7 +335,7 @@ impl<P: PageSource> Buffers<P> {
                 // SAFETY: The entry is this page's mapping, of at least that size.
                 Some(_) => unsafe { bindings::ib_dma_sync_in_for_device(device, entry.addr, used) },
                 None => {
-                    let new = page.insert(pool.alloc(may_sleep).ok_or(ENOMEM)?);
+                    let new = page.insert(pool.alloc(uses_reserves).ok_or(ENOMEM)?);
                     entry.addr = pool.dma_address(new);
                 }
             }

@@ -13,7 +13,7 @@ use crate::{
     bindings,
     cq::Cq,
     qp::{least_attributes, Parts, ReceiveSide},
-    CqConfig, Pd, Qp, QpKey, Status,
+    CqConfig, Moderation, Pd, Qp, QpKey, Status,
 };
 use buffers::spans;
 use core::slice;
@@ -36,6 +36,8 @@ pub struct Message<'a, P: PageSource> {
     pub is_alone: bool,
     /// On UD: whether its first 40 bytes hold a global route header. They are there in any case.
     pub has_grh: bool,
+    /// On UD: whether the adapter has verified the checksums of an IP packet in it.
+    pub has_good_checksums: bool,
     /// On UD: the queue pair that sent it.
     pub source_qpn: u32,
 }
@@ -252,6 +254,7 @@ impl<P: PageSource> Receiver<P> {
                     qp: completion.qp(),
                     is_alone: batch == 1 && polled.count == 0,
                     has_grh: arrival.has_grh,
+                    has_good_checksums: arrival.has_good_checksums,
                     source_qpn: arrival.source_qpn,
                 }));
                 claimed[claims] = index;
@@ -276,6 +279,11 @@ impl<P: PageSource> Receiver<P> {
     #[inline]
     pub fn arm(&self) -> bool {
         self.cq.arm()
+    }
+
+    /// Has interrupts put off. Fails with `EOPNOTSUPP` if the adapter cannot. Sleeps.
+    pub fn moderate(&self, moderation: Moderation) -> Result {
+        self.cq.moderate(moderation)
     }
 
     /// Makes the next [`Receiver::poll`] look, even if no notification has come.

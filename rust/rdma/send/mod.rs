@@ -2,7 +2,10 @@
 
 //! Send queues, with chained posts and selective signalling.
 
+mod flags;
 mod ring;
+
+pub use flags::{SendFlag, SendFlags};
 
 use crate::{
     bindings,
@@ -12,7 +15,7 @@ use crate::{
     BufferConfig, CqConfig, Lent, Pd, Qp, Receiver, Status, UdTarget,
 };
 use core::{cell::UnsafeCell, ptr};
-use dma_ext::{Gather, PageSource};
+use dma_ext::{Gather, Offload, PageSource};
 use kernel::{
     error::to_result,
     prelude::*,
@@ -26,8 +29,6 @@ use sync_ext::Notify;
 
 /// The longest run of a chain that has one completion.
 const SIGNAL_INTERVAL: u64 = 16;
-
-const SIGNALLED: c_int = bindings::ib_send_flags_IB_SEND_SIGNALED as c_int;
 
 /// Below this, a failure to create a queue pair is not put down to its depth.
 const MODEST_DEPTH: u32 = 128;
@@ -137,10 +138,15 @@ impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
     ) -> Result<(Self, Receiver<P>)> {
         let own = OwnQueue::new(pd, buffers, receive_completions)?;
         let (receives, mut attributes) = own.side(bindings::ib_qp_type_IB_QPT_UD);
-        let can_block = bindings::ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK;
-        if pd.device().attributes().kernel_cap_flags & u64::from(can_block) != 0 {
-            attributes.create_flags =
+        let device = pd.device();
+        if device.has_kernel_capability(bindings::ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK)
+        {
+            attributes.create_flags |=
                 bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK as u32;
+        }
+        if device.offloads_sends() {
+            attributes.create_flags |=
+                bindings::ib_qp_create_flags_IB_QP_CREATE_IPOIB_UD_LSO as u32;
         }
         // SAFETY: There is no shared receive queue.
         let this = unsafe { Self::new(pd, Some(receives), attributes, config) }?;
@@ -273,19 +279,36 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     }
 
     /// Maps `message` and chains it for the next [`SendQueue::post`]. On failure it is dropped.
+    ///
+    /// On UD its [`Gather::offload`] is carried out, or else refused. On RC it is sent as it is.
     #[inline]
     pub fn push(&mut self, message: B, destination: A) -> Result {
-        let target = match destination.target() {
-            Some(target) if !Arc::ptr_eq(&target.pd, &self.qp.parts.pd) => return Err(EINVAL),
-            target => target.map(|target| (target.ah, target.qpn, self.qkey)),
+        self.push_with(message, destination, SendFlags::empty())
+    }
+
+    /// As [`SendQueue::push`], with flags for this request alone.
+    #[inline]
+    pub fn push_with(&mut self, message: B, destination: A, mut flags: SendFlags) -> Result {
+        let pd = &self.qp.parts.pd;
+        let (target, offload) = match destination.target() {
+            Some(target) if !Arc::ptr_eq(&target.pd, pd) => return Err(EINVAL),
+            Some(target) => (Some((target.ah, target.qpn, self.qkey)), message.offload()),
+            None => (None, Offload::None),
         };
-        let signal = u64::from(self.unposted() + 1) % SIGNAL_INTERVAL == 0;
-        let request = self.ring().stage(message, destination)?;
+        if offload != Offload::None {
+            flags |= SendFlag::IpChecksum;
+        }
+        if flags.contains(SendFlag::IpChecksum)
+            && !(target.is_some() && pd.device().offloads_sends())
+        {
+            return Err(EOPNOTSUPP);
+        }
+        if u64::from(self.unposted() + 1) % SIGNAL_INTERVAL == 0 {
+            flags |= SendFlag::Signalled;
+        }
+        let request = self.ring().stage(message, destination, flags, offload)?;
         if let Some(target) = target {
             (request.ah, request.remote_qpn, request.remote_qkey) = target;
-        }
-        if signal {
-            request.wr.send_flags |= SIGNALLED;
         }
         Ok(())
     }
@@ -301,8 +324,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         if ring.staged == ring.posted {
             return Ok(());
         }
-        let last = ring.request(ring.staged - 1);
-        last.wr.send_flags |= SIGNALLED;
+        ring.add_flag(ring.staged - 1, SendFlag::Signalled);
         let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();
         let mut bad: *const bindings::ib_send_wr = ptr::null();
         // SAFETY: The requests suit the queue pair's type, and their slots hold what they name until
@@ -314,9 +336,9 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         }
         // A provider that names no request may have taken them all.
         while ring.posted != ring.staged && !ptr::eq(&ring.request(ring.posted).wr, bad) {
-            let flags = ring.request(ring.posted).wr.send_flags;
+            let is_signalled = ring.has_flag(ring.posted, SendFlag::Signalled);
             ring.posted += 1;
-            if flags & SIGNALLED != 0 {
+            if is_signalled {
                 ring.signalled = ring.posted;
             }
         }

@@ -2,10 +2,14 @@
 
 //! The slots of a send queue: messages, their DMA mappings and their work requests.
 
+use super::{SendFlag, SendFlags};
 use crate::{bindings, Pd, Status};
 use core::{mem, ptr, slice};
-use dma_ext::{Gather, Segment};
+use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*, sync::Arc};
+
+/// mlx4 leaves this much room in a request for the header of its segments, and does not check.
+const MAX_SEGMENT_HEADER: u16 = 124;
 
 struct Slot<M> {
     request: bindings::ib_ud_wr,
@@ -76,9 +80,24 @@ impl<B, A> Ring<B, A> {
         &mut self.slots[index].request
     }
 
+    #[inline]
+    pub(super) fn add_flag(&mut self, number: u64, flag: SendFlag) {
+        self.request(number).wr.send_flags |= flag as c_int;
+    }
+
+    pub(super) fn has_flag(&mut self, number: u64, flag: SendFlag) -> bool {
+        self.request(number).wr.send_flags & flag as c_int != 0
+    }
+
     /// Maps `message` and adds its request to the chain that is not yet posted.
     #[inline]
-    pub(super) fn stage(&mut self, message: B, target: A) -> Result<&mut bindings::ib_ud_wr>
+    pub(super) fn stage(
+        &mut self,
+        message: B,
+        target: A,
+        flags: SendFlags,
+        offload: Offload,
+    ) -> Result<&mut bindings::ib_ud_wr>
     where
         B: Gather,
     {
@@ -88,8 +107,21 @@ impl<B, A> Ring<B, A> {
         let index = self.index(self.staged);
         let device = self.pd.device().as_raw();
         let entries = &mut self.segments[index * self.max_segments..][..self.max_segments];
-        let mut count = 0;
-        let mapped = message.segments(|segment| {
+        let (mut count, mut header) = (0, ptr::null_mut::<u8>());
+        let mapped = message.segments(|mut segment| {
+            // The provider copies the header of the segments, so that is not mapped.
+            if let (Offload::Segmentation { header_len, .. }, true) = (offload, header.is_null()) {
+                let Segment::Linear { start, len } = &mut segment else {
+                    return Err(EINVAL);
+                };
+                *len = len.checked_sub(header_len.into()).ok_or(EINVAL)?;
+                header = start.as_ptr();
+                if *len == 0 {
+                    return Ok(());
+                }
+                // SAFETY: The segment is longer than that.
+                *start = unsafe { start.add(header_len.into()) };
+            }
             let entry = entries.get_mut(count).ok_or(EMSGSIZE)?;
             // SAFETY: By `Gather`'s contract, and the message stays in its slot until it is unmapped.
             to_result(unsafe {
@@ -114,7 +146,14 @@ impl<B, A> Ring<B, A> {
             count += 1;
             Ok(())
         });
-        if let Err(error) = mapped {
+        let is_sound = match offload {
+            Offload::Segmentation {
+                header_len,
+                payload_len,
+            } => (1..=MAX_SEGMENT_HEADER).contains(&header_len) && payload_len != 0 && count != 0,
+            _ => true,
+        };
+        if let Err(error) = mapped.and(is_sound.then_some(()).ok_or(EINVAL)) {
             // SAFETY: These were just mapped, and the adapter has not heard of them.
             unsafe { unmap(device, &entries[..count]) };
             return Err(error);
@@ -128,7 +167,16 @@ impl<B, A> Ring<B, A> {
         request.sg_list = entries.as_mut_ptr();
         request.num_sge = count as c_int;
         request.opcode = bindings::ib_wr_opcode_IB_WR_SEND;
-        request.send_flags = 0;
+        request.send_flags = u32::from(flags) as c_int;
+        if let Offload::Segmentation {
+            header_len,
+            payload_len,
+        } = offload
+        {
+            request.opcode = bindings::ib_wr_opcode_IB_WR_LSO;
+            slot.request.header = header.cast();
+            (slot.request.hlen, slot.request.mss) = (header_len.into(), payload_len.into());
+        }
         let request = ptr::from_mut(&mut slot.request).cast();
         if self.staged != self.posted {
             self.request(self.staged - 1).wr.next = request;

@@ -74,11 +74,15 @@ unsafe impl PageSource for Pages {
         device.is_none().then_some(Self).ok_or(EOPNOTSUPP)
     }
 
-    fn alloc(&mut self, may_sleep: bool) -> Option<Page> {
+    fn alloc(&mut self, uses_reserves: bool) -> Option<Page> {
         if LIVE_PAGES.load(Relaxed) >= PAGE_LIMIT.load(Relaxed) {
             return None;
         }
-        let flags = if may_sleep { GFP_KERNEL } else { GFP_ATOMIC };
+        let flags = if uses_reserves {
+            GFP_ATOMIC
+        } else {
+            GFP_KERNEL
+        };
         let bytes = KVec::from_elem(0, PAGE_SIZE, flags).ok()?;
         LIVE_PAGES.fetch_add(1, Relaxed);
         Some(Page(bytes))

@@ -104,7 +104,7 @@ impl Adapter {
             released,
         };
         let device = Arc::new(device, GFP_KERNEL)?;
-        let port = Device::infiniband_ports(&device).next().ok_or(ENODEV)?;
+        let port = crate::Port::all_of(&device).next().ok_or(ENODEV)?;
         let pd = Pd::new(port)?;
         Ok((this, pd))
     }

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Child interfaces: further partitions of a port, or further interfaces in one.
+
+use crate::{
+    attributes,
+    common::Common,
+    control::Wishes,
+    interface::{Interface, Origin, Plan},
+};
+use ipoib_proto::{text::parse_number, wire::Pkey};
+use kernel::{prelude::*, str::CString, sync::Arc};
+use net::{Child, Rtnl};
+use sync_ext::online_cpus;
+
+/// What is left for the parent's part of a child's name, beside a dot and four digits.
+const STEM_LEN: usize = 10;
+
+/// A key as it was written, which may lack the membership bit.
+fn parse_key(text: &[u8]) -> Result<u16> {
+    let key = parse_number(text).and_then(|number| u16::try_from(number).ok());
+    key.filter(|&key| Pkey::new(key).is_valid()).ok_or(EINVAL)
+}
+
+impl Interface {
+    /// The plan for a child in partition `pkey`, which has this interface's GUID.
+    pub(crate) fn plan_child(&self, origin: Origin, pkey: Pkey) -> Plan {
+        let wishes = Wishes {
+            pkey: Some(pkey),
+            ..self.control.lock().wishes()
+        };
+        Plan::new(origin, wishes)
+    }
+
+    pub(crate) fn raise_child(
+        &self,
+        child: Child<'_, Self>,
+        plan: Plan,
+        has_umcast: bool,
+    ) -> Result {
+        let common = Common::new(child.device().clone(), online_cpus())?;
+        common.set_umcast(has_umcast);
+        let hardware = self.control.lock().hardware().for_child(common);
+        let interface = Self::new(hardware, plan)?;
+        interface.register(attributes::CHILD_FILES, |config| {
+            child.register(config, interface.clone())
+        })
+    }
+
+    /// There is at most one for a partition, since `delete_child` names it by that.
+    fn sysfs_child(&self, rtnl: &Rtnl, pkey: Pkey) -> Option<Arc<Self>> {
+        self.family
+            .children(rtnl)
+            .find(|child| child.origin == Origin::Sysfs && child.settings.pkey() == pkey)
+    }
+
+    pub(crate) fn create_child(&self, rtnl: &Rtnl, text: &[u8]) -> Result {
+        let key = parse_key(text)?;
+        let pkey = Pkey::new(key);
+        if pkey == self.settings.pkey() || self.sysfs_child(rtnl, pkey).is_some() {
+            return Err(ENOTUNIQ);
+        }
+        let parent = self.common.device.name()?;
+        let suffix = CString::try_from_fmt(fmt!(".{:04x}", key))?;
+        let mut name = KVec::new();
+        let stem = parent.to_bytes();
+        name.extend_from_slice(stem.get(..STEM_LEN).unwrap_or(stem), GFP_KERNEL)?;
+        name.extend_from_slice(suffix.to_bytes_with_nul(), GFP_KERNEL)?;
+        let name = CStr::from_bytes_with_nul(&name).map_err(|_| EINVAL)?;
+        self.family.add_child(rtnl, name, |child| {
+            self.raise_child(child, self.plan_child(Origin::Sysfs, pkey), false)
+        })
+    }
+
+    pub(crate) fn delete_child(&self, rtnl: &Rtnl, text: &[u8]) -> Result {
+        let child = self.sysfs_child(rtnl, Pkey::new(parse_key(text)?));
+        self.family.remove_child(rtnl, &*child.ok_or(ENODEV)?)
+    }
+}

@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An operator's changes to an interface's address and queues.
+
+use super::{Control, Endpoint};
+use crate::interface::{Interface, Origin};
+use core::mem;
+use ipoib_proto::wire::{Gid, Guid};
+use kernel::prelude::*;
+use net::{ethtool::Rings, Rtnl};
+use rdma::Moderation;
+use sync_ext::Notify;
+
+impl Control {
+    /// Choosing the port's own GUID undoes an earlier choice.
+    pub(crate) fn choose_guid(&mut self, interface: &Interface, guid: Guid) {
+        self.wishes.guid = Some(guid).filter(|&guid| guid != Gid(self.port.gid).guid());
+        self.follow_identity(interface);
+        interface.common.notify();
+    }
+
+    pub(crate) fn moderate(&mut self, moderation: Moderation) -> Result {
+        let old = mem::replace(&mut self.hardware.moderation, moderation);
+        self.apply_moderation().inspect_err(|_| {
+            self.hardware.moderation = old;
+            // The adapter has accepted this before.
+            let _ = self.apply_moderation();
+        })
+    }
+
+    fn apply_moderation(&self) -> Result {
+        if let Some(endpoint) = &self.endpoint {
+            self.hardware.moderate(&endpoint.receiver)?;
+        }
+        self.session
+            .as_ref()
+            .map_or(Ok(()), |session| session.moderate(&self.hardware))
+    }
+
+    /// A queue pair cannot be resized, so the interface gets another, and a new address with it.
+    pub(crate) fn resize(&mut self, interface: &Interface, rings: Rings) -> Result {
+        let old = mem::replace(&mut self.hardware.rings, rings);
+        let endpoint =
+            Endpoint::new(&self.hardware, &self.port).inspect_err(|_| self.hardware.rings = old)?;
+        self.pause(interface);
+        self.endpoint = Some(endpoint);
+        self.publish_identity(interface);
+        if interface.origin == Origin::Port && rings.receive != old.receive {
+            self.hardware.shared_queue.resize(rings.receive);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_lanes(&mut self, interface: &Interface, rtnl: &Rtnl, count: u16) -> Result {
+        self.pause(interface);
+        interface.common.device.set_queues_in_use(rtnl, count)?;
+        interface.common.set_lanes(count);
+        Ok(())
+    }
+
+    /// Ends the session. The worker starts the next as soon as it gets the lock.
+    fn pause(&mut self, interface: &Interface) {
+        self.stop(interface);
+        self.start_at = 0;
+        interface.common.notify();
+    }
+}

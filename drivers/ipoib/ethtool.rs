@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What operators read and set through ethtool.
+
+use crate::{
+    interface::Interface,
+    parameters::{fit, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
+    statistics::Statistics,
+};
+use kernel::prelude::*;
+use net::{
+    ethtool::{self, Bounded, Coalescing, Rings},
+    link_kind::Rejection,
+    Rtnl,
+};
+use rdma::Moderation;
+
+const VERSION: &[u8] = b"ipoib-rs 0.1.0";
+
+impl ethtool::Operations for Interface {
+    const STATISTICS: u16 = Statistics::NAMED as u16;
+
+    fn identify(&self, report: impl FnOnce(ethtool::Identity<'_>)) {
+        let adapter = self.port.device();
+        let firmware = adapter.firmware_version();
+        report(ethtool::Identity {
+            driver: b"ib_ipoib",
+            version: VERSION,
+            firmware: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
+            bus: adapter.parent().map_or(b"", |bus| bus.name().to_bytes()),
+        });
+    }
+
+    fn statistics(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.common.statistics.named()
+    }
+
+    fn speed(&self) -> Result<u32> {
+        self.port.speed()
+    }
+
+    fn coalescing(&self) -> Coalescing {
+        let moderation = self.control.lock().hardware().moderation();
+        Coalescing {
+            microseconds: moderation.period_us.into(),
+            frames: moderation.count.into(),
+        }
+    }
+
+    fn set_coalescing(&self, rtnl: &Rtnl, wish: Coalescing) -> Result<(), Rejection> {
+        let (Ok(period_us), Ok(count)) = (wish.microseconds.try_into(), wish.frames.try_into())
+        else {
+            return Err(Rejection(
+                EINVAL,
+                c"rx-usecs and rx-frames are at most 65535",
+            ));
+        };
+        self.reconfigure(rtnl, |control| {
+            control.moderate(Moderation { count, period_us })
+        })
+        .map_err(|error| Rejection(error, c"The adapter has refused these values"))
+    }
+
+    fn rings(&self) -> Bounded<Rings> {
+        self.control.lock().hardware().rings()
+    }
+
+    fn set_rings(&self, rtnl: &Rtnl, wish: Rings) -> Result<(), Rejection> {
+        if wish.receive == 0 || wish.transmit == 0 {
+            return Err(Rejection(EINVAL, c"A queue cannot have no entries"));
+        }
+        let Bounded { now, max } = self.rings();
+        let rings = Rings {
+            receive: fit(wish.receive, RECEIVE_QUEUE_SIZES).min(max.receive),
+            transmit: fit(wish.transmit, SEND_QUEUE_SIZES).min(max.transmit),
+        };
+        if rings != now {
+            self.reconfigure(rtnl, |control| control.resize(self, rings))?;
+        }
+        Ok(())
+    }
+
+    fn channels(&self) -> Bounded<u16> {
+        Bounded {
+            now: self.common.lanes(),
+            max: self.common.device.queues(),
+        }
+    }
+
+    fn set_channels(&self, rtnl: &Rtnl, count: u16) -> Result {
+        if count == self.common.lanes() {
+            return Ok(());
+        }
+        self.reconfigure(rtnl, |control| control.set_lanes(self, rtnl, count))
+    }
+}

@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A port that the driver serves, with its parent interface.
+
+use crate::{
+    attributes,
+    common::{Common, MAX_LANES},
+    control::{Hardware, Wishes},
+    interface::{Interface, Origin, Plan},
+};
+use dma_ext::HeldNetdev;
+use ipoib_proto::wire::Pkey;
+use kernel::{prelude::*, sync::Arc};
+use net::{link_kind::LinkKind, netdev_log, Family};
+use rdma::{sa, InterfaceQuery, Port};
+use sync_ext::online_cpus;
+
+pub(crate) struct ServedPort {
+    /// Dropping it removes the children too.
+    _registration: net::Registration<Interface>,
+    family: Arc<Family<Interface>>,
+    number: u32,
+}
+
+impl ServedPort {
+    pub(crate) fn new(
+        port: Port,
+        sa: &Arc<sa::Client>,
+        kind: Option<Arc<LinkKind<Interface>>>,
+    ) -> Result<Self> {
+        let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
+        let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
+        let common = Common::new(allocation.device().clone(), online_cpus())?;
+        let family = Family::new()?;
+        let hardware = Hardware::for_parent(port.clone(), sa.clone(), family.clone(), common)?;
+        let connected_mode = hardware.connected_mode();
+        let interface = Interface::new(hardware, Plan::new(Origin::Port, Wishes::default()))?;
+
+        let place = (
+            &**port.device() as _,
+            port.number().saturating_sub(1) as u16,
+        );
+        let registration = interface.register(attributes::PARENT_FILES, |config| {
+            allocation.register(place, kind, config, interface.clone(), family.clone())
+        })?;
+        netdev_log!(interface.common.device, Info, "{}\n", connected_mode);
+        Ok(Self {
+            _registration: registration,
+            family,
+            number: port.number(),
+        })
+    }
+
+    /// The interface, or the bond over it, that has the query's partition and GID. Where several
+    /// have, the IP address decides.
+    pub(crate) fn find_interface(&self, query: &InterfaceQuery) -> Option<HeldNetdev> {
+        if query.port != self.number {
+            return None;
+        }
+        self.family.with_members(|members| {
+            let mut fitting = members.filter(|member| {
+                member.settings.pkey() == Pkey::new(query.pkey)
+                    && query
+                        .gid
+                        .is_none_or(|gid| member.settings.address().gid.0 == gid)
+            });
+            let first = fitting.next()?;
+            let Some(second) = fitting.next() else {
+                return first.common.device.hold_representative();
+            };
+            let address = query.address?;
+            Iterator::chain([first, second].into_iter(), fitting)
+                .find_map(|member| member.common.device.hold_owner_of(address))
+        })
+    }
+}

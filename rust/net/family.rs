@@ -1,0 +1,256 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device and its children: those of the same driver that exist only while it does.
+//!
+//! Users can delete a child at any time, so the stack owns it, and frees the driver's state with it.
+
+use crate::{
+    bindings,
+    device::allocate,
+    napi::NapiSlot,
+    registration::{Private, Tenancy},
+    Config, Device, Driver, Rtnl,
+};
+use core::{cell::Cell, mem, ptr};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Completion, Mutex},
+};
+
+/// Each child has a reference to this until the core has released it.
+pub(crate) struct Presence(Arc<Completion>);
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.0.complete_all();
+    }
+}
+
+struct Members<T> {
+    /// The registered devices, the parent first. It changes only under RTNL.
+    list: KVVec<(Arc<Device>, Arc<T>)>,
+    /// Absent once no more children may come.
+    presence: Option<Arc<Presence>>,
+    has_parent: bool,
+}
+
+/// A parent and its children. They go up and down with it.
+#[pin_data]
+pub struct Family<T> {
+    #[pin]
+    members: Mutex<Members<T>>,
+    children_gone: Arc<Completion>,
+}
+
+impl<T: 'static> Family<T> {
+    /// A family that waits for its parent.
+    pub fn new() -> Result<Arc<Self>> {
+        let children_gone = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+        let members = Members {
+            list: KVVec::new(),
+            presence: Some(Arc::new(Presence(children_gone.clone()), GFP_KERNEL)?),
+            has_parent: false,
+        };
+        Arc::pin_init(
+            pin_init!(Self { members <- new_mutex!(members), children_gone }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Lends `visit` the registered members, the parent first. It must not use the family or wait
+    /// for RTNL. Sleeps.
+    pub fn with_members<R>(&self, visit: impl FnOnce(&mut dyn Iterator<Item = &T>) -> R) -> R {
+        visit(&mut self.members.lock().list.iter().map(|(_, driver)| &**driver))
+    }
+
+    fn member(&self, index: usize) -> Option<(Arc<Device>, Arc<T>)> {
+        self.members.lock().list.get(index).cloned()
+    }
+
+    /// The children, with no lock held but RTNL.
+    pub fn children<'a>(&'a self, _: &'a Rtnl) -> impl Iterator<Item = Arc<T>> + 'a {
+        (1..)
+            .map_while(|index| self.member(index))
+            .map(|(_, driver)| driver)
+    }
+
+    /// Unregisters a child.
+    pub fn remove_child(&self, _: &Rtnl, child: &T) -> Result {
+        let mut children = (1..).map_while(|index| self.member(index));
+        let (device, _) = children
+            .find(|(_, driver)| ptr::eq(&**driver, child))
+            .ok_or(ENODEV)?;
+        device.check_registered()?;
+        // SAFETY: The device is a registered child, and RTNL is held.
+        unsafe { bindings::unregister_netdevice_queue(device.as_raw(), ptr::null_mut()) };
+        Ok(())
+    }
+
+    pub(crate) fn found(&self) -> Result {
+        match mem::replace(&mut self.members.lock().has_parent, true) {
+            true => Err(EBUSY),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn make_room(&self) -> Result {
+        Ok(self.members.lock().list.reserve(1, GFP_KERNEL)?)
+    }
+
+    /// Unregisters the children, and waits until the core has released them.
+    ///
+    /// The parent's unregistration waits under RTNL for those who write to its files. One who is
+    /// deleting a child may need RTNL until then.
+    pub(crate) fn dissolve(&self) {
+        Rtnl::with(|_| {
+            self.members.lock().presence = None;
+            let mut doomed: bindings::list_head = pin_init::zeroed();
+            let doomed = &raw mut doomed;
+            // SAFETY: RTNL is held, so the children are registered. The list is emptied here.
+            unsafe {
+                ((*doomed).next, (*doomed).prev) = (doomed, doomed);
+                for (device, _) in self.members.lock().list.iter().skip(1) {
+                    bindings::unregister_netdevice_queue(device.as_raw(), doomed);
+                }
+                bindings::unregister_netdevice_many(doomed);
+            }
+        });
+        self.children_gone.wait_for_completion();
+    }
+}
+
+impl<T: Driver> Family<T> {
+    /// Has `build` make a child called `name`, in the parent's namespace.
+    pub fn add_child(
+        &self,
+        rtnl: &Rtnl,
+        name: &CStr,
+        build: impl FnOnce(Child<'_, T>) -> Result,
+    ) -> Result {
+        let (parent, _) = self.member(0).ok_or(ENODEV)?;
+        parent.check_registered()?;
+        let raw = allocate::<T>(name, bindings::NET_NAME_UNKNOWN as u8, T::MAX_QUEUES)?;
+        // SAFETY: The parent is registered with a `T` while RTNL is held, and so its namespace and
+        // its kind are alive. The device is new, and is ours to free unless it is registered.
+        unsafe {
+            bindings::dev_net_set(raw, bindings::dev_net(parent.as_raw()));
+            (*raw).rtnl_link_ops = (*parent.as_raw()).rtnl_link_ops;
+            let parent = Tenancy::of(parent.as_raw());
+            Child::offer(rtnl, raw, parent, build).inspect_err(|_| bindings::free_netdev(raw))
+        }
+    }
+}
+
+impl<T: 'static> Tenancy<T> {
+    /// Follows [`Family::make_room`], under the same hold of RTNL.
+    pub(crate) fn join_family(&self) {
+        let member = (self.device.clone(), self.driver.clone());
+        let _ = self.family.members.lock().list.push_within_capacity(member);
+    }
+
+    pub(crate) fn leave_family(&self) {
+        let list = &mut self.family.members.lock().list;
+        list.retain(|(device, _)| !Arc::ptr_eq(device, &self.device));
+    }
+
+    /// Takes a parent's children up or down. One that cannot come up stays down.
+    pub(crate) fn carry_children(&self, _: &Rtnl, up: bool) {
+        if self.parent.is_some() {
+            return;
+        }
+        for (child, _) in (1..).map_while(|index| self.family.member(index)) {
+            // SAFETY: RTNL is held, so the children are registered.
+            unsafe {
+                match up {
+                    true => drop(bindings::dev_open(child.as_raw(), ptr::null_mut())),
+                    false => bindings::dev_close(child.as_raw()),
+                }
+            }
+        }
+    }
+}
+
+/// A child that the stack does not know yet. It has as many queues as its parent.
+///
+/// Unless it is registered, its creation ends only when all references to its device are gone.
+///
+/// # Invariants
+///
+/// `device` was made for a `T`, has never been registered, and is not owned.
+pub struct Child<'a, T: 'static> {
+    device: Arc<Device>,
+    parent: &'a Tenancy<T>,
+    rtnl: &'a Rtnl,
+    is_registered: &'a Cell<bool>,
+}
+
+impl<T: Driver> Child<'_, T> {
+    /// Lets `build` register `raw`. After a success the stack owns it, and otherwise the caller.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is new from [`allocate`] with the same `T` and the most queues. Its namespace is alive,
+    /// and it has the kind of `parent`, which is no child.
+    pub(crate) unsafe fn offer<E: From<Error>>(
+        rtnl: &Rtnl,
+        raw: *mut bindings::net_device,
+        parent: &Tenancy<T>,
+        build: impl FnOnce(Child<'_, T>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+        let napis = NapiSlot::many(parent.device.queues())?;
+        // SAFETY: By the function's contract, and a failure waits for `released`.
+        let device = unsafe { Device::from_parts::<T>(raw, napis, Some(released.clone())) };
+        let is_registered = &Cell::new(false);
+        let result = match Arc::new(device, GFP_KERNEL) {
+            Ok(device) => build(Child {
+                device,
+                parent,
+                rtnl,
+                is_registered,
+            }),
+            Err(_) => Err(ENOMEM.into()),
+        };
+        if is_registered.get() {
+            return Ok(());
+        }
+        released.wait_for_completion();
+        result.and(Err(EINVAL.into()))
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// Registers it with no carrier.
+    pub fn register(self, config: Config<'_, T>, driver: Arc<T>) -> Result {
+        let family = self.parent.family.clone();
+        let presence = family.members.lock().presence.clone().ok_or(ENODEV)?;
+        let (device, parent) = (
+            self.device.clone(),
+            Some((self.parent.device.clone(), presence)),
+        );
+        // SAFETY: By the type invariants and `offer`'s contract. The core frees only a device that
+        // has failed, and calls the destructor once, after RTNL is released and it has no user left.
+        unsafe {
+            Tenancy::register(self.rtnl, device, config, driver, family, parent)?;
+            (*self.device.as_raw()).priv_destructor = Some(Self::destroy);
+            self.device.own();
+        }
+        self.is_registered.set(true);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this, for a child that it has released.
+    unsafe extern "C" fn destroy(device: *mut bindings::net_device) {
+        // SAFETY: The tenancy came from a box, and nothing uses it any more. That may free the device,
+        // whose memory the core holds until it has finished.
+        drop(unsafe {
+            KBox::from_raw((*bindings::netdev_priv(device).cast::<Private<T>>()).tenancy)
+        });
+    }
+}

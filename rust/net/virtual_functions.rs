@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The calls of `ip link set ... vf`, which the hardware under a device answers.
+
+use crate::{bindings, operations::driver, Operations};
+use core::marker::PhantomData;
+use dma_ext::{GuidKind, VirtualFunctions};
+use kernel::{error::from_result, prelude::*};
+
+pub(crate) struct Vtable<T>(PhantomData<T>);
+
+// Only rtnetlink calls these, under RTNL, for a device that is registered with a `T`, and with
+// results that are initialised and ours to write. That is their contract.
+#[allow(clippy::missing_safety_doc)]
+impl<T: Operations> Vtable<T> {
+    pub(crate) const OPS: bindings::net_device_ops = bindings::net_device_ops {
+        ndo_set_vf_link_state: Some(Self::set_link_state),
+        ndo_set_vf_guid: Some(Self::set_guid),
+        ndo_get_vf_config: Some(Self::config),
+        ndo_get_vf_stats: Some(Self::stats),
+        ndo_get_vf_guid: Some(Self::guids),
+        ..pin_init::zeroed()
+    };
+
+    unsafe fn pass_on(
+        device: *mut bindings::net_device,
+        vf: c_int,
+        call: impl FnOnce(&dyn VirtualFunctions, u16) -> Result,
+    ) -> c_int {
+        // SAFETY: By the callbacks' contract.
+        let functions = unsafe { driver::<T>(device) }.virtual_functions();
+        from_result(|| call(functions, vf.try_into()?).map(|()| 0))
+    }
+
+    unsafe extern "C" fn set_link_state(
+        device: *mut bindings::net_device,
+        vf: c_int,
+        state: c_int,
+    ) -> c_int {
+        // SAFETY: By the callbacks' contract.
+        unsafe {
+            Self::pass_on(device, vf, |functions, vf| {
+                functions.set_link_state(vf, state as u32)
+            })
+        }
+    }
+
+    unsafe extern "C" fn set_guid(
+        device: *mut bindings::net_device,
+        vf: c_int,
+        guid: u64,
+        kind: c_int,
+    ) -> c_int {
+        let kind = [GuidKind::Node, GuidKind::Port]
+            .into_iter()
+            .find(|&known| known as c_int == kind);
+        // SAFETY: By the callbacks' contract.
+        unsafe {
+            Self::pass_on(device, vf, |functions, vf| {
+                functions.set_guid(vf, kind.ok_or(EINVAL)?, guid)
+            })
+        }
+    }
+
+    unsafe extern "C" fn config(
+        device: *mut bindings::net_device,
+        vf: c_int,
+        config: *mut bindings::ifla_vf_info,
+    ) -> c_int {
+        // SAFETY: By the callbacks' contract. The field has room for any link address.
+        unsafe {
+            Self::pass_on(device, vf, |functions, vf| {
+                functions.config(vf, &mut *config)?;
+                (*config).vf = vf.into();
+                (*config)
+                    .mac
+                    .as_mut_ptr()
+                    .copy_from((*device).dev_addr, T::ADDRESS_LEN.into());
+                Ok(())
+            })
+        }
+    }
+
+    unsafe extern "C" fn stats(
+        device: *mut bindings::net_device,
+        vf: c_int,
+        stats: *mut bindings::ifla_vf_stats,
+    ) -> c_int {
+        // SAFETY: By the callbacks' contract.
+        unsafe { Self::pass_on(device, vf, |functions, vf| functions.stats(vf, &mut *stats)) }
+    }
+
+    unsafe extern "C" fn guids(
+        device: *mut bindings::net_device,
+        vf: c_int,
+        node: *mut bindings::ifla_vf_guid,
+        port: *mut bindings::ifla_vf_guid,
+    ) -> c_int {
+        // SAFETY: By the callbacks' contract.
+        unsafe {
+            Self::pass_on(device, vf, |functions, vf| {
+                functions.guids(vf, &mut *node, &mut *port)
+            })
+        }
+    }
+}

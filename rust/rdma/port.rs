@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An adapter's ports.
+
+use crate::{bindings, device::gid_from_raw, mtu_bytes, Device, Gid};
+use core::ptr;
+use dma_ext::{GuidKind, VirtualFunctions};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::Arc,
+};
+
+/// One port of an adapter.
+///
+/// # Invariants
+///
+/// The device has port `number`.
+#[derive(Clone)]
+pub struct Port {
+    device: Arc<Device>,
+    number: u32,
+}
+
+/// What the subnet manager has made of a port.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PortState {
+    /// Whether it carries traffic.
+    pub active: bool,
+    /// The largest message that it can send on UD, in bytes.
+    pub max_mtu: u32,
+    /// Its local identifier.
+    pub lid: u32,
+    /// The first entry of its GID table.
+    pub gid: Gid,
+    /// The first entry of its P_Key table.
+    pub pkey: u16,
+}
+
+impl Port {
+    /// The ports of `device` whose link layer is InfiniBand.
+    pub fn all_of(device: &Arc<Device>) -> impl Iterator<Item = Self> + '_ {
+        let raw = device.as_raw();
+        // SAFETY: The device is valid.
+        unsafe { bindings::rdma_start_port(raw)..=bindings::rdma_end_port(raw) }
+            // SAFETY: The device is valid while it is borrowed, and has that port.
+            .filter(move |&number| unsafe { bindings::rdma_protocol_ib(raw, number) })
+            .map(|number| Self {
+                device: device.clone(),
+                number,
+            })
+    }
+
+    /// The adapter.
+    #[inline]
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// Its number, which starts from 1 except on a switch.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Asks the adapter for the port's state. Sleeps.
+    pub fn state(&self) -> Result<PortState> {
+        let (raw, number) = (self.device.as_raw(), self.number);
+        let mut attributes: bindings::ib_port_attr = pin_init::zeroed();
+        let mut gid: bindings::ib_gid = pin_init::zeroed();
+        let mut pkey = 0;
+        // SAFETY: The device has this port, and the results are valid for writes.
+        unsafe {
+            to_result(bindings::ib_query_port(raw, number, &mut attributes))?;
+            to_result(bindings::rdma_query_gid(raw, number, 0, &mut gid))?;
+            to_result(bindings::ib_query_pkey(raw, number, 0, &mut pkey))?;
+        }
+        Ok(PortState {
+            active: attributes.state == bindings::ib_port_state_IB_PORT_ACTIVE,
+            max_mtu: mtu_bytes(attributes.max_mtu),
+            lid: attributes.lid,
+            gid: gid_from_raw(&gid),
+            pkey,
+        })
+    }
+
+    /// Asks the adapter for the link's speed, in Mb/s. Sleeps.
+    pub fn speed(&self) -> Result<u32> {
+        let mut attributes: bindings::ib_port_attr = pin_init::zeroed();
+        let mut speed: bindings::ib_port_speed_info = pin_init::zeroed();
+        // SAFETY: The device has this port, and the results are valid for writes.
+        unsafe {
+            to_result(bindings::ib_query_port(
+                self.device.as_raw(),
+                self.number,
+                &mut attributes,
+            ))?;
+            to_result(bindings::ib_port_attr_to_speed_info(
+                &mut attributes,
+                &mut speed,
+            ))?;
+        }
+        Ok(speed.rate.unsigned_abs() * 100)
+    }
+
+    /// Where its table has the partition of `pkey`, with full membership if it has both kinds.
+    pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
+        let mut index = 0;
+        // SAFETY: The device has this port, and the result is valid for writes.
+        let status = unsafe {
+            bindings::ib_find_cached_pkey(self.device.as_raw(), self.number, pkey, &mut index)
+        };
+        (status == 0).then_some(index)
+    }
+
+    /// Whether `gid` is in its table.
+    pub fn has_gid(&self, gid: &Gid) -> bool {
+        let gid = bindings::ib_gid { raw: *gid };
+        let kind = bindings::ib_gid_type_IB_GID_TYPE_IB;
+        // SAFETY: The device has this port. An entry that is found is given back at once.
+        unsafe {
+            let (device, netdev) = (self.device.as_raw(), ptr::null_mut());
+            let entry = bindings::rdma_find_gid_by_port(device, &gid, kind, self.number, netdev);
+            from_err_ptr(entry.cast_mut())
+                .inspect(|&entry| bindings::rdma_put_gid_attr(entry))
+                .is_ok()
+        }
+    }
+
+    /// Whether any consumer on this host has joined `group` here in order to receive from it.
+    pub fn receives_from(&self, group: &Gid) -> bool {
+        const FULL_OR_NON_MEMBER: u8 = 0b11;
+        let mut group = bindings::ib_gid { raw: *group };
+        let mut record: bindings::ib_sa_mcmember_rec = pin_init::zeroed();
+        // SAFETY: The device has this port, and the result is valid for writes.
+        let status = unsafe {
+            bindings::ib_sa_get_mcmember_rec(
+                self.device.as_raw(),
+                self.number,
+                &mut group,
+                &mut record,
+            )
+        };
+        status == 0 && record.join_state & FULL_OR_NON_MEMBER != 0
+    }
+
+    /// The adapter, the function and the port, as the calls for virtual functions take them.
+    fn virtual_function(&self, vf: u16) -> Result<(*mut bindings::ib_device, c_int, u32)> {
+        if self.device.is_virtual_function() {
+            return Err(EOPNOTSUPP);
+        }
+        Ok((self.device.as_raw(), vf.into(), self.number))
+    }
+}
+
+impl VirtualFunctions for Port {
+    fn set_link_state(&self, vf: u16, state: u32) -> Result {
+        let (device, vf, port) = self.virtual_function(vf)?;
+        // SAFETY: The device has the port, and the provider checks the rest.
+        to_result(unsafe { bindings::ib_set_vf_link_state(device, vf, port, state as c_int) })
+    }
+
+    fn set_guid(&self, vf: u16, kind: GuidKind, guid: u64) -> Result {
+        let (device, vf, port) = self.virtual_function(vf)?;
+        // SAFETY: The device has the port, and the provider checks the rest.
+        to_result(unsafe { bindings::ib_set_vf_guid(device, vf, port, guid, kind as c_int) })
+    }
+
+    fn config(&self, vf: u16, config: &mut bindings::ifla_vf_info) -> Result {
+        let (device, vf, port) = self.virtual_function(vf)?;
+        // SAFETY: The device has the port, the provider checks the function, and the result is valid.
+        to_result(unsafe { bindings::ib_get_vf_config(device, vf, port, config) })
+    }
+
+    fn stats(&self, vf: u16, stats: &mut bindings::ifla_vf_stats) -> Result {
+        let (device, vf, port) = self.virtual_function(vf)?;
+        // SAFETY: The device has the port, the provider checks the function, and the result is valid.
+        to_result(unsafe { bindings::ib_get_vf_stats(device, vf, port, stats) })
+    }
+
+    fn guids(
+        &self,
+        vf: u16,
+        node: &mut bindings::ifla_vf_guid,
+        own: &mut bindings::ifla_vf_guid,
+    ) -> Result {
+        let (device, vf, port) = self.virtual_function(vf)?;
+        // SAFETY: The device is valid, and holds its parent.
+        let count = self.device.parent().map_or(0, |_| unsafe {
+            bindings::dev_num_vf(bindings::ib_device_parent(device))
+        });
+        // Here mlx5 uses the number as an index, and no firmware checks it first.
+        if vf >= count {
+            return Err(EINVAL);
+        }
+        // SAFETY: The device has the function and the port, and the results are valid for writes.
+        to_result(unsafe { bindings::ib_get_vf_guid(device, vf, port, node, own) })
+    }
+}
