@@ -2,22 +2,28 @@
 # SPDX-License-Identifier: GPL-2.0
 """The simulated fabric itself, judged by opensm, its tools and the in-tree driver."""
 
+import copy
 import errno
 import re
 import time
 from pathlib import Path
 
-from lib import vhca
+from lib import opensm, vhca
+from lib.alias import add_alias
 from lib.cases import IP_VERSIONS, Pair, case, main
 from lib.fabric import fabric, run
+from lib.host import FLAG_RC
 from lib.kernel import errno_of_write
-from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_in
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in, ksft_not_in
 from lib.traffic import MULTICAST, RC, SIZES, UD, Flow, Stream, check_both_ways, new_group
 from lib.wait import settle, wait_for
 
 LAYOUT = "intree intree intree:dma=virtual,srq=0"
 PAIRS = [Pair("srq", 0, 1), Pair("to_no_srq", 0, 2), Pair("from_no_srq", 2, 0)]
 ONE_PAIR = PAIRS[:1]
+
+PROFILES = "intree:profile=connectx3 intree:profile=connectx5,vfs=2 intree:profile=connectx5,lso=0"
+BETWEEN_PROFILES = [Pair("connectx3_to_connectx5", 0, 1), Pair("connectx5_to_connectx3", 1, 0)]
 
 PATIENT = ["-C", "vhca0", "-t", "20000"]
 
@@ -158,6 +164,8 @@ def controls_refuse_bad_values(host, *_others):
         (vhca.CONTROLS / "add", b"mlx5_0", errno.EINVAL),
         (vhca.CONTROLS / "add", b"vhca7 ports=3", errno.EINVAL),
         (vhca.CONTROLS / "add", b"vhca7 colour=red", errno.EINVAL),
+        (vhca.CONTROLS / "add", b"vhca7 profile=connectx4", errno.EINVAL),
+        (vhca.CONTROLS / "add", b"vhca7 vf=1 vfs=1", errno.EINVAL),
         (vhca.CONTROLS / "remove", b"vhca7", errno.ENODEV),
         (vhca.CONTROLS / "latency_us", b"-1", errno.EINVAL),
         (vhca.CONTROLS / "latency_us", b"1000001", errno.EINVAL),
@@ -169,6 +177,145 @@ def controls_refuse_bad_values(host, *_others):
     ksft_eq((vhca.CONTROLS / "vhca7").exists(), False)
     ksft_eq(int((vhca.CONTROLS / "latency_us").read_text()), 0)
     ksft_eq((host.port.controls / "link").read_text(), "up\n")
+
+
+def use_datagram_mode(*hosts):
+    for host in hosts:
+        defer(host.write, "mode", "connected\n")
+        host.write("mode", "datagram\n")
+
+
+@case(BETWEEN_PROFILES, layout=PROFILES)
+def profiles_carry_rc(sender, receiver):
+    Stream(sender, receiver).check(RC, chunks=1)
+
+
+@case(BETWEEN_PROFILES, layout=PROFILES)
+def offloads_satisfy_the_receivers_stack(sender, receiver):
+    use_datagram_mode(sender, receiver)
+    defer(receiver.run, "ethtool -K ib0 rx on")
+    receiver.run("ethtool -K ib0 rx off")
+    stream = Stream(sender, receiver)
+    sent, received = sender.port.tally(), receiver.port.tally()
+    stream.check(UD, chunks=1)
+    Flow(sender, receiver).check(UD, [1, 64, vhca.UD_MTU - 28])
+    counts = sent.read()
+    ksft_gt(counts["lso_segments"], counts["lso_sends"])
+    ksft_ge(counts["csum_inserted"], counts["lso_segments"] + 3)
+    ksft_ge(received["csum_verified"], Stream.CHUNK // vhca.UD_MTU)
+
+
+@case(layout=PROFILES)
+def connectx5_without_lso_ignores_the_checksum_flag(receiver, _other, sender):
+    """The in-tree driver trusts the capability, so its datagrams are dropped as corrupt."""
+    flow = Flow(sender, receiver).warm()
+    use_datagram_mode(sender)
+    sent = sender.port.tally()
+    flow.send([64])
+    sent.wait("csum_ignored")
+    sender.run("ethtool -K ib0 tx off")
+    flow.expect(flow.send([65]))
+    ksft_eq(sent["csum_inserted"], 0)
+
+
+@case(layout=PROFILES)
+def profiles_show_their_speed_and_firmware(connectx3, connectx5, _other):
+    for host, rate, firmware in (
+        (connectx3, "56 Gb/sec (4X FDR)", "2.42.5000"),
+        (connectx5, "100 Gb/sec (4X EDR)", "16.35.4030"),
+    ):
+        ksft_eq(host.port.read("rate"), rate)
+        ksft_eq((host.adapter.sysfs / "fw_ver").read_text().strip(), firmware)
+
+
+@case(layout=PROFILES)
+def moderation_is_shown_and_traffic_goes_on(sender, receiver, _other):
+    ksft_eq(receiver.adapter.moderation(), [])
+    defer(receiver.run, "ethtool -C ib0 rx-frames 0 rx-usecs 0")
+    receiver.run("ethtool -C ib0 rx-frames 16 rx-usecs 50")
+    ksft_eq(receiver.adapter.moderation(), [(16, 50)])
+    Flow(sender, receiver).warm(RC).check(RC, [64, 60000])
+
+
+@case(layout=PROFILES)
+def virtual_functions_keep_their_settings(without, host, _other):
+    node, port = "02:00:00:00:00:00:00:0a", "02:00:00:00:00:00:00:0b"
+    host.run(f"ip link set ib0 vf 1 state disable node_guid {node}")
+    host.run(f"ip link set ib0 vf 1 port_guid {port}")
+    report = host.run("ip -stats link show ib0").stdout
+    ksft_in(f"NODE_GUID {node}, PORT_GUID {port}, link-state disable", report)
+    first, second = host.adapter.vfs()
+    ksft_eq((first["link_state"], second["link_state"]), ("auto", "disable"))
+    ksft_eq(second["node_guid"], "0x020000000000000a")
+    ksft_gt(int(second["stats_reads"]), 0)
+    ksft_in("Invalid argument", host.run("ip link set ib0 vf 2 state auto", fail=False).stderr)
+    ksft_in("not supported", without.run("ip link set ib0 vf 0 state auto", fail=False).stderr)
+
+
+@case(layout=PROFILES)
+def an_interface_can_take_an_alias_guid(peer, host, _other):
+    def set_address(address):
+        host.set_link(up=False)
+        host.run(f"ip link set ib0 address {address.hex(':')}")
+        fabric.restart_links()
+
+    own = host.link_address()
+    alias = own[:4] + add_alias(host.port, 0x0200000000004755)
+    defer(set_address, own)
+    set_address(alias)
+    check_both_ways(peer, host)
+    ksft_in(alias.hex(":"), peer.run("ip neighbour show dev ib0").stdout)
+
+
+def add_child(parent, pkey, home, address):
+    """A child of `parent`'s interface, in the namespace of `home`."""
+    child = copy.copy(home)
+    child.port, child.interface, child.addresses = parent.port, "child", {4: address}
+    parent.run(f"ip link add child netns {home} link ib0 type ipoib pkey {pkey} mode connected")
+    defer(home.run, "ip link delete child")
+    # The home's own interface may be in the same partition, and must not answer for the child.
+    home.sysctl("ipv4/conf/ib0/arp_ignore", "1")
+    home.run(f"ip address add {address}/24 dev child")
+    child.set_link(up=True)
+    child.wait_carrier()
+    return child
+
+
+@case((), {"default_pkey": 0xFFFF, "other_pkey": 0x8001}, layout=PROFILES)
+def children_of_one_port_reach_each_other(first, parent, second, pkey):
+    if pkey != 0xFFFF:
+        opensm.set_partitions("Default=0x7fff,ipoib", f"Other={pkey & 0x7FFF:#x},ipoib")
+        opensm.sweep()
+    one = add_child(parent, pkey, first, "198.51.100.1")
+    other = add_child(parent, pkey, second, "198.51.100.2")
+    check_both_ways(one, other)
+    one.run("ip link set child type ipoib mode datagram")
+    Flow(one, other).warm().check(UD, [64, 1400])
+
+
+@case(layout=PROFILES)
+def enhanced_interface_has_no_connected_mode(*_hosts):
+    adapter = vhca.Adapter("vhca7")
+    adapter.add("enhanced=1 profile=connectx5 vf=1")
+    defer(adapter.remove)
+    options = adapter.options()
+    adapter.replace()
+    ksft_eq(adapter.options(), options)
+
+    (interface,) = adapter.interfaces()
+    ksft_eq(int((interface / "address").read_text()[:2], 16) & FLAG_RC, 0)
+    ksft_eq(errno_of_write(interface / "mode", b"connected\n"), errno.EINVAL)
+    run("ip", "link", "set", interface.name, "up")
+    wait_for("carrier", lambda: (interface / "carrier").read_text() == "1\n")
+    ksft_eq(adapter.objects()["qp_ud"], 0)
+    ksft_not_in("rx-frames", run("ethtool", "-c", interface.name, fail=False).stdout)
+    # The driver gives a VF's interface no way to set its address.
+    address = (interface / "address").read_text().strip()
+    refusal = run("ip", "link", "set", interface.name, "address", address, fail=False).stderr
+    ksft_in("not supported", refusal)
+
+    adapter.replace(intree=0)
+    ksft_eq(adapter.interfaces(), [])
 
 
 if __name__ == "__main__":

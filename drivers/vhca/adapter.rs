@@ -12,6 +12,7 @@ use crate::{
     port::Port,
     qp::Qp,
     table::Table,
+    vf::Vf,
     violation::{Violation, Violations},
 };
 use kernel::{
@@ -40,6 +41,7 @@ pub(crate) struct Adapter {
     pub(crate) id: Id,
     pub(crate) options: Options,
     pub(crate) ports: KVec<Port>,
+    pub(crate) vfs: KVec<Vf>,
     pub(crate) pds: u32,
     pub(crate) qps: Table<Qp>,
     /// Counts the queue pairs that are made, and gives their numbers' high bits.
@@ -63,12 +65,13 @@ impl Adapter {
     pub(crate) fn new(options: Options, events: &PortEvents) -> Result<KBox<Self>> {
         let mut ports = KVec::with_capacity(options.ports.into(), GFP_KERNEL)?;
         for number in 1..=options.ports {
-            ports.push_within_capacity(Port::new(number, options.guid(number), events.clone()))?;
+            ports.push_within_capacity(Port::new(number, &options, events.clone()))?;
         }
         let adapter = try_init!(Self {
             id: 0,
             options,
             ports,
+            vfs: KVec::from_elem(Vf::default(), options.features.vfs.into(), GFP_KERNEL)?,
             pds: 0,
             qps: Table::new(MAX_QPS)?,
             qp_serial: options.qpn_seed,
@@ -90,6 +93,10 @@ impl Adapter {
     pub(crate) fn port(&mut self, number: u32) -> Result<&mut Port> {
         let index = number.checked_sub(1).ok_or(EINVAL)?;
         self.ports.get_mut(index as usize).ok_or(EINVAL)
+    }
+
+    pub(crate) fn vf(&mut self, index: usize) -> Result<&mut Vf> {
+        self.vfs.get_mut(index).ok_or(EINVAL)
     }
 
     /// Counts and logs a violation, and returns the error for a verb that is refused for it.

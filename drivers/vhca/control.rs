@@ -8,7 +8,7 @@ use crate::{
     adapter::Adapter,
     fabric::{Fabric, State},
     faults::{set_refused, Action, Rules},
-    options::{parse_name, Options},
+    options::{parse_name, Options, MAX_CQS},
     port::{Port, PortRef},
     verbs::Hca,
 };
@@ -25,7 +25,7 @@ use kernel::{
 use rdma_provider::Registration;
 use sync_ext::RateLimit;
 
-const MAX_LINE: usize = 256;
+const MAX_LINE: usize = 512;
 const MAX_LATENCY_US: u32 = 1_000_000;
 
 /// Calls `f` on what the user wrote, trimmed and in lower case.
@@ -177,6 +177,8 @@ impl AdapterFiles {
         dir.read_callback_file(c"objects", self, &Self::show_objects);
         dir.read_callback_file(c"violations", self, &Self::show_violations);
         dir.read_callback_file(c"interrupts", self, &Self::show_interrupts);
+        dir.read_callback_file(c"moderation", self, &Self::show_moderation);
+        dir.read_callback_file(c"vfs", self, &Self::show_vfs);
         dir.read_write_callback_file(c"refuse", self, &Self::show_refused, &Self::set_refused);
         for (port, name) in self.ports.iter().zip([c"port1", c"port2"]) {
             port.populate(&dir.dir(name));
@@ -203,6 +205,23 @@ impl AdapterFiles {
 
     fn show_violations(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.read(|adapter| adapter.violations.clone())?.show(f)
+    }
+
+    fn show_moderation(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        (0..MAX_CQS).try_for_each(|id| {
+            let settings = self.read(|adapter| {
+                let moderation = adapter.cqs.get(id)?.moderation.as_ref()?;
+                Some((moderation.count, moderation.period_us))
+            })?;
+            settings.map_or(Ok(()), |(count, period)| {
+                writeln!(f, "cq{id} count={count} period_us={period}")
+            })
+        })
+    }
+
+    fn show_vfs(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        (0..self.hca().options.features.vfs.into())
+            .try_for_each(|index| self.read(|adapter| adapter.vfs[index])?.show(index, f))
     }
 
     fn show_refused(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -6,6 +6,7 @@ use crate::{
     adapter::{Adapter, Srq},
     ah::AddressHandles,
     fabric::Shared,
+    moderation::Moderation,
     qp::{Qp, Sends},
     table::Table,
     violation::Violation,
@@ -48,6 +49,7 @@ pub(crate) struct Cq {
     pub(crate) failed: bool,
     /// How many of the newest completions are held until it is armed.
     pub(crate) late: usize,
+    pub(crate) moderation: Option<KBox<Moderation>>,
 }
 
 impl Cq {
@@ -58,17 +60,21 @@ impl Cq {
             armed: None,
             failed: false,
             late: 0,
+            moderation: None,
         }
+    }
+
+    #[inline]
+    fn wants(&self, solicited: bool) -> bool {
+        self.armed.is_some_and(|arm| arm == Arm::Any || solicited)
     }
 
     /// Interrupts for a new completion if that was asked for, and says whether it did.
     #[inline]
     pub(crate) fn notify(&mut self, solicited: bool) -> bool {
-        let wanted = self
-            .armed
-            .take_if(|arm| *arm == Arm::Any || solicited)
-            .is_some();
+        let wanted = self.wants(solicited);
         if wanted {
+            self.armed = None;
             self.queue.interrupt();
         }
         wanted
@@ -135,7 +141,13 @@ impl Adapter {
         }
         let held = self.holds_completions && self.hold_completion(cq_id, tag) == Some(true);
         let cq = self.cqs.get_mut(cq_id)?;
-        let interrupted = !held && cq.notify(solicited);
+        let delays = |moderation: &mut KBox<Moderation>| {
+            moderation.delays(&mut shared.schedule, (self.id, cq_id), port)
+        };
+        let interrupted = !held
+            && cq.wants(solicited)
+            && !cq.moderation.as_mut().is_some_and(delays)
+            && cq.notify(solicited);
         if let Some(port) = port {
             let counters = &mut self.ports.get_mut(port)?.counters;
             if tag.is_send {
@@ -158,6 +170,14 @@ impl Adapter {
             self.qp_violation(shared, Violation::CqOverrun, id);
         }
         self.break_qp(shared, id)
+    }
+
+    pub(crate) fn remove_cq(&mut self, shared: &mut Shared, id: Id) -> Option<KBox<Cq>> {
+        let mut cq = self.cqs.remove(id)?;
+        if let Some(moderation) = &mut cq.moderation {
+            shared.schedule.cancel(&mut moderation.turn);
+        }
+        Some(cq)
     }
 
     /// Returns whether completions are waiting. Those cause no interrupt.

@@ -4,6 +4,7 @@
 
 use crate::{
     adapter::Adapter,
+    offload::FRAME_LEN,
     options::{parse_switch, MAX_PORTS},
     port::{Port, PortRef},
     schedule::{Schedule, Time},
@@ -30,12 +31,16 @@ pub(crate) struct Shared {
     pub(crate) schedule: Schedule,
     pub(crate) violations: Record,
     pub(crate) latency_ns: Time,
+    /// Where a receiver looks at a datagram's checksums.
+    pub(crate) incoming_frame: KVec<u8>,
 }
 
 pub(crate) struct State {
     pub(crate) adapters: Table<Adapter>,
     pub(crate) switch: Switch,
     pub(crate) shared: Shared,
+    /// Where a sender builds a datagram that differs from what was posted.
+    pub(crate) outgoing_frame: KVec<u8>,
     /// The engine is running or about to, and will see any new turn.
     pub(crate) awake: bool,
     /// The time that the engine's timer was last set for, until it has come.
@@ -61,7 +66,9 @@ impl Fabric {
                 schedule: Schedule::new(),
                 violations: Record::new(log),
                 latency_ns: 0,
+                incoming_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,
             },
+            outgoing_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,
             awake: false,
             alarm: None,
         };
@@ -139,7 +146,7 @@ impl State {
         Ok(id)
     }
 
-    /// Takes an adapter's cables out of the switch, and its queue pairs out of the schedule.
+    /// Takes an adapter's cables out of the switch, and its queues out of the schedule.
     pub(crate) fn unplug_adapter(&mut self, id: Id) {
         for index in 0..MAX_PORTS.into() {
             let at = PortRef { adapter: id, index };
@@ -151,6 +158,9 @@ impl State {
         if let Some(adapter) = self.adapters.get_mut(id) {
             for qp in adapter.qps.iter_mut() {
                 self.shared.schedule.cancel(&mut qp.turn);
+            }
+            for moderation in adapter.cqs.iter_mut().flat_map(|cq| &mut cq.moderation) {
+                self.shared.schedule.cancel(&mut moderation.turn);
             }
         }
     }

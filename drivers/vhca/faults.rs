@@ -51,6 +51,8 @@ kinds! {
         CommEst: "comm_est",
         LastWqe: "last_wqe",
         PortEvent: "port_event",
+        RepQpn: "rep_qpn",
+        RepSize: "rep_size",
     }
 }
 
@@ -97,7 +99,7 @@ impl Action {
             },
             Self::Fail => &Menu {
                 struck: "failed",
-                counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid Rnr Runt),
+                counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid RepQpn RepSize Rnr Runt),
                 switched: 0,
                 groups: &[],
             },

@@ -2,15 +2,19 @@
 
 //! What is chosen when an adapter is made.
 
-use crate::port::PKEYS;
+use crate::{
+    port::{MAX_GUIDS, PKEYS},
+    profile::Profile,
+};
 use kernel::{fmt, prelude::*};
-use rdma_provider::{Id, Limits};
+use rdma_provider::{Features, Id, Limits, Netdevs};
 
 pub(crate) const MAX_PORTS: u8 = 2;
 pub(crate) const MAX_VECTORS: u8 = 64;
 pub(crate) const MAX_QPS: Id = 8192;
 pub(crate) const MAX_CQS: Id = 2048;
 pub(crate) const MAX_SRQS: Id = 256;
+pub(crate) const MAX_VFS: u8 = 16;
 const MAX_NUMBER: u16 = 999;
 const MAX_QPN_SEED: u32 = 1000;
 const MAX_WR: u32 = 16384;
@@ -20,9 +24,11 @@ const MAX_SGE: u32 = 32;
 pub(crate) struct Options {
     /// The N of `vhcaN`.
     pub(crate) number: u16,
+    pub(crate) profile: Profile,
     pub(crate) ports: u8,
     pub(crate) virtual_dma: bool,
-    pub(crate) intree: bool,
+    intree: bool,
+    enhanced: bool,
     pub(crate) vectors: u8,
     pub(crate) qpn_seed: u32,
     pub(crate) rc: bool,
@@ -31,6 +37,9 @@ pub(crate) struct Options {
     max_srq_wr: u32,
     max_srq_sge: u32,
     max_send_sge: u32,
+    pub(crate) guids: u8,
+    pub(crate) cq_moderation: bool,
+    pub(crate) features: Features,
 }
 
 /// Parses `vhcaN`.
@@ -61,22 +70,46 @@ impl Options {
     /// Parses `vhcaN [option=value]...`, in lower case.
     pub(crate) fn parse(line: &str) -> Result<Self> {
         let mut words = line.split_ascii_whitespace();
+        let number = parse_name(words.next().ok_or(EINVAL)?)?;
+        // It gives the others their defaults, wherever it stands.
+        let mut profile = Profile::None;
+        for name in words
+            .clone()
+            .filter_map(|word| word.strip_prefix("profile="))
+        {
+            profile = Profile::parse(name)?;
+        }
+        let (facts, is_real) = (profile.facts(), profile != Profile::None);
         let mut this = Self {
-            number: parse_name(words.next().ok_or(EINVAL)?)?,
+            number,
+            profile,
             ports: 1,
             virtual_dma: false,
             intree: true,
+            enhanced: false,
             vectors: 4,
             qpn_seed: 0,
             rc: true,
             srq: true,
             srq_limit: true,
-            max_srq_wr: MAX_WR,
-            max_srq_sge: MAX_SGE,
-            max_send_sge: MAX_SGE,
+            max_srq_wr: facts.max_srq_wr,
+            max_srq_sge: facts.max_srq_sge,
+            max_send_sge: facts.max_send_sge,
+            guids: if is_real { MAX_GUIDS } else { 1 },
+            cq_moderation: is_real,
+            features: Features {
+                checksum: is_real,
+                lso: is_real,
+                block_loopback: true,
+                flow_steering: facts.flow_steering,
+                is_vf: false,
+                vfs: 0,
+                firmware: facts.firmware,
+            },
         };
         for word in words {
             match word.split_once('=').ok_or(EINVAL)? {
+                ("profile", _) => {}
                 ("ports", value) => this.ports = parse_size(value, MAX_PORTS)?,
                 ("dma", "real") => this.virtual_dma = false,
                 ("dma", "virtual") => this.virtual_dma = true,
@@ -90,8 +123,20 @@ impl Options {
                 ("max_srq_wr", value) => this.max_srq_wr = parse_size(value, MAX_WR)?,
                 ("max_srq_sge", value) => this.max_srq_sge = parse_size(value, MAX_SGE)?,
                 ("max_send_sge", value) => this.max_send_sge = parse_size(value, MAX_SGE)?,
+                ("csum", value) => this.features.checksum = parse_switch(value)?,
+                ("lso", value) => this.features.lso = parse_switch(value)?,
+                ("block_loopback", value) => this.features.block_loopback = parse_switch(value)?,
+                ("cq_moderation", value) => this.cq_moderation = parse_switch(value)?,
+                ("enhanced", value) => this.enhanced = parse_switch(value)?,
+                ("guids", value) => this.guids = parse_size(value, MAX_GUIDS)?,
+                ("vf", value) => this.features.is_vf = parse_switch(value)?,
+                ("vfs", "0") => this.features.vfs = 0,
+                ("vfs", value) => this.features.vfs = parse_size(value, MAX_VFS)?,
                 _ => return Err(EINVAL),
             }
+        }
+        if this.features.is_vf && this.features.vfs != 0 {
+            return Err(EINVAL);
         }
         Ok(this)
     }
@@ -106,7 +151,7 @@ impl Options {
         let with_srq = |limit| if self.srq { limit } else { 0 };
         Limits {
             max_qp: MAX_QPS.into(),
-            max_qp_wr: MAX_WR,
+            max_qp_wr: self.profile.facts().max_qp_wr,
             max_send_sge: self.max_send_sge,
             max_recv_sge: MAX_SGE,
             max_cq: MAX_CQS.into(),
@@ -120,6 +165,16 @@ impl Options {
             max_pkeys: PKEYS as u16,
             // 134 ms, as Mellanox adapters report.
             local_ca_ack_delay: 15,
+            gids: self.guids,
+        }
+    }
+
+    pub(crate) fn netdevs(&self) -> Netdevs {
+        match (self.enhanced, self.intree) {
+            (false, true) => Netdevs::Plain,
+            (false, false) => Netdevs::Refused,
+            (true, true) => Netdevs::Enhanced,
+            (true, false) => Netdevs::EnhancedButRefused,
         }
     }
 
@@ -127,7 +182,8 @@ impl Options {
         writeln!(
             f,
             "ports={} dma={} intree={} vectors={} rc={} srq={} srq_limit={} max_srq_wr={} \
-             max_srq_sge={} max_send_sge={} qpn_seed={}",
+             max_srq_sge={} max_send_sge={} qpn_seed={} profile={} csum={} lso={} \
+             block_loopback={} cq_moderation={} enhanced={} guids={} vf={} vfs={}",
             self.ports,
             if self.virtual_dma { "virtual" } else { "real" },
             u8::from(self.intree),
@@ -139,6 +195,15 @@ impl Options {
             self.max_srq_sge,
             self.max_send_sge,
             self.qpn_seed,
+            self.profile.facts().name,
+            u8::from(self.features.checksum),
+            u8::from(self.features.lso),
+            u8::from(self.features.block_loopback),
+            u8::from(self.cq_moderation),
+            u8::from(self.enhanced),
+            self.guids,
+            u8::from(self.features.is_vf),
+            self.features.vfs,
         )
     }
 }

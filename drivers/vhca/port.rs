@@ -6,6 +6,7 @@ use crate::{
     counters::PortCounters,
     fabric::State,
     faults::{Action, Kind, PortFaults},
+    options::Options,
     port_info::{capability, PortInfo, PortState},
     smp::{self, attribute, get16, Data, Node, Query, Rejection, DATA_LEN},
     wire::Header,
@@ -16,6 +17,10 @@ use rdma_provider::{Gid, Id, Mad, PortEvent, PortEvents, Received};
 /// The size of a partition table: one block.
 pub(crate) const PKEYS: usize = DATA_LEN / 2;
 
+/// The largest GUID table: one block.
+pub(crate) const MAX_GUIDS: u8 = (DATA_LEN / GUID_LEN) as u8;
+
+const GUID_LEN: usize = 8;
 const FULL_MEMBER: u16 = 0x8000;
 
 /// Whether two ends are in the same partition, and not both limited members of it.
@@ -56,7 +61,8 @@ pub(crate) struct PortRef {
 
 pub(crate) struct Port {
     number: u8,
-    guid: u64,
+    /// Its own GUID, and then the aliases, with zero for none.
+    guids: [u64; MAX_GUIDS as usize],
     pub(crate) info: PortInfo,
     pkeys: PkeyTable,
     /// The switch's port at the other end of the cable.
@@ -71,11 +77,14 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    pub(crate) fn new(number: u8, guid: u64, events: PortEvents) -> Self {
+    pub(crate) fn new(number: u8, options: &Options, events: PortEvents) -> Self {
+        let capabilities = capability::SYSTEM_IMAGE_GUID | capability::CLIENT_REREGISTRATION;
+        let mut guids = [0; MAX_GUIDS as usize];
+        guids[0] = options.guid(number);
         Self {
             number,
-            guid,
-            info: PortInfo::new(capability::SYSTEM_IMAGE_GUID | capability::CLIENT_REREGISTRATION),
+            guids,
+            info: PortInfo::new(capabilities).with_guids(options.guids),
             pkeys: PkeyTable::new(),
             socket: None,
             management_qps: [None; 2],
@@ -91,10 +100,13 @@ impl Port {
         self.info.has_reached(PortState::Armed) && !self.stalled
     }
 
-    pub(crate) fn gid(&self) -> Gid {
+    /// An entry that is not in use is all zeros.
+    pub(crate) fn gid(&self, index: usize) -> Gid {
         let mut gid = Gid::default();
-        smp::put(&mut gid, 0, self.info.gid_prefix());
-        smp::put(&mut gid, 8, &self.guid.to_be_bytes());
+        if let Some(guid) = self.guids.get(index).filter(|guid| **guid != 0) {
+            smp::put(&mut gid, 0, self.info.gid_prefix());
+            smp::put(&mut gid, 8, &guid.to_be_bytes());
+        }
         gid
     }
 
@@ -157,6 +169,25 @@ impl Port {
         Ok(requests.retrain)
     }
 
+    /// A Set leaves the port's own GUID alone.
+    fn answer_guids(&mut self, query: &Query<'_>) -> Result<Data, Rejection> {
+        if query.modifier != 0 {
+            return Err(Rejection::InvalidValue);
+        }
+        let (old, mut data) = (self.guids, [0; DATA_LEN]);
+        for (index, guid) in self.guids.iter_mut().enumerate().take(self.info.guids()) {
+            let new = query
+                .set
+                .and_then(|new| new[index * GUID_LEN..].first_chunk());
+            if let Some(new) = new.filter(|_| index != 0) {
+                *guid = u64::from_be_bytes(*new);
+            }
+            smp::put(&mut data, index * GUID_LEN, &guid.to_be_bytes());
+        }
+        self.report(old != self.guids, PortEvent::Gid);
+        Ok(data)
+    }
+
     fn answer_pkeys(&mut self, query: &Query<'_>) -> Result<Data, Rejection> {
         let old = self.pkeys.0;
         let new = self.pkeys.answer(query)?;
@@ -182,6 +213,7 @@ impl State {
         let local = port.number;
         match query.attribute {
             attribute::PKEY_TABLE => port.answer_pkeys(query),
+            attribute::GUID_INFO => port.answer_guids(query),
             attribute::PORT_INFO => {
                 let subject = match query.modifier & 0xff {
                     0 => at,
@@ -203,7 +235,7 @@ impl State {
                 guid: adapter.options.guid(0),
                 description: fmt!("vhca{}", adapter.options.number),
             }
-            .answer(query, local, port.guid),
+            .answer(query, local, port.guids[0]),
         }
     }
 }

@@ -164,6 +164,16 @@ impl PortInfo {
         &self.0[at::GID_PREFIX..at::LID]
     }
 
+    /// Sets the size of the GUID table.
+    pub(crate) fn with_guids(mut self, guids: u8) -> Self {
+        self.0[at::GUIDS] = guids;
+        self
+    }
+
+    pub(crate) fn guids(&self) -> usize {
+        self.0[at::GUIDS].into()
+    }
+
     pub(crate) fn change_capabilities(&mut self, set: u32, clear: u32) {
         let capabilities = (get32(&self.0, at::CAPABILITIES) | set) & !clear;
         put(&mut self.0, at::CAPABILITIES, &capabilities.to_be_bytes());

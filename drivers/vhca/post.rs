@@ -3,10 +3,16 @@
 //! Posting work requests, and what may be posted in each state.
 
 use crate::{
-    adapter::Adapter, ah::Claim, fabric::Shared, faults::Verb, qp::Note, violation::Violation,
+    adapter::Adapter,
+    ah::Claim,
+    fabric::Shared,
+    faults::Verb,
+    offload::{Checksums, Template},
+    qp::{Note, Qp, Work},
+    violation::Violation,
 };
 use kernel::prelude::*;
-use rdma_provider::{Id, PostError, QpState, RecvList, RecvQueue, SendList};
+use rdma_provider::{Id, Operation, PostError, QpState, RecvList, RecvQueue, SendList};
 
 /// Why a chain of requests was not queued to its end.
 enum Stop {
@@ -53,6 +59,39 @@ fn push_receives(
     (count, Ok(()))
 }
 
+impl Qp {
+    /// Queues the next request of `list`, which is not a plain send.
+    #[cold]
+    fn push_unusual(&mut self, list: &mut SendList<'_>, mut note: Note) -> Result<(), Stop> {
+        let details = list.details().filter(|details| !details.inline);
+        let details = details.ok_or(Stop::Misuse(Violation::BadRequest))?;
+        if details.checksum && self.checksums == Checksums::Unsupported {
+            return Err(Stop::Misuse(Violation::BadOffload));
+        }
+        note.checksum = details.checksum;
+        let mut template = None;
+        note.work = match details.operation {
+            Operation::Send if details.checksum => Work::Checksummed,
+            Operation::Send => Work::PlainSend,
+            Operation::LargeSend(large) => {
+                let large = large.filter(|_| self.templates.is_some());
+                template = large.and_then(Template::new);
+                template.ok_or(Stop::Misuse(Violation::BadOffload))?;
+                Work::Segmented
+            }
+            Operation::Other => return Err(Stop::Misuse(Violation::BadRequest)),
+        };
+
+        let sends = (self.sends.as_mut()).ok_or(Stop::Misuse(Violation::BadRequest))?;
+        (sends.push(list, note))
+            .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull))?;
+        if let Some((template, templates)) = template.zip(self.templates.as_mut()) {
+            *templates.at(sends.last_position()) = template;
+        }
+        Ok(())
+    }
+}
+
 impl Adapter {
     pub(crate) fn post_send(
         &mut self,
@@ -72,7 +111,6 @@ impl Adapter {
             latency => shared.schedule.now().saturating_add(latency),
         };
         let is_consumers = !qp.is_management();
-        let sends = qp.sends.as_mut().ok_or(EINVAL)?;
         let (mut requests, mut signaled, mut entries) = (0, 0, 0);
         let result = loop {
             let Some(request) = list.peek() else {
@@ -87,22 +125,25 @@ impl Adapter {
                 solicited: request.solicited,
                 datagram: request.datagram.unwrap_or_default(),
                 claim: Claim::default(),
+                checksum: false,
+                work: Work::PlainSend,
             };
             // A request that will only be flushed is never looked at. Drain markers rely on that.
-            if qp.attrs.state != QpState::Error {
-                if !request.plain_send {
-                    break Err(Stop::Misuse(Violation::BadRequest));
-                }
-                if let Some(datagram) = request.datagram {
-                    match self.ahs.claim(datagram.ah, qp.pd) {
-                        Some(claim) => note.claim = claim,
-                        None => break Err(Stop::Misuse(Violation::DeadAh)),
-                    }
+            let is_live = qp.attrs.state != QpState::Error;
+            if let Some(datagram) = request.datagram.filter(|_| is_live) {
+                match self.ahs.claim(datagram.ah, qp.pd) {
+                    Some(claim) => note.claim = claim,
+                    None => break Err(Stop::Misuse(Violation::DeadAh)),
                 }
             }
-            if let Err(error) = sends.push(list, note) {
+            let pushed = match &mut qp.sends {
+                Some(sends) if request.plain_send || !is_live => (sends.push(list, note))
+                    .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull)),
+                _ => qp.push_unusual(list, note),
+            };
+            if pushed.is_err() {
                 self.ahs.release(note.claim);
-                break Err(Stop::of_queue(error, Violation::SendQueueFull));
+                break pushed;
             }
             requests += 1;
             signaled += u64::from(note.signaled);

@@ -7,7 +7,8 @@ use crate::{
     ah::Claim,
     fabric::Shared,
     faults::{Once, Verb},
-    options::MAX_QPS,
+    offload::{Checksums, Template},
+    options::{Options, MAX_QPS},
     port::PKEYS,
     port_info::MTU_4096,
     schedule::{QpRef, Time, Turn},
@@ -17,12 +18,22 @@ use crate::{
 };
 use kernel::prelude::*;
 use rdma_provider::{
-    Datagram, Id, Limits, NewQp, PdId, QpAttrs, QpCaps, QpChange, QpHandle, QpKind, QpState,
-    RecvQueue, SendQueue,
+    Datagram, Id, NewQp, PdId, QpAttrs, QpCaps, QpChange, QpHandle, QpKind, QpState, RecvQueue,
+    SendQueue,
 };
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 pub(crate) const MASK_24: u32 = 0xff_ffff;
+
+/// What a posted send is to do.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Work {
+    /// Send its memory as it is. Only this is on the engine's short path.
+    #[default]
+    PlainSend,
+    Checksummed,
+    Segmented,
+}
 
 /// What is kept with a posted send.
 #[derive(Clone, Copy, Default)]
@@ -31,11 +42,28 @@ pub(crate) struct Note {
     pub(crate) due: Time,
     pub(crate) signaled: bool,
     pub(crate) solicited: bool,
+    pub(crate) checksum: bool,
+    pub(crate) work: Work,
     pub(crate) datagram: Datagram,
     pub(crate) claim: Claim,
 }
 
 pub(crate) type Sends = SendQueue<Note>;
+
+/// What few sends need, kept beside their queue so that a [`Note`] stays small.
+pub(crate) struct BySlot<T>(KVVec<T>);
+
+impl<T: Copy> BySlot<T> {
+    fn new(capacity: u32, blank: T) -> Result<Self> {
+        let len = capacity.next_power_of_two() as usize;
+        Ok(Self(KVVec::from_elem(blank, len, GFP_KERNEL)?))
+    }
+
+    pub(crate) fn at(&mut self, position: u32) -> &mut T {
+        let index = position as usize & (self.0.len() - 1);
+        &mut self.0[index]
+    }
+}
 
 pub(crate) struct Qp {
     pub(crate) kind: QpKind,
@@ -46,6 +74,9 @@ pub(crate) struct Qp {
     pub(crate) caps: QpCaps,
     pub(crate) signals_all: bool,
     pub(crate) blocks_loopback: bool,
+    pub(crate) checksums: Checksums,
+    /// If it takes large sends.
+    pub(crate) templates: Option<BySlot<Template>>,
     pub(crate) handle: QpHandle,
     /// The engine takes it out while it sends, so that the receiver can be borrowed beside it.
     pub(crate) sends: Option<KBox<Sends>>,
@@ -64,20 +95,19 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
-    pub(crate) fn new(new: NewQp<'_>, limits: &Limits) -> Result<KBox<Self>> {
-        let (caps, srq) = (new.caps(), new.srq());
-        let sends_fit = caps.max_send_wr <= limits.max_qp_wr
-            && caps.max_send_sge <= limits.max_send_sge
-            && caps.max_inline_data == 0;
+    pub(crate) fn new(new: NewQp<'_>, options: &Options) -> Result<KBox<Self>> {
+        let (kind, flags, srq) = (new.kind(), new.flags(), new.srq());
+        let (profile, limits) = (options.profile, options.limits());
+        profile.check_flags(kind, flags, &options.features)?;
+        let caps = profile.size(kind, flags.lso, new.caps(), limits.max_send_sge)?;
         let receives_fit =
             caps.max_recv_wr <= limits.max_qp_wr && caps.max_recv_sge <= limits.max_recv_sge;
-        if !sends_fit || !(receives_fit || srq.is_some()) {
+        if !receives_fit && srq.is_none() {
             return Err(EINVAL);
         }
-        let (kind, pd, port) = (new.kind(), new.pd(), new.port());
-        let (signals_all, blocks_loopback) = (new.signals_all(), new.blocks_loopback());
+        let (pd, port, signals_all) = (new.pd(), new.port(), new.signals_all());
         let (send_cq, recv_cq) = (new.send_cq(), new.recv_cq());
-        let parts = new.build()?;
+        let parts = new.build(caps)?;
         let mut qp = Self {
             kind,
             number: 0,
@@ -85,7 +115,11 @@ impl Qp {
             attrs: QpAttrs::default(),
             caps,
             signals_all,
-            blocks_loopback,
+            blocks_loopback: flags.block_loopback,
+            checksums: Checksums::of_qp(options, kind, flags.lso),
+            templates: (flags.lso && options.features.lso)
+                .then(|| BySlot::new(caps.max_send_wr, Template::BLANK))
+                .transpose()?,
             handle: parts.handle,
             sends: Some(KBox::new(parts.send, GFP_KERNEL)?),
             receives: parts.recv,

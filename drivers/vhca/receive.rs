@@ -6,13 +6,16 @@ use crate::{
     adapter::Adapter,
     fabric::Shared,
     faults::{Action, Kind},
+    offload::{self, Checksums},
     port::pkeys_match,
     qp::MASK_24,
     violation::Violation,
     wire::Header,
 };
 use kernel::prelude::*;
-use rdma_provider::{Fault, Id, Payload, Prefix, QpEvent, QpKind, QpState, Received, Status};
+use rdma_provider::{
+    Fault, Id, Payload, Prefix, QpEvent, QpKind, QpState, ReceiveFlags, Received, Status,
+};
 
 /// Too short for IPoIB's header.
 const RUNT_LEN: usize = 3;
@@ -71,10 +74,12 @@ impl Adapter {
         }
 
         let is_management = qp.is_management();
+        let checksums_ok = qp.checksums == Checksums::Offloaded
+            && offload::verify(payload, &mut shared.incoming_frame);
         let received = Received {
             src_qp: header.src_qpn,
             pkey_index,
-            has_grh: header.grh.is_some(),
+            wc_flags: ReceiveFlags::new(header.grh.is_some(), checksums_ok),
             ..port.received(header)
         };
         let prefix = header.grh.as_ref().map_or(Prefix::Gap, Prefix::Grh);
@@ -85,6 +90,7 @@ impl Adapter {
             Ok(()) if is_management => counters.mad_rx.add(payload.len()),
             Ok(()) => {
                 counters.ud_rx.add(payload.len());
+                counters.csum_verified += u64::from(checksums_ok);
                 if header.is_multicast() {
                     counters.mcast_rx.add(payload.len());
                 }

@@ -12,7 +12,7 @@ use rdma_provider::Id;
 /// Nanoseconds on the monotonic clock.
 pub(crate) type Time = i64;
 
-/// A queue pair anywhere on the fabric.
+/// A queue pair anywhere on the fabric. Numbers beyond theirs stand for moderated CQs.
 #[derive(Clone, Copy)]
 pub(crate) struct QpRef {
     pub(crate) adapter: Id,

@@ -219,7 +219,7 @@ impl Node<'_> {
                 put(&mut data, 28, &(crate::port::PKEYS as u16).to_be_bytes());
                 data[36] = local;
             }
-            // The only entry is the port's own GUID, which a Set leaves alone.
+            // The switch's only entry is its own GUID, which a Set leaves alone.
             (attribute::GUID_INFO, _) if query.modifier == 0 => {
                 put(&mut data, 0, &port_guid.to_be_bytes());
             }

@@ -6,9 +6,10 @@ use crate::{
     adapter::Adapter,
     fabric::{Shared, State},
     faults::{Action, Kind},
+    offload::MAX_LARGE_SEND,
     port::PortRef,
     port_info::{mtu_bytes, MTU_4096},
-    qp::{Note, Sends, MASK_24},
+    qp::{Note, Sends, Work, MASK_24},
     receive::Answer,
     schedule::{QpRef, Time},
     violation::Violation,
@@ -73,6 +74,8 @@ impl State {
                     shared.schedule.add(&mut qp.turn, at, time);
                 }
             }
+        } else if let Some(adapter) = self.adapters.get_mut(at.adapter) {
+            adapter.period_has_ended(&mut self.shared, at);
         }
         messages
     }
@@ -105,11 +108,19 @@ impl State {
             }
             *messages += 1;
 
-            let outcome = match adapter.payload(&mut self.shared, at.qp, kind, sends) {
+            let limit = match (kind, note.work) {
+                (QpKind::Rc, _) => MAX_MESSAGE as usize,
+                (_, Work::Segmented) => MAX_LARGE_SEND,
+                _ => mtu_bytes(MTU_4096),
+            };
+            let outcome = match adapter.payload(&mut self.shared, at.qp, limit, sends) {
                 Ok(payload) => {
                     bytes += payload.len();
                     if kind == QpKind::Rc {
                         self.send_connected(at, &note, &payload)?
+                    } else if note.work != Work::PlainSend {
+                        let position = sends.position();
+                        Outcome::Finished(self.send_offloaded(at, &note, position, &payload)?)
                     } else {
                         Outcome::Finished(self.send_datagram(at, &note, &payload)?)
                     }
@@ -128,7 +139,12 @@ impl State {
         }
     }
 
-    fn send_datagram(&mut self, at: QpRef, note: &Note, payload: &Payload<'_>) -> Option<Status> {
+    pub(crate) fn send_datagram(
+        &mut self,
+        at: QpRef,
+        note: &Note,
+        payload: &Payload<'_>,
+    ) -> Option<Status> {
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get(at.qp)?;
         // Destroying the handle has been counted as the violation.
@@ -160,7 +176,7 @@ impl State {
             psn: 0,
             solicited: note.solicited,
             grh: (address.global.as_ref())
-                .map(|route| wire::grh(route, &port.gid(), payload.len())),
+                .map(|route| wire::grh(route, &port.gid(route.sgid_index.into()), payload.len())),
         };
 
         if qp.is_management() {
@@ -299,13 +315,9 @@ impl Adapter {
         &mut self,
         shared: &mut Shared,
         id: Id,
-        kind: QpKind,
+        limit: usize,
         sends: &'a Sends,
     ) -> Result<Payload<'a>, Status> {
-        let limit = match kind {
-            QpKind::Rc => MAX_MESSAGE as usize,
-            _ => mtu_bytes(MTU_4096),
-        };
         let (violation, status) = match sends.payload() {
             Ok(payload) if payload.len() <= limit => return Ok(payload),
             Ok(_) => (Some(Violation::OversizedSend), Status::LocalLength),

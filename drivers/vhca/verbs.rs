@@ -9,6 +9,7 @@ use crate::{
     cq::Cq,
     fabric::{Fabric, Shared},
     faults::Verb,
+    moderation::Moderation,
     options::Options,
     port::{PortRef, PKEYS},
     qp::Qp,
@@ -22,6 +23,7 @@ use kernel::{
 use rdma_provider::{
     Address, AhId, Arm, Config, Gid, Id, Mad, NewCq, NewQp, NewSrq, PdId, Poll, PortAttrs,
     PortEvents, Provider, QpAttrs, QpCaps, QpChange, QpKind, RecvList, Registration, SendList,
+    VfSetting, VfSettings, VfStats,
 };
 
 /// Owns an adapter's place on the fabric.
@@ -48,9 +50,10 @@ impl Hca {
             ports: options.ports,
             vectors: options.vectors,
             virtual_dma: options.virtual_dma,
-            refuse_netdevs: !options.intree,
+            netdevs: options.netdevs(),
             kernel_clients,
             limits: options.limits(),
+            features: options.features,
         };
         let events = PortEvents::new()?;
         let mut adapter = Some(Adapter::new(options, &events)?);
@@ -97,11 +100,14 @@ impl Drop for Hca {
 
 impl Provider for Hca {
     fn query_port(&self, port: u32) -> Result<PortAttrs> {
-        self.with(|adapter, _| Ok(adapter.port(port)?.info.attrs()))
+        Ok(PortAttrs {
+            active_speed: self.options.profile.facts().speed,
+            ..self.with(|adapter, _| Ok(adapter.port(port)?.info.attrs()))?
+        })
     }
 
-    fn query_gid(&self, port: u32) -> Result<Gid> {
-        self.with(|adapter, _| Ok(adapter.port(port)?.gid()))
+    fn query_gid(&self, port: u32, index: usize) -> Result<Gid> {
+        self.with(|adapter, _| Ok(adapter.port(port)?.gid(index)))
     }
 
     fn query_pkey(&self, port: u32, index: u16) -> Result<u16> {
@@ -124,6 +130,18 @@ impl Provider for Hca {
             index: port.checked_sub(1)? as usize,
         };
         self.fabric.with(|state| state.ask_adapter(at, request))
+    }
+
+    fn vf_settings(&self, vf: usize) -> Result<VfSettings> {
+        self.with(|adapter, _| Ok(adapter.vf(vf)?.settings))
+    }
+
+    fn set_vf(&self, vf: usize, setting: VfSetting) -> Result {
+        self.with(|adapter, _| adapter.vf(vf).map(|vf| vf.set(setting)))
+    }
+
+    fn vf_stats(&self, vf: usize) -> Result<VfStats> {
+        self.with(|adapter, _| Ok(adapter.vf(vf)?.stats()))
     }
 
     fn alloc_pd(&self) -> Result {
@@ -183,8 +201,19 @@ impl Provider for Hca {
         })
     }
 
+    fn moderate_cq(&self, cq: Id, count: u16, period_us: u16) -> Result {
+        if !self.options.cq_moderation {
+            return Err(EOPNOTSUPP);
+        }
+        if period_us > self.options.profile.facts().max_cq_period_us {
+            return Err(EINVAL);
+        }
+        let mut moderation = Some(Moderation::new(count, period_us)?);
+        self.with(|adapter, _| adapter.moderate_cq(cq, &mut moderation))
+    }
+
     fn destroy_cq(&self, cq: Id) {
-        self.dispose(|adapter, _| adapter.cqs.remove(cq));
+        self.dispose(|adapter, shared| adapter.remove_cq(shared, cq));
     }
 
     fn poll_cq(&self, cq: Id, poll: &mut Poll<'_>) -> Result {
@@ -238,7 +267,7 @@ impl Provider for Hca {
         if new.kind() == QpKind::Rc && !self.options.rc {
             return Err(EOPNOTSUPP);
         }
-        let mut qp = Some(Qp::new(new, &self.options.limits())?);
+        let mut qp = Some(Qp::new(new, &self.options)?);
         self.with(|adapter, _| {
             adapter.admit(Verb::CreateQp)?;
             adapter.add_qp(&mut qp)

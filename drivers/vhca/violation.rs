@@ -25,6 +25,7 @@ violations! {
     RecvQueueFull: "recv_queue_full",
     TooManySges: "too_many_sges",
     BadRequest: "bad_request",
+    BadOffload: "bad_offload",
     BadLkey: "bad_lkey",
     BadAddress: "bad_address",
     OversizedSend: "oversized_send",

@@ -29,6 +29,8 @@ pub struct AhId(pub(crate) usize);
 pub struct GlobalRoute {
     /// The destination port or group.
     pub dgid: Gid,
+    /// The source's place in the port's GID table.
+    pub sgid_index: u8,
     /// The flow label.
     pub flow_label: u32,
     /// The hop limit.
@@ -67,6 +69,7 @@ impl Address {
             static_rate: raw.static_rate,
             global: has_grh.then_some(GlobalRoute {
                 dgid,
+                sgid_index: raw.grh.sgid_index,
                 flow_label: raw.grh.flow_label,
                 hop_limit: raw.grh.hop_limit,
                 traffic_class: raw.grh.traffic_class,
@@ -85,6 +88,7 @@ impl Address {
         if let Some(global) = self.global {
             raw.ah_flags = bindings::ib_ah_flags_IB_AH_GRH as u8;
             raw.grh.dgid.raw = global.dgid;
+            raw.grh.sgid_index = global.sgid_index;
             raw.grh.flow_label = global.flow_label;
             raw.grh.hop_limit = global.hop_limit;
             raw.grh.traffic_class = global.traffic_class;
@@ -112,6 +116,27 @@ pub struct Limits {
     pub max_mcast_grp: u32,
     pub max_pkeys: u16,
     pub local_ca_ack_delay: u8,
+    /// The size of a port's GID table.
+    pub gids: u8,
+}
+
+/// What an adapter may or may not offer.
+#[derive(Clone, Copy)]
+pub struct Features {
+    /// `IB_DEVICE_UD_IP_CSUM`.
+    pub checksum: bool,
+    /// `IBK_UD_TSO`.
+    pub lso: bool,
+    /// `IBK_BLOCK_MULTICAST_LOOPBACK`.
+    pub block_loopback: bool,
+    /// `IB_DEVICE_MANAGED_FLOW_STEERING`. No flow can be created.
+    pub flow_steering: bool,
+    /// `IBK_VIRTUAL_FUNCTION`.
+    pub is_vf: bool,
+    /// The number of virtual functions. With none, it lacks the operations on them.
+    pub vfs: u8,
+    /// The firmware's version, or nothing.
+    pub firmware: &'static str,
 }
 
 /// A port's state. Each field is as in `ib_port_attr`, in the encoding of the PortInfo attribute.

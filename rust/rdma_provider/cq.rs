@@ -23,12 +23,22 @@ pub enum Arm {
     Any,
 }
 
+/// What a work request does, as its completion says.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Opcode {
+    #[default]
+    Send = bindings::ib_wc_opcode_IB_WC_SEND as u8,
+    LargeSend = bindings::ib_wc_opcode_IB_WC_LSO as u8,
+    Receive = bindings::ib_wc_opcode_IB_WC_RECV as u8,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Completion<T> {
     pub(crate) wr_id: u64,
     pub(crate) qp: *mut bindings::ib_qp,
     pub(crate) status: Status,
-    pub(crate) is_receive: bool,
+    pub(crate) opcode: Opcode,
     pub(crate) byte_len: u32,
     pub(crate) received: Received,
     pub(crate) tag: T,
@@ -42,8 +52,11 @@ impl<T> Completion<T> {
         wc.__bindgen_anon_1.wr_id = self.wr_id;
         wc.qp = self.qp;
         wc.status = self.status as u32;
-        if self.is_receive && self.status == Status::Success {
-            wc.opcode = bindings::ib_wc_opcode_IB_WC_RECV;
+        if self.status != Status::Success {
+            return wc;
+        }
+        wc.opcode = self.opcode as u32;
+        if self.opcode == Opcode::Receive {
             wc.byte_len = self.byte_len;
             wc.src_qp = self.received.src_qp;
             wc.slid = self.received.slid.into();
@@ -51,9 +64,7 @@ impl<T> Completion<T> {
             wc.sl = self.received.sl;
             wc.dlid_path_bits = self.received.dlid_path_bits;
             wc.port_num = self.received.port_num.into();
-            if self.received.has_grh {
-                wc.wc_flags = bindings::ib_wc_flags_IB_WC_GRH as c_int;
-            }
+            wc.wc_flags = self.received.wc_flags.0.into();
         }
         wc
     }
@@ -162,7 +173,7 @@ impl<T: Copy + Default> CompletionQueue<T> {
         self.head = position;
         while position != end {
             let completion = *self.slot(position);
-            if completion.qp == qp && completion.is_receive == is_receive {
+            if completion.qp == qp && (completion.opcode == Opcode::Receive) == is_receive {
                 removed(completion.tag);
             } else {
                 *self.slot(self.head) = completion;
@@ -209,7 +220,7 @@ impl NewCq<'_> {
             wr_id: 0,
             qp: ptr::null_mut(),
             status: Status::Success,
-            is_receive: false,
+            opcode: Opcode::Send,
             byte_len: 0,
             received: Received::default(),
             tag: T::default(),

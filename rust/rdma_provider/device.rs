@@ -2,10 +2,10 @@
 
 //! Registering an adapter with the IB core.
 
-use crate::{bindings, dma, dma::Dma, ops, Limits, Provider};
-use core::{mem::ManuallyDrop, ptr, ptr::NonNull};
+use crate::{bindings, dma, dma::Dma, ops, parent::Parent, Features, Limits, Provider};
+use core::{mem::ManuallyDrop, ptr};
 use kernel::{
-    error::{from_err_ptr, to_result},
+    error::to_result,
     new_spinlock_irq,
     prelude::*,
     sync::{
@@ -32,12 +32,27 @@ pub struct Config<'a> {
     pub vectors: u8,
     /// Consumers use kernel addresses in place of DMA mappings.
     pub virtual_dma: bool,
-    /// `rdma_alloc_netdev` fails, which keeps the IPoIB driver written in C away.
-    pub refuse_netdevs: bool,
+    /// What the IPoIB driver written in C gets when it asks for an interface.
+    pub netdevs: Netdevs,
     /// The core offers it to kernel clients, its own MAD layer among them.
     pub kernel_clients: bool,
     /// What it can do.
     pub limits: Limits,
+    /// What else it offers.
+    pub features: Features,
+}
+
+/// An adapter's answer to `rdma_alloc_netdev` and `rdma_init_netdev`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Netdevs {
+    /// It has no interfaces of its own, so the caller makes one on the verbs.
+    Plain,
+    /// The first fails, which keeps the caller away.
+    Refused,
+    /// Both succeed. The interface carries no packets.
+    Enhanced,
+    /// The second fails, which keeps the caller away.
+    EnhancedButRefused,
 }
 
 /// A change in a port's state.
@@ -103,39 +118,12 @@ impl PortEvents {
     }
 }
 
-/// A registered platform device.
-struct Parent(NonNull<kernel::bindings::platform_device>);
-
-impl Parent {
-    fn new((name, id): (&'static CStr, u16)) -> Result<Self> {
-        let info = bindings::platform_device_info {
-            name: name.as_char_ptr(),
-            id: id.into(),
-            dma_mask: u64::MAX,
-            ..pin_init::zeroed()
-        };
-        // SAFETY: `info` is valid, and the name is copied.
-        let raw = from_err_ptr(unsafe { bindings::platform_device_register_full(&info) })?;
-        NonNull::new(raw).map(Self).ok_or(ENOMEM)
-    }
-
-    fn device(&self) -> *mut bindings::device {
-        // SAFETY: The platform device is live.
-        unsafe { &raw mut (*self.0.as_ptr()).dev }
-    }
-}
-
-impl Drop for Parent {
-    fn drop(&mut self) {
-        // SAFETY: `new` registered it.
-        unsafe { bindings::platform_device_unregister(self.0.as_ptr()) };
-    }
-}
-
 /// What the verbs need, besides their arguments.
 pub(crate) struct Context<T> {
     pub(crate) provider: T,
     pub(crate) limits: Limits,
+    pub(crate) features: Features,
+    pub(crate) netdevs: Netdevs,
     pub(crate) dma: Dma,
     /// The number of objects. Queue pairs are left out, as their completion queues outlive them.
     pub(crate) objects: Atomic<i32>,
@@ -237,7 +225,7 @@ impl<T: Provider> Registration<T> {
         if config.ports == 0 || config.vectors == 0 || config.name.to_bytes().contains(&b'%') {
             return Err(EINVAL);
         }
-        let parent = Parent::new(config.parent)?;
+        let parent = Parent::new(config.parent, config.features.vfs)?;
         let (dma, dma_device) = if config.virtual_dma {
             (Dma::VIRTUAL, ptr::null_mut())
         } else {
@@ -250,6 +238,8 @@ impl<T: Provider> Registration<T> {
         let context = Context {
             provider,
             limits: config.limits,
+            features: config.features,
+            netdevs: config.netdevs,
             dma,
             objects: Atomic::new(0),
             // SAFETY: The parent is live.

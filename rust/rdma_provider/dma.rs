@@ -141,6 +141,32 @@ impl<'a> Payload<'a> {
         };
         scatter.write(self)
     }
+
+    /// Fills `buffer` with the part of the message that starts at `offset`.
+    pub fn read_at(&self, mut offset: usize, mut buffer: &mut [u8]) -> Result<(), Fault> {
+        for (start, len) in self.pieces() {
+            let skipped = offset.min(len);
+            let part;
+            (part, buffer) = buffer.split_at_mut((len - skipped).min(buffer.len()));
+            if !part.is_empty() {
+                // SAFETY: A piece is readable, and this is within it.
+                unsafe { ptr::copy(start.add(skipped), part.as_mut_ptr(), part.len()) };
+            }
+            offset -= skipped;
+        }
+        buffer.is_empty().then_some(()).ok_or(Fault::Length)
+    }
+
+    /// The start and length of each contiguous part.
+    fn pieces(&self) -> impl Iterator<Item = (*const u8, usize)> + 'a {
+        let (bytes, dma, entries) = match self.source {
+            Source::Bytes(bytes) => (bytes, Dma::VIRTUAL, &[][..]),
+            Source::Posted(dma, entries) => (&[][..], dma, entries),
+        };
+        let posted = (entries.iter())
+            .map(move |entry| (dma.pointer(entry).cast_const(), entry.length as usize));
+        Iterator::chain(posted, [(bytes.as_ptr(), bytes.len())])
+    }
 }
 
 /// A position in memory that is being filled.

@@ -30,6 +30,7 @@ mod engine;
 mod interrupt;
 mod object;
 mod ops;
+mod parent;
 mod provider;
 mod qp;
 mod recv;
@@ -39,19 +40,21 @@ mod send;
 pub mod testing;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
+mod vf;
 
 pub use attrs::{
-    Address, AhId, Gid, GlobalRoute, Limits, Mad, PdId, PortAttrs, QpAttrs, QpCaps, QpKind,
-    QpState, Status, GRH_LEN, MAD_LEN,
+    Address, AhId, Features, Gid, GlobalRoute, Limits, Mad, PdId, PortAttrs, QpAttrs, QpCaps,
+    QpKind, QpState, Status, GRH_LEN, MAD_LEN,
 };
 pub use cq::{Arm, CompletionQueue, Lost, NewCq, Poll};
-pub use device::{Config, PortEvent, PortEvents, Registration};
+pub use device::{Config, Netdevs, PortEvent, PortEvents, Registration};
 pub use dma::{Fault, Payload};
 pub use engine::{Engine, Handler};
 pub use provider::{Id, Provider};
-pub use qp::{NewQp, QpChange, QpEvent, QpHandle, QpParts};
-pub use recv::{NewSrq, Prefix, Received, RecvList, RecvQueue};
+pub use qp::{CreateFlags, NewQp, QpChange, QpEvent, QpHandle, QpParts};
+pub use recv::{NewSrq, Prefix, ReceiveFlags, Received, RecvList, RecvQueue};
 pub use ring::PostError;
-pub use send::{Datagram, SendList, SendQueue, SendRequest};
+pub use send::{Datagram, Details, LargeSend, Operation, SendList, SendQueue, SendRequest};
+pub use vf::{VfLinkState, VfSetting, VfSettings, VfStats};
 
 use ffi_ext as bindings;

@@ -13,15 +13,18 @@
 
 mod data;
 mod device;
+mod netdev;
 mod objects;
+mod vf;
 
-use crate::{bindings, object::Object, Config, Provider};
+use crate::{bindings, object::Object, Config, Netdevs, Provider};
 
 pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops {
     let mut ops = bindings::ib_device_ops {
         owner: config.module.as_ptr(),
 
         query_device: Some(device::query_device::<T>),
+        get_dev_fw_str: Some(device::get_dev_fw_str::<T>),
         get_port_immutable: Some(device::get_port_immutable::<T>),
         query_port: Some(device::query_port::<T>),
         modify_port: Some(device::modify_port::<T>),
@@ -36,6 +39,7 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         query_ah: Some(objects::query_ah::<T>),
         destroy_ah: Some(objects::destroy_ah::<T>),
         create_cq: Some(objects::create_cq::<T>),
+        modify_cq: Some(objects::modify_cq::<T>),
         pre_destroy_cq: Some(objects::pre_destroy_cq),
         destroy_cq: Some(objects::destroy_cq::<T>),
         create_qp: Some(objects::create_qp::<T>),
@@ -67,8 +71,15 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         ops.reg_user_mr = Some(device::reg_user_mr);
         ops.dereg_mr = Some(device::dereg_mr);
     }
-    if config.refuse_netdevs {
-        ops.rdma_netdev_get_params = Some(device::rdma_netdev_get_params);
+    if config.features.vfs != 0 {
+        ops.set_vf_link_state = Some(vf::set_vf_link_state::<T>);
+        ops.set_vf_guid = Some(vf::set_vf_guid::<T>);
+        ops.get_vf_config = Some(vf::get_vf_config::<T>);
+        ops.get_vf_guid = Some(vf::get_vf_guid::<T>);
+        ops.get_vf_stats = Some(vf::get_vf_stats::<T>);
+    }
+    if config.netdevs != Netdevs::Plain {
+        ops.rdma_netdev_get_params = Some(netdev::rdma_netdev_get_params::<T>);
     }
     ops
 }

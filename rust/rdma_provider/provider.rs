@@ -4,7 +4,7 @@
 
 use crate::{
     Address, AhId, Arm, Gid, Mad, NewCq, NewQp, NewSrq, PdId, Poll, PortAttrs, QpAttrs, QpCaps,
-    QpChange, RecvList, SendList,
+    QpChange, RecvList, SendList, VfSetting, VfSettings, VfStats,
 };
 use kernel::prelude::*;
 
@@ -19,8 +19,8 @@ pub trait Provider: Send + Sync + 'static {
     /// A port's state.
     fn query_port(&self, port: u32) -> Result<PortAttrs>;
 
-    /// A port's only GID.
-    fn query_gid(&self, port: u32) -> Result<Gid>;
+    /// An entry of a port's GID table. One that is not in use is all zeros.
+    fn query_gid(&self, port: u32, index: usize) -> Result<Gid>;
 
     /// An entry of a port's partition table.
     fn query_pkey(&self, port: u32, index: u16) -> Result<u16>;
@@ -30,6 +30,15 @@ pub trait Provider: Send + Sync + 'static {
 
     /// The reply of the port's own agents to `request`, or `None` to pass it on to consumers.
     fn process_mad(&self, port: u32, request: &Mad) -> Option<Mad>;
+
+    /// What has been set for a virtual function.
+    fn vf_settings(&self, vf: usize) -> Result<VfSettings>;
+
+    /// Changes one of those.
+    fn set_vf(&self, vf: usize, setting: VfSetting) -> Result;
+
+    /// A virtual function's traffic.
+    fn vf_stats(&self, vf: usize) -> Result<VfStats>;
 
     /// Accounts for a new protection domain.
     fn alloc_pd(&self) -> Result;
@@ -48,6 +57,9 @@ pub trait Provider: Send + Sync + 'static {
 
     /// Creates a completion queue. On failure, what [`NewCq::build`] gave must have been dropped.
     fn create_cq(&self, new: NewCq<'_>) -> Result<Id>;
+
+    /// Lets an interrupt wait until there are `count` completions, or for `period_us`.
+    fn moderate_cq(&self, cq: Id, count: u16, period_us: u16) -> Result;
 
     /// Must drop the [`CompletionQueue`](crate::CompletionQueue).
     fn destroy_cq(&self, cq: Id);

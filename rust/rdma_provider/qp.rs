@@ -67,6 +67,40 @@ pub struct QpParts<M> {
     pub recv: Option<RecvQueue>,
 }
 
+/// The creation flags that a provider can be asked for.
+#[derive(Clone, Copy, Default)]
+pub struct CreateFlags {
+    /// `IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK`: it is to miss its own multicast.
+    pub block_loopback: bool,
+    /// `IB_QP_CREATE_IPOIB_UD_LSO`: it is to take large sends.
+    pub lso: bool,
+    /// `IB_QP_CREATE_NETIF_QP`: flows may be steered away from it.
+    pub netif: bool,
+}
+
+impl CreateFlags {
+    const BLOCK_LOOPBACK: u32 =
+        bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK as u32;
+    const LSO: u32 = bindings::ib_qp_create_flags_IB_QP_CREATE_IPOIB_UD_LSO as u32;
+    const NETIF: u32 = bindings::ib_qp_create_flags_IB_QP_CREATE_NETIF_QP as u32;
+
+    /// Fails if there is any other.
+    pub(crate) fn from_raw(raw: u32) -> Option<Self> {
+        let this = Self {
+            block_loopback: raw & Self::BLOCK_LOOPBACK != 0,
+            lso: raw & Self::LSO != 0,
+            netif: raw & Self::NETIF != 0,
+        };
+        (this.to_raw() == raw).then_some(this)
+    }
+
+    pub(crate) fn to_raw(self) -> u32 {
+        (u32::from(self.block_loopback) * Self::BLOCK_LOOPBACK)
+            | (u32::from(self.lso) * Self::LSO)
+            | (u32::from(self.netif) * Self::NETIF)
+    }
+}
+
 /// A queue pair that a consumer asks for.
 ///
 /// # Invariants
@@ -78,14 +112,11 @@ pub struct NewQp<'a> {
     pub(crate) dma: Dma,
     pub(crate) kind: QpKind,
     pub(crate) pd: PdId,
-    pub(crate) attr: &'a bindings::ib_qp_init_attr,
+    pub(crate) flags: CreateFlags,
+    pub(crate) attr: &'a mut bindings::ib_qp_init_attr,
 }
 
 impl NewQp<'_> {
-    /// The only creation flag that is understood.
-    pub(crate) const BLOCK_LOOPBACK: u32 =
-        bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK as u32;
-
     /// Its kind.
     pub fn kind(&self) -> QpKind {
         self.kind
@@ -111,9 +142,9 @@ impl NewQp<'_> {
         self.attr.sq_sig_type == bindings::ib_sig_type_IB_SIGNAL_ALL_WR
     }
 
-    /// Whether it is to miss its own multicast.
-    pub fn blocks_loopback(&self) -> bool {
-        self.attr.create_flags & Self::BLOCK_LOOPBACK != 0
+    /// What else is asked of it.
+    pub fn flags(&self) -> CreateFlags {
+        self.flags
     }
 
     /// The queue for its send completions.
@@ -134,9 +165,13 @@ impl NewQp<'_> {
         (!self.attr.srq.is_null()).then(|| unsafe { Object::header(self.attr.srq) }.id())
     }
 
-    /// Allocates its queues, exactly as large as asked.
-    pub fn build<M: Copy + Default>(self) -> Result<QpParts<M>> {
+    /// Allocates its queues, exactly as large as `caps`, and tells the consumer those sizes.
+    pub fn build<M: Copy + Default>(self, caps: QpCaps) -> Result<QpParts<M>> {
         let (attr, header) = (self.attr, self.header);
+        attr.cap = bindings::ib_qp_cap {
+            max_rdma_ctxs: attr.cap.max_rdma_ctxs,
+            ..caps.to_raw()
+        };
         let sends = Ring::new(attr.cap.max_send_wr, attr.cap.max_send_sge)?;
         let (recv, receives_from) = if attr.srq.is_null() {
             let ring = Ring::new(attr.cap.max_recv_wr, attr.cap.max_recv_sge)?;

@@ -4,7 +4,7 @@
 
 use crate::{
     bindings,
-    cq::{Completion, CompletionQueue, Lost},
+    cq::{Completion, CompletionQueue, Lost, Opcode},
     dma::{Dma, Fault, Payload, Scatter},
     object::{Header, Lease},
     ring::{PostError, Ring},
@@ -65,7 +65,22 @@ pub struct Received {
     pub sl: u8,
     pub dlid_path_bits: u8,
     pub port_num: u8,
-    pub has_grh: bool,
+    pub wc_flags: ReceiveFlags,
+}
+
+/// The flags of a receive's completion.
+#[derive(Clone, Copy, Default)]
+pub struct ReceiveFlags(pub(crate) u8);
+
+impl ReceiveFlags {
+    /// Whether there is a global route header, and whether the IP checksums were found good.
+    #[inline]
+    pub fn new(has_grh: bool, checksums_ok: bool) -> Self {
+        const GRH: u8 = bindings::ib_wc_flags_IB_WC_GRH as u8;
+        const CHECKSUMS_OK: u8 = bindings::ib_wc_flags_IB_WC_IP_CSUM_OK as u8;
+
+        Self((u8::from(has_grh) * GRH) | (u8::from(checksums_ok) * CHECKSUMS_OK))
+    }
 }
 
 /// A queue pair's own receive queue, or a shared one.
@@ -122,8 +137,13 @@ impl RecvQueue {
         // SAFETY: By the list's invariant the request is valid, and with it its entries.
         unsafe {
             let raw = &*list.next;
-            self.ring
-                .push(raw.__bindgen_anon_1.wr_id, raw.sg_list, raw.num_sge, ())?;
+            self.ring.push(
+                raw.__bindgen_anon_1.wr_id,
+                raw.sg_list,
+                raw.num_sge,
+                Opcode::Receive,
+                (),
+            )?;
             list.next = raw.next;
         }
         Ok(())
@@ -161,7 +181,7 @@ impl RecvQueue {
         tag: T,
     ) -> Result<(), Lost> {
         let byte_len = core::mem::take(&mut self.filled);
-        let wr_id = self.ring.finish().ok_or(Lost)?;
+        let (wr_id, _) = self.ring.finish().ok_or(Lost)?;
         if qp.receives_from != self.owner {
             return Err(Lost);
         }
@@ -170,7 +190,7 @@ impl RecvQueue {
             wr_id,
             qp: qp.raw,
             status,
-            is_receive: true,
+            opcode: Opcode::Receive,
             byte_len,
             received,
             tag,

@@ -2,7 +2,7 @@
 
 //! The storage of a work queue.
 
-use crate::bindings;
+use crate::{bindings, cq::Opcode};
 use kernel::prelude::*;
 
 /// Why a work request was not queued.
@@ -26,6 +26,7 @@ pub(crate) fn slots<T: Clone>(capacity: u32, blank: T) -> Result<KVVec<T>> {
 pub(crate) struct Slot<M> {
     pub(crate) wr_id: u64,
     entries: u32,
+    pub(crate) opcode: Opcode,
     pub(crate) notes: M,
 }
 
@@ -91,6 +92,7 @@ impl<M: Copy + Default> Ring<M> {
         wr_id: u64,
         list: *const bindings::ib_sge,
         count: c_int,
+        opcode: Opcode,
         notes: M,
     ) -> Result<(), PostError> {
         // A negative count becomes too large.
@@ -105,6 +107,7 @@ impl<M: Copy + Default> Ring<M> {
         self.slots[index] = Slot {
             wr_id,
             entries,
+            opcode,
             notes,
         };
         if entries != 0 {
@@ -129,12 +132,12 @@ impl<M: Copy + Default> Ring<M> {
         Some(&self.entries[self.index(self.front) * self.max_entries as usize..][..count])
     }
 
-    /// Finishes the request whose turn it is, and returns its `wr_id`.
+    /// Finishes the request whose turn it is, and returns its `wr_id` and opcode.
     #[inline]
-    pub(crate) fn finish(&mut self) -> Option<u64> {
-        let wr_id = self.front()?.wr_id;
+    pub(crate) fn finish(&mut self) -> Option<(u64, Opcode)> {
+        let &Slot { wr_id, opcode, .. } = self.front()?;
         self.front = self.front.wrapping_add(1);
-        Some(wr_id)
+        Some((wr_id, opcode))
     }
 
     /// Frees the oldest finished request's slot, and returns its position and notes.

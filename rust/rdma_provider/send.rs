@@ -4,7 +4,7 @@
 
 use crate::{
     bindings,
-    cq::{Completion, CompletionQueue, Lost},
+    cq::{Completion, CompletionQueue, Lost, Opcode},
     dma::{Dma, Fault, Payload},
     object::Lease,
     ring::{PostError, Ring},
@@ -29,7 +29,7 @@ pub struct Datagram {
 /// What a send work request asks for, apart from its memory.
 #[derive(Clone, Copy)]
 pub struct SendRequest {
-    /// It is a SEND with no immediate or inline data.
+    /// It is a SEND with no immediate data, and no flags but the two below.
     pub plain_send: bool,
     /// It asks for a completion even if it succeeds.
     pub signaled: bool,
@@ -37,8 +37,39 @@ pub struct SendRequest {
     pub solicited: bool,
     /// The number of gather entries.
     pub entries: u32,
-    /// The destination of a plain send on any queue pair but an RC one.
+    /// The destination of a send or large send on any queue pair but an RC one.
     pub datagram: Option<Datagram>,
+}
+
+/// What `IB_WR_LSO` adds to a datagram.
+#[derive(Clone, Copy)]
+pub struct LargeSend<'a> {
+    /// What each segment starts with. The consumer lends it only while it posts.
+    pub header: &'a [u8],
+    /// How much of the request's memory follows it in each.
+    pub mss: u16,
+}
+
+/// What a send work request does.
+#[derive(Clone, Copy)]
+pub enum Operation<'a> {
+    /// `IB_WR_SEND`.
+    Send,
+    /// `IB_WR_LSO`. It is empty on an RC queue pair, or if it has no header or impossible sizes.
+    LargeSend(Option<LargeSend<'a>>),
+    /// One that no provider can carry out.
+    Other,
+}
+
+/// What a send work request asks for beyond its [`SendRequest`].
+#[derive(Clone, Copy)]
+pub struct Details<'a> {
+    /// What it does.
+    pub operation: Operation<'a>,
+    /// `IB_SEND_IP_CSUM`.
+    pub checksum: bool,
+    /// `IB_SEND_INLINE`.
+    pub inline: bool,
 }
 
 /// The requests given to one `ib_post_send` that have not been queued yet.
@@ -46,7 +77,7 @@ pub struct SendRequest {
 /// # Invariants
 ///
 /// `next` is null or starts a chain that was posted to `qp` and is valid for `'a`. If `datagrams`
-/// is set, each SEND in it is part of an `ib_ud_wr`.
+/// is set, each SEND or LSO in it is part of an `ib_ud_wr`.
 pub struct SendList<'a> {
     qp: *mut bindings::ib_qp,
     datagrams: bool,
@@ -72,26 +103,64 @@ impl SendList<'_> {
     /// The next request.
     #[inline]
     pub fn peek(&self) -> Option<SendRequest> {
+        const SIGNALED: c_int = bindings::ib_send_flags_IB_SEND_SIGNALED;
+        const SOLICITED: c_int = bindings::ib_send_flags_IB_SEND_SOLICITED;
+
+        // SAFETY: By the invariant.
+        let raw = unsafe { self.next.as_ref() }?;
+        let plain_send = raw.opcode == bindings::ib_wr_opcode_IB_WR_SEND
+            && raw.send_flags & !(SIGNALED | SOLICITED) == 0;
+        Some(SendRequest {
+            plain_send,
+            signaled: raw.send_flags & SIGNALED != 0,
+            solicited: raw.send_flags & SOLICITED != 0,
+            entries: raw.num_sge as u32,
+            datagram: self.datagram().map(|raw| Datagram {
+                ah: AhId(raw.ah as usize),
+                qpn: raw.remote_qpn,
+                qkey: raw.remote_qkey,
+                pkey_index: raw.pkey_index,
+            }),
+        })
+    }
+
+    #[inline]
+    fn datagram(&self) -> Option<&bindings::ib_ud_wr> {
+        // SAFETY: By the invariant.
+        let opcode = unsafe { self.next.as_ref() }?.opcode;
+        let is_send = matches!(
+            opcode,
+            bindings::ib_wr_opcode_IB_WR_SEND | bindings::ib_wr_opcode_IB_WR_LSO
+        );
+        // SAFETY: By the invariant; the request is the first member.
+        (self.datagrams && is_send).then(|| unsafe { &*self.next.cast() })
+    }
+
+    /// The rest of the next request, which matters unless it is a plain send.
+    #[cold]
+    pub fn details(&self) -> Option<Details<'_>> {
         // SAFETY: By the invariant.
         let raw = unsafe { self.next.as_ref() }?;
         let has = |flag| raw.send_flags & flag != 0;
-        let plain_send = raw.opcode == bindings::ib_wr_opcode_IB_WR_SEND
-            && !has(bindings::ib_send_flags_IB_SEND_INLINE);
-        Some(SendRequest {
-            plain_send,
-            signaled: has(bindings::ib_send_flags_IB_SEND_SIGNALED),
-            solicited: has(bindings::ib_send_flags_IB_SEND_SOLICITED),
-            entries: raw.num_sge as u32,
-            datagram: (self.datagrams && plain_send).then(|| {
-                // SAFETY: By the invariant; the request is the first member.
-                let raw = unsafe { &*self.next.cast::<bindings::ib_ud_wr>() };
-                Datagram {
-                    ah: AhId(raw.ah as usize),
-                    qpn: raw.remote_qpn,
-                    qkey: raw.remote_qkey,
-                    pkey_index: raw.pkey_index,
-                }
-            }),
+        let operation = match raw.opcode {
+            bindings::ib_wr_opcode_IB_WR_SEND => Operation::Send,
+            bindings::ib_wr_opcode_IB_WR_LSO => Operation::LargeSend(self.large_send()),
+            _ => Operation::Other,
+        };
+        Some(Details {
+            operation,
+            checksum: has(bindings::ib_send_flags_IB_SEND_IP_CSUM),
+            inline: has(bindings::ib_send_flags_IB_SEND_INLINE),
+        })
+    }
+
+    fn large_send(&self) -> Option<LargeSend<'_>> {
+        let raw = self.datagram().filter(|raw| !raw.header.is_null())?;
+        let len = usize::try_from(raw.hlen).ok()?;
+        Some(LargeSend {
+            // SAFETY: The header is part of the request, which is valid by the invariant.
+            header: unsafe { core::slice::from_raw_parts(raw.header.cast(), len) },
+            mss: raw.mss.try_into().ok()?,
         })
     }
 }
@@ -140,8 +209,13 @@ impl<M: Copy + Default> SendQueue<M> {
         // SAFETY: By the list's invariant the request is valid, and with it its entries.
         unsafe {
             let raw = &*list.next;
+            let opcode = match raw.opcode {
+                bindings::ib_wr_opcode_IB_WR_LSO => Opcode::LargeSend,
+                _ => Opcode::Send,
+            };
+            let wr_id = raw.__bindgen_anon_1.wr_id;
             self.ring
-                .push(raw.__bindgen_anon_1.wr_id, raw.sg_list, raw.num_sge, notes)?;
+                .push(wr_id, raw.sg_list, raw.num_sge, opcode, notes)?;
             list.next = raw.next;
         }
         Ok(())
@@ -157,6 +231,11 @@ impl<M: Copy + Default> SendQueue<M> {
     #[inline]
     pub fn position(&self) -> u32 {
         self.ring.position()
+    }
+
+    /// The position of the request that was queued last.
+    pub fn last_position(&self) -> u32 {
+        (self.position().wrapping_add(self.ring.waiting())).wrapping_sub(1)
     }
 
     /// The message of the request at the front.
@@ -181,11 +260,12 @@ impl<M: Copy + Default> SendQueue<M> {
         status: Status,
         tag: T,
     ) -> Result<(), Lost> {
+        let (wr_id, opcode) = self.ring.finish().ok_or(Lost)?;
         let completion = Completion {
-            wr_id: self.ring.finish().ok_or(Lost)?,
+            wr_id,
             qp: self.qp,
             status,
-            is_receive: false,
+            opcode,
             byte_len: 0,
             received: Default::default(),
             tag,

@@ -12,8 +12,8 @@ pub use requests::{Entry, Send, Wc};
 pub use upcalls::Upcall;
 
 use crate::{
-    bindings, device::Device, Address, Gid, Provider, QpAttrs, QpCaps, QpKind, QpState,
-    Registration,
+    bindings, device::Device, Address, CreateFlags, Gid, Provider, QpAttrs, QpCaps, QpKind,
+    QpState, Registration,
 };
 use core::ptr;
 use kernel::{
@@ -47,8 +47,8 @@ pub struct QpPlan {
     pub srq: Option<Srq>,
     /// Its sizes.
     pub caps: QpCaps,
-    /// It misses its own multicast.
-    pub blocks_loopback: bool,
+    /// What else is asked of it.
+    pub flags: CreateFlags,
     /// The port of a QP0 or QP1.
     pub port: u8,
 }
@@ -167,6 +167,12 @@ impl<T: Provider> Consumer<T> {
         keep(&mut self.cqs, create).map(Cq)
     }
 
+    /// Lets a completion queue's interrupts wait.
+    pub fn moderate(&self, cq: Cq, count: u16, period_us: u16) -> Result {
+        // SAFETY: The CQ is live.
+        to_result(unsafe { bindings::rdma_set_cq_moderation(self.cqs[cq.0], count, period_us) })
+    }
+
     /// Creates a shared receive queue.
     pub fn create_srq(&mut self, max_wr: u32, max_sge: u32) -> Result<Srq> {
         let mut init: bindings::ib_srq_init_attr = pin_init::zeroed();
@@ -209,7 +215,7 @@ impl<T: Provider> Consumer<T> {
             sq_sig_type: bindings::ib_sig_type_IB_SIGNAL_REQ_WR,
             qp_type: plan.kind as u32,
             port_num: plan.port.into(),
-            create_flags: u32::from(plan.blocks_loopback) * crate::NewQp::BLOCK_LOOPBACK,
+            create_flags: plan.flags.to_raw(),
             ..pin_init::zeroed()
         };
         // SAFETY: The objects are live, and the handler's context outlives the queue pair.
@@ -228,13 +234,22 @@ impl<T: Provider> Consumer<T> {
 
     /// A queue pair's state.
     pub fn state(&self, qp: Qp) -> Result<QpState> {
+        QpState::from_raw(self.query(qp)?.qp_state).ok_or(EINVAL)
+    }
+
+    /// The sizes that a queue pair was given.
+    pub fn caps(&self, qp: Qp) -> Result<QpCaps> {
+        Ok(QpCaps::from_raw(&self.query(qp)?.cap))
+    }
+
+    fn query(&self, qp: Qp) -> Result<bindings::ib_qp_attr> {
         let (mut attr, mut init) = (
             pin_init::zeroed::<bindings::ib_qp_attr>(),
             pin_init::zeroed(),
         );
         // SAFETY: The QP is live.
         to_result(unsafe { bindings::ib_query_qp(self.qps[qp.0], &mut attr, 1, &mut init) })?;
-        QpState::from_raw(attr.qp_state).ok_or(EINVAL)
+        Ok(attr)
     }
 
     /// Changes a queue pair's state, and nothing else.

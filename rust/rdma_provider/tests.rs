@@ -4,6 +4,7 @@
 
 use crate::{
     bindings,
+    cq::Opcode,
     dma::{Dma, Scatter, LOCAL_DMA_LKEY},
     ring::Ring,
     Engine, Fault, Handler, Payload, PostError,
@@ -28,7 +29,7 @@ fn entry(bytes: &mut [u8]) -> bindings::ib_sge {
 fn push(ring: &mut Ring<()>, wr_id: u64, count: c_int) -> Result<(), PostError> {
     let list: [bindings::ib_sge; 2] = pin_init::zeroed();
     // SAFETY: No more than two entries are named.
-    unsafe { ring.push(wr_id, list.as_ptr(), count.min(2), ()) }
+    unsafe { ring.push(wr_id, list.as_ptr(), count.min(2), Opcode::Send, ()) }
 }
 
 /// Writes `message` to `memory`, which it splits at `split` with an empty entry in between.
@@ -62,7 +63,7 @@ mod suite {
                 assert!(push(&mut ring, lap * 3 + slot, 1).is_ok());
             }
             for slot in 0..3 {
-                assert_eq!(ring.finish(), Some(lap * 3 + slot));
+                assert_eq!(ring.finish(), Some((lap * 3 + slot, Opcode::Send)));
             }
             assert_eq!(push(&mut ring, 0, 1), Err(PostError::Full));
             assert_eq!(core::iter::from_fn(|| ring.release().map(drop)).count(), 3);

@@ -13,6 +13,8 @@ CONTROLS = Path("/sys/kernel/debug/ib_vhca")
 # Of opensm's default broadcast group, less the IPoIB header.
 UD_MTU = 2044
 
+APART_FROM_PROFILES = ("ports", "dma", "intree", "vectors", "qpn_seed")
+
 Count = int | str
 
 
@@ -99,9 +101,23 @@ class Adapter:
 
     def replace(self, **changes: object) -> None:
         """Unplugs the adapter and plugs in one like it."""
-        options = self.options() | changes
+        options = self.options()
+        if "profile" in changes:
+            # The others would override it.
+            options = {name: options[name] for name in APART_FROM_PROFILES}
         self.remove()
-        self.add(" ".join(f"{name}={value}" for name, value in options.items()))
+        self.add(" ".join(f"{name}={value}" for name, value in (options | changes).items()))
+
+    def _records(self, file: str) -> list[dict[str, str]]:
+        lines = (self.controls / file).read_text().splitlines()
+        return [dict(word.split("=") for word in line.split()[1:]) for line in lines]
+
+    def moderation(self) -> list[tuple[int, int]]:
+        """The count and the period of each CQ that has been given them."""
+        return [(int(cq["count"]), int(cq["period_us"])) for cq in self._records("moderation")]
+
+    def vfs(self) -> list[dict[str, str]]:
+        return self._records("vfs")
 
     def refuse(self, kind: str, count: Count = "all", after: int = 0) -> Fault:
         tally = Port(self).tally()
@@ -137,8 +153,8 @@ class Port:
     def lid(self) -> int:
         return int(self.read("lid"), 16)
 
-    def gid(self) -> bytes:
-        return ipaddress.IPv6Address(self.read("gids/0")).packed
+    def gid(self, index: int = 0) -> bytes:
+        return ipaddress.IPv6Address(self.read(f"gids/{index}")).packed
 
     def guid(self) -> str:
         return f"0x{self.gid()[8:].hex()}"

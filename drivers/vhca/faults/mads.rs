@@ -28,6 +28,11 @@ const STATUS_NO_RESOURCES: u16 = 0x0100;
 /// The last byte of a path record's DGID, which follows the SA's headers and the service ID.
 const PATH_DGID_END: usize = 56 + 8 + 15;
 
+/// In the private data of IPoIB's REP: the last byte of the QP number, and the receive size.
+const REP_QPN_END: usize = 24 + 36 + 3;
+const REP_SIZE: usize = REP_QPN_END + 1;
+const SMALL_SIZE: u32 = 1024;
+
 /// They are let go all at once, and this is what the MAD layer's receive queue takes by default.
 const MAX_HELD: usize = 512;
 
@@ -80,6 +85,12 @@ impl PortFaults {
         let has_path = kind == Kind::PathReply && smp::get16(mad, at::STATUS) == 0;
         if has_path && self.strikes(Action::Fail, Kind::PathDgid) {
             mad[PATH_DGID_END] ^= 0xff;
+        }
+        if kind == Kind::Rep && self.strikes(Action::Fail, Kind::RepQpn) {
+            mad[REP_QPN_END] ^= 0xff;
+        }
+        if kind == Kind::Rep && self.strikes(Action::Fail, Kind::RepSize) {
+            smp::put(mad, REP_SIZE, &SMALL_SIZE.to_be_bytes());
         }
     }
 

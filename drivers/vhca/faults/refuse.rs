@@ -12,6 +12,7 @@ kinds! {
     enum Verb {
         AllocPd: "alloc_pd",
         CreateCq: "create_cq",
+        ModifyCq: "modify_cq",
         CreateSrq: "create_srq",
         ModifySrq: "modify_srq",
         CreateQp: "create_qp",

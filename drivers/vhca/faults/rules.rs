@@ -6,7 +6,10 @@ use core::marker::PhantomData;
 use kernel::{fmt, prelude::*};
 
 /// Some kinds, with a bit for each.
-pub(super) type Set = u32;
+pub(super) type Set = u64;
+
+/// Fewer than a [`Set`] has bits, since [`Rules`] are copied on the stack.
+const MAX_KINDS: usize = 33;
 
 /// An enum of things that a fault can strike.
 pub(crate) trait Named: Copy + 'static {
@@ -76,7 +79,7 @@ pub(crate) struct Rules<K> {
     /// The kinds whose rules have strikes left.
     active: Set,
     menu: &'static Menu,
-    rules: [Rule; Set::BITS as usize],
+    rules: [Rule; MAX_KINDS],
     _kind: PhantomData<K>,
 }
 
@@ -94,10 +97,11 @@ pub(super) fn parse_kind<K: Named>(word: &str) -> Result<K> {
 
 impl<K: Named> Rules<K> {
     pub(super) fn new(menu: &'static Menu) -> Self {
+        const { assert!(K::ALL.len() <= MAX_KINDS) };
         Self {
             active: 0,
             menu,
-            rules: [Rule::default(); Set::BITS as usize],
+            rules: [Rule::default(); MAX_KINDS],
             _kind: PhantomData,
         }
     }

@@ -10,7 +10,7 @@ use crate::{
 use kernel::prelude::*;
 use rdma_provider::{
     testing::{QpPlan, Send},
-    Address, GlobalRoute, QpKind, QpState, Status, GRH_LEN,
+    Address, CreateFlags, GlobalRoute, QpKind, QpState, Status, GRH_LEN,
 };
 
 #[kunit_tests(vhca_datagram)]
@@ -82,7 +82,10 @@ mod suite {
         let (looping, member, _, _) = rig.datagrams()?;
         let bystander = rig.end(QpKind::Ud, 2, None)?;
         let plan = QpPlan {
-            blocks_loopback: true,
+            flags: CreateFlags {
+                block_loopback: true,
+                ..CreateFlags::default()
+            },
             ..Rig::plan(QpKind::Ud, rig.create_cq(8, 0)?, None)
         };
         let blocking = rig.end_from(1, &plan)?;

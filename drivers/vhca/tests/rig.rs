@@ -21,7 +21,7 @@ use kernel::{
 };
 use rdma_provider::{
     testing::{Ah, Consumer, Cq, Entry, Qp, QpPlan, Send, Srq, Upcall, Wc},
-    Address, Gid, QpAttrs, QpCaps, QpKind, QpState, Registration, Status,
+    Address, CreateFlags, Gid, QpAttrs, QpCaps, QpKind, QpState, Registration, Status,
 };
 use sync_ext::{new_spinlock_bh, now_ms, RateLimit};
 
@@ -254,7 +254,7 @@ impl Rig {
                 max_recv_sge: 2,
                 max_inline_data: 0,
             },
-            blocks_loopback: false,
+            flags: CreateFlags::default(),
             port: 0,
         }
     }
@@ -311,7 +311,20 @@ impl Rig {
 
     /// The same, for QP0 or QP1 too.
     pub(super) fn datagrams_of(&mut self, kind: QpKind) -> Result<(End, End, Ah, Send<'static>)> {
-        let (near, far) = (self.end(kind, 1, None)?, self.end(kind, 2, None)?);
+        self.datagrams_with(kind, CreateFlags::default())
+    }
+
+    /// The same, made with `flags`.
+    pub(super) fn datagrams_with(
+        &mut self,
+        kind: QpKind,
+        flags: CreateFlags,
+    ) -> Result<(End, End, Ah, Send<'static>)> {
+        let mut end = |port: u8| {
+            let plan = Self::plan(kind, self.create_cq(4 * QUEUE_LEN, port.into())?, None);
+            self.end_from(port, &QpPlan { flags, ..plan })
+        };
+        let (near, far) = (end(1)?, end(2)?);
         self.start(&near, QpState::Rts)?;
         self.start(&far, QpState::Rts)?;
         let ah = self.create_ah(&path_from(1), false)?;

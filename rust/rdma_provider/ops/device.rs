@@ -3,8 +3,33 @@
 //! Operations on the device and its ports.
 
 use super::errno;
-use crate::{bindings, device::Context, Mad, Provider, MAD_LEN};
+use crate::{bindings, device::Context, Features, Mad, Provider, MAD_LEN};
 use kernel::prelude::*;
+
+/// The flags that user space can see, and those that only the kernel can.
+fn capabilities(features: &Features) -> (u64, u64) {
+    use bindings::*;
+
+    let mut device =
+        ib_device_cap_flags_IB_DEVICE_SYS_IMAGE_GUID | ib_device_cap_flags_IB_DEVICE_RC_RNR_NAK_GEN;
+    let mut kernel = ib_kernel_cap_flags_IBK_LOCAL_DMA_LKEY;
+    if features.checksum {
+        device |= ib_device_cap_flags_IB_DEVICE_UD_IP_CSUM;
+    }
+    if features.flow_steering {
+        device |= ib_device_cap_flags_IB_DEVICE_MANAGED_FLOW_STEERING;
+    }
+    if features.lso {
+        kernel |= ib_kernel_cap_flags_IBK_UD_TSO;
+    }
+    if features.block_loopback {
+        kernel |= ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK;
+    }
+    if features.is_vf {
+        kernel |= ib_kernel_cap_flags_IBK_VIRTUAL_FUNCTION;
+    }
+    (device as u64, kernel.into())
+}
 
 pub(super) unsafe extern "C" fn query_device<T: Provider>(
     device: *mut bindings::ib_device,
@@ -12,21 +37,11 @@ pub(super) unsafe extern "C" fn query_device<T: Provider>(
     _udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: The core passes our device, and zeroed attributes that are ours to fill.
-    let (limits, guid, attr) = unsafe {
-        (
-            Context::<T>::of(device).limits,
-            (*device).node_guid,
-            &mut *attr,
-        )
-    };
+    let (context, guid, attr) =
+        unsafe { (Context::<T>::of(device), (*device).node_guid, &mut *attr) };
+    let limits = context.limits;
     attr.sys_image_guid = guid;
-    attr.device_cap_flags = (bindings::ib_device_cap_flags_IB_DEVICE_SYS_IMAGE_GUID
-        | bindings::ib_device_cap_flags_IB_DEVICE_RC_RNR_NAK_GEN)
-        as u64;
-    attr.kernel_cap_flags = u64::from(
-        bindings::ib_kernel_cap_flags_IBK_LOCAL_DMA_LKEY
-            | bindings::ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK,
-    );
+    (attr.device_cap_flags, attr.kernel_cap_flags) = capabilities(&context.features);
     attr.max_qp = limits.max_qp;
     attr.max_qp_wr = limits.max_qp_wr;
     attr.max_send_sge = limits.max_send_sge;
@@ -46,6 +61,20 @@ pub(super) unsafe extern "C" fn query_device<T: Provider>(
     0
 }
 
+pub(super) unsafe extern "C" fn get_dev_fw_str<T: Provider>(
+    device: *mut bindings::ib_device,
+    text: *mut c_char,
+) {
+    // SAFETY: The core passes our device.
+    let version = unsafe { Context::<T>::of(device) }.features.firmware;
+    let len = (version.len()).min(bindings::IB_FW_VERSION_NAME_MAX as usize - 1);
+    // SAFETY: The core passes room for `IB_FW_VERSION_NAME_MAX` bytes.
+    unsafe {
+        text.copy_from_nonoverlapping(version.as_ptr(), len);
+        text.add(len).write(0);
+    }
+}
+
 pub(super) unsafe extern "C" fn get_port_immutable<T: Provider>(
     device: *mut bindings::ib_device,
     _port: u32,
@@ -54,7 +83,7 @@ pub(super) unsafe extern "C" fn get_port_immutable<T: Provider>(
     // SAFETY: The core passes our device, and a structure that is ours to fill.
     let (context, immutable) = unsafe { (Context::<T>::of(device), &mut *immutable) };
     immutable.pkey_tbl_len = context.limits.max_pkeys.into();
-    immutable.gid_tbl_len = 1;
+    immutable.gid_tbl_len = context.limits.gids.into();
     immutable.core_cap_flags = bindings::RDMA_CORE_PORT_IBA_IB;
     immutable.max_mad_size = MAD_LEN as u32;
     0
@@ -82,7 +111,7 @@ pub(super) unsafe extern "C" fn query_port<T: Provider>(
         raw.active_speed = attrs.active_speed.into();
         raw.max_msg_sz = attrs.max_msg_sz;
         raw.max_vl_num = 1;
-        raw.gid_tbl_len = 1;
+        raw.gid_tbl_len = context.limits.gids.into();
         raw.pkey_tbl_len = context.limits.max_pkeys;
     }))
 }
@@ -105,12 +134,14 @@ pub(super) unsafe extern "C" fn modify_port<T: Provider>(
 pub(super) unsafe extern "C" fn query_gid<T: Provider>(
     device: *mut bindings::ib_device,
     port: u32,
-    _index: c_int,
+    index: c_int,
     raw: *mut bindings::ib_gid,
 ) -> c_int {
     // SAFETY: The core passes our device, and a GID that is ours to fill.
     unsafe {
-        let gid = Context::<T>::of(device).provider.query_gid(port);
+        let gid = Context::<T>::of(device)
+            .provider
+            .query_gid(port, index as usize);
         errno(gid.map(|gid| (*raw).raw = gid))
     }
 }
@@ -149,16 +180,6 @@ pub(super) unsafe extern "C" fn process_mad<T: Provider>(
         result |= bindings::ib_mad_result_IB_MAD_RESULT_REPLY;
     }
     result as c_int
-}
-
-pub(super) unsafe extern "C" fn rdma_netdev_get_params(
-    _device: *mut bindings::ib_device,
-    _port: u32,
-    _kind: bindings::rdma_netdev_t,
-    _params: *mut bindings::rdma_netdev_alloc_params,
-) -> c_int {
-    // On `EOPNOTSUPP` the caller would make a plain netdev instead.
-    ENODEV.to_errno()
 }
 
 /// There are no user contexts, but the core moves only a device that has this to a namespace.

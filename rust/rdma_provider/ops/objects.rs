@@ -7,7 +7,8 @@ use crate::{
     bindings,
     device::Context,
     object::{Header, Object},
-    Address, AhId, Id, NewCq, NewQp, NewSrq, PdId, Provider, QpChange, QpKind, QpState,
+    Address, AhId, CreateFlags, Id, NewCq, NewQp, NewSrq, PdId, Provider, QpChange, QpKind,
+    QpState,
 };
 use kernel::{
     prelude::*,
@@ -105,6 +106,16 @@ pub(super) unsafe extern "C" fn create_cq<T: Provider>(
     created(header, id.inspect(|_| context.objects.add(1, Relaxed)))
 }
 
+pub(super) unsafe extern "C" fn modify_cq<T: Provider>(
+    cq: *mut bindings::ib_cq,
+    count: u16,
+    period_us: u16,
+) -> c_int {
+    // SAFETY: The core passes a CQ that we created.
+    let (context, header) = unsafe { (Context::<T>::of((*cq).device), Object::header(cq)) };
+    errno(context.provider.moderate_cq(header.id(), count, period_us))
+}
+
 /// `ib_free_cq` stops its poller between this and `destroy_cq`, and no interrupt may restart it.
 pub(super) unsafe extern "C" fn pre_destroy_cq(cq: *mut bindings::ib_cq) -> c_int {
     // SAFETY: The core passes a CQ that we created.
@@ -180,11 +191,11 @@ pub(super) unsafe extern "C" fn create_qp<T: Provider>(
     _udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: The core passes a new QP of our device, and valid attributes.
-    let (device, pd, attr) = unsafe { ((*raw).device, (*raw).pd, &*attr) };
+    let (device, pd, attr) = unsafe { ((*raw).device, (*raw).pd, &mut *attr) };
     // SAFETY: As above.
     let context = unsafe { Context::<T>::of(device) };
-    let flags_are_known = attr.create_flags & !NewQp::BLOCK_LOOPBACK == 0;
-    let Some(kind) = QpKind::from_raw(attr.qp_type).filter(|_| flags_are_known) else {
+    let flags = CreateFlags::from_raw(attr.create_flags);
+    let Some((kind, flags)) = QpKind::from_raw(attr.qp_type).zip(flags) else {
         return EOPNOTSUPP.to_errno();
     };
     // SAFETY: Those of the consumer's queues that are not null are live.
@@ -205,6 +216,7 @@ pub(super) unsafe extern "C" fn create_qp<T: Provider>(
         header,
         dma: context.dma,
         kind,
+        flags,
         pd: PdId(pd as usize),
         attr,
     });

@@ -3,7 +3,7 @@
 //! The test consumer's data path. All of it works in any context.
 
 use super::{Ah, Consumer, Cq, Qp, Srq, BUFFER_LEN};
-use crate::{bindings, dma::LOCAL_DMA_LKEY, Provider, Status};
+use crate::{bindings, dma::LOCAL_DMA_LKEY, LargeSend, Provider, Status};
 use core::{ops::Range, ptr};
 use kernel::{error::to_result, prelude::*};
 
@@ -31,6 +31,10 @@ pub struct Send<'a> {
     pub unsignaled: bool,
     /// It is an RDMA WRITE.
     pub rdma_write: bool,
+    /// It asks for the IP checksums.
+    pub checksum: bool,
+    /// It is to be cut into segments.
+    pub large: Option<LargeSend<'a>>,
     /// A datagram's address handle, queue pair number and Q_Key.
     pub to: Option<(Ah, u32, u32)>,
 }
@@ -54,6 +58,11 @@ impl Wc {
     /// The length of a received message.
     pub fn byte_len(&self) -> usize {
         self.0.byte_len as usize
+    }
+
+    /// Whether the adapter vouches for a datagram's IP checksums.
+    pub fn checksums_ok(&self) -> bool {
+        self.0.wc_flags as u32 & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0
     }
 
     /// A datagram's source LID and queue pair, and whether it has a global route header.
@@ -130,6 +139,15 @@ impl<T: Provider> Consumer<T> {
             };
             if !send.unsignaled {
                 raw.wr.send_flags = bindings::ib_send_flags_IB_SEND_SIGNALED;
+            }
+            if send.checksum {
+                raw.wr.send_flags |= bindings::ib_send_flags_IB_SEND_IP_CSUM;
+            }
+            if let Some(large) = send.large {
+                raw.wr.opcode = bindings::ib_wr_opcode_IB_WR_LSO;
+                raw.header = large.header.as_ptr().cast_mut().cast();
+                raw.hlen = large.header.len().try_into().map_err(|_| (ERANGE, 0))?;
+                raw.mss = large.mss.into();
             }
             if let Some((ah, qpn, qkey)) = send.to {
                 (raw.ah, raw.remote_qpn, raw.remote_qkey) = (self.ahs[ah.0].0, qpn, qkey);

@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The limits and quirks of real adapters. The manual says where each is in mlx4 or mlx5.
+
+use kernel::prelude::*;
+use rdma_provider::{CreateFlags, Features, QpCaps, QpKind};
+
+/// The sizes of the parts of a send queue's entry, which are the same for both families.
+const CONTROL: u32 = 16;
+const GATHER: u32 = 16;
+const REMOTE_ADDRESS: u32 = 16;
+const DATAGRAM: u32 = 48;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Profile {
+    None,
+    ConnectX3,
+    ConnectX5,
+}
+
+/// What a profile says in plain numbers.
+pub(crate) struct Facts {
+    pub(crate) name: &'static str,
+    pub(crate) firmware: &'static str,
+    /// Of one of the four lanes, as `enum ib_port_speed`.
+    pub(crate) speed: u8,
+    pub(crate) max_qp_wr: u32,
+    pub(crate) max_send_sge: u32,
+    pub(crate) max_srq_wr: u32,
+    pub(crate) max_srq_sge: u32,
+    pub(crate) max_cq_period_us: u16,
+    pub(crate) flow_steering: bool,
+    /// Checksums are neither inserted nor verified on a queue pair that was not made for LSO.
+    pub(crate) checksums_need_lso: bool,
+}
+
+impl Profile {
+    pub(crate) fn parse(word: &str) -> Result<Self> {
+        let all = [Self::None, Self::ConnectX3, Self::ConnectX5];
+        let found = all.into_iter().find(|this| this.facts().name == word);
+        found.ok_or(EINVAL)
+    }
+
+    pub(crate) fn facts(self) -> &'static Facts {
+        const QDR: u8 = 4;
+        const FDR: u8 = 16;
+        const EDR: u8 = 32;
+
+        match self {
+            Self::None => &Facts {
+                name: "none",
+                firmware: "",
+                speed: QDR,
+                max_qp_wr: 16384,
+                max_send_sge: 32,
+                max_srq_wr: 16384,
+                max_srq_sge: 32,
+                max_cq_period_us: u16::MAX,
+                flow_steering: false,
+                checksums_need_lso: false,
+            },
+            Self::ConnectX3 => &Facts {
+                name: "connectx3",
+                firmware: "2.42.5000",
+                speed: FDR,
+                max_qp_wr: 16351,
+                max_send_sge: 32,
+                max_srq_wr: 16383,
+                max_srq_sge: 31,
+                max_cq_period_us: u16::MAX,
+                flow_steering: false,
+                checksums_need_lso: false,
+            },
+            Self::ConnectX5 => &Facts {
+                name: "connectx5",
+                firmware: "16.35.4030",
+                speed: EDR,
+                max_qp_wr: 8192,
+                max_send_sge: 30,
+                max_srq_wr: 16384,
+                max_srq_sge: 31,
+                max_cq_period_us: 4095,
+                flow_steering: true,
+                checksums_need_lso: true,
+            },
+        }
+    }
+
+    /// Fails unless a queue pair of this `kind` can be made with `flags`.
+    pub(crate) fn check_flags(self, kind: QpKind, flags: CreateFlags, has: &Features) -> Result {
+        let is_ud = kind == QpKind::Ud;
+        if flags.block_loopback && !has.block_loopback {
+            return Err(EOPNOTSUPP);
+        }
+        // mlx4 does not ask whether LSO was advertised.
+        let (lso_is_allowed, error) = match self {
+            Self::ConnectX3 => (is_ud, EINVAL),
+            Self::None | Self::ConnectX5 => (is_ud && has.lso, EOPNOTSUPP),
+        };
+        if (flags.lso && !lso_is_allowed) || (flags.netif && !has.flow_steering) {
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    /// The sizes that a queue pair gets, which may be more than were `asked` for.
+    pub(crate) fn size(
+        self,
+        kind: QpKind,
+        lso: bool,
+        asked: QpCaps,
+        max_sge: u32,
+    ) -> Result<QpCaps> {
+        if asked.max_inline_data != 0 {
+            return Err(EINVAL);
+        }
+        if asked.max_send_sge > max_sge {
+            return Err(if self == Self::ConnectX5 {
+                ENOMEM
+            } else {
+                EINVAL
+            });
+        }
+        let (requests, entries) = match (self, kind) {
+            (Self::ConnectX5, QpKind::Rc | QpKind::Ud) => mlx5_send_queue(kind, lso, &asked)?,
+            _ if asked.max_send_wr > self.facts().max_qp_wr => return Err(EINVAL),
+            (Self::ConnectX3, QpKind::Rc | QpKind::Ud) => mlx4_send_queue(kind, lso, &asked),
+            _ => return Ok(asked),
+        };
+        Ok(QpCaps {
+            max_send_wr: requests,
+            max_send_sge: entries.min(max_sge),
+            ..asked
+        })
+    }
+}
+
+/// Both a slot's size and their number are powers of two. The adapter reads 2 KiB ahead, so those
+/// slots and one more are never used.
+fn mlx4_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> (u32, u32) {
+    const MASKED_ATOMIC: u32 = 32;
+    const LSO_HEADER: u32 = 128;
+
+    let fixed = match kind {
+        QpKind::Rc => CONTROL + REMOTE_ADDRESS + MASKED_ATOMIC,
+        _ => CONTROL + DATAGRAM + u32::from(lso) * LSO_HEADER,
+    };
+    let slot = (fixed + asked.max_send_sge.max(1) * GATHER).next_power_of_two();
+    let unused = 2048 / slot + 1;
+    let slots = (asked.max_send_wr + unused).next_power_of_two();
+    (slots - unused, (slot - fixed) / GATHER)
+}
+
+/// A slot is some blocks of 64 bytes. The queue is a power of two of those, and has a limit.
+fn mlx5_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<(u32, u32)> {
+    const BLOCK: u32 = 64;
+    const MAX_BYTES: u32 = BLOCK << 15;
+    const REGISTRATION: u32 = 116;
+    const OFFLOADS: u32 = 32;
+
+    if asked.max_send_wr == 0 {
+        return Ok((0, asked.max_send_sge));
+    }
+    // What a slot must have room for, and the part of that which a send uses.
+    let (fixed, used) = match kind {
+        QpKind::Rc => (CONTROL + REGISTRATION, CONTROL + REMOTE_ADDRESS),
+        _ => [CONTROL + DATAGRAM + u32::from(lso) * OFFLOADS; 2].into(),
+    };
+    let slot = (fixed + asked.max_send_sge * GATHER).next_multiple_of(BLOCK);
+    let bytes = asked.max_send_wr.saturating_mul(slot);
+    if bytes > MAX_BYTES {
+        return Err(ENOMEM);
+    }
+    Ok((bytes.next_power_of_two() / slot, (slot - used) / GATHER))
+}

@@ -1,0 +1,43 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Alias GUIDs, which a port asks the subnet administrator for."""
+
+import itertools
+import struct
+
+from .kselftest import defer, deferring
+from .mad import METHOD_SET, Agent
+from .vhca import Port
+from .wait import wait_equal
+
+CLASS_SA = 3
+METHOD_DELETE = 0x15
+ATTRIBUTE_GUID_INFO_RECORD = 0x30
+COMPONENTS_LID_AND_BLOCK = 0x03
+COMPONENT_FIRST_GUID = 0x10
+
+_transactions = itertools.count(1)
+
+
+def _ask(port: Port, method: int, index: int, guid: int, expected: bytes) -> None:
+    components = COMPONENTS_LID_AND_BLOCK | COMPONENT_FIRST_GUID << index
+    fields = [
+        struct.pack("!BBBB4xQ", 1, CLASS_SA, 2, method, next(_transactions)),
+        struct.pack("!H6x24xQ", ATTRIBUTE_GUID_INFO_RECORD, components),
+        struct.pack(f"!H6x{8 * index}xQ", port.lid(), guid),
+    ]
+    with deferring():
+        Agent(port, 1).send(b"".join(fields), int(port.read("sm_lid"), 16))
+        wait_equal(f"GID {index} of {port.adapter.name}", lambda: port.gid(index), expected)
+
+
+def add_alias(port: Port, guid: int, index: int = 1) -> bytes:
+    """Has opensm put `guid` in the port's table until the case ends, and returns its GID."""
+    gid = port.gid()[:8] + guid.to_bytes(8, "big")
+    _ask(port, METHOD_SET, index, guid, gid)
+    defer(remove_alias, port, index)
+    return gid
+
+
+def remove_alias(port: Port, index: int = 1) -> None:
+    if any(port.gid(index)):
+        _ask(port, METHOD_DELETE, index, 0, bytes(16))
