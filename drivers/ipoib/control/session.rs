@@ -14,7 +14,7 @@ use super::{
     Endpoint, Hardware,
 };
 use crate::{
-    datapath::{Link, OutboxHealth, SWEEP_INTERVAL},
+    datapath::{Link, OutboxHealth, Receiver, SWEEP_INTERVAL},
     settings::Settings,
     statistics::Counter,
 };
@@ -154,8 +154,13 @@ impl Session {
     ) -> Result<Millis, Fault> {
         let now = now_ms();
         let sweep_at = self.sweep(now);
-        self.check_receive_queues()?;
-        let outbox_at = self.check_outbox(now)?;
+        let health = self.check_receive_queues().and_then(|()| self.check_outbox(now));
+        // Looked at last, since it is the cause of whatever else has failed with it. Stopping then
+        // gives up the SRQ too, if nobody knows which of its buffers were used.
+        if self.ud_qp.has_lost_cq() || self.shared_receivers().any(Receiver::has_lost_cq) {
+            return Err(Fault::CompletionQueue);
+        }
+        let outbox_at = health?;
         if has_news || now >= self.pass_at {
             self.pass_at = self.pass(now, hardware, settings, groups);
         }
@@ -173,26 +178,18 @@ impl Session {
         self.sweep_at
     }
 
+    fn shared_receivers(&self) -> impl Iterator<Item = &Receiver> {
+        self.link.lanes().filter_map(|lane| self.link.shared_receiver(lane))
+    }
+
     /// Gives the connections' receive queues the interface's moderation.
     pub(super) fn moderate(&self, hardware: &Hardware) -> Result {
-        let shared = self
-            .link
-            .lanes()
-            .filter_map(|lane| self.link.shared_receiver(lane));
-        Iterator::chain(shared, self.listeners.own_receivers())
+        Iterator::chain(self.shared_receivers(), self.listeners.own_receivers())
             .try_for_each(|receiver| hardware.moderate(receiver))
     }
 
-    /// Stopping after a receive CQ's failure gives up the SRQ, since nobody knows which buffers
-    /// were used.
     fn check_receive_queues(&self) -> Result<(), Fault> {
-        let mut shared = self
-            .link
-            .lanes()
-            .filter_map(|lane| self.link.shared_receiver(lane));
-        if self.ud_qp.has_lost_cq() || shared.any(|receiver| receiver.has_lost_cq()) {
-            Err(Fault::CompletionQueue)
-        } else if self.lease.as_ref().is_some_and(Lease::is_void) {
+        if self.lease.as_ref().is_some_and(Lease::is_void) {
             Err(Fault::SharedReceiveQueue)
         } else if self.link.datagrams.has_failed() {
             Err(Fault::UdQueuePair)

@@ -26,7 +26,7 @@ pub(super) const MAX_SEGMENTS: u32 = 3;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Request {
     pub(super) id: u64,
-    pub(super) signalled: bool,
+    pub(super) flags: u32,
     /// The address and the length of each entry. The rest are zero.
     pub(super) entries: [(u64, u32); MAX_SEGMENTS as usize],
 }
@@ -311,7 +311,7 @@ unsafe extern "C" fn post_send(
         post((*qp).device, first, bad, |wr| {
             let request = Request {
                 id: wr.__bindgen_anon_1.wr_id,
-                signalled: wr.send_flags & bindings::ib_send_flags_IB_SEND_SIGNALED != 0,
+                flags: wr.send_flags as u32,
                 ..Request::default()
             };
             (request, wr.sg_list, wr.num_sge, wr.next)

@@ -3,7 +3,7 @@
 //! What a send queue posts, and when it gives each message back.
 
 use super::{completions, memory::*, provider::*, Bell};
-use crate::{bindings, SendConfig, SendQueue, Status};
+use crate::{bindings, SendConfig, SendFlag, SendFlags, SendQueue, Status};
 use core::ops::Range;
 use kernel::{
     prelude::*,
@@ -57,6 +57,12 @@ impl Rig {
         Ok((result, refused))
     }
 
+    /// Which of the accepted requests have `flag`.
+    fn flagged(&self, flag: SendFlag) -> impl Iterator<Item = usize> + '_ {
+        let has_flag = move |request: Request| request.flags & flag as u32 != 0;
+        (0..self.adapter.posts().0).filter(move |&index| self.adapter.request(index).is_ok_and(has_flag))
+    }
+
     /// Completes the request that was accepted after `index` others.
     fn complete(&self, index: usize, status: bindings::ib_wc_status) -> Result {
         self.adapter
@@ -87,13 +93,41 @@ mod suite {
         rig.send(0..0)?.0?;
         rig.send(0..40)?.0?;
         assert_eq!(rig.adapter.posts(), (40, 1));
-        let is_signalled = |&index: &usize| rig.adapter.request(index).is_ok_and(|wr| wr.signalled);
-        assert!((0..40).filter(is_signalled).eq([15, 31, 39]));
+        assert!(rig.flagged(SendFlag::Signalled).eq([15, 31, 39]));
 
         assert!(rig.reaps_as_sent(0..0));
         rig.complete(15, SUCCESS)?;
         assert!(rig.reaps_as_sent(0..16));
         assert_eq!((rig.queue.outstanding(), rig.queue.unposted()), (24, 0));
+        Ok(())
+    }
+
+    #[test]
+    fn signalling_keeps_other_flags_and_a_reused_slot_has_none() -> Result {
+        let mut rig = Rig::new(32)?;
+        for serial in 0..20 {
+            let flags = match serial {
+                3 | 15 | 19 => SendFlag::Fence.into(),
+                _ => SendFlags::empty(),
+            };
+            rig.queue.push_with(Letter::new(&rig.adapter.script, serial, 1)?, (), flags)?;
+        }
+        rig.send(20..20)?.0?;
+        rig.complete(19, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..20));
+        rig.send(20..52)?.0?;
+        assert!(rig.flagged(SendFlag::Fence).eq([3, 15, 19]));
+        assert!(rig.flagged(SendFlag::Signalled).eq([15, 19, 35, 51]));
+        Ok(())
+    }
+
+    #[test]
+    fn connection_is_never_asked_for_a_checksum() -> Result {
+        let mut rig = Rig::new(4)?;
+        let letter = Letter::new(&rig.adapter.script, 0, 1)?;
+        let flags = SendFlag::IpChecksum.into();
+        assert_eq!(rig.queue.push_with(letter, (), flags), Err(EOPNOTSUPP));
+        assert_eq!(rig.queue.outstanding(), 0);
         Ok(())
     }
 

@@ -138,3 +138,11 @@ fn a_cluster_spreads_over_the_lanes() {
         assert!(peers.iter().all(is_fair), "{peers:?}");
     });
 }
+
+#[test]
+fn a_gid_keeps_its_prefix_with_another_guid() {
+    let gid = Gid(core::array::from_fn(|index| index as u8));
+    assert_eq!(gid.guid(), [8, 9, 10, 11, 12, 13, 14, 15]);
+    let alias = gid.with_guid([0xaa; 8]);
+    assert_eq!((&alias.0[..8], alias.guid()), (&gid.0[..8], [0xaa; 8]));
+}
