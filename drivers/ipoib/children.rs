@@ -10,7 +10,7 @@ use crate::{
 };
 use ipoib_proto::{text::parse_number, wire::Pkey};
 use kernel::{prelude::*, str::CString, sync::Arc};
-use net::{Child, Rtnl};
+use net::{sysfs::Command, Child, Rtnl};
 use sync_ext::online_cpus;
 
 /// What is left for the parent's part of a child's name, beside a dot and four digits.
@@ -54,8 +54,8 @@ impl Interface {
             .find(|child| child.origin == Origin::Sysfs && child.settings.pkey() == pkey)
     }
 
-    pub(crate) fn create_child(&self, rtnl: &Rtnl, text: &[u8]) -> Result {
-        let key = parse_key(text)?;
+    pub(crate) fn create_child(&self, command: &Command<'_>, text: &[u8]) -> Result {
+        let (rtnl, key) = (command.rtnl(), parse_key(text)?);
         let pkey = Pkey::new(key);
         if pkey == self.settings.pkey() || self.sysfs_child(rtnl, pkey).is_some() {
             return Err(ENOTUNIQ);
@@ -72,8 +72,8 @@ impl Interface {
         })
     }
 
-    pub(crate) fn delete_child(&self, rtnl: &Rtnl, text: &[u8]) -> Result {
-        let child = self.sysfs_child(rtnl, Pkey::new(parse_key(text)?));
-        self.family.remove_child(rtnl, &*child.ok_or(ENODEV)?)
+    pub(crate) fn delete_child(&self, command: &Command<'_>, text: &[u8]) -> Result {
+        let child = self.sysfs_child(command.rtnl(), Pkey::new(parse_key(text)?));
+        self.family.remove_child(command, &*child.ok_or(ENODEV)?)
     }
 }

@@ -74,10 +74,16 @@ impl ethtool::Operations for Interface {
             receive: fit(wish.receive, RECEIVE_QUEUE_SIZES).min(max.receive),
             transmit: fit(wish.transmit, SEND_QUEUE_SIZES).min(max.transmit),
         };
-        if rings != now {
-            self.reconfigure(rtnl, |control| control.resize(self, rings))?;
+        if rings == now {
+            return Ok(());
         }
-        Ok(())
+        if self.common.device.is_enslaved() {
+            return Err(Rejection(
+                EBUSY,
+                c"New queues bring a new address, which the bond would not take",
+            ));
+        }
+        Ok(self.reconfigure(rtnl, |control| control.resize(self, rings))?)
     }
 
     fn channels(&self) -> Bounded<u16> {

@@ -153,6 +153,23 @@ impl Interface {
         result.and(self.settings.apply(rtnl))
     }
 
+    /// The IB core lets a port join a group under one GID only, so a second would have no carrier.
+    pub(crate) fn check_sole_guid(&self, rtnl: &Rtnl) -> Result {
+        let (pkey, gid) = (self.settings.pkey(), self.settings.address().gid);
+        let is_rival = |member: &Self| {
+            member.common.device.is_running(rtnl)
+                && member.settings.pkey() == pkey
+                && member.settings.address().gid.guid() != gid.guid()
+        };
+        match self
+            .family
+            .with_members(|mut members| Iterator::any(&mut members, is_rival))
+        {
+            true => Err(EADDRINUSE),
+            false => Ok(()),
+        }
+    }
+
     /// Only the GUID may change. A parent's children take it too.
     pub(crate) fn set_address(&self, rtnl: &Rtnl, wish: &LinkAddress) -> Result {
         if self.port.device().is_virtual_function() {

@@ -79,9 +79,14 @@ impl net::Operations for Interface {
         &self.common.device
     }
 
-    fn open(&self, _: &Rtnl) -> Result {
+    fn open(&self, rtnl: &Rtnl) -> Result {
+        self.check_sole_guid(rtnl)?;
         let _noio = NoIo::enter();
         self.control.lock().open(self)
+    }
+
+    fn expect_stop(&self, _: &Rtnl) {
+        self.control.lock().begin_close(self);
     }
 
     fn stop(&self, _: &Rtnl) {

@@ -9,7 +9,8 @@ use crate::{
     device::allocate,
     napi::NapiSlot,
     registration::{Private, Tenancy},
-    Config, Device, Driver, Rtnl,
+    sysfs::Command,
+    Config, Device, Driver, Operations, Rtnl,
 };
 use core::{cell::Cell, mem, ptr};
 use kernel::{
@@ -76,13 +77,13 @@ impl<T: 'static> Family<T> {
     }
 
     /// Unregisters a child.
-    pub fn remove_child(&self, _: &Rtnl, child: &T) -> Result {
+    pub fn remove_child(&self, _: &Command<'_>, child: &T) -> Result {
         let mut children = (1..).map_while(|index| self.member(index));
         let (device, _) = children
             .find(|(_, driver)| ptr::eq(&**driver, child))
             .ok_or(ENODEV)?;
         device.check_registered()?;
-        // SAFETY: The device is a registered child, and RTNL is held.
+        // SAFETY: The device is a registered child, RTNL is held, and no removal is under way.
         unsafe { bindings::unregister_netdevice_queue(device.as_raw(), ptr::null_mut()) };
         Ok(())
     }
@@ -98,12 +99,25 @@ impl<T: 'static> Family<T> {
         Ok(self.members.lock().list.reserve(1, GFP_KERNEL)?)
     }
 
+    /// Holds up [`Family::dissolve`] as a child does, unless that has begun.
+    pub(crate) fn presence(&self) -> Option<Arc<Presence>> {
+        self.members.lock().presence.clone()
+    }
+}
+
+impl<T: Operations> Family<T> {
+    fn warn_children(&self, rtnl: &Rtnl) {
+        self.children(rtnl)
+            .for_each(|child| child.expect_stop(rtnl));
+    }
+
     /// Unregisters the children, and waits until the core has released them.
     ///
     /// The parent's unregistration waits under RTNL for those who write to its files. One who is
     /// deleting a child may need RTNL until then.
     pub(crate) fn dissolve(&self) {
-        Rtnl::with(|_| {
+        Rtnl::with(|rtnl| {
+            self.warn_children(rtnl);
             self.members.lock().presence = None;
             let mut doomed: bindings::list_head = pin_init::zeroed();
             let doomed = &raw mut doomed;
@@ -153,11 +167,16 @@ impl<T: 'static> Tenancy<T> {
         let list = &mut self.family.members.lock().list;
         list.retain(|(device, _)| !Arc::ptr_eq(device, &self.device));
     }
+}
 
+impl<T: Operations> Tenancy<T> {
     /// Takes a parent's children up or down. One that cannot come up stays down.
-    pub(crate) fn carry_children(&self, _: &Rtnl, up: bool) {
+    pub(crate) fn carry_children(&self, rtnl: &Rtnl, up: bool) {
         if self.parent.is_some() {
             return;
+        }
+        if !up {
+            self.family.warn_children(rtnl);
         }
         for (child, _) in (1..).map_while(|index| self.family.member(index)) {
             // SAFETY: RTNL is held, so the children are registered.
@@ -227,7 +246,7 @@ impl<T: Driver> Child<'_, T> {
     /// Registers it with no carrier.
     pub fn register(self, config: Config<'_, T>, driver: Arc<T>) -> Result {
         let family = self.parent.family.clone();
-        let presence = family.members.lock().presence.clone().ok_or(ENODEV)?;
+        let presence = family.presence().ok_or(ENODEV)?;
         let (device, parent) = (
             self.device.clone(),
             Some((self.parent.device.clone(), presence)),

@@ -94,8 +94,10 @@ unsafe fn for_each_entry(
 impl Device {
     /// Has the stack ask again for the neighbours that have not answered, now and not in a second.
     pub fn repeat_solicitations(&self) {
-        // SAFETY: The callback only compares the device's address.
-        unsafe { for_each_entry(hurry, self.as_raw().cast()) }
+        if let Some(device) = self.representative(&rcu::read_lock()) {
+            // SAFETY: The callback only compares the device's address.
+            unsafe { for_each_entry(hurry, device.as_ptr().cast()) }
+        }
     }
 
     /// Has the stack ask anew for the neighbours whose link address it has learnt and `is_meant`.

@@ -72,6 +72,12 @@ impl Device {
         master.or(NonNull::new(self.as_raw()))
     }
 
+    /// Whether IP sees another device, such as a bond, in this one's place.
+    pub fn is_enslaved(&self) -> bool {
+        self.representative(&rcu::read_lock())
+            .is_some_and(|device| device.as_ptr() != self.as_raw())
+    }
+
     /// Holds this device's bond, or else itself.
     pub fn hold_representative(&self) -> Option<HeldNetdev> {
         let reader = rcu::read_lock();

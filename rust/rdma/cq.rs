@@ -3,7 +3,7 @@
 //! Completion queues. Each serves one send queue or one receive queue, and is as deep as that, so
 //! it cannot overrun even when every request is flushed.
 
-use crate::{bindings, Pd, QpKey};
+use crate::{alarm::Alarm, bindings, Pd, QpKey};
 use core::{
     mem::{ManuallyDrop, MaybeUninit},
     ptr,
@@ -119,7 +119,7 @@ impl Completion {
 struct Context {
     armed: AtomicFlag,
     failed: AtomicFlag,
-    notify: Arc<dyn Notify>,
+    alarm: Alarm,
 }
 
 /// # Invariants
@@ -142,7 +142,7 @@ impl Cq {
         let context = Context {
             armed: AtomicFlag::new(false),
             failed: AtomicFlag::new(false),
-            notify: config.notify,
+            alarm: Alarm::new(config.notify)?,
         };
         let context = KBox::new(context, GFP_KERNEL)?;
         let attributes = bindings::ib_cq_init_attr {
@@ -251,7 +251,7 @@ impl Cq {
         // SAFETY: Destroying the queue waits for this call.
         let context = unsafe { &*context.cast::<Context>() };
         context.armed.store(false, Relaxed);
-        context.notify.notify();
+        context.alarm.ring();
     }
 
     /// # Safety
@@ -262,7 +262,7 @@ impl Cq {
         let context = unsafe { &*context.cast::<Context>() };
         context.failed.store(true, Relaxed);
         context.armed.store(false, Relaxed);
-        context.notify.notify();
+        context.alarm.ring();
     }
 }
 
@@ -275,6 +275,7 @@ impl Drop for Cq {
                 ManuallyDrop::drop(&mut self.context);
             } else {
                 (&raw mut (*self.raw).event_handler).write_volatile(None);
+                self.context.alarm.silence();
             }
         }
     }

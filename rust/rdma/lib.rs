@@ -13,6 +13,7 @@
 //!
 //! Unless their documentation says otherwise, creating and dropping these objects sleeps.
 
+mod alarm;
 mod client;
 pub mod cm;
 mod cq;

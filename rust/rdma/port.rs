@@ -145,35 +145,44 @@ impl Port {
 
     /// The adapter, the function and the port, as the calls for virtual functions take them.
     fn virtual_function(&self, vf: u16) -> Result<(*mut bindings::ib_device, c_int, u32)> {
-        if self.device.is_virtual_function() {
+        let device = self.device.as_raw();
+        // SAFETY: The device is valid, and holds its parent.
+        let count = self.device.parent().map_or(0, |_| unsafe {
+            bindings::dev_num_vf(bindings::ib_device_parent(device))
+        });
+        if count == 0 || self.device.is_virtual_function() {
             return Err(EOPNOTSUPP);
         }
-        Ok((self.device.as_raw(), vf.into(), self.number))
+        // mlx5 uses the number as an index, unchecked.
+        if c_int::from(vf) >= count {
+            return Err(EINVAL);
+        }
+        Ok((device, vf.into(), self.number))
     }
 }
 
 impl VirtualFunctions for Port {
     fn set_link_state(&self, vf: u16, state: u32) -> Result {
         let (device, vf, port) = self.virtual_function(vf)?;
-        // SAFETY: The device has the port, and the provider checks the rest.
+        // SAFETY: The device has the function and the port, and the provider checks the value.
         to_result(unsafe { bindings::ib_set_vf_link_state(device, vf, port, state as c_int) })
     }
 
     fn set_guid(&self, vf: u16, kind: GuidKind, guid: u64) -> Result {
         let (device, vf, port) = self.virtual_function(vf)?;
-        // SAFETY: The device has the port, and the provider checks the rest.
+        // SAFETY: The device has the function and the port, and the provider checks the value.
         to_result(unsafe { bindings::ib_set_vf_guid(device, vf, port, guid, kind as c_int) })
     }
 
     fn config(&self, vf: u16, config: &mut bindings::ifla_vf_info) -> Result {
         let (device, vf, port) = self.virtual_function(vf)?;
-        // SAFETY: The device has the port, the provider checks the function, and the result is valid.
+        // SAFETY: The device has the function and the port, and the result is valid for writes.
         to_result(unsafe { bindings::ib_get_vf_config(device, vf, port, config) })
     }
 
     fn stats(&self, vf: u16, stats: &mut bindings::ifla_vf_stats) -> Result {
         let (device, vf, port) = self.virtual_function(vf)?;
-        // SAFETY: The device has the port, the provider checks the function, and the result is valid.
+        // SAFETY: The device has the function and the port, and the result is valid for writes.
         to_result(unsafe { bindings::ib_get_vf_stats(device, vf, port, stats) })
     }
 
@@ -184,14 +193,6 @@ impl VirtualFunctions for Port {
         own: &mut bindings::ifla_vf_guid,
     ) -> Result {
         let (device, vf, port) = self.virtual_function(vf)?;
-        // SAFETY: The device is valid, and holds its parent.
-        let count = self.device.parent().map_or(0, |_| unsafe {
-            bindings::dev_num_vf(bindings::ib_device_parent(device))
-        });
-        // Here mlx5 uses the number as an index, and no firmware checks it first.
-        if vf >= count {
-            return Err(EINVAL);
-        }
         // SAFETY: The device has the function and the port, and the results are valid for writes.
         to_result(unsafe { bindings::ib_get_vf_guid(device, vf, port, node, own) })
     }

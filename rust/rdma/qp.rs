@@ -2,7 +2,7 @@
 
 //! Queue pairs: their life, their states and their asynchronous events.
 
-use crate::{bindings, cq::Cq, sa::Group, KeepAlive, Pd};
+use crate::{alarm::Alarm, bindings, cq::Cq, sa::Group, KeepAlive, Pd};
 use core::{mem::ManuallyDrop, ptr};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -36,7 +36,7 @@ const STARTED: u64 = 1 << 3;
 
 struct Context {
     events: Bits,
-    notify: Arc<dyn Notify>,
+    alarm: Alarm,
 }
 
 /// Where a queue pair receives.
@@ -93,8 +93,8 @@ impl Qp {
         mut attributes: bindings::ib_qp_init_attr,
         notify: Arc<dyn Notify>,
     ) -> Result<Arc<Self>> {
-        let events = Bits::empty();
-        let context = KBox::new(Context { events, notify }, GFP_KERNEL)?;
+        let (events, alarm) = (Bits::empty(), Alarm::new(notify)?);
+        let context = KBox::new(Context { events, alarm }, GFP_KERNEL)?;
         attributes.event_handler = Some(Self::on_event);
         attributes.qp_context = ptr::from_ref(&*context).cast_mut().cast();
         attributes.send_cq = parts.send_cq.as_raw();
@@ -254,7 +254,7 @@ impl Qp {
             | bindings::ib_event_type_IB_EVENT_QP_ACCESS_ERR => FAILED,
             _ => return,
         });
-        context.notify.notify();
+        context.alarm.ring();
     }
 }
 
@@ -269,6 +269,7 @@ impl Drop for Qp {
                 pr_err!("cannot destroy QP {:#x}: {:?}\n", self.number(), error);
                 // SAFETY: The queue pair is still live. The core looks for a handler at each event.
                 unsafe { (&raw mut (*self.raw).registered_event_handler).write_volatile(None) };
+                self.context.alarm.silence();
                 self.parts.pd.abandon();
                 if self.reset().is_err() {
                     let memory = [&self.parts.sends, &self.parts.receives.memory];

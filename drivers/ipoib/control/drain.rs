@@ -223,13 +223,13 @@ impl Drains {
                 drain.flush(link, now_ms());
                 is_flushed &= !matches!(drain.stage, Stage::Running | Stage::Flushing);
             }
+            if let Some(lease) = lease {
+                return_buffers(link, lease);
+            }
             if is_flushed {
                 break;
             }
             fsleep(Delta::from_millis(1));
-        }
-        if let Some(lease) = lease {
-            return_buffers(link, lease);
         }
         for drain in self.list.drain_all() {
             drain.write_off(link, lease, Counter::DropLinkDown);

@@ -54,7 +54,7 @@ pub(crate) struct Hardware {
     pub(crate) family: Arc<Family<Interface>>,
     pub(super) sa: Arc<sa::Client>,
     pub(super) pd: Arc<Pd>,
-    pub(super) shared_queue: Arc<SharedQueue>,
+    shared_queue: Arc<SharedQueue>,
     connected_mode: ConnectedMode,
     pub(super) rings: Rings,
     pub(super) moderation: Moderation,
@@ -220,6 +220,13 @@ impl Hardware {
         matches!(self.connected_mode, ConnectedMode::Shared { .. })
             .then(|| SharedQueue::lease(&self.shared_queue, &self.common))
             .transpose()
+    }
+
+    pub(super) fn resize_shared_queue(&self) -> Result {
+        match self.connected_mode {
+            ConnectedMode::Shared { .. } => self.shared_queue.resize(self.rings.receive),
+            _ => Ok(()),
+        }
     }
 
     fn new_shared_receiver(&self, lease: &Lease, lane: u16) -> Result<Receiver> {

@@ -52,6 +52,10 @@ const STABLE_AGE: Millis = 2000;
 /// The longest delay before a session is replaced.
 const RESTART_LIMIT: Millis = 800;
 
+/// A bond takes a member's address only when it chooses that member, and it polls the carrier. So
+/// before a new address the carrier stays down for this long.
+const BOND_PAUSE: Millis = 500;
+
 /// How long a job may sleep if it is next due at `time`.
 fn delay_until(time: Millis) -> Option<u32> {
     (time != NEVER).then(|| time.saturating_sub(now_ms()).try_into().unwrap_or(u32::MAX))
@@ -135,6 +139,12 @@ impl Control {
         Ok(())
     }
 
+    /// Has the worker end the session, so that a family's interfaces wait for the adapter together.
+    pub(crate) fn begin_close(&mut self, interface: &Interface) {
+        self.is_up = false;
+        interface.common.notify();
+    }
+
     pub(crate) fn close(&mut self, interface: &Interface) {
         self.is_up = false;
         self.stop(interface);
@@ -150,6 +160,9 @@ impl Control {
             }
             self.stop(interface);
             return None;
+        }
+        if !self.is_up {
+            self.stop(interface);
         }
         self.has_port_event |= self.events.take_change();
         if self.has_port_event || now_ms() >= self.check_port_at {
@@ -276,10 +289,11 @@ impl Control {
     }
 
     fn stop(&mut self, interface: &Interface) {
-        let Some(session) = self.session.take() else {
+        let Some(mut session) = self.session.take() else {
             return;
         };
         interface.settings.lower_carrier();
+        session.stop_receiving(&self.hardware, &interface.settings);
         drop(interface.link.replace(None));
         if let Some(endpoint) = &mut self.endpoint {
             session.stop(&self.hardware, &interface.settings, endpoint);
@@ -310,6 +324,11 @@ impl Control {
             self.delay_start();
         }
         self.stop(interface);
+        let keeps_address = !matches!(fault, Fault::NewIdentity)
+            && self.endpoint.as_ref().is_some_and(Endpoint::is_usable);
+        if !keeps_address && interface.common.device.is_enslaved() {
+            self.start_at = self.start_at.max(now_ms().saturating_add(BOND_PAUSE));
+        }
         self.start_at
     }
 

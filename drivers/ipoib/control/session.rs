@@ -102,6 +102,19 @@ impl Session {
         Ok(session)
     }
 
+    /// Precedes the link's withdrawal, after which nothing would give the port's other interfaces
+    /// back the buffers that peers use.
+    pub(super) fn stop_receiving(&mut self, hardware: &Hardware, settings: &Settings) {
+        self.listeners.stop(&mut Pass::new(
+            now_ms(),
+            hardware,
+            &self.link,
+            self.lease.as_ref(),
+            settings,
+            &mut self.drains,
+        ));
+    }
+
     /// Follows the link's withdrawal from the packet path. The caller then resets `endpoint`.
     pub(super) fn stop(
         mut self,
@@ -119,7 +132,6 @@ impl Session {
             settings,
             &mut self.drains,
         );
-        self.listeners.stop(&mut pass);
         self.groups.stop(&pass);
         self.peers.stop(&mut pass);
         self.drains.finish(&self.link, lease);
@@ -154,7 +166,9 @@ impl Session {
     ) -> Result<Millis, Fault> {
         let now = now_ms();
         let sweep_at = self.sweep(now);
-        let health = self.check_receive_queues().and_then(|()| self.check_outbox(now));
+        let health = self
+            .check_receive_queues()
+            .and_then(|()| self.check_outbox(now));
         // Looked at last, since it is the cause of whatever else has failed with it. Stopping then
         // gives up the SRQ too, if nobody knows which of its buffers were used.
         if self.ud_qp.has_lost_cq() || self.shared_receivers().any(Receiver::has_lost_cq) {
@@ -179,7 +193,9 @@ impl Session {
     }
 
     fn shared_receivers(&self) -> impl Iterator<Item = &Receiver> {
-        self.link.lanes().filter_map(|lane| self.link.shared_receiver(lane))
+        self.link
+            .lanes()
+            .filter_map(|lane| self.link.shared_receiver(lane))
     }
 
     /// Gives the connections' receive queues the interface's moderation.

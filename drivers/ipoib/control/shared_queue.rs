@@ -133,18 +133,19 @@ impl SharedQueue {
         Ok(this)
     }
 
+    fn new_srq(&self, count: u32) -> Result<ReceiveQueue> {
+        let size = MAX_BUFFER_SIZE;
+        ReceiveQueue::shared(&self.pd, BufferConfig { count, size }, self.worker.clone())
+    }
+
     /// Lets `user` receive through the SRQ, which is made if there is none.
     pub(super) fn lease(this: &Arc<Self>, user: &Arc<Common>) -> Result<Lease> {
         let mut state = this.keeper.state.lock();
         if let Some(supply) = &mut state.supply {
             supply.users.push(user.clone(), GFP_KERNEL)?;
         } else {
-            let buffers = BufferConfig {
-                count: state.size,
-                size: MAX_BUFFER_SIZE,
-            };
             state.supply = Some(Supply {
-                srq: ReceiveQueue::shared(&this.pd, buffers, this.worker.clone())?,
+                srq: this.new_srq(state.size)?,
                 users: KVVec::from_elem(user.clone(), 1, GFP_KERNEL)?,
                 level: Level::Empty,
                 retry_at: 0,
@@ -161,11 +162,14 @@ impl SharedQueue {
         })
     }
 
-    pub(super) fn resize(&self, size: u32) {
+    pub(super) fn resize(&self, size: u32) -> Result {
+        // A size that the adapter refuses would leave the whole port without a link.
+        drop(self.new_srq(size)?);
         let mut state = self.keeper.state.lock();
         if mem::replace(&mut state.size, size) != size {
             state.give_up();
         }
+        Ok(())
     }
 }
 

@@ -40,22 +40,27 @@ impl Control {
     /// A queue pair cannot be resized, so the interface gets another, and a new address with it.
     pub(crate) fn resize(&mut self, interface: &Interface, rings: Rings) -> Result {
         let old = mem::replace(&mut self.hardware.rings, rings);
-        let endpoint =
-            Endpoint::new(&self.hardware, &self.port).inspect_err(|_| self.hardware.rings = old)?;
+        let resizes_srq = interface.origin == Origin::Port && rings.receive != old.receive;
+        let endpoint = Endpoint::new(&self.hardware, &self.port)
+            .and_then(|endpoint| match resizes_srq {
+                true => self.hardware.resize_shared_queue().map(|()| endpoint),
+                false => Ok(endpoint),
+            })
+            .inspect_err(|_| self.hardware.rings = old)?;
         self.pause(interface);
         self.endpoint = Some(endpoint);
         self.publish_identity(interface);
-        if interface.origin == Origin::Port && rings.receive != old.receive {
-            self.hardware.shared_queue.resize(rings.receive);
-        }
         Ok(())
     }
 
     pub(crate) fn set_lanes(&mut self, interface: &Interface, rtnl: &Rtnl, count: u16) -> Result {
         self.pause(interface);
-        interface.common.device.set_queues_in_use(rtnl, count)?;
-        interface.common.set_lanes(count);
-        Ok(())
+        // The stack complains of a packet for a queue that it has given up.
+        let (common, old) = (&interface.common, interface.common.lanes());
+        common.set_lanes(count.min(old));
+        let result = common.device.set_queues_in_use(rtnl, count);
+        common.set_lanes(result.map_or(old, |()| count));
+        result
     }
 
     /// Ends the session. The worker starts the next as soon as it gets the lock.

@@ -197,8 +197,8 @@ impl Link {
 
     #[inline]
     fn receive_datagram(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
-        let (grh, frame) =
-            Grh::ref_from_prefix(message.head()).map_err(|_| Counter::ReceiveLengthError)?;
+        let (grh, offset) = message.grh().ok_or(Counter::ReceiveLengthError)?;
+        let grh = Grh::ref_from_bytes(grh).map_err(|_| Counter::ReceiveLengthError)?;
         let delivery = match message.has_grh {
             true => grh.delivery(message.source_qpn, &self.address, &self.broadcast),
             false => Delivery::Unicast,
@@ -211,9 +211,10 @@ impl Link {
         };
         if packet_type != PacketType::Host {
             let source = LinkAddress::new(Qpn::new(message.source_qpn), grh.source, false);
+            let frame = message.head().get(offset..).unwrap_or_default();
             self.look_for_announcement(&source, frame, napi.section());
         }
-        let size = deliver(napi, message, Grh::LEN, packet_type)?;
+        let size = deliver(napi, message, offset, packet_type)?;
         let is_multicast = packet_type == PacketType::Multicast;
         self.common
             .statistics

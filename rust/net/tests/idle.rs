@@ -34,6 +34,7 @@ impl Operations for NoDriver {
     uncallable! {
         fn device() -> &Device;
         fn open(&Rtnl) -> Result;
+        fn expect_stop(&Rtnl);
         fn stop(&Rtnl);
         fn unregistered(&Rtnl);
         fn change_address(&Rtnl, &[u8]) -> Result;

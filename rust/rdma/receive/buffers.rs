@@ -24,6 +24,12 @@ pub const MAX_BUFFER_SIZE: u32 = 65536;
 
 const MAX_PAGES: usize = (MAX_BUFFER_SIZE as usize).div_ceil(PAGE_SIZE);
 
+/// The room for a global route header, with which every UD buffer begins.
+pub(super) const GRH_SIZE: usize = 40;
+
+/// Headers that are kept apart lie this far from each other, so that they share no cache line.
+const GRH_STRIDE: usize = 128;
+
 /// The most idle buffers that wait for company before they are posted.
 const REFILL_BATCH: usize = 16;
 
@@ -45,7 +51,10 @@ pub(super) type Post<'a> =
 
 pub(super) struct Buffer<Page> {
     request: bindings::ib_recv_wr,
-    entries: [bindings::ib_sge; MAX_PAGES],
+    /// That of a header which is kept apart, and then one for each page.
+    entries: [bindings::ib_sge; 1 + MAX_PAGES],
+    /// Where such a header is, while the buffer is posted or claimed.
+    pub(super) header: *const u8,
     pub(super) pages: [Option<Page>; MAX_PAGES],
     /// The pages that hold this many bytes may be missing, or synchronised for the CPU.
     touched: usize,
@@ -58,10 +67,16 @@ struct Slot<Page> {
     buffer: UnsafeCell<Buffer<Page>>,
 }
 
+/// The allocator, and those of its pages that hold the headers which are kept apart.
+struct Pool<P: PageSource> {
+    headers: KVec<P::Page>,
+    source: P,
+}
+
 /// Idle buffers, with room for all of them, and perhaps the allocator.
-struct Stock<P> {
+struct Stock<P: PageSource> {
     idle: KVVec<u32>,
-    pool: Option<P>,
+    pool: Option<Pool<P>>,
 }
 
 /// # Invariants
@@ -73,7 +88,10 @@ struct Stock<P> {
 pub(super) struct Buffers<P: PageSource> {
     /// Comes first so that its pages are freed before the allocator.
     slots: KVVec<Slot<P::Page>>,
+    /// The bytes of each that are in its pages.
     size: usize,
+    /// The bytes before those: a global route header, if that would cost each a page more.
+    pub(super) apart: usize,
     /// How many buffers `fill` has not come to yet. Written under `parked`.
     unused: Atomic<usize>,
     is_abandoned: AtomicFlag,
@@ -84,7 +102,7 @@ pub(super) struct Buffers<P: PageSource> {
     pub(super) pd: Arc<Pd>,
 }
 
-// SAFETY: The pointers in a buffer lead into `slots`, and pages and their allocator are `Send`.
+// SAFETY: The pointers in a buffer lead into `slots` or the pool, and pages and their allocator are `Send`.
 unsafe impl<P: PageSource> Send for Buffers<P> {}
 // SAFETY: A buffer has one owner at a time, and the rest is under locks.
 unsafe impl<P: PageSource> Sync for Buffers<P> {}
@@ -93,6 +111,7 @@ impl<P: PageSource> Buffers<P> {
     pub(super) fn new(
         pd: &Arc<Pd>,
         config: BufferConfig,
+        is_ud: bool,
         max_count: u32,
         max_segments: u32,
     ) -> Result<Arc<Self>> {
@@ -104,17 +123,26 @@ impl<P: PageSource> Buffers<P> {
         if count == 0 || size == 0 {
             return Err(EOPNOTSUPP);
         }
+        let apart = match is_ud && size == GRH_SIZE + PAGE_SIZE {
+            true => GRH_SIZE,
+            false => 0,
+        };
+        let size = size - apart;
         let mut slots = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         let mut idle = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         let spare = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         for index in 0..count {
             let buffer = UnsafeCell::new(Buffer {
                 request: pin_init::zeroed(),
-                entries: core::array::from_fn(|page| bindings::ib_sge {
+                entries: core::array::from_fn(|entry| bindings::ib_sge {
                     addr: 0,
-                    length: size.saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE) as u32,
+                    length: match entry.checked_sub(1) {
+                        None => apart,
+                        Some(page) => size.saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE),
+                    } as u32,
                     lkey: pd.lkey,
                 }),
+                header: ptr::null(),
                 pages: [const { None }; MAX_PAGES],
                 touched: size,
                 generation: 0,
@@ -125,7 +153,12 @@ impl<P: PageSource> Buffers<P> {
         }
         Arc::pin_init(
             pin_init!(Self {
-                unused: Atomic::new(slots.len()), is_abandoned: AtomicFlag::new(false), slots, size, live <- new_spinlock_bh!(Stock { idle, pool: None }),
+                unused: Atomic::new(slots.len()),
+                is_abandoned: AtomicFlag::new(false),
+                slots,
+                size,
+                apart,
+                live <- new_spinlock_bh!(Stock { idle, pool: None }),
                 parked <- new_mutex!(Stock { idle: spare, pool: None }),
                 pd: pd.clone(),
             }),
@@ -138,10 +171,14 @@ impl<P: PageSource> Buffers<P> {
     }
 
     pub(super) fn size(&self) -> u32 {
-        self.size as u32
+        (self.apart + self.size) as u32
     }
 
     pub(super) fn segments(&self) -> u32 {
+        self.pages() + u32::from(self.apart != 0)
+    }
+
+    fn pages(&self) -> u32 {
         self.size.div_ceil(PAGE_SIZE) as u32
     }
 
@@ -150,7 +187,7 @@ impl<P: PageSource> Buffers<P> {
     }
 
     /// Takes the buffer that a completion names, if it is posted, and synchronises its first `len`
-    /// bytes for the CPU. Returns its index, and `len` cut to its size.
+    /// bytes for the CPU. Returns its index, and how many of those are in its pages.
     ///
     /// # Safety
     ///
@@ -168,13 +205,17 @@ impl<P: PageSource> Buffers<P> {
         slot.ticket.cmpxchg(ticket, 0, Acquire).ok()?;
         // SAFETY: We cleared the ticket, and the completion says that the adapter is done.
         let buffer = unsafe { &mut *slot.buffer.get() };
-        let len = self.size.min(len as usize);
+        let len = self.size.min((len as usize).saturating_sub(self.apart));
         buffer.touched = len;
-        for (entry, used) in buffer.entries.iter().zip(spans(len)) {
+        let device = self.pd.device().as_raw();
+        let [header, pages @ ..] = &buffer.entries;
+        if self.apart != 0 {
+            // SAFETY: The entry is part of a mapping, and has that size.
+            unsafe { bindings::ib_dma_sync_in_for_cpu(device, header.addr, self.apart) };
+        }
+        for (entry, used) in pages.iter().zip(spans(len)) {
             // SAFETY: The entry is a mapping of at least that size.
-            unsafe {
-                bindings::ib_dma_sync_in_for_cpu(self.pd.device().as_raw(), entry.addr, used)
-            };
+            unsafe { bindings::ib_dma_sync_in_for_cpu(device, entry.addr, used) };
         }
         Some((index, buffer, len))
     }
@@ -202,9 +243,7 @@ impl<P: PageSource> Buffers<P> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
         if parked.pool.is_none() {
-            // Pages that are recycled while the queue is full must all find room.
-            let pages = self.count().saturating_mul(self.segments());
-            parked.pool = Some(P::new(self.pd.device().dma_device(), pages)?);
+            parked.pool = Some(self.new_pool()?);
         }
         let mut live = self.live.lock();
         mem::swap(&mut live.idle, &mut parked.idle);
@@ -226,6 +265,20 @@ impl<P: PageSource> Buffers<P> {
         live.pool = parked.pool.take();
         // Some may have come back meanwhile.
         self.post_idle(&mut live, 0, true, post).map(|()| true)
+    }
+
+    fn new_pool(&self) -> Result<Pool<P>> {
+        // Pages that are recycled while the queue is full must all find room.
+        let pages = self.count().saturating_mul(self.pages());
+        let mut pool = Pool {
+            headers: KVec::new(),
+            source: P::new(self.pd.device().dma_device(), pages)?,
+        };
+        while self.apart != 0 && pool.headers.len() * PAGE_SIZE < self.slots.len() * GRH_STRIDE {
+            let page = pool.source.alloc(false).ok_or(ENOMEM)?;
+            pool.headers.push(page, GFP_KERNEL)?;
+        }
+        Ok(pool)
     }
 
     /// Stops all posting until the next `fill`.
@@ -293,16 +346,20 @@ impl<P: PageSource> Buffers<P> {
                 let slot = &self.slots[index as usize];
                 // SAFETY: The buffer is idle, and we hold its list.
                 let buffer = unsafe { &mut *slot.buffer.get() };
-                ready = self.replenish(buffer, pool, uses_reserves);
+                ready = self.replenish(buffer, &mut pool.source, uses_reserves);
                 if ready.is_err() {
                     break;
+                }
+                if self.apart != 0 {
+                    self.place_header(buffer, index, pool);
                 }
                 idle.pop();
                 buffer.generation = buffer.generation.checked_add(1).unwrap_or(1);
                 let ticket = (u64::from(buffer.generation) << u32::BITS) | u64::from(index);
                 buffer.request.next = chain;
                 buffer.request.__bindgen_anon_1.wr_id = ticket;
-                buffer.request.sg_list = buffer.entries.as_mut_ptr();
+                buffer.request.sg_list =
+                    buffer.entries[usize::from(self.apart == 0)..].as_mut_ptr();
                 buffer.request.num_sge = self.segments() as c_int;
                 chain = &raw mut buffer.request;
                 slot.ticket.store(ticket, Release);
@@ -325,11 +382,22 @@ impl<P: PageSource> Buffers<P> {
         Ok(())
     }
 
+    fn place_header(&self, buffer: &mut Buffer<P::Page>, index: u32, pool: &Pool<P>) {
+        let place = index as usize * GRH_STRIDE;
+        let (page, offset) = (&pool.headers[place / PAGE_SIZE], place % PAGE_SIZE);
+        let address = pool.source.dma_address(page) + offset as u64;
+        (buffer.entries[0].addr, buffer.header) = (address, P::address(page).wrapping_add(offset));
+        // SAFETY: That part of the page's mapping is this buffer's alone.
+        unsafe {
+            bindings::ib_dma_sync_in_for_device(self.pd.device().as_raw(), address, self.apart)
+        };
+    }
+
     /// Replaces the pages that were taken, and gives the others back to the adapter.
     #[inline]
     fn replenish(&self, buffer: &mut Buffer<P::Page>, pool: &mut P, uses_reserves: bool) -> Result {
         let device = self.pd.device().as_raw();
-        let pages = buffer.pages.iter_mut().zip(&mut buffer.entries);
+        let pages = buffer.pages.iter_mut().zip(&mut buffer.entries[1..]);
         for ((page, entry), used) in pages.zip(spans(buffer.touched)) {
             match page {
                 // SAFETY: The entry is this page's mapping, of at least that size.

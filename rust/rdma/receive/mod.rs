@@ -15,7 +15,7 @@ use crate::{
     qp::{least_attributes, Parts, ReceiveSide},
     CqConfig, Moderation, Pd, Qp, QpKey, Status,
 };
-use buffers::spans;
+use buffers::{spans, GRH_SIZE};
 use core::slice;
 use dma_ext::PageSource;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -30,11 +30,13 @@ use sync_ext::Notify;
 pub struct Message<'a, P: PageSource> {
     pages: &'a mut [Option<P::Page>],
     len: usize,
+    /// The global route header, if that is not in the pages.
+    apart: &'a [u8],
     /// The queue pair that it came to.
     pub qp: QpKey,
     /// Whether the poll found no other.
     pub is_alone: bool,
-    /// On UD: whether its first 40 bytes hold a global route header. They are there in any case.
+    /// On UD: whether it has a global route header. The room for one is there in any case.
     pub has_grh: bool,
     /// On UD: whether the adapter has verified the checksums of an IP packet in it.
     pub has_good_checksums: bool,
@@ -43,7 +45,16 @@ pub struct Message<'a, P: PageSource> {
 }
 
 impl<'a, P: PageSource> Message<'a, P> {
-    /// Its length in bytes.
+    /// On UD: the room for a global route header, and where in the pages the payload starts.
+    #[inline]
+    pub fn grh(&self) -> Option<(&[u8; GRH_SIZE], usize)> {
+        match self.apart.first_chunk() {
+            Some(grh) => Some((grh, 0)),
+            None => Some((self.head().first_chunk()?, GRH_SIZE)),
+        }
+    }
+
+    /// The number of its bytes that are in its pages.
     #[inline]
     pub fn size(&self) -> usize {
         self.len
@@ -85,9 +96,14 @@ pub(crate) struct OwnQueue<P: PageSource> {
 }
 
 impl<P: PageSource> OwnQueue<P> {
-    pub(crate) fn new(pd: &Arc<Pd>, config: BufferConfig, completions: CqConfig) -> Result<Self> {
+    pub(crate) fn new(
+        pd: &Arc<Pd>,
+        config: BufferConfig,
+        is_ud: bool,
+        completions: CqConfig,
+    ) -> Result<Self> {
         let limits = pd.device().limits();
-        let buffers = Buffers::new(pd, config, limits.qp_depth, limits.receive_segments)?;
+        let buffers = Buffers::new(pd, config, is_ud, limits.qp_depth, limits.receive_segments)?;
         let cq = Cq::new(pd, buffers.count(), completions)?;
         Ok(Self { buffers, cq })
     }
@@ -161,7 +177,7 @@ impl<P: PageSource> Receiver<P> {
         completions: CqConfig,
         events: Arc<dyn Notify>,
     ) -> Result<(Arc<Qp>, Self)> {
-        let own = OwnQueue::new(pd, buffers, completions)?;
+        let own = OwnQueue::new(pd, buffers, false, completions)?;
         let (receives, attributes) = own.side(bindings::ib_qp_type_IB_QPT_RC);
         // SAFETY: There is no shared receive queue.
         let qp = unsafe { Qp::new(receive_only(pd, receives), attributes, events) }?;
@@ -248,9 +264,16 @@ impl<P: PageSource> Receiver<P> {
                 else {
                     return;
                 };
+                let apart = match buffers.apart {
+                    0 => &[],
+                    // SAFETY: The pool lasts while a buffer is claimed, and `claim` has synchronised
+                    // these bytes of it.
+                    size => unsafe { slice::from_raw_parts(buffer.header, size) },
+                };
                 handle(arrival.map(|arrival| Message {
                     pages: &mut buffer.pages,
                     len,
+                    apart,
                     qp: completion.qp(),
                     is_alone: batch == 1 && polled.count == 0,
                     has_grh: arrival.has_grh,

@@ -108,7 +108,7 @@ impl<P: PageSource> ReceiveQueue<P> {
     /// Fails with `EOPNOTSUPP` if the adapter has none.
     pub fn shared(pd: &Arc<Pd>, config: BufferConfig, notify: Arc<dyn Notify>) -> Result<Self> {
         let limits = pd.device().limits();
-        let buffers = Buffers::new(pd, config, limits.srq_depth, limits.srq_segments)?;
+        let buffers = Buffers::new(pd, config, false, limits.srq_depth, limits.srq_segments)?;
         let context = SrqContext {
             failed: AtomicFlag::new(false),
             ran_low: AtomicFlag::new(false),

@@ -33,6 +33,10 @@ const SIGNAL_INTERVAL: u64 = 16;
 /// Below this, a failure to create a queue pair is not put down to its depth.
 const MODEST_DEPTH: u32 = 128;
 
+/// mlx5 copies the header of segments into the request, and sizes its queue without that. This many
+/// unused pieces make the room.
+const HEADER_SEGMENTS: u32 = 8;
+
 mod private {
     pub trait Sealed {}
 }
@@ -136,7 +140,7 @@ impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
         buffers: BufferConfig,
         receive_completions: CqConfig,
     ) -> Result<(Self, Receiver<P>)> {
-        let own = OwnQueue::new(pd, buffers, receive_completions)?;
+        let own = OwnQueue::new(pd, buffers, true, receive_completions)?;
         let (receives, mut attributes) = own.side(bindings::ib_qp_type_IB_QPT_UD);
         let device = pd.device();
         if device.has_kernel_capability(bindings::ib_kernel_cap_flags_IBK_BLOCK_MULTICAST_LOOPBACK)
@@ -186,7 +190,12 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         config: SendConfig,
     ) -> Result<Self> {
         let limits = pd.device().limits();
-        let segments = config.segments.min(limits.send_segments).max(1);
+        let lso = bindings::ib_qp_create_flags_IB_QP_CREATE_IPOIB_UD_LSO as u32;
+        let spare = match attributes.create_flags & lso {
+            0 => 0,
+            _ => HEADER_SEGMENTS.min(limits.send_segments.saturating_sub(1)),
+        };
+        let segments = config.segments.min(limits.send_segments - spare).max(1);
         let depth = config.depth.min(limits.qp_depth).min(limits.cq_depth);
         let mut depth = 1 << depth.checked_ilog2().ok_or(EINVAL)?;
         let cq = Cq::new(pd, depth, config.completions)?;
@@ -194,7 +203,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
             cq: cq.clone(),
             memory: None,
         });
-        attributes.cap.max_send_sge = segments;
+        attributes.cap.max_send_sge = segments + spare;
         loop {
             let ring = UnsafeCell::new(Ring::new(pd, depth, segments)?);
             let ring = Arc::new(

@@ -131,6 +131,30 @@ mod suite {
     }
 
     #[test]
+    fn route_header_that_would_cost_a_page_is_kept_apart() -> Result {
+        const PAGE: u32 = PAGE_SIZE as u32;
+        let rig = Rig::filled(2, 40 + PAGE)?;
+        assert_eq!(LIVE_PAGES.load(Relaxed), 3);
+        assert_eq!(rig.receiver.queue().size(), 40 + PAGE);
+        let [first, second] = [rig.adapter.request(0)?, rig.adapter.request(1)?].map(|r| r.entries);
+        assert_eq!((first[0].1, first[1].1), (40, PAGE));
+        assert!(first[0].0.abs_diff(second[0].0) >= 40);
+
+        let mut seen = None;
+        rig.arrive(0..1, 40 + PAGE)?;
+        rig.poll(1, |message| {
+            let grh = message
+                .grh()
+                .map(|(grh, start)| (grh.as_ptr() as u64, start));
+            seen = Some((grh, message.size()));
+        });
+        assert_eq!(seen, Some((Some((first[0].0, 0)), PAGE_SIZE)));
+        drop(rig);
+        assert_eq!(LIVE_PAGES.load(Relaxed), 0);
+        Ok(())
+    }
+
+    #[test]
     fn only_the_pages_that_are_taken_are_replaced() -> Result {
         const PAGE: u32 = PAGE_SIZE as u32;
         let rig = Rig::filled(1, SIZE)?;

@@ -60,7 +60,8 @@ impl Rig {
     /// Which of the accepted requests have `flag`.
     fn flagged(&self, flag: SendFlag) -> impl Iterator<Item = usize> + '_ {
         let has_flag = move |request: Request| request.flags & flag as u32 != 0;
-        (0..self.adapter.posts().0).filter(move |&index| self.adapter.request(index).is_ok_and(has_flag))
+        (0..self.adapter.posts().0)
+            .filter(move |&index| self.adapter.request(index).is_ok_and(has_flag))
     }
 
     /// Completes the request that was accepted after `index` others.
@@ -110,7 +111,8 @@ mod suite {
                 3 | 15 | 19 => SendFlag::Fence.into(),
                 _ => SendFlags::empty(),
             };
-            rig.queue.push_with(Letter::new(&rig.adapter.script, serial, 1)?, (), flags)?;
+            rig.queue
+                .push_with(Letter::new(&rig.adapter.script, serial, 1)?, (), flags)?;
         }
         rig.send(20..20)?.0?;
         rig.complete(19, SUCCESS)?;

@@ -153,6 +153,22 @@ fn failures_back_off_until_a_connection_lasts() {
 }
 
 #[test]
+fn hosts_that_fail_together_dial_again_apart() {
+    for_seeds(20, |rng| {
+        let failure = rng.pick(&[Failed, Refused(Other)]);
+        let mut hosts = [(); 100].map(|()| (Machine::new(rng.u32()), 0));
+        for _ in 0..8 {
+            for (machine, now) in &mut hosts {
+                *now = redial(machine, *now);
+                machine.handle(failure, *now);
+            }
+            let moments = hosts.map(|(machine, now)| machine.deadline(now));
+            assert!(BTreeSet::from(moments).len() >= 15, "{moments:?}");
+        }
+    });
+}
+
+#[test]
 fn a_peer_may_close_two_young_connections_for_free() {
     let (mut machine, mut now) = (after(&[Wanted]), 0);
     for index in 0..12 {
