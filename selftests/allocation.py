@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Allocations, verbs and DMA mappings that fail: each in turn, or all for a while."""
 
+import contextlib
 import ctypes
 import errno
 import itertools
@@ -14,7 +15,7 @@ from lib.cases import BRIEF, OURS_TO_OURS, THOROUGH, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MODULE, fabric, run
 from lib.kernel import Log
-from lib.kselftest import defer, deferring, ksft_eq, ksft_gt, ksft_in, ksft_ne, ksft_pr
+from lib.kselftest import defer, deferring, ksft_eq, ksft_gt, ksft_in, ksft_ne, ksft_pr, ksft_true
 from lib.scenarios import first_flow
 from lib.traffic import MULTICAST, RC, UD, Flow, check_both_ways
 from lib.vhca import spare_adapter
@@ -162,6 +163,22 @@ def receive_queue_refills_after_a_famine(peer, ours, transport, kind):
     famine.end()
     fresh = Flow(peer, ours, to=None if transport == RC else BROADCAST).warm(transport)
     fresh.check(transport, [1900] * 2 * QUEUE)
+
+
+@case(PAIR, layout=LAYOUT)
+def filling_does_not_sleep_with_softirqs_off(ours, peer):
+    """A page pool records its mappings in an xarray, which sleeps for a node if it is allowed to."""
+    ours.set_link(up=False)
+    log = Log()
+    famine = Injector(SLAB, our_code(), only_cache="radix_tree_node")
+    famine.fail_all()
+    with contextlib.suppress(OSError):
+        ours.set_link(up=True)
+    ksft_true(famine.has_struck())
+    famine.end()
+    ksft_eq(log.lines_with("sleeping function"), [])
+    ours.restart()
+    check_both_ways(ours, peer)
 
 
 @case(PAIR, layout=LAYOUT)

@@ -11,7 +11,7 @@ from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq, ksft_ne
 from lib.load import Flood, Pulse
-from lib.packets import ETH_P_ARP, ArpExchange, Tap
+from lib.packets import ETH_P_ARP, ArpExchange, Tap, announcement
 from lib.traffic import MULTICAST, RC, UD, Flow, check_both_ways
 from lib.vhca import Port
 from lib.wait import settle, wait_for
@@ -116,7 +116,7 @@ def address_handle_outlives_its_sends(ours, peer):
 STALLS = {"ud_sends": "ud", "ud_completions": "ud_send_wc"}
 
 
-@case(WITH_OURS, STALLS, layout=LAYOUT)
+@case(WITH_OURS, STALLS, layout=LAYOUT, brief=".")
 def stuck_ud_queue_is_rebuilt(ours, peer, kind):
     flow = Flow(ours, peer, to=BROADCAST).warm().allow_bursts()
     counts = Statistics(ours)
@@ -282,8 +282,7 @@ def new_qp_number_is_announced(other, ours, intree):
     tap = Tap(intree, ETH_P_ARP)
     ours.port.wreck("ud_recv_cq")
     wait_for("a new QP number", lambda: mad.ud_qp_number(ours) != old)
-    announcement = tap.expect(socket.inet_aton(ours.addresses[4]))
-    ksft_ne(announcement.find(ours.link_address()), -1)
+    tap.expect(announcement(ours))
     for peer in other, intree:
         for version in 4, 6:
             Flow(peer, ours, version).warm(RC).check(RC, [60000])

@@ -80,6 +80,19 @@ def ud_stands_in_for_a_connection(sender, receiver, obstruct):
     flow.warm(RC).check(RC, [60000])
 
 
+@case([OURS_TO_OURS], {kind: kind for kind in ("rep_qpn", "rep_size")}, layout=LAYOUT)
+def bad_reply_is_rejected(sender, receiver, kind):
+    flow = first_flow(sender, receiver)
+    sent = sender.port.tally()
+    fault = receiver.port.fail(kind)
+    flow.check(UD, [1400])
+    sent.wait("cm_tx_rej")
+    ksft_eq(sent["cm_tx_rtu"], 0)
+    fault.end()
+    sender.restart()
+    Flow(sender, receiver).warm(RC).check(RC, [60000])
+
+
 @case([OURS_TO_OURS], layout=LAYOUT)
 def ud_stands_in_for_a_broken_connection(sender, receiver):
     flow = Flow(sender, receiver).warm(RC)

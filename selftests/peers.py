@@ -10,7 +10,7 @@ from lib import mad
 from lib.cases import THOROUGH, Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
-from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_pr
 from lib.load import Pulse
 from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
 from lib.scenarios import OTHER_PKEY
@@ -35,11 +35,16 @@ PEER_AND_OURS = [Pair("ours", 0, 1)]
 HALF_OPEN = 256
 HALF_OPEN_SECONDS = 30
 FROM_ONE_PEER = 16
+WAITING_REQUESTS = 256
+ANSWERS_PER_SECOND = 1600
+CONNECTIONS = 4096
 PEERS = 16384
+GROUPS = 4096
 SEND_ONLY_GROUPS = 1024
 PATH_QUERIES = 64
 JOINS = 32
 BACKLOG_BYTES = 64 << 20
+UD_BACKLOG_BYTES = 16 << 20
 
 
 def second(host):
@@ -165,6 +170,32 @@ def connections_from_one_peer_are_capped(peer, ours):
         ksft_eq(ours.adapter.objects()["qp_rc"], 2 + FROM_ONE_PEER)
 
 
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def flood_of_requests_is_answered_slowly_or_refused(peer, ours):
+    """They come from one GID, so each that gets its turn is accepted."""
+    flood = 480
+    with undisturbed_traffic(peer, ours):
+        counts, requester = Statistics(ours), mad.Requester(peer)
+        request = requester.usual(ours)._replace(sender_gid=phantom(0)[4:])
+        dam = peer.port.hold("req")
+        for _ in range(flood):
+            requester.post(request)
+        dam.wait(flood)
+        start = time.monotonic()
+        dam.end()
+        wait_for(
+            "an answer to each REQ",
+            lambda: counts["cm_accepted"] + counts["cm_refused"] == flood,
+            longest_pause=0.01,
+        )
+        seconds = time.monotonic() - start
+        ksft_pr(f"accepted {counts['cm_accepted']} in {seconds:.2f} s")
+        ksft_gt(counts["cm_refused"], 0)
+        ksft_ge(counts["cm_accepted"], WAITING_REQUESTS)
+        # The first of the driver's windows of 10 ms needs no wait.
+        ksft_ge(ANSWERS_PER_SECOND * (seconds + 0.02), counts["cm_accepted"])
+
+
 @case(layout=LAYOUT)
 def adapter_without_srq_caps_its_connections(first, other, ours):
     """The peer that finds no room falls back to UD."""
@@ -185,6 +216,11 @@ def send_to(ours, peer, addresses, size=64):
     for address in addresses:
         with contextlib.suppress(BlockingIOError):
             sock.send(header(address, ETH_P_IP) + packet)
+
+
+def nobody_at(peer, number):
+    """An address with the RC flag, to which there is a path, and at which nothing listens."""
+    return (0x80E00000 + number).to_bytes(4) + peer.port.gid()
 
 
 def check_in_flight(fault, cap, repeat_after):
@@ -231,6 +267,58 @@ def send_only_groups_are_capped(peer, ours):
 
 
 @case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def all_groups_are_capped(peer, ours):
+    """The host has a few groups of its own, which the margin is for."""
+    margin = 32
+    ours.sysctl("ipv4/igmp_max_memberships", str(GROUPS))
+    ours.sysctl("core/optmem_max", str(1 << 20))
+    send_only = [ours.link_address("broadcast")[:16] + bytes([0, 0, 16, n]) for n in (0, 1)]
+    with undisturbed_traffic(peer, ours):
+        counts = Statistics(ours)
+        ours.port.drop("join_query")
+        members = [ours.open(socket.AF_INET, socket.SOCK_DGRAM) for _ in range(2)]
+
+        def drops_after_joining(member, groups, address):
+            for _ in range(groups):
+                join(ours, member, new_group(4))
+            settle()
+            send_to(ours, peer, [address])
+            return counts["tx_drop_table_full"]
+
+        ksft_eq(drops_after_joining(members[0], GROUPS - margin, send_only[0]), 0)
+        ksft_gt(drops_after_joining(members[1], 2 * margin, send_only[1]), 0)
+        for member in members:
+            member.close()
+        settle()
+        counts = Statistics(ours)
+        send_to(ours, peer, send_only[1:])
+        ksft_eq(counts["tx_drop_table_full"], 0, "there is room again")
+        ours.port.drop("join_query", 0)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
+def packets_that_wait_for_the_ud_queue_are_capped(peer, ours):
+    """These stand in for a refused connection, so they do not stop the stack's queue."""
+    size, address = 60000, nobody_at(peer, 0)
+    with undisturbed_traffic(peer, ours):
+        # An announcement or the first neighbour probe would stop that queue.
+        time.sleep(8)
+        counts = Statistics(ours)
+        send_to(ours, peer, [address])
+        counts.wait("tx_ud_fallback")
+        sent, stall = ours.port.tally(), ours.port.hold("ud")
+        send_to(ours, peer, [address] * (2 * UD_BACKLOG_BYTES // size), size)
+        # Those that came during another attempt to connect have waited for its end.
+        counts.wait("tx_drop_queue_full")
+        stall.end()
+        settle()
+        # A fragment takes up to twice its size in memory, and a little more.
+        ksft_ge(sent["ud_tx_bytes"], UD_BACKLOG_BYTES // 3)
+        ksft_ge(UD_BACKLOG_BYTES, sent["ud_tx_bytes"])
+        ksft_eq(counts["restarts"], 0)
+
+
+@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
 def backlogs_are_capped_together(peer, ours):
     """No one peer's backlog is full."""
     size, peers = 60000, 16
@@ -251,6 +339,15 @@ if THOROUGH:
             ours.port.drop("path_query")
             send_to(ours, peer, map(phantom, range(PEERS + 16)))
             counts.wait("tx_drop_table_full", 16)
+
+    @case(PEER_AND_OURS, layout=LAYOUT)
+    def our_connections_are_capped(peer, ours):
+        with undisturbed_traffic(peer, ours):
+            counts = Statistics(ours)
+            ours.port.drop("req")
+            send_to(ours, peer, (nobody_at(peer, number) for number in range(CONNECTIONS + 16)))
+            counts.wait("cm_refused", 16)
+            ksft_eq(ours.adapter.objects()["qp_rc"], CONNECTIONS + 1, "one is the peer's")
 
 
 if __name__ == "__main__":

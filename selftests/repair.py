@@ -5,7 +5,7 @@
 import os
 import time
 
-from lib import groups, mad, opensm, scenarios
+from lib import groups, links, mad, opensm, scenarios
 from lib.cases import BRIEF, OURS_TO_INTREE, OURS_TO_OURS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MIXED, OURS_ONLY, fabric
@@ -21,18 +21,20 @@ LAYOUT = f"{OURS_ONLY if BRIEF else MIXED};recv_queue_size=32"
 
 INTERVAL = 0.05
 LONGEST_OUTAGE = 1
+# The adapter takes 2 s to give up on a connection.
+LONGEST_SILENT_OUTAGE = 4
 LONGEST_LINK_DOWN = 1.5
 GREATEST_PATH_AGE = 300
 
 
-def check_outage(pulse):
+def check_outage(pulse, longest=LONGEST_OUTAGE):
     """Call it when the fabric has become usable."""
     since = time.time()
     # A fault can take a while to bite.
     time.sleep(LONGEST_OUTAGE)
     pulse.wait_flowing()
     pulse.stop()
-    ksft_ge(LONGEST_OUTAGE, pulse.outage(since))
+    ksft_ge(longest, pulse.outage(since))
 
 
 @case([OURS_TO_OURS], layout=LAYOUT)
@@ -193,12 +195,11 @@ def connections_of_a_rebooted_peer_are_reaped(near, far, reboot):
 
 @case([OURS_TO_INTREE], OF_ONE_PEER, layout=LAYOUT, brief=False)
 def peer_that_gives_no_sign_is_found_again(ours, peer, strike):
-    """The stack must ask for a new QP number by ARP, and does so once the old entry is stale."""
-    ours.sysctl("ipv4/neigh/ib0/base_reachable_time_ms", "2000")
+    """The stack's timers are the default ones, by which it would take 23 s or more to ask again."""
     ours.restart()
-    pulse = Pulse([Flow(ours, peer).warm(RC)], 4 * INTERVAL)
+    pulse = Pulse([Flow(ours, peer).warm(RC)], INTERVAL)
     strike(ours, peer)
-    pulse.wait_flowing()
+    check_outage(pulse, LONGEST_SILENT_OUTAGE)
     Flow(ours, peer).warm(RC).check(RC, [60000])
 
 
@@ -217,6 +218,24 @@ def traffic_outlives_the_subnet_manager(near, far):
     pulse = Pulse(flows, INTERVAL)
     opensm.start(near.port)
     check_outage(pulse)
+
+
+@case([OURS_TO_OURS], layout=OURS_ONLY, brief=False)
+def family_goes_down_together(ours, peer):
+    """Each has a send that never completes, and the adapter gets 500 ms to flush that."""
+    namespaces = [links.new_namespace() for _ in range(4)]
+    children = [links.by_netlink(ours, mad.DEFAULT_PKEY, namespace=name) for name in namespaces]
+    flows = [Flow(child.start(0, 9 + n), peer).warm(RC) for n, child in enumerate(children)]
+    defer(ours.restart)
+    sent = ours.port.tally()
+    ours.port.hold("rc")
+    for flow in flows:
+        flow.send([1400])
+    sent.wait("send_wrs", len(flows))
+    start = time.monotonic()
+    ours.set_link(up=False)
+    ksft_ge(LONGEST_LINK_DOWN, time.monotonic() - start)
+    ours.adapter.wait_objects(qp_rc=0)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def own_multicast_does_not_come_back(sender, receiver):
 
 @case(EVERY_WAY, IP_VERSIONS)
 def neighbour_is_resolved(sender, receiver, version):
-    for host in sender, receiver:
+    """The receiver forgets first, or a probe of its old entry could tell the sender its address."""
+    for host in receiver, sender:
         host.run("ip neighbour flush dev ib0")
     received = receiver.port.tally()
     flow = Flow(sender, receiver, version).warm(RC)

@@ -5,12 +5,13 @@ import itertools
 import struct
 
 from .kselftest import defer, deferring
-from .mad import METHOD_SET, Agent
+from .mad import METHOD_SET, Agent, set_attribute
 from .vhca import Port
 from .wait import wait_equal
 
 CLASS_SA = 3
 METHOD_DELETE = 0x15
+ATTRIBUTE_GUID_INFO = 0x14
 ATTRIBUTE_GUID_INFO_RECORD = 0x30
 COMPONENTS_LID_AND_BLOCK = 0x03
 COMPONENT_FIRST_GUID = 0x10
@@ -34,10 +35,16 @@ def add_alias(port: Port, guid: int, index: int = 1) -> bytes:
     """Has opensm put `guid` in the port's table until the case ends, and returns its GID."""
     gid = port.gid()[:8] + guid.to_bytes(8, "big")
     _ask(port, METHOD_SET, index, guid, gid)
-    defer(remove_alias, port, index)
+    defer(_remove_alias, port, index)
     return gid
 
 
-def remove_alias(port: Port, index: int = 1) -> None:
+def _remove_alias(port: Port, index: int) -> None:
+    """opensm refuses while the alias is in a group."""
     if any(port.gid(index)):
         _ask(port, METHOD_DELETE, index, 0, bytes(16))
+
+
+def overwrite_alias(port: Port, guid: int) -> None:
+    """Changes the port's first alias behind opensm's back. 0 is none."""
+    set_attribute(port, ATTRIBUTE_GUID_INFO, port.gid()[8:] + guid.to_bytes(8, "big"))

@@ -14,8 +14,9 @@ PAGES = DEBUGFS / "fail_page_alloc"
 
 ANYWHERE = range(0, (1 << 64) - 1)
 # The checkers allocate a record for each object. Failing those would test the checkers.
+SPARED_CACHES = ("kmemleak_object", "kmemleak_scan_area", "debug_objects_cache")
 # The DMA-API checks keep theirs in a radix tree, and turn themselves off if it cannot grow.
-SPARED_CACHES = ("kmemleak_object", "kmemleak_scan_area", "debug_objects_cache", "radix_tree_node")
+SPARED_FUNCTION = "add_dma_entry"
 WHOLE_STACK = 32
 
 
@@ -38,10 +39,25 @@ def code_of_any_module() -> range:
     return range(known - (16 << 20), known + (512 << 20))
 
 
-class Injector:
-    """Fails allocations that have a caller in `code` among their innermost `depth` frames."""
+@functools.cache
+def _spared_code() -> range:
+    """Empty on a kernel without the function. The kernel's own symbols are in order."""
+    with open("/proc/kallsyms") as symbols:
+        for line in symbols:
+            if line.endswith(f" {SPARED_FUNCTION}\n"):
+                return range(int(line[:16], 16), int(next(symbols)[:16], 16))
+    return range(0)
 
-    def __init__(self, allocator: Path, code: range, depth: int = WHOLE_STACK) -> None:
+
+class Injector:
+    """Fails allocations that have a caller in `code` among their innermost `depth` frames.
+
+    `only_cache` narrows those of the slab allocator to one cache.
+    """
+
+    def __init__(
+        self, allocator: Path, code: range, depth: int = WHOLE_STACK, only_cache: str = ""
+    ) -> None:
         if not (allocator / "require-start").exists():
             raise KsftSkipEx("this kernel lacks the fault injection of selftests/config")
         self._allocator = allocator
@@ -52,11 +68,14 @@ class Injector:
         }
         defer(self.end)
         self._set({"verbose": 0, "ignore-gfp-wait": 0, "interval": 1, "space": 0})
+        spared = _spared_code()
+        self._set({"reject-start": hex(spared.start), "reject-end": hex(spared.stop)})
         if allocator == PAGES:
             self._set({"ignore-gfp-highmem": 0, "min-order": 0})
         else:
             for cache in Path("/sys/kernel/slab").iterdir():
-                (cache / "failslab").write_text(str(int(cache.name not in SPARED_CACHES)))
+                fails = cache.name == only_cache if only_cache else cache.name not in SPARED_CACHES
+                (cache / "failslab").write_text(str(int(fails)))
             self._set({"cache-filter": 1})
 
     def _set(self, settings: dict[str, object]) -> None:

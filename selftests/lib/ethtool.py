@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What `ethtool -S` prints, without starting it."""
+"""What ethtool prints, without starting it."""
 
 import array
 import fcntl
@@ -10,9 +10,12 @@ from .host import FabricHost
 from .wait import wait_equal
 
 SIOCETHTOOL = 0x8946
+ETHTOOL_GCOALESCE = 0x0E
+ETHTOOL_GRINGPARAM = 0x10
 ETHTOOL_GSTRINGS = 0x1B
 ETHTOOL_GSTATS = 0x1D
 ETHTOOL_GSSET_INFO = 0x37
+ETHTOOL_GCHANNELS = 0x3C
 ETH_SS_STATS = 1
 NAME_BYTES = 32
 
@@ -24,6 +27,28 @@ def _ask(host: FabricHost, request: bytes, answer_bytes: int) -> bytes:
     with host.new_socket(socket.AF_INET, socket.SOCK_DGRAM, 0) as control:
         fcntl.ioctl(control, SIOCETHTOOL, naming)
     return buffer.tobytes()[len(request) :]
+
+
+def _words(host: FabricHost, command: int, count: int) -> tuple[int, ...]:
+    return struct.unpack(f"{count}I", _ask(host, struct.pack("I", command), 4 * count))
+
+
+def coalescing(host: FabricHost) -> tuple[int, int]:
+    """rx-frames and rx-usecs."""
+    microseconds, frames, *_ = _words(host, ETHTOOL_GCOALESCE, 22)
+    return frames, microseconds
+
+
+def rings(host: FabricHost) -> tuple[int, int]:
+    """rx and tx."""
+    *_, receive, _, _, transmit = _words(host, ETHTOOL_GRINGPARAM, 8)
+    return receive, transmit
+
+
+def channels(host: FabricHost) -> tuple[int, int]:
+    """The combined ones: how many there are, and how many there can be."""
+    _, _, _, most, *_, present = _words(host, ETHTOOL_GCHANNELS, 8)
+    return present, most
 
 
 def names(host: FabricHost) -> list[str]:

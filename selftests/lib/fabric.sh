@@ -13,6 +13,7 @@
 #
 #   FABRIC_PARAMS          parameters for ib_ipoib_rs
 #   FABRIC_INTREE_PARAMS   parameters for ib_ipoib
+#   FABRIC_ADAPTERS        options for every adapter, such as profile=connectx5
 #   FABRIC_MODE            connected (default) or datagram
 #   FABRIC_LINK            up (default), or down to leave that last step to the caller
 #   FABRIC_TIMEOUT         seconds to wait for each step (default 120)
@@ -88,8 +89,8 @@ fabric_add_adapters() {
 		mount -t debugfs none /sys/kernel/debug || return
 	modprobe -a ib_umad ib_vhca || return
 	for host; do
-		options=
-		[[ $host == *:* ]] && options=${host#*:}
+		options=${FABRIC_ADAPTERS-}
+		[[ $host == *:* ]] && options+=,${host#*:}
 		[[ $host == ours* ]] && options+=,intree=0
 		echo "vhca$index ${options//,/ }" >"$FABRIC_VHCA/add" ||
 			fabric_error "cannot add vhca$index for '$host'" || return

@@ -2,6 +2,7 @@
 """The kernel's log and settings, and its answers to writes."""
 
 import os
+import re
 from pathlib import Path
 
 from .kselftest import defer
@@ -36,6 +37,13 @@ def shorten_idle_time() -> None:
 def idle_seconds() -> float:
     """Of all CPUs together, since the boot."""
     return float(Path("/proc/uptime").read_text().split()[1])
+
+
+def free_bytes() -> int:
+    """With the pages that each CPU keeps at hand, and those that only cache files."""
+    text = Path("/proc/zoneinfo").read_text()
+    counts = re.findall(r"^ +(?:pages free|count:|nr_file_pages) +(\d+)$", text, re.MULTILINE)
+    return sum(map(int, counts)) * os.sysconf("SC_PAGE_SIZE")
 
 
 def errno_of_write(path: Path, data: bytes) -> int | None:

@@ -2,10 +2,12 @@
 """Traffic that runs in the background while a case does something to the fabric."""
 
 import contextlib
+import functools
 import socket
 import struct
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from .host import FabricHost
 from .kselftest import KsftFailEx, defer
@@ -73,6 +75,28 @@ def press(flow: Flow, interval: float) -> Background:
     return Background(burst)
 
 
+def _receive_with_time(sock: Any, size: int) -> tuple[bytes, float]:
+    data, ((_, _, stamp),), _, _ = sock.recvmsg(size, 64)
+    seconds, nanoseconds = struct.unpack("qq", stamp)
+    return data, seconds + nanoseconds / 1e9
+
+
+@functools.cache
+def _keep_timestamps_on() -> socket.socket:
+    """The kernel turns them on from a workqueue, and till then gives the time of reading."""
+    sock = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+    sock.bind(("127.0.0.1", 0))
+
+    def is_stamped_on_arrival() -> bool:
+        sock.sendto(PROBE, sock.getsockname())
+        read_at = time.time()
+        return _receive_with_time(sock, len(PROBE))[1] < read_at
+
+    wait_for("the kernel to stamp packets", is_stamped_on_arrival)
+    return sock
+
+
 class Pulse(Background):
     """A datagram on each flow at a steady rate, with a record of when each left and arrived."""
 
@@ -83,6 +107,7 @@ class Pulse(Background):
         self._sent: dict[Flow, dict[bytes, float]] = {flow: {} for flow in flows}
         self._arrived: dict[bytes, float] = {}
         self.duplicates = 0
+        _keep_timestamps_on()
         for flow in flows:
             flow.tx.setblocking(False)
             flow.allow_bursts()
@@ -101,14 +126,13 @@ class Pulse(Background):
             flow.rx.setblocking(False)
             with contextlib.suppress(BlockingIOError):
                 while True:
-                    data, ((_, _, stamp),), _, _ = flow.rx.recvmsg(2 * self.SIZE, 64)
+                    data, arrived_at = _receive_with_time(flow.rx, 2 * self.SIZE)
                     if data.startswith(PROBE):
                         continue
                     if data not in sent:
                         raise KsftFailEx(f"{flow.receiver} received what was never sent")
-                    seconds, nanoseconds = struct.unpack("qq", stamp)
                     self.duplicates += data in self._arrived
-                    self._arrived.setdefault(data, seconds + nanoseconds / 1e9)
+                    self._arrived.setdefault(data, arrived_at)
             flow.rx.settimeout(DEADLINE)
 
     def wait_beats(self, beats: int) -> None:

@@ -65,16 +65,21 @@ class Agent:
         os.write(self._device, header + mad.ljust(MAD_BYTES, b"\0"))
 
 
-def set_pkeys(port: Port, *pkeys: int) -> None:
-    """Writes the port's table as a subnet manager would. opensm undoes it at its next sweep."""
-    header = struct.pack("!BBBB12xH6x", 1, CLASS_DIRECTED_SMP, 1, METHOD_SET, ATTRIBUTE_PKEY_TABLE)
+def set_attribute(port: Port, attribute: int, data: bytes) -> None:
+    """Writes to the port as a subnet manager would."""
+    header = struct.pack("!BBBB12xH6x", 1, CLASS_DIRECTED_SMP, 1, METHOD_SET, attribute)
     route = struct.pack("!8xHH28x", PERMISSIVE_LID, PERMISSIVE_LID)
+    Agent(port, 0).send(header + route + data, PERMISSIVE_LID)
+
+
+def set_pkeys(port: Port, *pkeys: int) -> None:
+    """opensm undoes it at its next sweep."""
 
     def table() -> list[int]:
         return [int(port.read(f"pkeys/{index}"), 16) for index in range(len(pkeys) + 1)]
 
     with deferring():
-        Agent(port, 0).send(header + route + struct.pack(f"!{len(pkeys)}H", *pkeys), PERMISSIVE_LID)
+        set_attribute(port, ATTRIBUTE_PKEY_TABLE, struct.pack(f"!{len(pkeys)}H", *pkeys))
         wait_equal(f"the P_Keys of {port.adapter.name}", table, [*pkeys, 0])
 
 

@@ -4,7 +4,7 @@
 import os
 import select
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .fabric import SCRIPT, run
@@ -14,6 +14,7 @@ from .wait import DEADLINE, wait_for
 
 STATE = Path("/run/fabric")
 MEMBERSHIPS = STATE / "opensm-sa.dump"
+PARTITIONS = STATE / "partitions.conf"
 
 
 def pid() -> int:
@@ -35,9 +36,20 @@ def sweep() -> None:
     _wait_sweep(earlier)
 
 
+def _partitions(rules: Iterable[str]) -> str:
+    return "".join(f"{rule};\n" if ":" in rule else f"{rule}: ALL=full;\n" for rule in rules)
+
+
 def set_partitions(*rules: str) -> None:
-    """They count from the next sweep or start."""
-    (STATE / "partitions.conf").write_text("".join(f"{rule}: ALL=full;\n" for rule in rules))
+    """They count from the next sweep or start. A rule that names no members has every port."""
+    PARTITIONS.write_text(_partitions(rules))
+
+
+def require_partitions(*rules: str) -> None:
+    """Puts them in force, unless they are."""
+    if not PARTITIONS.exists() or PARTITIONS.read_text() != _partitions(rules):
+        set_partitions(*rules)
+        sweep()
 
 
 def set_lids(lids: Mapping[Port, int]) -> None:

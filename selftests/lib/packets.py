@@ -54,6 +54,12 @@ def arp_packet(operation: int, source: bytes, asker: Host, target: bytes, asked:
     return fixed + source + target
 
 
+def announcement(host: Host) -> bytes:
+    """The end of a gratuitous ARP: its sender's addresses, and its target's."""
+    address = socket.inet_aton(host.addresses[4])
+    return host.link_address() + address + bytes(len(host.link_address())) + address
+
+
 class Tap:
     """A raw packet socket on a host's interface."""
 

@@ -4,11 +4,12 @@
 Each takes two hosts, of which the first has the subnet manager on its port.
 """
 
+import ipaddress
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import mad, opensm
+from . import mad, netlink, opensm
 from .fabric import fabric
 from .host import FabricHost
 from .kselftest import defer
@@ -49,8 +50,19 @@ MISHAPS = {
 }
 
 
+def be_forgotten(host: FabricHost) -> None:
+    """A stack probes a neighbour seconds after it has used it, and the answer opens a connection."""
+    guid = int.from_bytes(host.link_address()[12:])
+    link_local = ipaddress.IPv6Address("fe80::200:0:0:0") + (guid & ~(2 << 56))
+    for other in fabric.hosts():
+        if other is not host:
+            for address in *host.addresses.values(), str(link_local):
+                netlink.delete_neighbour(other, address)
+
+
 def first_flow(sender: FabricHost, receiver: FabricHost, version: int = 4) -> Flow:
     """A flow for which the sender has neither a path nor a connection, and needs no ARP."""
+    be_forgotten(sender)
     sender.restart()
     sender.pin_neighbour(receiver, version)
     return Flow(sender, receiver, version)

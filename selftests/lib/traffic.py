@@ -266,6 +266,13 @@ def check_both_ways(one: Host, other: Host) -> None:
         Flow(sender, receiver, to="255.255.255.255").warm().check(MULTICAST, [1400])
 
 
+def check_recovery(one: Host, other: Host) -> None:
+    """As check_both_ways, for when either host may not yet have noticed what has happened."""
+    for sender, receiver in (one, other), (other, one):
+        Flow(sender, receiver).warm(RC)
+    check_both_ways(one, other)
+
+
 class Background:
     """Repeats a step in a thread, until stop() or the case's end. Its failure fails the case."""
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import NamedTuple
 
-from lib import allocator, netlink, opensm, scenarios, vhca
+from lib import allocator, links, netlink, opensm, scenarios, vhca
 from lib.fabric import MODULE, fabric, run
 from lib.host import CONNECTED_MTU, FabricHost
 from lib.kselftest import KsftFailEx, defer
@@ -149,6 +149,28 @@ def mode_or_mtu(rng: Random, hosts: Hosts) -> list[Step]:
     return [Step(f"{host}: {mode}, MTU {mtu}", strike)]
 
 
+def new_queues(rng: Random, hosts: Hosts) -> list[Step]:
+    host = rng.choice(hosts)
+    rings = f"-G ib0 rx {rng.choice([32, 128, 256])} tx {rng.choice([128, 512])}"
+    change = rng.choice([rings, f"-L ib0 combined {rng.randint(1, 3)}"])
+    # A fault may make it fail, and so may an adapter with one vector.
+    return [Step(f"{host}: ethtool {change}", lambda: host.run(f"ethtool {change}", fail=False))]
+
+
+def passing_child(rng: Random, hosts: Hosts) -> list[Step]:
+    host = rng.choice(hosts)
+
+    def strike() -> None:
+        # A fault may make any of this fail.
+        with contextlib.suppress(OSError):
+            child = links.by_netlink(host, int(host.read("pkey"), 16))
+            # Or it would answer for its parent's address, and take the traffic with it when it goes.
+            host.sysctl(f"ipv4/conf/{child.interface}/arp_ignore", "1")
+            child.set_link(up=True)
+
+    return [Step(f"{host}: a child comes and goes", strike)]
+
+
 def subnet_change(rng: Random, hosts: Hosts) -> Step:
     near, far = hosts[0], rng.choice(hosts[1:])
     group = f"Q_Key={rng.randint(1, 0xFFFF):#x},mtu={rng.choice([4, 5])}"
@@ -205,6 +227,8 @@ WEIGHTS = {
     bad_cable: 2,
     link_change: 2,
     mode_or_mtu: 3,
+    new_queues: 1,
+    passing_child: 2,
     failing_dma: 1,
     slow_fabric: 1,
     silent_sm: 1,

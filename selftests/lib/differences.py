@@ -1,0 +1,115 @@
+# SPDX-License-Identifier: GPL-2.0
+"""All that the commands of comparison.txt show to differ between the drivers.
+
+Documentation/compatibility.md gives the reason for each key.
+"""
+
+from typing import NamedTuple
+
+
+class Difference(NamedTuple):
+    """The lines that only one driver prints for a command."""
+
+    key: str
+    section: str
+    part: str
+    """Part of a line of that section, or after "=" the whole line."""
+    intree: list[str]
+    ours: list[str]
+
+    def is_about(self, line: str) -> bool:
+        return self.part[1:] == line if self.part.startswith("=") else self.part in line
+
+
+EINVAL = ["EINVAL", "failed"]
+UNSUPPORTED = ["netlink error: Operation not supported", "failed"]
+INVALID = "printf: write error: Invalid argument"
+MISSING = "printf: write error: No such device"
+TAKEN = "printf: write error: Name not unique on network"
+TOO_LARGE = ["netlink error: rx-usecs and rx-frames are at most 65535"]
+
+MTU_RANGE = ['"min_mtu": 0,', '"max_mtu": 65520,'], ['"min_mtu": 68,', '"max_mtu": 4092,']
+GATHERING = ["tx-scatter-gather: on [fixed]"], ["tx-scatter-gather: on"]
+SPEED = ["Speed: 40000Mb/s", "Duplex: Full", "Auto-negotiation: on", "Port: Other", "PHYAD: 255"]
+NO_SPEED = [
+    "Speed: Unknown!",
+    "Duplex: Unknown! (255)",
+    "Auto-negotiation: off",
+    "Port: Twisted Pair",
+    "PHYAD: 0",
+    "MDI-X: Unknown",
+]
+
+
+def _queues(count: int) -> list[str]:
+    return [f'"num_{side}_queues": {count},' for side in ("rx", "tx")]
+
+
+def _queue_folders(count: int) -> list[str]:
+    return [" ".join(f"ib0/queues/{side}-{n}" for side in ("rx", "tx") for n in range(count))]
+
+
+_ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
+    ("parameters", "module", "stat -c", [], ["connected 444", "hcas 444"]),
+    ("queues", "parent", "ib0/queues", _queue_folders(1), _queue_folders(2)),
+    ("queues", "parent", "=show ib0", _queues(1), _queues(2)),
+    ("queues", "sysfs_children", "show ib0.8001", _queues(1), _queues(8)),
+    ("queues", "netlink_children", "=show red", _queues(1), _queues(8)),
+    ("mtu-range", "parent", "=show ib0", *MTU_RANGE),
+    ("mtu-range", "sysfs_children", "show ib0.8001", *MTU_RANGE),
+    ("mtu-range", "netlink_children", "=show red", *MTU_RANGE),
+    ("mtu-range", "mode_and_mtu", "mtu=71", EINVAL, []),
+    ("mtu-range", "mode_and_mtu", "=request change ib0 mtu=67", [], EINVAL),
+    ("mtu-range", "mode_and_mtu", "mtu=4092", [], EINVAL),
+    (
+        "debugfs",
+        "parent",
+        "debug/ipoib",
+        ["ib0_mcg", "ib0_path", "ib1_mcg", "ib1_path"],
+        ["ls: cannot access '/sys/kernel/debug/ipoib': No such file or directory", "failed"],
+    ),
+    ("typing", "mode_and_mtu", "mode 'datagram'", [INVALID, "failed"], []),
+    ("typing", "mode_and_mtu", "DATAGRAM", [INVALID, "failed"], []),
+    ("garbage", "mode_and_mtu", "maybe", [], [INVALID, "failed"]),
+    ("garbage", "sysfs_children", "and more", [], [INVALID, "failed"]),
+    ("garbage", "sysfs_children", "delete_child '0\\n'", [MISSING], [INVALID]),
+    ("new-key", "mode_and_mtu", "pkey=0x8001", [], EINVAL),
+    ("membership-bit", "sysfs_children", "'0x0001", [], [TAKEN, "failed"]),
+    ("membership-bit", "sysfs_children", "'0x7fff", [], [TAKEN, "failed"]),
+    ("membership-bit", "sysfs_children", "delete_child '2", [MISSING, "failed"], []),
+    (
+        "child-files",
+        "netlink_children",
+        "stat -c",
+        [],
+        ["mode 644", "parent 444", "pkey 444", "umcast 644"],
+    ),
+    ("child-mtu", "netlink_children", "small", [r"small/mtu: 4092\n"], [r"small/mtu: 1500\n"]),
+    ("child-address", "netlink_children", "odd", ["02"], ["01"]),
+    ("child-namespace", "netlink_children", "link-netns", ["failed"], ["link-netnsid 0"]),
+    ("child-namespace", "netlink_children", "test -e ib1.8002", [], ["failed"]),
+    ("version", "ethtool", "load", ["version: RELEASE"], ["version: ipoib-rs 0.1.0"]),
+    ("speed", "ethtool", "=ethtool ib0", SPEED, NO_SPEED),
+    ("gathering", "ethtool", "-k", *GATHERING),
+    ("gathering", "adapters", "=offloads ib2", *GATHERING),
+    ("gathering", "adapters", "ib2/mode", *GATHERING),
+    ("gathering", "adapters", "vhca2", *GATHERING),
+    ("gathering", "adapters", "vhca3", *GATHERING),
+    ("messages", "ethtool", "rx-usecs 65536", [], TOO_LARGE),
+    ("messages", "ethtool", "rx-frames 65536", [], TOO_LARGE),
+    (
+        "messages",
+        "adapters",
+        "rx-usecs 4096",
+        [],
+        ["netlink error: The adapter has refused these values"],
+    ),
+    ("tuning", "ethtool", "-g", UNSUPPORTED, []),
+    ("tuning", "ethtool", "-l", UNSUPPORTED, []),
+    ("timestamps", "ethtool", "-T", [], ["software-transmit"]),
+    ("checksums", "adapters", "vhca3", ["tx-checksum-ipv4: on"], ["tx-checksum-ipv4: off [fixed]"]),
+    ("enhanced", "adapters", "vhca6", ["00"], ["80"]),
+    ("enhanced", "adapters", "put ib7/mode", [INVALID, "failed"], []),
+]
+
+DIFFERENCES = [Difference(*row) for row in _ROWS]

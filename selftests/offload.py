@@ -1,0 +1,206 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Checksum offload and large sends, on adapters with the quirks of real ones.
+
+Asking for either on RC is a violation, which fails the case.
+"""
+
+import errno
+import socket
+import struct
+from pathlib import Path
+
+from lib import links
+from lib.cases import Pair, case, main
+from lib.ethtool import Statistics
+from lib.fabric import fabric
+from lib.host import CONNECTED_MTU, FLAG_RC
+from lib.kernel import errno_of_write
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in
+from lib.packets import ETH_P_IP, Tap, header, udp_packet
+from lib.scenarios import first_flow
+from lib.traffic import MULTICAST, RC, UD, Background, Flow, Stream, check_both_ways, payload
+from lib.vhca import UD_MTU, set_latency
+
+# The last is an mlx5 whose firmware has the enhanced offloads without the basic ones.
+LAYOUT = (
+    "ours:profile=connectx3 ours:profile=connectx5 intree:profile=connectx5 "
+    "ours:profile=connectx5,lso=0,enhanced=1"
+)
+BETWEEN_OURS = [Pair("connectx3_to_connectx5", 0, 1), Pair("connectx5_to_connectx3", 1, 0)]
+WITH_INTREE = [
+    Pair("connectx3_to_intree", 0, 2),
+    Pair("connectx5_to_intree", 1, 2),
+    Pair("intree_to_connectx3", 2, 0),
+    Pair("intree_to_connectx5", 2, 1),
+]
+ENHANCED = [Pair("to_ours", 3, 0), Pair("to_intree", 3, 2)]
+
+SOL_PACKET = 263
+PACKET_AUXDATA = 8
+TP_STATUS_CSUM_VALID = 0x80
+UDP_CHECKSUM = slice(26, 28)
+SMALL_SIZES = [1, 2, 63, 1400, UD_MTU - 28]
+
+
+def use_datagram_mode(*hosts):
+    for host in hosts:
+        defer(host.write, "mode", "connected\n")
+        host.write("mode", "datagram\n")
+
+
+def checksum_errors(host):
+    with host.entered():
+        rows = [line.split() for line in Path("/proc/thread-self/net/snmp").read_text().splitlines()]
+    return sum(
+        int(values[names.index("InCsumErrors")])
+        for names, values in zip(rows[::2], rows[1::2], strict=True)
+        if "InCsumErrors" in names
+    )
+
+
+def expect_good_checksums(host):
+    """TCP would hide a bad one by sending again."""
+    before = checksum_errors(host)
+    defer(lambda: ksft_eq(checksum_errors(host), before, f"bad checksums at {host}"))
+
+
+def is_vouched_for(flow):
+    """Whether the receiving driver tells its stack that a datagram's checksum is good."""
+    tap = Tap(flow.receiver, ETH_P_IP)
+    tap.sock.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
+    (sent,) = flow.send([1400])
+    flow.expect([sent])
+    while True:
+        frame, ((_, _, details),), _, _ = tap.sock.recvmsg(1 << 17, 64)
+        if frame.endswith(sent):
+            tap.sock.close()
+            return bool(struct.unpack_from("I", details)[0] & TP_STATUS_CSUM_VALID)
+
+
+def offloads_used(sender, receiver, transport, version=4):
+    """Moves TCP and UDP, and names what the sender's adapter was asked to do."""
+    expect_good_checksums(receiver)
+    stream = Stream(sender, receiver, version)
+    flow = Flow(sender, receiver, version).warm(transport)
+    sent = sender.port.tally()
+    stream.check(transport, chunks=1)
+    flow.check(transport, [*SMALL_SIZES[:-1], 9000])
+    return {name for name in ("csum_inserted", "csum_ignored", "lso_sends") if sent[name]}
+
+
+@case(BETWEEN_OURS + WITH_INTREE, layout=LAYOUT)
+def datagram_mode_offloads(sender, receiver):
+    use_datagram_mode(sender, receiver)
+    sent = sender.port.tally()
+    ksft_eq(offloads_used(sender, receiver, UD), {"csum_inserted", "lso_sends"})
+    ksft_gt(sent["lso_segments"], 2 * sent["lso_sends"])
+
+    for to, transport in (None, UD), ("255.255.255.255", MULTICAST):
+        flow = Flow(sender, receiver, to=to).warm()
+        sent = sender.port.tally()
+        flow.check(transport, SMALL_SIZES)
+        ksft_ge(sent["csum_inserted"], len(SMALL_SIZES))
+        ksft_eq(is_vouched_for(flow), True)
+
+
+@case(BETWEEN_OURS, layout=LAYOUT)
+def ipv6_is_left_to_the_stack(sender, receiver):
+    use_datagram_mode(sender, receiver)
+    ksft_eq(offloads_used(sender, receiver, UD, 6), set())
+
+
+@case(BETWEEN_OURS, {"ud": UD, "rc": RC}, layout=LAYOUT)
+def bad_checksum_is_dropped(sender, receiver, transport):
+    if transport == UD:
+        use_datagram_mode(sender)
+    flow = Flow(sender, receiver).warm(transport)
+    before = checksum_errors(receiver)
+    packet = bytearray(udp_packet(flow, payload(1400)))
+    packet[UDP_CHECKSUM] = b"\x47\x55"
+    Tap(sender, ETH_P_IP).sock.send(header(receiver.link_address(), ETH_P_IP) + packet)
+    flow.check(transport, [1400])
+    ksft_eq(checksum_errors(receiver), before + 1)
+
+
+@case(BETWEEN_OURS, layout=LAYOUT)
+def rc_has_no_offloads(sender, receiver):
+    ksft_eq(offloads_used(sender, receiver, RC), set())
+    ksft_eq(is_vouched_for(Flow(sender, receiver).warm(RC)), False)
+
+
+@case(BETWEEN_OURS, layout=LAYOUT)
+def mode_flips_under_tcp(sender, receiver):
+    """The delay keeps large sends waiting in the queues when the mode changes."""
+    use_datagram_mode(sender)
+    expect_good_checksums(receiver)
+    traffic = Background(Stream(sender, receiver).move_chunk)
+    defer(set_latency, 0)
+    set_latency(2000)
+    for mode, counter in [("datagram", "lso_sends"), ("connected", "rc_tx_packets")] * 3:
+        sender.write("mode", f"{mode}\n")
+        sender.port.tally().wait(counter, 4)
+    traffic.wait_progress()
+
+
+@case(BETWEEN_OURS[1:], layout=LAYOUT)
+def packet_that_waits_through_a_mode_change_gets_its_checksum(sender, receiver):
+    use_datagram_mode(sender)
+    expect_good_checksums(receiver)
+    defer(fabric.restart_links)
+    flow = first_flow(sender, receiver)
+    reply = sender.port.hold("path_reply")
+    datagrams = flow.send(SMALL_SIZES)
+    reply.wait()
+    sender.write("mode", "connected\n")
+    reply.end()
+    flow.expect_in_any_order(datagrams)
+
+
+@case(BETWEEN_OURS[1:], layout=LAYOUT)
+def segments_above_the_mtu_are_cut_again(sender, receiver):
+    """A route, like a bond, can promise TCP more than the interface carries."""
+    use_datagram_mode(sender)
+    route = f"{receiver.addresses[4]} dev ib0 mtu lock 9000"
+    sender.run(f"ip route add {route}")
+    defer(sender.run, f"ip route delete {route}")
+    counts = Statistics(sender)
+    Stream(sender, receiver).check(UD, chunks=1)
+    ksft_gt(counts["tx_split"], 0)
+    ksft_eq(counts["tx_drop_too_big"], 0)
+
+
+@case(BETWEEN_OURS[1:], layout=LAYOUT)
+def ethtool_turns_them_off(sender, receiver):
+    use_datagram_mode(sender, receiver)
+    defer(sender.run, "ethtool -K ib0 tx on tso on")
+    for feature, left in ("tso", {"csum_inserted"}), ("tx", set()):
+        sender.run(f"ethtool -K ib0 {feature} off")
+        ksft_eq(offloads_used(sender, receiver, UD), left)
+    defer(receiver.run, "ethtool -K ib0 rx on")
+    receiver.run("ethtool -K ib0 rx off")
+    ksft_eq(is_vouched_for(Flow(sender, receiver).warm()), False)
+
+
+@case(ENHANCED[:1], layout=LAYOUT)
+def no_checksum_offload_without_lso(sender, receiver):
+    """mlx5 advertises it, but would ignore the flag."""
+    use_datagram_mode(sender)
+    ksft_in("tx-checksum-ipv4: off [fixed]", sender.run("ethtool -k ib0").stdout)
+    ksft_eq(offloads_used(sender, receiver, UD), set())
+
+
+@case(ENHANCED, layout=LAYOUT)
+def enhanced_adapter_has_connected_mode(ours, peer):
+    ksft_eq((ours.link_address()[0], ours.mtu()), (FLAG_RC, CONNECTED_MTU))
+    check_both_ways(ours, peer)
+
+
+@case(layout=LAYOUT)
+def in_tree_refuses_connected_mode_there(*_hosts):
+    (intree,) = links.plug_in("vhca9", "profile=connectx5 enhanced=1")
+    ksft_eq(errno_of_write(intree.attribute("mode"), b"connected\n"), errno.EINVAL)
+
+
+if __name__ == "__main__":
+    main()
