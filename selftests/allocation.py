@@ -167,7 +167,7 @@ def receive_queue_refills_after_a_famine(peer, ours, transport, kind):
 
 @case(PAIR, layout=LAYOUT)
 def filling_does_not_sleep_with_softirqs_off(ours, peer):
-    """A page pool records its mappings in an xarray, which sleeps for a node if it is allowed to."""
+    """A page pool records its mappings in an xarray, which sleeps for a node if it may."""
     ours.set_link(up=False)
     log = Log()
     famine = Injector(SLAB, our_code(), only_cache="radix_tree_node")

@@ -2,14 +2,13 @@
 # SPDX-License-Identifier: GPL-2.0
 """An adapter that fails, or is late with its completions."""
 
-import socket
 import time
 
 from lib import mad
 from lib.cases import THOROUGH, Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
-from lib.kselftest import defer, ksft_eq, ksft_ne
+from lib.kselftest import defer, ksft_eq
 from lib.load import Flood, Pulse
 from lib.packets import ETH_P_ARP, ArpExchange, Tap, announcement
 from lib.traffic import MULTICAST, RC, UD, Flow, check_both_ways

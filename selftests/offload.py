@@ -6,7 +6,6 @@ Asking for either on RC is a violation, which fails the case.
 """
 
 import errno
-import socket
 import struct
 from pathlib import Path
 
@@ -51,7 +50,8 @@ def use_datagram_mode(*hosts):
 
 def checksum_errors(host):
     with host.entered():
-        rows = [line.split() for line in Path("/proc/thread-self/net/snmp").read_text().splitlines()]
+        text = Path("/proc/thread-self/net/snmp").read_text()
+    rows = [line.split() for line in text.splitlines()]
     return sum(
         int(values[names.index("InCsumErrors")])
         for names, values in zip(rows[::2], rows[1::2], strict=True)

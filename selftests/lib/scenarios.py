@@ -51,7 +51,7 @@ MISHAPS = {
 
 
 def be_forgotten(host: FabricHost) -> None:
-    """A stack probes a neighbour seconds after it has used it, and the answer opens a connection."""
+    """A stack probes a neighbour seconds after using it, and the answer opens a connection."""
     guid = int.from_bytes(host.link_address()[12:])
     link_local = ipaddress.IPv6Address("fe80::200:0:0:0") + (guid & ~(2 << 56))
     for other in fabric.hosts():

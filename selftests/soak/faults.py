@@ -164,7 +164,7 @@ def passing_child(rng: Random, hosts: Hosts) -> list[Step]:
         # A fault may make any of this fail.
         with contextlib.suppress(OSError):
             child = links.by_netlink(host, int(host.read("pkey"), 16))
-            # Or it would answer for its parent's address, and take the traffic with it when it goes.
+            # Or it would answer for its parent's address, and take that traffic away with it.
             host.sysctl(f"ipv4/conf/{child.interface}/arp_ignore", "1")
             child.set_link(up=True)
 
