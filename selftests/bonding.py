@@ -80,6 +80,7 @@ def fails_over_and_back_in_time(ours, other, intree):
 def bond_takes_a_members_new_address(ours, other, _intree):
     member = second_port(ours)
     bond = make_bond([member])
+    bond.write("bonding/downdelay", "1000")
     old = bond.link_address()
     refused = member.run(f"ethtool -G {member.interface} rx 64", fail=False)
     ksft_in("busy", refused.stderr)

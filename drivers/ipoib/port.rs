@@ -8,7 +8,7 @@ use crate::{
     control::{Hardware, Wishes},
     interface::{Interface, Origin, Plan},
 };
-use dma_ext::HeldNetdev;
+use dma_ext::{Adapter, HeldNetdev};
 use ipoib_proto::wire::Pkey;
 use kernel::{prelude::*, sync::Arc};
 use net::{link_kind::LinkKind, netdev_log, Family};
@@ -36,8 +36,8 @@ impl ServedPort {
         let connected_mode = hardware.connected_mode();
         let interface = Interface::new(hardware, Plan::new(Origin::Port, Wishes::default()))?;
 
-        let place = (
-            &**port.device() as _,
+        let place: (&dyn Adapter, u16) = (
+            &**port.device(),
             port.number().saturating_sub(1) as u16,
         );
         let registration = interface.register(attributes::PARENT_FILES, |config| {

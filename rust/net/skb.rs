@@ -169,8 +169,8 @@ impl Skb {
     fn tcp_headers_len(&self) -> Option<u16> {
         const DATA_OFFSET: usize = 12;
         // SAFETY: By the type invariants.
-        let start =
-            usize::try_from(unsafe { bindings::skb_transport_offset(self.as_raw()) }).ok()?;
+        let start = unsafe { bindings::skb_transport_offset(self.as_raw()) };
+        let start = usize::try_from(start).ok()?;
         let words = self.linear().get(start + DATA_OFFSET)? >> 4;
         (start + usize::from(words) * 4).try_into().ok()
     }

@@ -72,18 +72,36 @@ impl Device {
         master.or(NonNull::new(self.as_raw()))
     }
 
+    fn master(&self, reader: &rcu::Guard) -> Option<*mut bindings::net_device> {
+        let device = self.representative(reader)?.as_ptr();
+        (device != self.as_raw()).then_some(device)
+    }
+
     /// Whether IP sees another device, such as a bond, in this one's place.
     pub fn is_enslaved(&self) -> bool {
-        self.representative(&rcu::read_lock())
-            .is_some_and(|device| device.as_ptr() != self.as_raw())
+        self.master(&rcu::read_lock()).is_some()
+    }
+
+    /// Whether that device has a carrier and `address`. Either may change at any time.
+    pub fn master_runs_with(&self, address: &[u8]) -> bool {
+        let reader = rcu::read_lock();
+        let Some(master) = self.master(&reader) else {
+            return false;
+        };
+        // SAFETY: The master lasts for the section, and so does its address, which has that length.
+        unsafe {
+            let byte = |index| (*master).dev_addr.add(index).read_volatile();
+            let own = (0..usize::from((*master).addr_len)).map(byte);
+            bindings::netif_carrier_ok(master) && own.eq(address.iter().copied())
+        }
     }
 
     /// Holds this device's bond, or else itself.
     pub fn hold_representative(&self) -> Option<HeldNetdev> {
         let reader = rcu::read_lock();
+        let device = self.representative(&reader)?;
         // SAFETY: It was just found, in this section.
-        self.representative(&reader)
-            .map(|device| unsafe { HeldNetdev::new(device) })
+        Some(unsafe { HeldNetdev::new(device) })
     }
 
     /// Holds this device, or one that is stacked on it, if that has `address`.

@@ -52,9 +52,8 @@ const STABLE_AGE: Millis = 2000;
 /// The longest delay before a session is replaced.
 const RESTART_LIMIT: Millis = 800;
 
-/// A bond takes a member's address only when it chooses that member, and it polls the carrier. So
-/// before a new address the carrier stays down for this long.
-const BOND_PAUSE: Millis = 500;
+/// How long a bond gets to notice that its active member has lost the carrier.
+const BOND_PATIENCE: Millis = 5000;
 
 /// How long a job may sleep if it is next due at `time`.
 fn delay_until(time: Millis) -> Option<u32> {
@@ -73,6 +72,8 @@ pub(crate) struct Control {
     is_up: bool,
     /// When the session began, or when the next may.
     start_at: Millis,
+    /// The last session's address, and when it ended.
+    ended: Option<(LinkAddress, Millis)>,
     restarts: Backoff,
     has_port_event: bool,
     check_port_at: Millis,
@@ -95,6 +96,7 @@ impl Control {
             groups: KVVec::new(),
             is_up: false,
             start_at: 0,
+            ended: None,
             restarts: Backoff::new(random_u32()),
             has_port_event: false,
             check_port_at: NEVER,
@@ -275,6 +277,10 @@ impl Control {
         if self.identity.pkey_index().is_err() {
             return Ok(());
         }
+        if self.waits_for_bond(interface) {
+            self.start_at = now_ms().saturating_add(RETRY_INTERVAL);
+            return Ok(());
+        }
         let endpoint = self.endpoint.as_mut().ok_or(ENODEV)?;
         let session = Session::start(
             &self.hardware,
@@ -288,11 +294,22 @@ impl Control {
         Ok(())
     }
 
+    /// A bond takes a member's address only when it chooses that member, so it must first give up
+    /// one whose address has changed.
+    fn waits_for_bond(&self, interface: &Interface) -> bool {
+        self.ended.is_some_and(|(old, ended_at)| {
+            old != interface.settings.address()
+                && now_ms() < ended_at.saturating_add(BOND_PATIENCE)
+                && interface.common.device.master_runs_with(old.as_bytes())
+        })
+    }
+
     fn stop(&mut self, interface: &Interface) {
         let Some(mut session) = self.session.take() else {
             return;
         };
         interface.settings.lower_carrier();
+        self.ended = Some((session.address(), now_ms()));
         session.stop_receiving(&self.hardware, &interface.settings);
         drop(interface.link.replace(None));
         if let Some(endpoint) = &mut self.endpoint {
@@ -324,11 +341,6 @@ impl Control {
             self.delay_start();
         }
         self.stop(interface);
-        let keeps_address = !matches!(fault, Fault::NewIdentity)
-            && self.endpoint.as_ref().is_some_and(Endpoint::is_usable);
-        if !keeps_address && interface.common.device.is_enslaved() {
-            self.start_at = self.start_at.max(now_ms().saturating_add(BOND_PAUSE));
-        }
         self.start_at
     }
 

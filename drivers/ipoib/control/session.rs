@@ -19,7 +19,11 @@ use crate::{
     statistics::Counter,
 };
 use core::mem;
-use ipoib_proto::{mtu::Mode, wire::Gid, Millis};
+use ipoib_proto::{
+    mtu::Mode,
+    wire::{Gid, LinkAddress},
+    Millis,
+};
 use kernel::{prelude::*, sync::Arc};
 use rdma::{PortState, Qp};
 use sync_ext::{now_ms, RcuCell};
@@ -135,6 +139,10 @@ impl Session {
         self.groups.stop(&pass);
         self.peers.stop(&mut pass);
         self.drains.finish(&self.link, lease);
+    }
+
+    pub(super) fn address(&self) -> LinkAddress {
+        self.link.address
     }
 
     pub(super) fn note_new_groups(&mut self) {
