@@ -14,6 +14,7 @@ use rdma_provider::{
 type Subject = (u8, u8, u8);
 
 const REQ: Subject = (0x07, 0x03, 0x10);
+const REP: Subject = (0x07, 0x03, 0x13);
 const RTU: Subject = (0x07, 0x03, 0x14);
 const PATH_QUERY: Subject = (0x03, 0x01, 0x35);
 const PATH_REPLY: Subject = (0x03, 0x81, 0x35);
@@ -25,7 +26,7 @@ const KINDS: [(&str, Subject, u8); 15] = [
     ("req", REQ, 1),
     ("mra", (0x07, 0x03, 0x11), 1),
     ("rej", (0x07, 0x03, 0x12), 1),
-    ("rep", (0x07, 0x03, 0x13), 1),
+    ("rep", REP, 1),
     ("rtu", RTU, 1),
     ("dreq", (0x07, 0x03, 0x15), 1),
     ("drep", (0x07, 0x03, 0x16), 1),
@@ -212,6 +213,19 @@ mod suite {
             let mad = pair.next(&rig).ok_or(ENOENT)?;
             check!(mad[STATUS..][..2] == status);
             check!((mad[DGID] != [0; 16]) == other_dgid);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn rep_gets_another_qp_number_or_size() -> Result {
+        let mut rig = Rig::new()?;
+        let pair = Pair::new(&mut rig, QpKind::Gsi)?;
+        rig.fault(1, Action::Fail, "rep_qpn 1")?;
+        rig.fault(1, Action::Fail, "rep_size 1 after 1")?;
+        for (subject, private) in [(RTU, 0u64), (REP, 0xff << 32), (REP, 1024), (REP, 0)] {
+            pair.send(&rig, subject, 0)?;
+            check!(pair.next(&rig).ok_or(ENOENT)?[60..68] == private.to_be_bytes());
         }
         Ok(())
     }
