@@ -20,7 +20,7 @@ use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
 };
-use rdma_provider::{Gid, Id, PortEvents, QpKind, RecvQueue};
+use rdma_provider::{Gid, Id, PortEvents, QpKind, RecvQueue, Region, RegionId};
 
 pub(crate) struct Srq {
     pub(crate) queue: RecvQueue,
@@ -49,6 +49,8 @@ pub(crate) struct Adapter {
     pub(crate) cqs: Table<Cq>,
     pub(crate) srqs: Table<Srq>,
     pub(crate) ahs: AddressHandles,
+    pub(crate) regions: RBTree<RegionId, Region>,
+    pub(crate) region_count: u32,
     /// How often each attachment was made, as the core expects each to be undone.
     attachments: RBTree<Attachment, u32>,
     attachment_count: u32,
@@ -78,6 +80,8 @@ impl Adapter {
             cqs: Table::new(MAX_CQS)?,
             srqs: Table::new(MAX_SRQS)?,
             ahs: AddressHandles::new(),
+            regions: RBTree::new(),
+            region_count: 0,
             attachments: RBTree::new(),
             attachment_count: 0,
             interrupts: [0; MAX_VECTORS as usize],
@@ -157,6 +161,12 @@ impl Adapter {
             pd: self.pds.into(),
             cq: self.cqs.iter().count() as u64,
             ah: self.ahs.count().into(),
+            mr: self.region_count.into(),
+            mr_registered: self
+                .regions
+                .values()
+                .filter(|it| it.is_registered())
+                .count() as u64,
             mcast_attachments: self.attachment_count.into(),
             ..Default::default()
         };
@@ -184,6 +194,7 @@ impl Adapter {
             ("SRQs", left.srq),
             ("CQs", left.cq),
             ("address handles", left.ah),
+            ("memory regions", left.mr),
             ("PDs", left.pd),
         ] {
             if count != 0 {

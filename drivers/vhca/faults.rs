@@ -40,6 +40,7 @@ kinds! {
         Smp: "smp",
         Ud: "ud",
         Rc: "rc",
+        Read: "read",
         Ack: "ack",
         Rnr: "rnr",
         Runt: "runt",
@@ -88,7 +89,7 @@ impl Action {
             Self::Hold => &Menu {
                 struck: "held",
                 counted: MADS | QP_EVENTS,
-                switched: SENDS | COMPLETIONS,
+                switched: SENDS | COMPLETIONS | bits!(Kind: Read),
                 groups: GROUPS,
             },
             Self::Repeat => &Menu {

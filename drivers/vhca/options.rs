@@ -15,6 +15,8 @@ pub(crate) const MAX_QPS: Id = 8192;
 pub(crate) const MAX_CQS: Id = 2048;
 pub(crate) const MAX_SRQS: Id = 256;
 pub(crate) const MAX_VFS: u8 = 16;
+/// Unanswered READs of a queue pair, in each direction.
+pub(crate) const MAX_READS: u8 = 16;
 const MAX_NUMBER: u16 = 999;
 const MAX_QPN_SEED: u32 = 1000;
 const MAX_WR: u32 = 16384;
@@ -158,6 +160,9 @@ impl Options {
             max_cqe: (1 << 22) - 1,
             max_pd: 1 << 15,
             max_ah: 1 << 16,
+            max_mr: 1 << 16,
+            max_fast_reg_page_list_len: 512,
+            max_qp_rd_atom: MAX_READS,
             max_srq: with_srq(MAX_SRQS.into()),
             max_srq_wr: with_srq(self.max_srq_wr),
             max_srq_sge: with_srq(self.max_srq_sge),

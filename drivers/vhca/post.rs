@@ -68,7 +68,7 @@ impl Qp {
         if details.checksum && self.checksums == Checksums::Unsupported {
             return Err(Stop::Misuse(Violation::BadOffload));
         }
-        note.checksum = details.checksum;
+        (note.checksum, note.fence) = (details.checksum, details.fence);
         let mut template = None;
         note.work = match details.operation {
             Operation::Send if details.checksum => Work::Checksummed,
@@ -79,7 +79,11 @@ impl Qp {
                 template.ok_or(Stop::Misuse(Violation::BadOffload))?;
                 Work::Segmented
             }
-            Operation::Other => return Err(Stop::Misuse(Violation::BadRequest)),
+            Operation::Write => Work::Write,
+            Operation::Read if self.attrs.max_rd_atomic != 0 => Work::Read,
+            Operation::Register => Work::Register,
+            Operation::Invalidate => Work::Invalidate,
+            Operation::Read | Operation::Other => return Err(Stop::Misuse(Violation::BadRequest)),
         };
 
         let sends = (self.sends.as_mut()).ok_or(Stop::Misuse(Violation::BadRequest))?;
@@ -126,6 +130,7 @@ impl Adapter {
                 datagram: request.datagram.unwrap_or_default(),
                 claim: Claim::default(),
                 checksum: false,
+                fence: false,
                 work: Work::PlainSend,
             };
             // A request that will only be flushed is never looked at. Drain markers rely on that.

@@ -8,9 +8,10 @@ use crate::{
     fabric::Shared,
     faults::{Once, Verb},
     offload::{Checksums, Template},
-    options::{Options, MAX_QPS},
+    options::{Options, MAX_QPS, MAX_READS},
     port::PKEYS,
     port_info::MTU_4096,
+    rdma::Started,
     schedule::{QpRef, Time, Turn},
     table::Table,
     transmit::Attempts,
@@ -33,6 +34,10 @@ pub(crate) enum Work {
     PlainSend,
     Checksummed,
     Segmented,
+    Write,
+    Read,
+    Register,
+    Invalidate,
 }
 
 /// What is kept with a posted send.
@@ -43,6 +48,7 @@ pub(crate) struct Note {
     pub(crate) signaled: bool,
     pub(crate) solicited: bool,
     pub(crate) checksum: bool,
+    pub(crate) fence: bool,
     pub(crate) work: Work,
     pub(crate) datagram: Datagram,
     pub(crate) claim: Claim,
@@ -86,6 +92,7 @@ pub(crate) struct Qp {
     pub(crate) recv_cq: Id,
     pub(crate) turn: Turn,
     pub(crate) attempts: Attempts,
+    pub(crate) started: Started,
     /// An RC message has reached it.
     pub(crate) has_received: bool,
     /// `IB_EVENT_COMM_EST`.
@@ -128,6 +135,7 @@ impl Qp {
             recv_cq,
             turn: Turn::new()?,
             attempts: Attempts::default(),
+            started: Started::default(),
             has_received: false,
             established: Once::NotYet,
             last_wqe: Once::NotYet,
@@ -170,6 +178,7 @@ impl Qp {
             && attrs.dest_qpn <= MASK_24
             && attrs.min_rnr_timer.max(attrs.timeout) < 32
             && attrs.retry_cnt.max(attrs.rnr_retry) < 8
+            && attrs.max_rd_atomic.max(attrs.max_dest_rd_atomic) <= MAX_READS
             && (!connected
                 || ((1..=MTU_4096.into()).contains(&attrs.path_mtu)
                     && u32::from(attrs.path.port) == attrs.port))
@@ -291,6 +300,7 @@ impl Adapter {
             ..QpAttrs::default()
         };
         qp.attempts = Attempts::default();
+        qp.started = Started::default();
         qp.established = Once::NotYet;
         qp.last_wqe = Once::NotYet;
         Some(())

@@ -31,6 +31,14 @@ pub(crate) enum Answer {
     Failed(Status),
 }
 
+/// Where an RC request's sequence number stands to the one that is expected.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sequence {
+    Next,
+    Repeat,
+    Early,
+}
+
 /// Why a message that reached its queue pair was not received.
 enum Refusal {
     NoBuffer,
@@ -124,17 +132,15 @@ impl Adapter {
         }
     }
 
-    /// Takes in an RC message of `packets` packets from port `index`, and answers unless it is
-    /// dropped.
-    #[inline]
-    pub(crate) fn receive_connected(
+    /// The queue pair that an RC request from port `index` is for, unless it is dropped. A READ
+    /// is answered again if it is repeated.
+    #[inline(always)]
+    pub(crate) fn admit_connected(
         &mut self,
-        shared: &mut Shared,
         index: usize,
         header: &Header,
-        packets: u32,
-        payload: &Payload<'_>,
-    ) -> Option<Answer> {
+        is_read: bool,
+    ) -> Option<(Id, Sequence)> {
         let found = self.find_qp(index, header.dest_qpn);
         let found = found.and_then(|id| Some((id, self.qps.get_mut(id)?)));
         let port = self.ports.get_mut(index)?;
@@ -157,17 +163,35 @@ impl Adapter {
             port.counters.comm_est_events += 1;
         }
         let ahead = header.psn.wrapping_sub(qp.attrs.rq_psn) & MASK_24;
-        if ahead != 0 {
-            port.counters.drop_psn += 1;
-            // The half of the number space behind us is taken to be repeats, whose ACKs were lost.
-            let is_repeat = ahead > MASK_24 / 2;
-            return Some(if is_repeat {
-                Answer::Ack
-            } else {
-                Answer::OutOfSequence
-            });
+        if ahead == 0 {
+            return Some((id, Sequence::Next));
         }
+        // The half of the number space behind us is taken to be repeats, whose ACKs were lost.
+        let is_repeat = ahead > MASK_24 / 2;
+        port.counters.drop_psn += u64::from(!(is_repeat && is_read));
+        Some(match is_repeat {
+            true => (id, Sequence::Repeat),
+            false => (id, Sequence::Early),
+        })
+    }
 
+    /// Takes in an RC SEND of `packets` packets from port `index`, and answers unless it is
+    /// dropped.
+    #[inline(always)]
+    pub(crate) fn receive_connected(
+        &mut self,
+        shared: &mut Shared,
+        index: usize,
+        header: &Header,
+        packets: u32,
+        payload: &Payload<'_>,
+    ) -> Option<Answer> {
+        let id = match self.admit_connected(index, header, false)? {
+            (id, Sequence::Next) => id,
+            (_, Sequence::Repeat) => return Some(Answer::Ack),
+            (_, Sequence::Early) => return Some(Answer::OutOfSequence),
+        };
+        let port = self.ports.get_mut(index)?;
         let received = port.received(header);
         let result = if port.faults.strikes(Action::Fail, Kind::Rnr) {
             Err(Refusal::NoBuffer)

@@ -22,12 +22,15 @@ macro_rules! check {
 
 mod breakage;
 mod datagram;
+mod fence;
 mod holds;
+mod link;
 mod mad_faults;
 mod misuse;
 mod moderation;
 mod offloads;
 mod profiles;
+mod rdma;
 mod refusals;
 mod reliable;
 mod rig;

@@ -35,8 +35,10 @@ pub(crate) struct Attempts {
     rnr_retries: u8,
 }
 
-enum Outcome {
+pub(crate) enum Outcome {
     Finished(Status),
+    /// A request has reached the peer, and will finish after a READ.
+    Started,
     /// Try again after this many nanoseconds.
     Wait(Time),
 }
@@ -93,7 +95,7 @@ impl State {
         loop {
             let adapter = self.adapters.get_mut(at.adapter)?;
             let qp = adapter.qps.get(at.qp)?;
-            let kind = qp.kind;
+            let (kind, has_started) = (qp.kind, qp.started.count != 0);
             if qp.attrs.state != QpState::Rts {
                 adapter.flush(&mut self.shared, at.qp, sends);
                 return None;
@@ -113,25 +115,30 @@ impl State {
                 (_, Work::Segmented) => MAX_LARGE_SEND,
                 _ => mtu_bytes(MTU_4096),
             };
-            let outcome = match adapter.payload(&mut self.shared, at.qp, limit, sends) {
-                Ok(payload) => {
-                    bytes += payload.len();
-                    if kind == QpKind::Rc {
-                        self.send_connected(at, &note, &payload)?
-                    } else if note.work != Work::PlainSend {
-                        let position = sends.position();
-                        Outcome::Finished(self.send_offloaded(at, &note, position, &payload)?)
-                    } else {
-                        Outcome::Finished(self.send_datagram(at, &note, &payload)?)
+            let outcome = if kind == QpKind::Rc && (has_started || note.work != Work::PlainSend) {
+                self.serve_rdma(at, sends, &mut bytes)?
+            } else {
+                match adapter.payload(&mut self.shared, at.qp, limit, sends, 0) {
+                    Ok(payload) => {
+                        bytes += payload.len();
+                        if kind == QpKind::Rc {
+                            self.send_message(at, &note, &payload)?
+                        } else if note.work != Work::PlainSend {
+                            let position = sends.position();
+                            Outcome::Finished(self.send_offloaded(at, &note, position, &payload)?)
+                        } else {
+                            Outcome::Finished(self.send_datagram(at, &note, &payload)?)
+                        }
                     }
+                    Err(status) => Outcome::Finished(status),
                 }
-                Err(status) => Outcome::Finished(status),
             };
             match outcome {
                 Outcome::Finished(status) => {
                     let adapter = self.adapters.get_mut(at.adapter)?;
                     adapter.finish_send(&mut self.shared, at.qp, sends, note.signaled, status);
                 }
+                Outcome::Started => {}
                 Outcome::Wait(delay) => {
                     return Some(self.shared.schedule.now().saturating_add(delay));
                 }
@@ -207,8 +214,35 @@ impl State {
         Some(Status::Success)
     }
 
-    #[inline]
-    fn send_connected(&mut self, at: QpRef, note: &Note, payload: &Payload<'_>) -> Option<Outcome> {
+    /// Makes one attempt at an RC SEND.
+    #[inline(always)]
+    pub(crate) fn send_message(
+        &mut self,
+        at: QpRef,
+        note: &Note,
+        payload: &Payload<'_>,
+    ) -> Option<Outcome> {
+        self.send_connected(
+            at,
+            note,
+            payload.len(),
+            #[inline(always)]
+            |peer, shared, port, header, packets| {
+                peer.receive_connected(shared, port, header, packets, payload)
+            },
+        )
+    }
+
+    /// Makes one attempt at an RC request for `len` bytes. If it reaches the peer, `arrive` is
+    /// given the port there, the header and the number of packets.
+    #[inline(always)]
+    pub(crate) fn send_connected(
+        &mut self,
+        at: QpRef,
+        note: &Note,
+        len: usize,
+        arrive: impl FnOnce(&mut Adapter, &mut Shared, usize, &Header, u32) -> Option<Answer>,
+    ) -> Option<Outcome> {
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get_mut(at.qp)?;
         let from = PortRef {
@@ -227,12 +261,11 @@ impl State {
             if port.faults.strikes(Action::Fail, Kind::Rc) {
                 return Some(Outcome::Finished(Status::LocalQpOperation));
             }
-            port.counters.rc_tx.add(payload.len());
+            if note.work == Work::PlainSend {
+                port.counters.rc_tx.add(len);
+            }
         }
-        let packets = payload
-            .len()
-            .div_ceil(mtu_bytes(qp.attrs.path_mtu as u8))
-            .max(1) as u32;
+        let packets = len.div_ceil(mtu_bytes(qp.attrs.path_mtu as u8)).max(1) as u32;
         let header = Header {
             slid: port.source_lid(qp.attrs.path.path_bits),
             dlid: qp.attrs.path.dlid,
@@ -248,7 +281,7 @@ impl State {
 
         let answer = match port.faults.strikes(Action::Drop, Kind::Rc) {
             true => None,
-            false => self.carry_connected(from, &header, packets, payload),
+            false => self.carry_connected(from, &header, packets, arrive),
         };
 
         let adapter = self.adapters.get_mut(at.adapter)?;
@@ -309,16 +342,17 @@ impl Adapter {
         )
     }
 
-    /// The message at the front of `sends`, or the status of a request that cannot be sent.
-    #[inline]
-    fn payload<'a>(
+    /// The memory of the request at `place` in `sends`, or its status if it cannot be sent.
+    #[inline(always)]
+    pub(crate) fn payload<'a>(
         &mut self,
         shared: &mut Shared,
         id: Id,
         limit: usize,
         sends: &'a Sends,
+        place: u32,
     ) -> Result<Payload<'a>, Status> {
-        let (violation, status) = match sends.payload() {
+        let (violation, status) = match sends.payload_at(place) {
             Ok(payload) if payload.len() <= limit => return Ok(payload),
             Ok(_) => (Some(Violation::OversizedSend), Status::LocalLength),
             Err(fault) => (Violation::of_fault(fault), Status::LocalProtection),

@@ -21,9 +21,9 @@ use kernel::{
     str::CString,
 };
 use rdma_provider::{
-    Address, AhId, Arm, Config, Gid, Id, Mad, NewCq, NewQp, NewSrq, PdId, Poll, PortAttrs,
-    PortEvents, Provider, QpAttrs, QpCaps, QpChange, QpKind, RecvList, Registration, SendList,
-    VfSetting, VfSettings, VfStats,
+    Address, AhId, Arm, Config, Gid, Id, Mad, NewCq, NewQp, NewRegion, NewSrq, PageList, PdId,
+    Poll, PortAttrs, PortEvents, Provider, QpAttrs, QpCaps, QpChange, QpKind, RecvList, RegionId,
+    Registration, SendList, VfSetting, VfSettings, VfStats,
 };
 
 /// Owns an adapter's place on the fabric.
@@ -186,6 +186,31 @@ impl Provider for Hca {
                     fmt!("destroyed while {} sends name it", sends),
                 );
             }
+        });
+    }
+
+    fn alloc_region(&self, new: NewRegion<'_>) -> Result {
+        let limits = self.options.limits();
+        if !(1..=limits.max_fast_reg_page_list_len).contains(&new.max_pages()) {
+            return Err(EINVAL);
+        }
+        let mut node = Some(RBTreeNode::new(new.id(), new.build()?, GFP_KERNEL)?);
+        self.with(|adapter, _| {
+            adapter.admit(Verb::AllocMr)?;
+            let node = node.take_if(|_| adapter.region_count < limits.max_mr);
+            adapter.regions.insert(node.ok_or(ENOMEM)?);
+            adapter.region_count += 1;
+            Ok(())
+        })
+    }
+
+    fn map_region(&self, region: RegionId, list: &mut PageList<'_>) -> Result {
+        self.with(|adapter, _| adapter.regions.get_mut(&region).ok_or(EINVAL)?.map(list))
+    }
+
+    fn destroy_region(&self, region: RegionId) {
+        self.dispose(|adapter, _| {
+            (adapter.regions.remove_node(&region)).inspect(|_| adapter.region_count -= 1)
         });
     }
 

@@ -4,8 +4,9 @@
 //!
 //! A verb (`verbs`) only queues work and puts its queue pair in the `schedule`. The fabric's engine
 //! (`fabric`) later takes each message off its send queue (`transmit`), finds its way (`wire`,
-//! `switch`), and copies it straight to a receive buffer (`receive`). One lock covers it all.
-//! Each step asks `faults` whether a test wants it to go wrong.
+//! `switch`), and copies it straight to a receive buffer (`receive`). RDMA takes a path of its own
+//! (`rdma`, `responder`). One lock covers it all. Each step asks `faults` whether a test wants it
+//! to go wrong.
 //!
 //! `Documentation/vhca.md` describes the controls.
 
@@ -27,7 +28,9 @@ mod port_info;
 mod post;
 mod profile;
 mod qp;
+mod rdma;
 mod receive;
+mod responder;
 mod schedule;
 mod smp;
 mod switch;

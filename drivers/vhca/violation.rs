@@ -28,6 +28,7 @@ violations! {
     BadOffload: "bad_offload",
     BadLkey: "bad_lkey",
     BadAddress: "bad_address",
+    BadRegistration: "bad_registration",
     OversizedSend: "oversized_send",
     DeadAh: "dead_ah",
     BadModify: "bad_modify",

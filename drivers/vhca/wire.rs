@@ -3,7 +3,8 @@
 //! Carrying a message from one port to another.
 
 use crate::{
-    fabric::State,
+    adapter::Adapter,
+    fabric::{Shared, State},
     faults::{Action, Kind},
     port::PortRef,
     port_info::PortState,
@@ -137,22 +138,21 @@ impl State {
         }
     }
 
-    /// Returns the receiver's answer, unless the message or the answer is lost.
-    #[inline]
+    /// Has a message `arrive` at a port, and returns the answer unless either of them is lost.
+    #[inline(always)]
     pub(crate) fn carry_connected(
         &mut self,
         from: PortRef,
         header: &Header,
         packets: u32,
-        payload: &Payload<'_>,
+        arrive: impl FnOnce(&mut Adapter, &mut Shared, usize, &Header, u32) -> Option<Answer>,
     ) -> Option<Answer> {
         let Some(to) = self.route(from, header.dlid) else {
             self.no_route(from);
             return None;
         };
         let adapter = self.adapters.get_mut(to.adapter)?;
-        let answer =
-            adapter.receive_connected(&mut self.shared, to.index, header, packets, payload)?;
+        let answer = arrive(adapter, &mut self.shared, to.index, header, packets)?;
         let lost = (adapter.ports.get_mut(to.index)?.faults).strikes(Action::Drop, Kind::Ack);
         (!lost && self.route(to, header.slid) == Some(from)).then_some(answer)
     }

@@ -100,3 +100,9 @@ bool rs_helper_provider_in_hardirq(void)
 {
 	return in_hardirq();
 }
+
+void rs_helper_provider_set_sg_dma(struct scatterlist *sg, u64 address, u32 length)
+{
+	sg_dma_address(sg) = address;
+	sg_dma_len(sg) = length;
+}

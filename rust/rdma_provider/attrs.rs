@@ -109,6 +109,10 @@ pub struct Limits {
     pub max_cqe: u32,
     pub max_pd: u32,
     pub max_ah: u32,
+    pub max_mr: u32,
+    pub max_fast_reg_page_list_len: u32,
+    /// Also `max_qp_init_rd_atom`.
+    pub max_qp_rd_atom: u8,
     /// Zero for an adapter without shared receive queues.
     pub max_srq: u32,
     pub max_srq_wr: u32,
@@ -244,6 +248,29 @@ impl QpCaps {
     }
 }
 
+/// Rights to memory: `enum ib_access_flags`.
+#[derive(Clone, Copy, Default)]
+pub struct Access(pub(crate) i32);
+
+impl Access {
+    /// The adapter may write to it.
+    pub const LOCAL_WRITE: Self = Self(bindings::ib_access_flags_IB_ACCESS_LOCAL_WRITE as i32);
+    /// A peer may write to it.
+    pub const REMOTE_WRITE: Self = Self(bindings::ib_access_flags_IB_ACCESS_REMOTE_WRITE as i32);
+    /// A peer may read it.
+    pub const REMOTE_READ: Self = Self(bindings::ib_access_flags_IB_ACCESS_REMOTE_READ as i32);
+
+    /// These and the `other` rights.
+    pub const fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// Whether these include all of the `other` rights.
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
 /// What `ib_modify_qp` sets. Each field is as in `ib_qp_attr`.
 #[derive(Clone, Copy, Default)]
 #[expect(missing_docs)]
@@ -252,7 +279,8 @@ pub struct QpAttrs {
     pub port: u32,
     pub pkey_index: u16,
     pub qkey: u32,
-    pub access_flags: i32,
+    pub access_flags: Access,
+    pub max_rd_atomic: u8,
     pub max_dest_rd_atomic: u8,
     pub path: Address,
     pub path_mtu: u32,
@@ -271,7 +299,7 @@ impl QpAttrs {
         let remote = bindings::ib_access_flags_IB_ACCESS_REMOTE_READ
             | bindings::ib_access_flags_IB_ACCESS_REMOTE_WRITE
             | bindings::ib_access_flags_IB_ACCESS_REMOTE_ATOMIC;
-        self.access_flags & remote as i32 != 0 || self.max_dest_rd_atomic != 0
+        self.access_flags.0 & remote as i32 != 0 || self.max_dest_rd_atomic != 0
     }
 
     pub(crate) fn to_raw(self) -> bindings::ib_qp_attr {
@@ -281,7 +309,8 @@ impl QpAttrs {
             port_num: self.port,
             pkey_index: self.pkey_index,
             qkey: self.qkey,
-            qp_access_flags: self.access_flags,
+            qp_access_flags: self.access_flags.0,
+            max_rd_atomic: self.max_rd_atomic,
             max_dest_rd_atomic: self.max_dest_rd_atomic,
             ah_attr: self.path.to_raw(),
             path_mtu: self.path_mtu,
@@ -312,7 +341,11 @@ pub enum Status {
     LocalProtection = bindings::ib_wc_status_IB_WC_LOC_PROT_ERR,
     /// The queue was in error.
     Flushed = bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR,
-    /// The receiver's buffer was too short.
+    /// A region could not be registered or invalidated.
+    MemoryBind = bindings::ib_wc_status_IB_WC_MW_BIND_ERR,
+    /// The peer has not granted that access to that memory.
+    RemoteAccess = bindings::ib_wc_status_IB_WC_REM_ACCESS_ERR,
+    /// The receiver's buffer was too short, or its queue pair does not take such a request.
     RemoteInvalidRequest = bindings::ib_wc_status_IB_WC_REM_INV_REQ_ERR,
     /// The receiver could not use its buffer.
     RemoteOperation = bindings::ib_wc_status_IB_WC_REM_OP_ERR,

@@ -30,6 +30,10 @@ pub(crate) enum Opcode {
     #[default]
     Send = bindings::ib_wc_opcode_IB_WC_SEND as u8,
     LargeSend = bindings::ib_wc_opcode_IB_WC_LSO as u8,
+    Write = bindings::ib_wc_opcode_IB_WC_RDMA_WRITE as u8,
+    Read = bindings::ib_wc_opcode_IB_WC_RDMA_READ as u8,
+    Register = bindings::ib_wc_opcode_IB_WC_REG_MR as u8,
+    Invalidate = bindings::ib_wc_opcode_IB_WC_LOCAL_INV as u8,
     Receive = bindings::ib_wc_opcode_IB_WC_RECV as u8,
 }
 
@@ -56,8 +60,8 @@ impl<T> Completion<T> {
             return wc;
         }
         wc.opcode = self.opcode as u32;
+        wc.byte_len = self.byte_len;
         if self.opcode == Opcode::Receive {
-            wc.byte_len = self.byte_len;
             wc.src_qp = self.received.src_qp;
             wc.slid = self.received.slid.into();
             wc.pkey_index = self.received.pkey_index;

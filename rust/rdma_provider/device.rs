@@ -2,7 +2,7 @@
 
 //! Registering an adapter with the IB core.
 
-use crate::{bindings, dma, dma::Dma, ops, parent::Parent, Features, Limits, Provider};
+use crate::{bindings, dma, dma::Dma, ops, parent::Parent, Features, Limits, Provider, RegionId};
 use core::{mem::ManuallyDrop, ptr};
 use kernel::{
     error::to_result,
@@ -127,6 +127,7 @@ pub(crate) struct Context<T> {
     pub(crate) dma: Dma,
     /// The number of objects. Queue pairs are left out, as their completion queues outlive them.
     pub(crate) objects: Atomic<i32>,
+    pub(crate) next_region: Atomic<u64>,
     _parent: ARef<kernel::device::Device>,
 }
 
@@ -242,6 +243,7 @@ impl<T: Provider> Registration<T> {
             netdevs: config.netdevs,
             dma,
             objects: Atomic::new(0),
+            next_region: Atomic::new(RegionId::FIRST.into()),
             // SAFETY: The parent is live.
             _parent: unsafe { kernel::device::Device::get_device(parent.device()) },
         };

@@ -105,8 +105,9 @@ impl<'a> From<&'a [u8]> for Payload<'a> {
 impl<'a> Payload<'a> {
     /// # Safety
     ///
-    /// `entries` must be those of a send that stays posted for `'a`.
-    #[inline]
+    /// `entries` must be those of a send that stays posted, or of a region that stays granted, for
+    /// `'a`.
+    #[inline(always)]
     pub(crate) unsafe fn posted(dma: Dma, entries: &'a [bindings::ib_sge]) -> Result<Self, Fault> {
         let mut len = 0usize;
         for entry in entries.iter().filter(|entry| entry.length != 0) {
@@ -185,7 +186,8 @@ pub(crate) struct Scatter<'a> {
 impl<'a> Scatter<'a> {
     /// # Safety
     ///
-    /// `entries` must be those of a receive that stays posted for `'a`.
+    /// `entries` must be those of a receive or a READ that stays posted, or of a region that stays
+    /// granted, for `'a`.
     #[inline]
     pub(crate) unsafe fn posted(dma: Dma, entries: &'a [bindings::ib_sge]) -> Self {
         Self {
@@ -232,6 +234,23 @@ impl<'a> Scatter<'a> {
                 unsafe { self.copy(dma.pointer(entry), entry.length as usize) }
             }),
         }
+    }
+
+    /// Writes the `len` bytes of `payload` that start at `offset`.
+    pub(crate) fn write_part(
+        &mut self,
+        payload: &Payload<'_>,
+        mut offset: usize,
+        mut len: usize,
+    ) -> Result<(), Fault> {
+        for (start, size) in payload.pieces() {
+            let skipped = offset.min(size);
+            let step = len.min(size - skipped);
+            // SAFETY: A piece is readable, and this is within it.
+            unsafe { self.copy(start.wrapping_add(skipped), step) }?;
+            (offset, len) = (offset - skipped, len - step);
+        }
+        (len == 0).then_some(()).ok_or(Fault::Length)
     }
 
     /// # Safety

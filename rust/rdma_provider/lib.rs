@@ -9,7 +9,8 @@
 //! A consumer lends the adapter memory, by posting it, and trusts each completion to name a request
 //! that it posted. So the queues are in this crate and the policy is in the driver. Only a verb's
 //! own arguments can be put in a [`SendQueue`] or a [`RecvQueue`], memory is reached only through
-//! the request at the front of one, and a completion can only be made by taking that request off.
+//! a request that waits in one, and a completion can only be made by taking the first request off.
+//! A [`Region`] gives memory only between the requests that register and invalidate it.
 //!
 //! The IB core frees an object as soon as its destroy verb returns. By then the driver must have
 //! reset and dropped every part of it that it was given. If it has not, the kernel panics rather
@@ -34,6 +35,7 @@ mod parent;
 mod provider;
 mod qp;
 mod recv;
+mod region;
 mod ring;
 mod send;
 #[cfg(CONFIG_KUNIT = "y")]
@@ -43,8 +45,8 @@ mod tests;
 mod vf;
 
 pub use attrs::{
-    Address, AhId, Features, Gid, GlobalRoute, Limits, Mad, PdId, PortAttrs, QpAttrs, QpCaps,
-    QpKind, QpState, Status, GRH_LEN, MAD_LEN,
+    Access, Address, AhId, Features, Gid, GlobalRoute, Limits, Mad, PdId, PortAttrs, QpAttrs,
+    QpCaps, QpKind, QpState, Status, GRH_LEN, MAD_LEN,
 };
 pub use cq::{Arm, CompletionQueue, Lost, NewCq, Poll};
 pub use device::{Config, Netdevs, PortEvent, PortEvents, Registration};
@@ -53,6 +55,7 @@ pub use engine::{Engine, Handler};
 pub use provider::{Id, Provider};
 pub use qp::{CreateFlags, NewQp, QpChange, QpEvent, QpHandle, QpParts};
 pub use recv::{NewSrq, Prefix, ReceiveFlags, Received, RecvList, RecvQueue};
+pub use region::{NewRegion, PageList, Region, RegionId, Remote, Window};
 pub use ring::PostError;
 pub use send::{Datagram, Details, LargeSend, Operation, SendList, SendQueue, SendRequest};
 pub use vf::{VfLinkState, VfSetting, VfSettings, VfStats};

@@ -68,6 +68,11 @@ impl Core for bindings::ib_srq {
     }
 }
 
+impl Core for bindings::ib_mr {
+    /// A region has no handlers, and nothing is raised on it.
+    unsafe fn deliver(_this: *mut c_void, _cause: u32) {}
+}
+
 /// The allocation that the core makes for a `C`.
 #[repr(C)]
 pub(crate) struct Object<C> {

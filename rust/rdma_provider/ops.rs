@@ -15,6 +15,7 @@ mod data;
 mod device;
 mod netdev;
 mod objects;
+mod regions;
 mod vf;
 
 use crate::{bindings, object::Object, Config, Netdevs, Provider};
@@ -52,6 +53,10 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         modify_srq: Some(objects::modify_srq::<T>),
         destroy_srq: Some(objects::destroy_srq::<T>),
 
+        alloc_mr: Some(regions::alloc_mr::<T>),
+        map_mr_sg: Some(regions::map_mr_sg::<T>),
+        dereg_mr: Some(regions::dereg_mr::<T>),
+
         post_send: Some(data::post_send::<T>),
         post_recv: Some(data::post_recv::<T>),
         post_srq_recv: Some(data::post_srq_recv::<T>),
@@ -66,10 +71,9 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         ..pin_init::zeroed()
     };
     if config.kernel_clients {
-        // The core keeps kernel clients off a device that lacks any of these.
-        ops.get_dma_mr = Some(device::get_dma_mr);
-        ops.reg_user_mr = Some(device::reg_user_mr);
-        ops.dereg_mr = Some(device::dereg_mr);
+        // The core keeps kernel clients off a device that lacks either of these.
+        ops.get_dma_mr = Some(regions::get_dma_mr);
+        ops.reg_user_mr = Some(regions::reg_user_mr);
     }
     if config.features.vfs != 0 {
         ops.set_vf_link_state = Some(vf::set_vf_link_state::<T>);

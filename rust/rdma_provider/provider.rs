@@ -3,8 +3,8 @@
 //! The verbs that a driver implements.
 
 use crate::{
-    Address, AhId, Arm, Gid, Mad, NewCq, NewQp, NewSrq, PdId, Poll, PortAttrs, QpAttrs, QpCaps,
-    QpChange, RecvList, SendList, VfSetting, VfSettings, VfStats,
+    Address, AhId, Arm, Gid, Mad, NewCq, NewQp, NewRegion, NewSrq, PageList, PdId, Poll, PortAttrs,
+    QpAttrs, QpCaps, QpChange, RecvList, RegionId, SendList, VfSetting, VfSettings, VfStats,
 };
 use kernel::prelude::*;
 
@@ -13,8 +13,8 @@ pub type Id = u16;
 
 /// One adapter. Ports count from 1.
 ///
-/// The verbs on address handles, posting, polling, arming and [`Provider::process_mad`] are called
-/// in any context. The others may sleep.
+/// The verbs on address handles, posting, polling, arming, mapping and [`Provider::process_mad`]
+/// are called in any context. The others may sleep.
 pub trait Provider: Send + Sync + 'static {
     /// A port's state.
     fn query_port(&self, port: u32) -> Result<PortAttrs>;
@@ -54,6 +54,15 @@ pub trait Provider: Send + Sync + 'static {
 
     /// Undoes [`Provider::create_ah`].
     fn destroy_ah(&self, ah: AhId);
+
+    /// Creates a memory region. On failure, what [`NewRegion::build`] gave must have been dropped.
+    fn alloc_region(&self, new: NewRegion<'_>) -> Result;
+
+    /// Gives a region the pages for its next registration.
+    fn map_region(&self, region: RegionId, list: &mut PageList<'_>) -> Result;
+
+    /// Must drop the [`Region`](crate::Region).
+    fn destroy_region(&self, region: RegionId);
 
     /// Creates a completion queue. On failure, what [`NewCq::build`] gave must have been dropped.
     fn create_cq(&self, new: NewCq<'_>) -> Result<Id>;

@@ -7,7 +7,8 @@ use crate::{
     dma::Dma,
     object::{Header, Lease, Object},
     ring::Ring,
-    Address, CompletionQueue, Id, PdId, QpAttrs, QpCaps, QpKind, QpState, RecvQueue, SendQueue,
+    Access, Address, CompletionQueue, Id, PdId, QpAttrs, QpCaps, QpKind, QpState, RecvQueue,
+    SendQueue,
 };
 use kernel::prelude::*;
 
@@ -17,6 +18,10 @@ use kernel::prelude::*;
 pub enum QpEvent {
     /// It went to the error state, and no completion can say why.
     Fatal = bindings::ib_event_type_IB_EVENT_QP_FATAL,
+    /// It went to the error state, as the peer asked for memory that it may not have.
+    AccessError = bindings::ib_event_type_IB_EVENT_QP_ACCESS_ERR,
+    /// It went to the error state, as it does not take such a request as the peer's.
+    RequestError = bindings::ib_event_type_IB_EVENT_QP_REQ_ERR,
     /// The first packet arrived while it was in RTR.
     Established = bindings::ib_event_type_IB_EVENT_COMM_EST,
     /// It is in error, and takes nothing more from its shared receive queue.
@@ -173,6 +178,8 @@ impl NewQp<'_> {
             ..caps.to_raw()
         };
         let sends = Ring::new(attr.cap.max_send_wr, attr.cap.max_send_sge)?;
+        let (cq, connected) = (attr.send_cq, self.kind == QpKind::Rc);
+        let send = SendQueue::new(sends, self.dma, self.raw, cq, header.lease(), connected)?;
         let (recv, receives_from) = if attr.srq.is_null() {
             let ring = Ring::new(attr.cap.max_recv_wr, attr.cap.max_recv_sge)?;
             let owner = self.raw.cast();
@@ -188,7 +195,7 @@ impl NewQp<'_> {
                 receives_from,
                 lease: header.lease(),
             },
-            send: SendQueue::new(sends, self.dma, self.raw, attr.send_cq, header.lease()),
+            send,
             recv,
         })
     }
@@ -240,7 +247,8 @@ impl QpChange<'_> {
             ib_qp_attr_mask_IB_QP_PORT: port = attr.port_num;
             ib_qp_attr_mask_IB_QP_PKEY_INDEX: pkey_index = attr.pkey_index;
             ib_qp_attr_mask_IB_QP_QKEY: qkey = attr.qkey;
-            ib_qp_attr_mask_IB_QP_ACCESS_FLAGS: access_flags = attr.qp_access_flags;
+            ib_qp_attr_mask_IB_QP_ACCESS_FLAGS: access_flags = Access(attr.qp_access_flags);
+            ib_qp_attr_mask_IB_QP_MAX_QP_RD_ATOMIC: max_rd_atomic = attr.max_rd_atomic;
             ib_qp_attr_mask_IB_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic = attr.max_dest_rd_atomic;
             ib_qp_attr_mask_IB_QP_AV: path = Address::from_raw(&attr.ah_attr);
             ib_qp_attr_mask_IB_QP_PATH_MTU: path_mtu = attr.path_mtu;

@@ -63,7 +63,7 @@ impl<M: Copy + Default> Ring<M> {
     }
 
     #[inline]
-    fn index(&self, position: u32) -> usize {
+    pub(crate) fn index(&self, position: u32) -> usize {
         position as usize & (self.slots.len() - 1)
     }
 
@@ -119,17 +119,35 @@ impl<M: Copy + Default> Ring<M> {
         Ok(())
     }
 
+    /// The number of slots, which may be more than can be used at once.
+    pub(crate) fn slots(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The request that has `place` others waiting before it.
+    #[inline]
+    pub(crate) fn waiting_at(&self, place: u32) -> Option<&Slot<M>> {
+        (place < self.waiting()).then(|| &self.slots[self.index(self.front.wrapping_add(place))])
+    }
+
+    /// That request's memory.
+    #[inline]
+    pub(crate) fn entries_at(&self, place: u32) -> Option<&[bindings::ib_sge]> {
+        let count = self.waiting_at(place)?.entries as usize;
+        let index = self.index(self.front.wrapping_add(place));
+        Some(&self.entries[index * self.max_entries as usize..][..count])
+    }
+
     /// The request whose turn it is.
     #[inline]
     pub(crate) fn front(&self) -> Option<&Slot<M>> {
-        (self.waiting() != 0).then(|| &self.slots[self.index(self.front)])
+        self.waiting_at(0)
     }
 
     /// The memory of the request whose turn it is.
     #[inline]
     pub(crate) fn front_entries(&self) -> Option<&[bindings::ib_sge]> {
-        let count = self.front()?.entries as usize;
-        Some(&self.entries[self.index(self.front) * self.max_entries as usize..][..count])
+        self.entries_at(0)
     }
 
     /// Finishes the request whose turn it is, and returns its `wr_id` and opcode.

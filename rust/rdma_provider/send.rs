@@ -2,16 +2,19 @@
 
 //! Send queues.
 
+mod rdma;
+
 use crate::{
     bindings,
     cq::{Completion, CompletionQueue, Lost, Opcode},
-    dma::{Dma, Fault, Payload},
+    dma::Dma,
     object::Lease,
     ring::{PostError, Ring},
     AhId, Status,
 };
 use core::marker::PhantomData;
 use kernel::prelude::*;
+use rdma::Operands;
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +60,15 @@ pub enum Operation<'a> {
     Send,
     /// `IB_WR_LSO`. It is empty on an RC queue pair, or if it has no header or impossible sizes.
     LargeSend(Option<LargeSend<'a>>),
-    /// One that no provider can carry out.
+    /// `IB_WR_RDMA_WRITE`.
+    Write,
+    /// `IB_WR_RDMA_READ`.
+    Read,
+    /// `IB_WR_REG_MR`.
+    Register,
+    /// `IB_WR_LOCAL_INV`.
+    Invalidate,
+    /// One that no provider can carry out, such as the last four on any queue pair but an RC one.
     Other,
 }
 
@@ -70,6 +81,8 @@ pub struct Details<'a> {
     pub checksum: bool,
     /// `IB_SEND_INLINE`.
     pub inline: bool,
+    /// `IB_SEND_FENCE`.
+    pub fence: bool,
 }
 
 /// The requests given to one `ib_post_send` that have not been queued yet.
@@ -77,7 +90,8 @@ pub struct Details<'a> {
 /// # Invariants
 ///
 /// `next` is null or starts a chain that was posted to `qp` and is valid for `'a`. If `datagrams`
-/// is set, each SEND or LSO in it is part of an `ib_ud_wr`.
+/// is set, each SEND or LSO in it is part of an `ib_ud_wr`. If not, each READ or WRITE is part of
+/// an `ib_rdma_wr`, and each REG_MR of an `ib_reg_wr`.
 pub struct SendList<'a> {
     qp: *mut bindings::ib_qp,
     datagrams: bool,
@@ -145,12 +159,19 @@ impl SendList<'_> {
         let operation = match raw.opcode {
             bindings::ib_wr_opcode_IB_WR_SEND => Operation::Send,
             bindings::ib_wr_opcode_IB_WR_LSO => Operation::LargeSend(self.large_send()),
-            _ => Operation::Other,
+            _ => match self.operands() {
+                Some((Opcode::Write, _)) => Operation::Write,
+                Some((Opcode::Read, _)) => Operation::Read,
+                Some((Opcode::Register, _)) => Operation::Register,
+                Some((Opcode::Invalidate, _)) => Operation::Invalidate,
+                _ => Operation::Other,
+            },
         };
         Some(Details {
             operation,
             checksum: has(bindings::ib_send_flags_IB_SEND_IP_CSUM),
             inline: has(bindings::ib_send_flags_IB_SEND_INLINE),
+            fence: has(bindings::ib_send_flags_IB_SEND_FENCE),
         })
     }
 
@@ -173,6 +194,8 @@ impl SendList<'_> {
 /// as used while there are any, or while `cq` has completions from this queue.
 pub struct SendQueue<M> {
     ring: Ring<M>,
+    /// By slot, on an RC queue pair. They are apart so that a send does not touch them.
+    operands: KVVec<Operands>,
     dma: Dma,
     qp: *mut bindings::ib_qp,
     cq: *mut bindings::ib_cq,
@@ -189,14 +212,17 @@ impl<M: Copy + Default> SendQueue<M> {
         qp: *mut bindings::ib_qp,
         cq: *mut bindings::ib_cq,
         lease: Lease,
-    ) -> Self {
-        Self {
+        connected: bool,
+    ) -> Result<Self> {
+        let slots = if connected { ring.slots() } else { 0 };
+        Ok(Self {
+            operands: KVVec::from_elem(Operands::None, slots, GFP_KERNEL)?,
             ring,
             dma,
             qp,
             cq,
             lease,
-        }
+        })
     }
 
     /// Moves the next request of `list` to the back of the queue.
@@ -209,13 +235,17 @@ impl<M: Copy + Default> SendQueue<M> {
         // SAFETY: By the list's invariant the request is valid, and with it its entries.
         unsafe {
             let raw = &*list.next;
-            let opcode = match raw.opcode {
-                bindings::ib_wr_opcode_IB_WR_LSO => Opcode::LargeSend,
-                _ => Opcode::Send,
+            let unusual = match raw.opcode {
+                bindings::ib_wr_opcode_IB_WR_SEND => None,
+                _ => list.operands(),
             };
+            let opcode = unusual.map_or(Opcode::Send, |(opcode, _)| opcode);
             let wr_id = raw.__bindgen_anon_1.wr_id;
             self.ring
                 .push(wr_id, raw.sg_list, raw.num_sge, opcode, notes)?;
+            if let Some((_, operands)) = unusual {
+                self.keep(operands);
+            }
             list.next = raw.next;
         }
         Ok(())
@@ -238,18 +268,22 @@ impl<M: Copy + Default> SendQueue<M> {
         (self.position().wrapping_add(self.ring.waiting())).wrapping_sub(1)
     }
 
-    /// The message of the request at the front.
+    /// Takes the request at the front off, and returns its `wr_id`, opcode and `byte_len`.
     #[inline]
-    pub fn payload(&self) -> Result<Payload<'_>, Fault> {
-        let entries = self.ring.front_entries().ok_or(Fault::Length)?;
-        // SAFETY: The request stays posted while `self` is borrowed.
-        unsafe { Payload::posted(self.dma, entries) }
+    fn finish(&mut self, status: Status) -> Option<(u64, Opcode, u32)> {
+        let is_plain = self.ring.front()?.opcode == Opcode::Send;
+        let byte_len = match is_plain || status != Status::Success {
+            true => 0,
+            false => self.vouch(),
+        };
+        let (wr_id, opcode) = self.ring.finish()?;
+        Some((wr_id, opcode, byte_len))
     }
 
     /// Finishes the request at the front without a completion. It keeps its slot.
     #[inline]
     pub fn finish_silently(&mut self) {
-        self.ring.finish();
+        self.finish(Status::Success);
     }
 
     /// Finishes the request at the front with a completion. It keeps its slot.
@@ -260,13 +294,13 @@ impl<M: Copy + Default> SendQueue<M> {
         status: Status,
         tag: T,
     ) -> Result<(), Lost> {
-        let (wr_id, opcode) = self.ring.finish().ok_or(Lost)?;
+        let (wr_id, opcode, byte_len) = self.finish(status).ok_or(Lost)?;
         let completion = Completion {
             wr_id,
             qp: self.qp,
             status,
             opcode,
-            byte_len: 0,
+            byte_len,
             received: Default::default(),
             tag,
         };

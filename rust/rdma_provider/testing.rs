@@ -5,10 +5,11 @@
 //! Unlike a real consumer's API it lets a test break the verbs contract. That is still safe,
 //! because every request names memory of one buffer, which outlives every queue.
 
+mod regions;
 mod requests;
 mod upcalls;
 
-pub use requests::{Entry, Send, Wc};
+pub use requests::{Entry, Send, Task, Wc};
 pub use upcalls::Upcall;
 
 use crate::{
@@ -34,7 +35,7 @@ macro_rules! handles {
     )*};
 }
 
-handles!(Cq, Srq, Qp, Ah);
+handles!(Cq, Srq, Qp, Ah, Mr);
 
 /// What a queue pair is made from.
 #[derive(Clone, Copy)]
@@ -51,14 +52,16 @@ pub struct QpPlan {
     pub flags: CreateFlags,
     /// The port of a QP0 or QP1.
     pub port: u8,
+    /// It is in the second protection domain.
+    pub foreign: bool,
 }
 
 /// Owns a buffer, two protection domains, and all that is made through it.
 ///
 /// # Invariants
 ///
-/// Each pointer is a live object of `device`, but for the address handles marked as destroyed and
-/// what `new` has not yet made. `buffer` is coherent memory at DMA address `dma`.
+/// Each pointer is a live object of `device`, but for the address handles marked as destroyed, null
+/// regions, and what `new` has not yet made. `buffer` is coherent memory at DMA address `dma`.
 pub struct Consumer<T: Provider> {
     device: Arc<Device<T>>,
     buffer: *mut u8,
@@ -68,6 +71,7 @@ pub struct Consumer<T: Provider> {
     srqs: KVec<*mut bindings::ib_srq>,
     qps: KVec<*mut bindings::ib_qp>,
     ahs: KVec<(*mut bindings::ib_ah, bool)>,
+    mrs: KVec<*mut bindings::ib_mr>,
     attachments: KVec<(Qp, bindings::ib_gid, u16)>,
     upcalls: Pin<KBox<Upcalls>>,
 }
@@ -91,6 +95,7 @@ impl<T: Provider> Consumer<T> {
             srqs: KVec::new(),
             qps: KVec::new(),
             ahs: KVec::new(),
+            mrs: KVec::new(),
             attachments: KVec::new(),
             upcalls: KBox::pin(Upcalls::new(registration.device.raw), GFP_KERNEL)?,
         };
@@ -221,7 +226,11 @@ impl<T: Provider> Consumer<T> {
         // SAFETY: The objects are live, and the handler's context outlives the queue pair.
         let create = || unsafe {
             let name = c"kunit".as_char_ptr();
-            from_err_ptr(bindings::ib_create_qp_kernel(self.pds[0], &mut init, name))
+            from_err_ptr(bindings::ib_create_qp_kernel(
+                self.pds[usize::from(plan.foreign)],
+                &mut init,
+                name,
+            ))
         };
         keep(&mut self.qps, create).map(Qp)
     }
@@ -312,7 +321,7 @@ impl<T: Provider> Consumer<T> {
         to_result(unsafe { bindings::ib_modify_qp(self.qps[qp.0], &mut attrs.to_raw(), mask) })
     }
 
-    /// Creates an address handle, in the queue pairs' protection domain unless it is `foreign`.
+    /// Creates an address handle, in the first protection domain unless it is `foreign`.
     pub fn create_ah(&mut self, address: &Address, foreign: bool) -> Result<Ah> {
         let pd = self.pds[usize::from(foreign)];
         let create = || {
@@ -359,6 +368,9 @@ impl<T: Provider> Drop for Consumer<T> {
             }
             for index in 0..self.ahs.len() {
                 self.destroy_ah(Ah(index));
+            }
+            for index in 0..self.mrs.len() {
+                self.dereg_mr(Mr(index));
             }
             for &srq in &self.srqs {
                 bindings::ib_destroy_srq_user(srq, udata);

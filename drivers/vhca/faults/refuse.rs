@@ -11,6 +11,7 @@ kinds! {
     /// What an adapter can be told to refuse.
     enum Verb {
         AllocPd: "alloc_pd",
+        AllocMr: "alloc_mr",
         CreateCq: "create_cq",
         ModifyCq: "modify_cq",
         CreateSrq: "create_srq",

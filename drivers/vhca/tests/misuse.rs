@@ -6,7 +6,7 @@ use super::rig::*;
 use crate::violation::Violation;
 use kernel::prelude::*;
 use rdma_provider::{
-    testing::{Entry, Send, Upcall},
+    testing::{Entry, Send, Task, Upcall},
     QpAttrs, QpKind, QpState, Status,
 };
 
@@ -137,13 +137,13 @@ mod suite {
     fn bad_request_is_allowed_only_as_a_drain_marker() -> Result {
         let mut rig = Rig::new()?;
         let (near, _) = rig.connection(None)?;
-        let write = Send {
-            rdma_write: true,
+        let atomic = Send {
+            task: Task::Atomic,
             ..send(1)
         };
-        check!(rig.post_send(near.qp, write) == Err(EINVAL));
+        check!(rig.post_send(near.qp, atomic) == Err(EINVAL));
         rig.set_state(near.qp, QpState::Error)?;
-        rig.post_send(near.qp, write)?;
+        rig.post_send(near.qp, atomic)?;
         rig.expect(&near, 1, Status::Flushed)?;
         check!(rig.counted(Violation::BadRequest, 1));
         Ok(())

@@ -10,7 +10,7 @@ use kernel::{
 };
 use rdma_provider::{
     testing::{Entry, Send, Upcall},
-    QpState, Status,
+    Access, QpState, Status,
 };
 
 #[kunit_tests(vhca_reliable)]
@@ -19,10 +19,12 @@ mod suite {
 
     #[test]
     fn qps_that_allow_remote_access_are_counted() -> Result {
-        const LOCAL_WRITE: i32 = 1;
-        const REMOTE_WRITE: i32 = 2;
         let mut rig = Rig::new()?;
-        for (flags, reads, count) in [(LOCAL_WRITE, 0, 0), (REMOTE_WRITE, 0, 1), (0, 1, 2)] {
+        for (flags, reads, count) in [
+            (Access::LOCAL_WRITE, 0, 0),
+            (Access::REMOTE_WRITE, 0, 1),
+            (Access::default(), 1, 2),
+        ] {
             let (mut near, _) = rig.pair(None)?;
             (near.attrs.access_flags, near.attrs.max_dest_rd_atomic) = (flags, reads);
             rig.start(&near, QpState::Rtr)?;

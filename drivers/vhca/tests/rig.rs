@@ -17,6 +17,7 @@ use crate::{
 use core::ops::{Deref, DerefMut, Range};
 use kernel::{
     prelude::*,
+    str::CString,
     time::{delay::fsleep, Delta},
 };
 use rdma_provider::{
@@ -36,7 +37,7 @@ pub(super) const IN: Range<usize> = 16384..20480;
 pub(super) const MESSAGE: &[Entry] = &[Entry::Good(OUT)];
 pub(super) const ROOM: &[Entry] = &[Entry::Good(IN)];
 
-/// One that no user can take.
+/// The first that no user can take.
 const ADAPTER_NUMBER: u16 = 1000;
 const PATIENCE_MS: u64 = 10_000;
 
@@ -108,10 +109,21 @@ impl Rig {
     }
 
     pub(super) fn with_options(options: &str) -> Result<Self> {
-        let line = kernel::str::CString::try_from_fmt(fmt!("vhca0 ports=2 {}", options))?;
+        Self::on(Fabric::new(RateLimit::new(1, 0))?, 1..3, options)
+    }
+
+    /// Two adapters on one fabric, each with one port. Their LIDs are 1 and 2.
+    pub(super) fn two() -> Result<(Self, Self)> {
+        let first = Self::on(Fabric::new(RateLimit::new(1, 0))?, 1..2, "")?;
+        let second = Self::on(first.fabric.clone(), 2..3, "")?;
+        Ok((first, second))
+    }
+
+    /// An adapter whose ports get `lids`, which must be the numbers of the next free sockets.
+    fn on(fabric: Fabric, lids: Range<u8>, options: &str) -> Result<Self> {
+        let line = CString::try_from_fmt(fmt!("vhca0 ports={} {}", lids.len(), options))?;
         let mut options = Options::parse(line.to_str()?)?;
-        options.number = ADAPTER_NUMBER;
-        let fabric = Fabric::new(RateLimit::new(1, 0))?;
+        options.number = ADAPTER_NUMBER + u16::from(lids.start - 1);
         let module = kernel::module::this_module::<crate::Vhca>();
         let registration = Hca::register(module, &fabric, options, false)?;
         let this = Self {
@@ -121,12 +133,12 @@ impl Rig {
             fabric,
         };
         this.write(0, pattern().take(IN.start));
-        this.configure()?;
+        this.configure(lids)?;
         Ok(this)
     }
 
-    /// Does what a subnet manager would. Each port is in the switch's socket of the same number.
-    fn configure(&self) -> Result {
+    /// Does what a subnet manager would.
+    fn configure(&self, lids: Range<u8>) -> Result {
         let block = |at: usize, value: &[u8]| {
             let mut data = [0; DATA_LEN];
             smp::put(&mut data, at, value);
@@ -135,12 +147,12 @@ impl Rig {
         self.set_on_switch(attribute::SWITCH_INFO, 0, &block(6, &[0, 2]))?;
         self.set_on_switch(attribute::LINEAR_FORWARDING, 0, &block(0, &[0xff, 1, 2]))?;
         self.set_on_switch(attribute::MULTICAST_FORWARDING, 0, &block(0, &[0, 0b110]))?;
-        for port in 1..=2 {
+        for (port, lid) in (1..).zip(lids) {
             for state in [PortState::Armed, PortState::Active] {
-                let mut info = block(8, &[0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, port]);
+                let mut info = block(8, &[0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, lid]);
                 info[32] = state as u8;
                 info[36] = MTU_4096 << 4;
-                self.set_on_switch(attribute::PORT_INFO, port.into(), &info)?;
+                self.set_on_switch(attribute::PORT_INFO, lid.into(), &info)?;
                 self.set_on_port(port, attribute::PORT_INFO, &info)?;
             }
         }
@@ -256,6 +268,7 @@ impl Rig {
             },
             flags: CreateFlags::default(),
             port: 0,
+            foreign: false,
         }
     }
 

@@ -4,14 +4,15 @@
 
 use super::errno;
 use crate::{bindings, device::Context, Features, Mad, Provider, MAD_LEN};
-use kernel::prelude::*;
+use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// The flags that user space can see, and those that only the kernel can.
 fn capabilities(features: &Features) -> (u64, u64) {
     use bindings::*;
 
-    let mut device =
-        ib_device_cap_flags_IB_DEVICE_SYS_IMAGE_GUID | ib_device_cap_flags_IB_DEVICE_RC_RNR_NAK_GEN;
+    let mut device = ib_device_cap_flags_IB_DEVICE_SYS_IMAGE_GUID
+        | ib_device_cap_flags_IB_DEVICE_RC_RNR_NAK_GEN
+        | ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS;
     let mut kernel = ib_kernel_cap_flags_IBK_LOCAL_DMA_LKEY;
     if features.checksum {
         device |= ib_device_cap_flags_IB_DEVICE_UD_IP_CSUM;
@@ -46,6 +47,14 @@ pub(super) unsafe extern "C" fn query_device<T: Provider>(
     attr.max_qp_wr = limits.max_qp_wr;
     attr.max_send_sge = limits.max_send_sge;
     attr.max_recv_sge = limits.max_recv_sge;
+    attr.max_sge_rd = limits.max_send_sge;
+    attr.max_mr = limits.max_mr;
+    attr.max_mr_size = u64::MAX;
+    attr.page_size_cap = u64::from(!(PAGE_SIZE as u32 - 1));
+    attr.max_fast_reg_page_list_len = limits.max_fast_reg_page_list_len;
+    attr.max_qp_rd_atom = limits.max_qp_rd_atom.into();
+    attr.max_qp_init_rd_atom = limits.max_qp_rd_atom.into();
+    attr.max_res_rd_atom = limits.max_qp * u32::from(limits.max_qp_rd_atom);
     attr.max_cq = limits.max_cq;
     attr.max_cqe = limits.max_cqe;
     attr.max_pd = limits.max_pd;
@@ -184,29 +193,3 @@ pub(super) unsafe extern "C" fn process_mad<T: Provider>(
 
 /// There are no user contexts, but the core moves only a device that has this to a namespace.
 pub(super) unsafe extern "C" fn disassociate_ucontext(_context: *mut bindings::ib_ucontext) {}
-
-pub(super) unsafe extern "C" fn get_dma_mr(
-    _pd: *mut bindings::ib_pd,
-    _access: c_int,
-) -> *mut bindings::ib_mr {
-    EOPNOTSUPP.to_ptr()
-}
-
-pub(super) unsafe extern "C" fn reg_user_mr(
-    _pd: *mut bindings::ib_pd,
-    _start: u64,
-    _length: u64,
-    _address: u64,
-    _access: c_int,
-    _dmah: *mut bindings::ib_dmah,
-    _udata: *mut bindings::ib_udata,
-) -> *mut bindings::ib_mr {
-    EOPNOTSUPP.to_ptr()
-}
-
-pub(super) unsafe extern "C" fn dereg_mr(
-    _mr: *mut bindings::ib_mr,
-    _udata: *mut bindings::ib_udata,
-) -> c_int {
-    EINVAL.to_errno()
-}

@@ -2,8 +2,8 @@
 
 //! The test consumer's data path. All of it works in any context.
 
-use super::{Ah, Consumer, Cq, Qp, Srq, BUFFER_LEN};
-use crate::{bindings, dma::LOCAL_DMA_LKEY, LargeSend, Provider, Status};
+use super::{Ah, Consumer, Cq, Mr, Qp, Srq, BUFFER_LEN};
+use crate::{bindings, dma::LOCAL_DMA_LKEY, Access, LargeSend, Provider, Remote, Status};
 use core::{ops::Range, ptr};
 use kernel::{error::to_result, prelude::*};
 
@@ -20,6 +20,36 @@ pub enum Entry {
     Nowhere,
 }
 
+/// What a send work request does.
+#[derive(Clone, Copy, Default)]
+pub enum Task {
+    /// A SEND, or a large one.
+    #[default]
+    Send,
+    /// An RDMA WRITE.
+    Write(Remote),
+    /// An RDMA READ.
+    Read(Remote),
+    /// Registers a region with this key.
+    Register(Mr, u32, Access),
+    /// Invalidates the region that has this key.
+    Invalidate(u32),
+    /// A fetch and add.
+    Atomic,
+}
+
+/// Room for any of those.
+#[repr(C)]
+union Request {
+    datagram: bindings::ib_ud_wr,
+    transfer: bindings::ib_rdma_wr,
+    register: bindings::ib_reg_wr,
+    _atomic: bindings::ib_atomic_wr,
+}
+
+// SAFETY: Each member is integers and pointers.
+unsafe impl Zeroable for Request {}
+
 /// A send work request.
 #[derive(Clone, Copy, Default)]
 pub struct Send<'a> {
@@ -29,8 +59,10 @@ pub struct Send<'a> {
     pub entries: &'a [Entry],
     /// It asks for no completion.
     pub unsignaled: bool,
-    /// It is an RDMA WRITE.
-    pub rdma_write: bool,
+    /// What it does.
+    pub task: Task,
+    /// It waits for the READs before it.
+    pub fence: bool,
     /// It asks for the IP checksums.
     pub checksum: bool,
     /// It is to be cut into segments.
@@ -55,7 +87,20 @@ impl Wc {
         self.0.status == status as u32
     }
 
-    /// The length of a received message.
+    /// Whether it says that it is of a request that does `task`.
+    pub fn is_of(&self, task: Task) -> bool {
+        self.0.opcode
+            == match task {
+                Task::Send => bindings::ib_wc_opcode_IB_WC_SEND,
+                Task::Write(_) => bindings::ib_wc_opcode_IB_WC_RDMA_WRITE,
+                Task::Read(_) => bindings::ib_wc_opcode_IB_WC_RDMA_READ,
+                Task::Register(..) => bindings::ib_wc_opcode_IB_WC_REG_MR,
+                Task::Invalidate(_) => bindings::ib_wc_opcode_IB_WC_LOCAL_INV,
+                Task::Atomic => bindings::ib_wc_opcode_IB_WC_FETCH_ADD,
+            }
+    }
+
+    /// The length of a received message, or of a READ.
     pub fn byte_len(&self) -> usize {
         self.0.byte_len as usize
     }
@@ -72,7 +117,7 @@ impl Wc {
     }
 }
 
-fn checked(range: &Range<usize>) -> Result<Range<usize>> {
+pub(super) fn checked(range: &Range<usize>) -> Result<Range<usize>> {
     if range.start <= range.end && range.end <= BUFFER_LEN {
         Ok(range.clone())
     } else {
@@ -118,6 +163,67 @@ impl<T: Provider> Consumer<T> {
         Ok(list)
     }
 
+    /// Completes `wr`, which has only its pointers.
+    fn request(&self, send: &Send<'_>, mut wr: bindings::ib_send_wr) -> Result<Request> {
+        wr.__bindgen_anon_1.wr_id = send.id;
+        wr.num_sge = send.entries.len() as c_int;
+        for (wanted, flag) in [
+            (!send.unsignaled, bindings::ib_send_flags_IB_SEND_SIGNALED),
+            (send.checksum, bindings::ib_send_flags_IB_SEND_IP_CSUM),
+            (send.fence, bindings::ib_send_flags_IB_SEND_FENCE),
+        ] {
+            wr.send_flags |= c_int::from(wanted) * flag;
+        }
+        wr.opcode = match send.task {
+            Task::Send if send.large.is_some() => bindings::ib_wr_opcode_IB_WR_LSO,
+            Task::Send => bindings::ib_wr_opcode_IB_WR_SEND,
+            Task::Write(_) => bindings::ib_wr_opcode_IB_WR_RDMA_WRITE,
+            Task::Read(_) => bindings::ib_wr_opcode_IB_WR_RDMA_READ,
+            Task::Register(..) => bindings::ib_wr_opcode_IB_WR_REG_MR,
+            Task::Invalidate(key) => {
+                wr.ex.invalidate_rkey = key;
+                bindings::ib_wr_opcode_IB_WR_LOCAL_INV
+            }
+            Task::Atomic => bindings::ib_wr_opcode_IB_WR_ATOMIC_FETCH_AND_ADD,
+        };
+
+        let mut request: Request = pin_init::zeroed();
+        match send.task {
+            Task::Write(remote) | Task::Read(remote) => {
+                request.transfer = bindings::ib_rdma_wr {
+                    wr,
+                    remote_addr: remote.address,
+                    rkey: remote.key,
+                };
+            }
+            Task::Register(mr, key, Access(access)) => {
+                let mr = self.live_mr(mr)?;
+                request.register = bindings::ib_reg_wr {
+                    wr,
+                    mr,
+                    key,
+                    access,
+                };
+            }
+            Task::Send | Task::Invalidate(_) | Task::Atomic => {
+                let mut raw = bindings::ib_ud_wr {
+                    wr,
+                    ..pin_init::zeroed()
+                };
+                if let Some(large) = send.large {
+                    raw.header = large.header.as_ptr().cast_mut().cast();
+                    raw.hlen = large.header.len().try_into().map_err(|_| ERANGE)?;
+                    raw.mss = large.mss.into();
+                }
+                if let Some((ah, qpn, qkey)) = send.to {
+                    (raw.ah, raw.remote_qpn, raw.remote_qkey) = (self.ahs[ah.0].0, qpn, qkey);
+                }
+                request.datagram = raw;
+            }
+        }
+        Ok(request)
+    }
+
     /// Posts `sends` as one chain. On failure it also says which one was refused.
     pub fn post_sends<const N: usize>(
         &self,
@@ -125,39 +231,20 @@ impl<T: Provider> Consumer<T> {
         sends: [Send<'_>; N],
     ) -> Result<(), (Error, usize)> {
         let mut lists: [[bindings::ib_sge; MAX_ENTRIES]; N] = pin_init::zeroed();
-        let mut chain: [bindings::ib_ud_wr; N] = pin_init::zeroed();
+        let mut chain: [Request; N] = pin_init::zeroed();
         let mut first: *mut bindings::ib_send_wr = ptr::null_mut();
         for ((send, list), raw) in sends.iter().zip(&mut lists).zip(&mut chain).rev() {
             *list = self.list(send.entries).map_err(|error| (error, 0))?;
-            raw.wr.next = first;
-            raw.wr.__bindgen_anon_1.wr_id = send.id;
-            raw.wr.sg_list = list.as_mut_ptr();
-            raw.wr.num_sge = send.entries.len() as c_int;
-            raw.wr.opcode = match send.rdma_write {
-                true => bindings::ib_wr_opcode_IB_WR_RDMA_WRITE,
-                false => bindings::ib_wr_opcode_IB_WR_SEND,
-            };
-            if !send.unsignaled {
-                raw.wr.send_flags = bindings::ib_send_flags_IB_SEND_SIGNALED;
-            }
-            if send.checksum {
-                raw.wr.send_flags |= bindings::ib_send_flags_IB_SEND_IP_CSUM;
-            }
-            if let Some(large) = send.large {
-                raw.wr.opcode = bindings::ib_wr_opcode_IB_WR_LSO;
-                raw.header = large.header.as_ptr().cast_mut().cast();
-                raw.hlen = large.header.len().try_into().map_err(|_| (ERANGE, 0))?;
-                raw.mss = large.mss.into();
-            }
-            if let Some((ah, qpn, qkey)) = send.to {
-                (raw.ah, raw.remote_qpn, raw.remote_qkey) = (self.ahs[ah.0].0, qpn, qkey);
-            }
+            let mut wr: bindings::ib_send_wr = pin_init::zeroed();
+            wr.next = first;
+            wr.sg_list = list.as_mut_ptr();
+            *raw = self.request(send, wr).map_err(|error| (error, 0))?;
             first = ptr::from_mut(raw).cast();
         }
         let (post, mut bad) = (self.ops().post_send.ok_or((EINVAL, 0))?, ptr::null());
         // SAFETY: The QP is live, and the chain names only the buffer or what is not memory.
         to_result(unsafe { post(self.qps[qp.0], first, &mut bad) }).map_err(|error| {
-            let refused = chain.iter().position(|raw| ptr::eq(&raw.wr, bad));
+            let refused = chain.iter().position(|raw| ptr::addr_eq(raw, bad));
             (error, refused.unwrap_or(N))
         })
     }

@@ -19,6 +19,10 @@ pub enum Upcall {
     CqError,
     /// `IB_EVENT_QP_FATAL`.
     QpFatal,
+    /// `IB_EVENT_QP_ACCESS_ERR`.
+    AccessError,
+    /// `IB_EVENT_QP_REQ_ERR`.
+    RequestError,
     /// `IB_EVENT_COMM_EST`.
     Established,
     /// `IB_EVENT_QP_LAST_WQE_REACHED`.
@@ -116,6 +120,8 @@ pub(super) unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context
         let upcall = match (*event).event {
             bindings::ib_event_type_IB_EVENT_CQ_ERR => Upcall::CqError,
             bindings::ib_event_type_IB_EVENT_QP_FATAL => Upcall::QpFatal,
+            bindings::ib_event_type_IB_EVENT_QP_ACCESS_ERR => Upcall::AccessError,
+            bindings::ib_event_type_IB_EVENT_QP_REQ_ERR => Upcall::RequestError,
             bindings::ib_event_type_IB_EVENT_COMM_EST => Upcall::Established,
             bindings::ib_event_type_IB_EVENT_QP_LAST_WQE_REACHED => Upcall::LastWqeReached,
             bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED => Upcall::SrqLimit,
