@@ -6,14 +6,12 @@ import time
 
 from lib import netlink
 from lib.cases import case, main
-from lib.fabric import run
 from lib.host import CONNECTED_MTU
 from lib.kselftest import defer, ksft_eq, ksft_gt, ksft_in, ksft_pr
-from lib.links import Link
+from lib.links import is_ready, new_bond, second_port
 from lib.load import Pulse
 from lib.packets import ETH_P_ARP, Tap, announcement
 from lib.traffic import RC, Flow
-from lib.vhca import Port
 from lib.wait import wait_for
 
 # The second port of each of the first two adapters is left in the first namespace.
@@ -23,22 +21,8 @@ INTERVAL = 0.05
 ANNOUNCEMENTS_END = 4
 
 
-def second_port(host):
-    (interface,) = host.adapter.interfaces()
-    return Link(Port(host.adapter, 2), interface.name)
-
-
-def is_ready(member):
-    return member.read("bonding_slave/mii_status") == "up"
-
-
 def make_bond(members):
-    run("ip", "link", "add", "bond9", "type", "bond", "mode", "active-backup", "miimon", "100")
-    bond = Link(members[0].port, "bond9")
-    defer(bond.delete)
-    for member in members:
-        member.write("mode", "connected\n")
-        run("ip", "link", "set", member.interface, "master", bond.interface)
+    bond = new_bond(members)
     netlink.set_mtu(bond, CONNECTED_MTU).check()
     return bond.start(0, 9)
 

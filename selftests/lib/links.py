@@ -4,7 +4,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -172,3 +172,24 @@ def find(port: Port, interface: str) -> Link:
     link = Link(port, interface)
     wait_for(f"{interface} to be made", link.exists)
     return link
+
+
+def second_port(host: FabricHost) -> Link:
+    """Of an adapter with two. fabric.sh leaves its interface in the first namespace."""
+    (interface,) = host.adapter.interfaces()
+    return Link(Port(host.adapter, 2), interface.name)
+
+
+def new_bond(members: Sequence[Link]) -> Link:
+    """An active-backup bond in connected mode. Its `port` is the caller's to keep true."""
+    run("ip", "link", "add", "bond9", "type", "bond", "mode", "active-backup", "miimon", "100")
+    bond = Link(members[0].port, "bond9")
+    defer(bond.delete)
+    for member in members:
+        member.write("mode", "connected\n")
+        run("ip", "link", "set", member.interface, "master", bond.interface)
+    return bond
+
+
+def is_ready(member: Link) -> bool:
+    return member.read("bonding_slave/mii_status") == "up"

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 RTM_NEWLINK = 16
 RTM_DELLINK = 17
 RTM_NEWADDR = 20
+RTM_DELADDR = 21
 RTM_GETADDR = 22
 RTM_NEWNEIGH = 28
 RTM_DELNEIGH = 29
@@ -126,12 +127,20 @@ def delete_neighbour(host: Host, address: str) -> Answer:
     return request(host, RTM_DELNEIGH, 0, neighbour(host, address))
 
 
-def add_address(host: Host, address: str, prefix_length: int) -> Answer:
+def _address(host: Host, address: str, prefix_length: int) -> bytes:
     parsed = ipaddress.ip_address(address)
     family = socket.AF_INET if parsed.version == 4 else socket.AF_INET6
     body = struct.pack("BBBxi", family, prefix_length, IFA_F_NODAD, host.index())
-    body += attribute(IFA_LOCAL, parsed.packed)
+    return body + attribute(IFA_LOCAL, parsed.packed)
+
+
+def add_address(host: Host, address: str, prefix_length: int) -> Answer:
+    body = _address(host, address, prefix_length)
     return request(host, RTM_NEWADDR, NLM_F_CREATE_OR_REPLACE, body)
+
+
+def delete_address(host: Host, address: str, prefix_length: int) -> Answer:
+    return request(host, RTM_DELADDR, 0, _address(host, address, prefix_length))
 
 
 def number(kind: int, value: int) -> bytes:
