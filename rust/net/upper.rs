@@ -82,18 +82,14 @@ impl Device {
         self.master(&rcu::read_lock()).is_some()
     }
 
-    /// Whether that device has a carrier and `address`. Either may change at any time.
-    pub fn master_runs_with(&self, address: &[u8]) -> bool {
+    /// Whether it is the one member that a bond sends on. That may change at any time.
+    pub fn is_active_in_bond(&self) -> bool {
         let reader = rcu::read_lock();
-        let Some(master) = self.master(&reader) else {
-            return false;
-        };
-        // SAFETY: The master lasts for the section, and so does its address, which has that length.
-        unsafe {
-            let byte = |index| (*master).dev_addr.add(index).read_volatile();
-            let own = (0..usize::from((*master).addr_len)).map(byte);
-            bindings::netif_carrier_ok(master) && own.eq(address.iter().copied())
-        }
+        // SAFETY: The master lasts for the section, and is asked only if it is a bond.
+        self.master(&reader).is_some_and(|master| unsafe {
+            bindings::netif_is_bond_master(master)
+                && bindings::bond_active_slave_rcu(master) == self.as_raw()
+        })
     }
 
     /// Holds this device's bond, or else itself.

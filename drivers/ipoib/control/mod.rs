@@ -300,7 +300,7 @@ impl Control {
         self.ended.is_some_and(|(old, ended_at)| {
             old != interface.settings.address()
                 && now_ms() < ended_at.saturating_add(BOND_PATIENCE)
-                && interface.common.device.master_runs_with(old.as_bytes())
+                && interface.common.device.is_active_in_bond()
         })
     }
 
