@@ -36,10 +36,7 @@ impl ServedPort {
         let connected_mode = hardware.connected_mode();
         let interface = Interface::new(hardware, Plan::new(Origin::Port, Wishes::default()))?;
 
-        let place: (&dyn Adapter, u16) = (
-            &**port.device(),
-            port.number().saturating_sub(1) as u16,
-        );
+        let place: (&dyn Adapter, u16) = (&**port.device(), port.number().saturating_sub(1) as u16);
         let registration = interface.register(attributes::PARENT_FILES, |config| {
             allocation.register(place, kind, config, interface.clone(), family.clone())
         })?;

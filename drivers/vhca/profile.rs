@@ -146,7 +146,7 @@ fn mlx4_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> (u32, u32) {
         _ => CONTROL + DATAGRAM + u32::from(lso) * LSO_HEADER,
     };
     let slot = (fixed + asked.max_send_sge.max(1) * GATHER).next_power_of_two();
-    let unused = 2048 / slot + 1;
+    let unused = 2048 / slot.max(1) + 1;
     let slots = (asked.max_send_wr + unused).next_power_of_two();
     (slots - unused, (slot - fixed) / GATHER)
 }
@@ -171,5 +171,8 @@ fn mlx5_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<(u32, u32)
     if bytes > MAX_BYTES {
         return Err(ENOMEM);
     }
-    Ok((bytes.next_power_of_two() / slot, (slot - used) / GATHER))
+    Ok((
+        bytes.next_power_of_two() / slot.max(1),
+        (slot - used) / GATHER,
+    ))
 }

@@ -147,7 +147,7 @@ impl Cq {
         let context = KBox::new(context, GFP_KERNEL)?;
         let attributes = bindings::ib_cq_init_attr {
             cqe: depth.max(1),
-            comp_vector: config.vector % device.limits().vectors,
+            comp_vector: config.vector % device.limits().vectors.max(1),
             flags: 0,
         };
         // SAFETY: The device is usable and has the vector. The context outlives the queue.

@@ -8,7 +8,7 @@ use crate::{
     object::{Lease, Object},
     Access, PdId,
 };
-use core::{marker::PhantomData, ptr};
+use core::{marker::PhantomData, num::NonZeroU64, ptr};
 use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// Names a region. It is the part of its keys that a consumer cannot change, and is never reused.
@@ -42,7 +42,7 @@ pub(crate) struct Mr {
 struct Pages {
     addresses: KVVec<u64>,
     limit: usize,
-    size: u64,
+    size: NonZeroU64,
 }
 
 impl Pages {
@@ -50,7 +50,7 @@ impl Pages {
         Ok(Self {
             addresses: KVVec::with_capacity(limit, GFP_KERNEL)?,
             limit,
-            size: PAGE_SIZE as u64,
+            size: NonZeroU64::new(PAGE_SIZE as u64).ok_or(EINVAL)?,
         })
     }
 
@@ -146,7 +146,7 @@ impl Region {
             if !size.is_power_of_two() || (size as usize) < PAGE_SIZE {
                 return Err(EINVAL);
             }
-            self.mapped.size = size.into();
+            self.mapped.size = NonZeroU64::new(size.into()).ok_or(EINVAL)?;
             self.mapped.addresses.clear();
             let filling = &raw mut (*list.mr.cast::<Mr>()).filling;
             filling.write(&raw mut self.mapped);
@@ -167,7 +167,7 @@ impl Region {
         let writable =
             grant.access.has(Access::LOCAL_WRITE) || !grant.access.has(Access::REMOTE_WRITE);
         let end = grant.len.checked_add(grant.start % self.mapped.size)?;
-        let fits = end <= self.mapped.size * self.mapped.addresses.len() as u64;
+        let fits = end <= self.mapped.size.get() * self.mapped.addresses.len() as u64;
         if !is_ours || !writable || !fits || self.is_registered() {
             return None;
         }
@@ -223,7 +223,7 @@ impl Window<'_> {
         let (pages, mut at) = (&self.region.lent, self.offset);
         core::iter::from_fn(move || {
             let within = at % pages.size;
-            let length = (pages.size - within).min(self.offset + self.len - at);
+            let length = (pages.size.get() - within).min(self.offset + self.len - at);
             let page = pages.addresses.get((at / pages.size) as usize)?;
             at += length;
             (length != 0).then_some(bindings::ib_sge {

@@ -248,7 +248,11 @@ impl Hardware {
         }
         let own_per_lane = match self.connected_mode {
             ConnectedMode::PerConnection { .. } => {
-                parameters::max_connections_without_srq().div_ceil(lanes.into())
+                // Not `div_ceil`: objtool does not know that its panic never returns.
+                let all = parameters::max_connections_without_srq();
+                let all = all.checked_next_multiple_of(lanes.into());
+                all.and_then(|all| all.checked_div(lanes.into()))
+                    .ok_or(EINVAL)?
             }
             _ => 0,
         };
