@@ -8,6 +8,7 @@ use ipoib_proto::{
     wire::ServiceForm::{Linux, Rfc},
     Millis,
 };
+use std::collections::BTreeSet;
 
 const FAILURES: [Event; 5] = [
     Refused(NoListener),
