@@ -8,6 +8,7 @@ import socket
 import struct
 import threading
 import time
+from pathlib import Path
 
 from lib import groups, mad, opensm, scenarios
 from lib.cases import BRIEF, OURS_TO_OURS, THOROUGH, case, main
@@ -302,14 +303,21 @@ def mode_flips_and_new_peers_meet_unloading(ours, peer):
     load_again(ours, peer)
 
 
+def unload_with_holders(module):
+    """Another file's cases may have left rdma_cm and its users."""
+    holders = Path("/sys/module", module, "holders")
+    while holder := next(holders.iterdir(), None):
+        unload_with_holders(holder.name)
+    run("rmmod", module)
+
+
 @case(layout=LAYOUT)
 def adapter_moves_to_another_namespace(*_hosts):
     """The IB core allows that only if it was loaded so."""
     fabric.remove()
-    unload_core = ["modprobe", "-r", "ib_umad", "ib_cm", "ib_core"]
-    run(*unload_core)
+    unload_with_holders("ib_core")
     run("modprobe", "ib_core", "netns_mode=0")
-    defer(run, *unload_core)
+    defer(unload_with_holders, "ib_core")
     defer(fabric.remove)
     fabric.require(LAYOUT)
     peer, ours = fabric.hosts()
