@@ -6,19 +6,17 @@ Asking for either on RC is a violation, which fails the case.
 """
 
 import errno
-import struct
-from pathlib import Path
 
 from lib import links
 from lib.cases import Pair, case, main
+from lib.checksums import VALID, checksum_errors, expect_good_checksums, send_bad, state_at_arrival
 from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.host import CONNECTED_MTU, FLAG_RC
 from lib.kernel import errno_of_write
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in
-from lib.packets import ETH_P_IP, Tap, header, udp_packet
 from lib.scenarios import first_flow
-from lib.traffic import MULTICAST, RC, UD, Background, Flow, Stream, check_both_ways, payload
+from lib.traffic import MULTICAST, RC, UD, Background, Flow, Stream, check_both_ways
 from lib.vhca import UD_MTU, set_latency
 
 # The last is an mlx5 whose firmware has the enhanced offloads without the basic ones.
@@ -35,10 +33,6 @@ WITH_INTREE = [
 ]
 ENHANCED = [Pair("to_ours", 3, 0), Pair("to_intree", 3, 2)]
 
-SOL_PACKET = 263
-PACKET_AUXDATA = 8
-TP_STATUS_CSUM_VALID = 0x80
-UDP_CHECKSUM = slice(26, 28)
 SMALL_SIZES = [1, 2, 63, 1400, UD_MTU - 28]
 
 
@@ -46,36 +40,6 @@ def use_datagram_mode(*hosts):
     for host in hosts:
         defer(host.write, "mode", "connected\n")
         host.write("mode", "datagram\n")
-
-
-def checksum_errors(host):
-    with host.entered():
-        text = Path("/proc/thread-self/net/snmp").read_text()
-    rows = [line.split() for line in text.splitlines()]
-    return sum(
-        int(values[names.index("InCsumErrors")])
-        for names, values in zip(rows[::2], rows[1::2], strict=True)
-        if "InCsumErrors" in names
-    )
-
-
-def expect_good_checksums(host):
-    """TCP would hide a bad one by sending again."""
-    before = checksum_errors(host)
-    defer(lambda: ksft_eq(checksum_errors(host), before, f"bad checksums at {host}"))
-
-
-def is_vouched_for(flow):
-    """Whether the receiving driver tells its stack that a datagram's checksum is good."""
-    tap = Tap(flow.receiver, ETH_P_IP)
-    tap.sock.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
-    (sent,) = flow.send([1400])
-    flow.expect([sent])
-    while True:
-        frame, ((_, _, details),), _, _ = tap.sock.recvmsg(1 << 17, 64)
-        if frame.endswith(sent):
-            tap.sock.close()
-            return bool(struct.unpack_from("I", details)[0] & TP_STATUS_CSUM_VALID)
 
 
 def offloads_used(sender, receiver, transport, version=4):
@@ -101,7 +65,7 @@ def datagram_mode_offloads(sender, receiver):
         sent = sender.port.tally()
         flow.check(transport, SMALL_SIZES)
         ksft_ge(sent["csum_inserted"], len(SMALL_SIZES))
-        ksft_eq(is_vouched_for(flow), True)
+        ksft_eq(state_at_arrival(flow), VALID)
 
 
 @case(BETWEEN_OURS, layout=LAYOUT)
@@ -116,9 +80,7 @@ def bad_checksum_is_dropped(sender, receiver, transport):
         use_datagram_mode(sender)
     flow = Flow(sender, receiver).warm(transport)
     before = checksum_errors(receiver)
-    packet = bytearray(udp_packet(flow, payload(1400)))
-    packet[UDP_CHECKSUM] = b"\x47\x55"
-    Tap(sender, ETH_P_IP).sock.send(header(receiver.link_address(), ETH_P_IP) + packet)
+    send_bad(flow, receiver)
     flow.check(transport, [1400])
     ksft_eq(checksum_errors(receiver), before + 1)
 
@@ -126,7 +88,7 @@ def bad_checksum_is_dropped(sender, receiver, transport):
 @case(BETWEEN_OURS, layout=LAYOUT)
 def rc_has_no_offloads(sender, receiver):
     ksft_eq(offloads_used(sender, receiver, RC), set())
-    ksft_eq(is_vouched_for(Flow(sender, receiver).warm(RC)), False)
+    ksft_eq(state_at_arrival(Flow(sender, receiver).warm(RC)), 0)
 
 
 @case(BETWEEN_OURS, layout=LAYOUT)
@@ -179,7 +141,7 @@ def ethtool_turns_them_off(sender, receiver):
         ksft_eq(offloads_used(sender, receiver, UD), left)
     defer(receiver.run, "ethtool -K ib0 rx on")
     receiver.run("ethtool -K ib0 rx off")
-    ksft_eq(is_vouched_for(Flow(sender, receiver).warm()), False)
+    ksft_eq(state_at_arrival(Flow(sender, receiver).warm()), 0)
 
 
 @case(ENHANCED[:1], layout=LAYOUT)

@@ -38,7 +38,8 @@ impl Interface {
         plan: Plan,
         has_umcast: bool,
     ) -> Result {
-        let common = Common::new(child.device().clone(), online_cpus())?;
+        let offloads_sends = self.common.offloads_sends;
+        let common = Common::new(child.device().clone(), online_cpus(), offloads_sends)?;
         common.set_umcast(has_umcast);
         let hardware = self.control.lock().hardware().for_child(common);
         let interface = Self::new(hardware, plan)?;

@@ -26,10 +26,14 @@ pub(crate) struct Common {
     pub(crate) device: Arc<net::Device>,
     pub(crate) worker: Arc<Worker>,
     pub(crate) statistics: Statistics,
+    /// The UD queue pair computes checksums and cuts TCP into segments.
+    pub(crate) offloads_sends: bool,
     /// How many of the device's queues are in use. It changes only while there is no link.
     lanes: Atomic<u32>,
     is_connected: AtomicFlag,
     has_umcast: AtomicFlag,
+    /// It changes only while there is no link.
+    negotiates_checksums: AtomicFlag,
     has_news: AtomicFlag,
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
@@ -38,7 +42,11 @@ pub(crate) struct Common {
 
 impl Common {
     /// `lanes` is cut to the number of the device's queues.
-    pub(crate) fn new(device: Arc<net::Device>, lanes: u32) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        device: Arc<net::Device>,
+        lanes: u32,
+        offloads_sends: bool,
+    ) -> Result<Arc<Self>> {
         let mut completed = KVec::new();
         for _ in 0..device.queues() {
             completed.push(PendingSet::empty(), GFP_KERNEL)?;
@@ -46,9 +54,11 @@ impl Common {
         let common = Self {
             lanes: Atomic::new(lanes.min(device.queues().into())),
             has_umcast: AtomicFlag::new(false),
+            negotiates_checksums: AtomicFlag::new(false),
             device,
             worker: Worker::new(c"ipoib_rs")?,
             statistics: Statistics::zero(),
+            offloads_sends,
             is_connected: AtomicFlag::new(false),
             has_news: AtomicFlag::new(false),
             completed,
@@ -86,6 +96,15 @@ impl Common {
 
     pub(crate) fn set_umcast(&self, has_umcast: bool) {
         self.has_umcast.store(has_umcast, Relaxed);
+    }
+
+    /// Whether connections may carry unfinished checksums, if the peer says so too.
+    pub(crate) fn negotiates_checksums(&self) -> bool {
+        self.negotiates_checksums.load(Relaxed)
+    }
+
+    pub(crate) fn set_negotiates_checksums(&self, negotiates: bool) {
+        self.negotiates_checksums.store(negotiates, Relaxed);
     }
 
     /// Whether anything has notified since the last call.

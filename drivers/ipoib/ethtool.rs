@@ -19,6 +19,7 @@ const VERSION: &[u8] = b"ipoib-rs 0.1.0";
 
 impl ethtool::Operations for Interface {
     const STATISTICS: u16 = Statistics::NAMED as u16;
+    const FLAGS: &'static [&'static str] = &["negotiate-checksums"];
 
     fn identify(&self, report: impl FnOnce(ethtool::Identity<'_>)) {
         let adapter = self.port.device();
@@ -98,5 +99,21 @@ impl ethtool::Operations for Interface {
             return Ok(());
         }
         self.reconfigure(rtnl, |control| control.set_lanes(self, rtnl, count))
+    }
+
+    fn flags(&self) -> u32 {
+        self.common.negotiates_checksums().into()
+    }
+
+    fn set_flags(&self, rtnl: &Rtnl, flags: u32) -> Result {
+        if flags == self.flags() {
+            return Ok(());
+        }
+        let result = self.reconfigure(rtnl, |control| {
+            control.negotiate_checksums(self, flags != 0);
+            Ok(())
+        });
+        self.common.device.update_features(rtnl);
+        result
     }
 }

@@ -15,7 +15,7 @@ use ipoib_proto::{
     wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
-use net::{netdev_log, Addresses, Device, Napi, Rtnl, Skb, Stats, TxQueue};
+use net::{netdev_log, Addresses, Device, Napi, Rtnl, SendOffloads, Skb, Stats, TxQueue};
 use sync_ext::{NoIo, Notify, RateLimit, ReadSection};
 
 #[inline]
@@ -50,8 +50,8 @@ impl Interface {
     fn submit(&self, mut skb: Skb, burst: &Burst<'_>) -> Result<(), Counter> {
         let (address, traffic) = classify(&mut skb)?;
         let mode = self.common.mode();
-        // The stack may have prepared it for datagram mode, and RC has no offloads.
-        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_offload();
+        // The stack may have prepared it for datagram mode, and RC has no large sends.
+        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_segmentation();
         let packet = Packet::new(skb, prefers_rc);
         if traffic != Traffic::Data && !address.is_multicast() {
             burst.note_discovery(&address, heralds_rc(mode, &address, traffic));
@@ -139,8 +139,12 @@ impl net::Operations for Interface {
         )
     }
 
-    fn offloads_sends(&self) -> bool {
-        self.common.mode() == Mode::Datagram
+    fn send_offloads(&self) -> SendOffloads {
+        match self.common.mode() {
+            Mode::Datagram => SendOffloads::Hardware,
+            Mode::Connected if self.common.negotiates_checksums() => SendOffloads::Checksums,
+            Mode::Connected => SendOffloads::None,
+        }
     }
 
     fn virtual_functions(&self) -> &dyn VirtualFunctions {

@@ -30,7 +30,8 @@ impl ServedPort {
     ) -> Result<Self> {
         let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
-        let common = Common::new(allocation.device().clone(), online_cpus())?;
+        let offloads_sends = port.device().offloads_sends();
+        let common = Common::new(allocation.device().clone(), online_cpus(), offloads_sends)?;
         let family = Family::new()?;
         let hardware = Hardware::for_parent(port.clone(), sa.clone(), family.clone(), common)?;
         let connected_mode = hardware.connected_mode();

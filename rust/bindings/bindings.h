@@ -42,6 +42,7 @@ RS_CONST(u64, IB_SA_PATH_REC_PKEY);
 RS_CONST(u64, IB_SA_PATH_REC_SGID);
 RS_CONST(u64, IB_SA_PATH_REC_TRAFFIC_CLASS);
 RS_CONST(netdev_features_t, NETIF_F_HIGHDMA);
+RS_CONST(netdev_features_t, NETIF_F_HW_CSUM);
 RS_CONST(netdev_features_t, NETIF_F_IP_CSUM);
 RS_CONST(netdev_features_t, NETIF_F_RXCSUM);
 RS_CONST(netdev_features_t, NETIF_F_SG);

@@ -56,6 +56,9 @@ pub trait Operations: Send + Sync + Sized + 'static {
     /// The number of statistics.
     const STATISTICS: u16;
 
+    /// The names of the private flags, by bit.
+    const FLAGS: &'static [&'static str];
+
     /// Passes the driver's identity to `report`.
     fn identify(&self, report: impl FnOnce(Identity<'_>));
 
@@ -82,6 +85,12 @@ pub trait Operations: Send + Sync + Sized + 'static {
 
     /// Changes it, to no more than its limit.
     fn set_channels(&self, rtnl: &Rtnl, count: u16) -> Result;
+
+    /// The private flags that are on.
+    fn flags(&self) -> u32;
+
+    /// Changes them. Each has a name.
+    fn set_flags(&self, rtnl: &Rtnl, flags: u32) -> Result;
 }
 
 pub(crate) fn ops<T: Operations>() -> &'static bindings::ethtool_ops {
@@ -117,6 +126,8 @@ impl<T: Operations> Vtable<T> {
         set_ringparam: Some(Self::set_rings),
         get_channels: Some(Self::channels),
         set_channels: Some(Self::set_channels),
+        get_priv_flags: Some(Self::flags),
+        set_priv_flags: Some(Self::set_flags),
         ..pin_init::zeroed()
     };
 
@@ -137,25 +148,46 @@ impl<T: Operations> Vtable<T> {
     extern "C" fn count(_device: *mut bindings::net_device, set: c_int) -> c_int {
         match set as bindings::ethtool_stringset {
             bindings::ethtool_stringset_ETH_SS_STATS => T::STATISTICS.into(),
+            bindings::ethtool_stringset_ETH_SS_PRIV_FLAGS => T::FLAGS.len() as c_int,
             _ => EOPNOTSUPP.to_errno(),
         }
     }
 
     unsafe extern "C" fn names(device: *mut bindings::net_device, set: u32, out: *mut u8) {
-        if set != bindings::ethtool_stringset_ETH_SS_STATS {
+        let Ok(count) = Self::count(device, set as c_int).try_into() else {
             return;
-        }
+        };
         let out = out.cast::<[u8; bindings::ETH_GSTRING_LEN as usize]>();
         // SAFETY: By the callbacks' contract.
-        let (driver, out) = unsafe {
-            (
-                driver::<T>(device),
-                slice::from_raw_parts_mut(out, T::STATISTICS.into()),
-            )
+        let (driver, out) = unsafe { (driver::<T>(device), slice::from_raw_parts_mut(out, count)) };
+        let mut fields = out.iter_mut();
+        let mut write = |name: &str| {
+            if let Some(field) = fields.next() {
+                copy_text(field, name.as_bytes());
+            }
         };
-        for (field, (name, _)) in out.iter_mut().zip(driver.statistics()) {
-            copy_text(field, name.as_bytes());
+        match set {
+            bindings::ethtool_stringset_ETH_SS_STATS => {
+                driver.statistics().for_each(|(name, _)| write(name))
+            }
+            _ => T::FLAGS.iter().for_each(|name| write(name)),
         }
+    }
+
+    unsafe extern "C" fn flags(device: *mut bindings::net_device) -> u32 {
+        // SAFETY: By the callbacks' contract.
+        unsafe { driver::<T>(device) }.flags()
+    }
+
+    unsafe extern "C" fn set_flags(device: *mut bindings::net_device, flags: u32) -> c_int {
+        if flags.checked_shr(T::FLAGS.len() as u32).unwrap_or(0) != 0 {
+            return EINVAL.to_errno();
+        }
+        // SAFETY: By the callbacks' contract.
+        from_result(|| unsafe {
+            with_rtnl(device, |driver: &T, rtnl| driver.set_flags(rtnl, flags))?;
+            Ok(0)
+        })
     }
 
     unsafe extern "C" fn values(

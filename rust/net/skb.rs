@@ -160,6 +160,7 @@ impl Skb {
     }
 
     /// The payload of each segment that the device must cut the packet into, or 0.
+    #[inline]
     pub(crate) fn segment_payload(&self) -> u16 {
         // SAFETY: The shared info is valid, and this field does not change while it is shared.
         unsafe { (*self.shared_info()).gso_size }

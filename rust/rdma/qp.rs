@@ -154,6 +154,11 @@ impl Qp {
         self.parts.send_cq.has_failed() || self.parts.receives.cq.has_failed()
     }
 
+    /// Whether that is the one for its sends, which is the only one if it never sends.
+    pub fn has_lost_send_cq(&self) -> bool {
+        self.parts.send_cq.has_failed()
+    }
+
     /// Whether it has left RESET.
     pub fn has_started(&self) -> bool {
         self.context.events.peek() & STARTED != 0

@@ -9,7 +9,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-LINKS = {"veth": "veth", "intree": "in-tree", "ours": "ours"}
+LINKS = {"veth": "veth", "intree": "in-tree", "ours": "ours", "negotiating": "negotiating"}
+COMPARED = ("veth", "intree", "ours")
 CASES = {
     "udp64": "UDP round trip, 64 bytes",
     "udp1400": "UDP round trip, 1,400 bytes",
@@ -78,13 +79,22 @@ def ratio(ours: float | None, intree: float | None) -> str:
 
 def print_instructions(results: Results, cases: list[str]) -> None:
     """Prints each case's cost, and our ratio to in-tree: in all, and above veth's."""
-    print_row("Guest instructions", [*LINKS.values(), "ratio", "added"])
+    print_row("Guest instructions", [*(LINKS[link] for link in COMPARED), "ratio", "added"])
     for case in cases:
         cost = {link: results[link, case].cost for link in LINKS if (link, case) in results}
         added = {link: cost[link] - cost["veth"] for link in cost if "veth" in cost}
-        cells = [f"{cost[link]:,.0f}" if link in cost else "-" for link in LINKS]
+        cells = [f"{cost[link]:,.0f}" if link in cost else "-" for link in COMPARED]
         cells += [ratio(of.get("ours"), of.get("intree")) for of in (cost, added)]
         print_row(CASES[case], cells)
+
+
+def print_negotiation(results: Results, cases: list[str]) -> None:
+    """Prints our cost with checksum negotiation, and its ratio to in-tree's."""
+    print_row("With checksum negotiation", ["", "", "ours", "ratio"])
+    for case in cases:
+        ours, intree = results["negotiating", case], results.get(("intree", case))
+        share = ratio(ours.cost, intree.cost if intree else None)
+        print_row(CASES[case], ["", "", f"{ours.cost:,.0f}", share])
 
 
 def print_events(results: Results, cases: list[str], counter: str) -> None:
@@ -104,6 +114,9 @@ def print_comparison(results: Results) -> None:
     """Prints every table."""
     cases = list(dict.fromkeys(case for _, case in results))
     print_instructions(results, cases)
+    if any(link == "negotiating" for link, _ in results):
+        print()
+        print_negotiation(results, cases)
     for counter in EVENTS:
         print()
         print_events(results, cases, counter)

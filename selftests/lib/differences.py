@@ -30,6 +30,7 @@ TOO_LARGE = ["netlink error: rx-usecs and rx-frames are at most 65535"]
 
 MTU_RANGE = ['"min_mtu": 0,', '"max_mtu": 65520,'], ['"min_mtu": 68,', '"max_mtu": 4092,']
 GATHERING = ["tx-scatter-gather: on [fixed]"], ["tx-scatter-gather: on"]
+FLAGS = ["supports-priv-flags: no"], ["supports-priv-flags: yes"]
 SPEED = ["Speed: 40000Mb/s", "Duplex: Full", "Auto-negotiation: on", "Port: Other", "PHYAD: 255"]
 NO_SPEED = [
     "Speed: Unknown!",
@@ -89,6 +90,9 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("child-namespace", "netlink_children", "link-netns", ["failed"], ["link-netnsid 0"]),
     ("child-namespace", "netlink_children", "test -e ib1.8002", [], ["failed"]),
     ("version", "ethtool", "load", ["version: RELEASE"], ["version: ipoib-rs 0.1.0"]),
+    ("flags", "ethtool", "load", *FLAGS),
+    ("flags", "ethtool", "create_child", *FLAGS),
+    ("flags", "adapters", "vhca1", *FLAGS),
     ("speed", "ethtool", "=ethtool ib0", SPEED, NO_SPEED),
     ("gathering", "ethtool", "-k", *GATHERING),
     ("gathering", "adapters", "=offloads ib2", *GATHERING),

@@ -157,6 +157,16 @@ def new_queues(rng: Random, hosts: Hosts) -> list[Step]:
     return [Step(f"{host}: ethtool {change}", lambda: host.run(f"ethtool {change}", fail=False))]
 
 
+def checksum_negotiation(rng: Random, hosts: Hosts) -> list[Step]:
+    states = [rng.choice(["on", "on", "off"]) for _ in hosts]
+
+    def strike() -> None:
+        for host, state in zip(hosts, states, strict=True):
+            host.run(f"ethtool --set-priv-flags ib0 negotiate-checksums {state}", fail=False)
+
+    return [Step(f"checksum negotiation: {', '.join(states)}", strike)]
+
+
 def passing_child(rng: Random, hosts: Hosts) -> list[Step]:
     host = rng.choice(hosts)
 
@@ -228,6 +238,7 @@ WEIGHTS = {
     link_change: 2,
     mode_or_mtu: 3,
     new_queues: 1,
+    checksum_negotiation: 1,
     passing_child: 2,
     failing_dma: 1,
     slow_fabric: 1,

@@ -98,8 +98,15 @@ impl Drain {
         if let Some(lease) = lease.filter(|_| self.may_hold_buffer) {
             lease.doubt_buffer();
         }
+        let statistics = &link.common.statistics;
+        // Only now, since the queue pair's own failure may be reported first. The session counts a
+        // lane's completion queue.
+        let has_own_cq = !matches!(self.role, Role::Receiver { place: None });
+        if has_own_cq && self.qp.has_lost_send_cq() {
+            statistics.count(Counter::CqError);
+        }
         if let Role::Sender { sender, .. } = &self.role {
-            link.common.statistics.add(loss, sender.pipe.stranded());
+            statistics.add(loss, sender.pipe.stranded());
         }
     }
 
@@ -108,6 +115,7 @@ impl Drain {
         match self.role {
             Role::Sender { ref sender, .. } => slots.release_id(sender.slot),
             Role::Receiver { place } => {
+                link.inlets.remove(&self.qp.key());
                 if let Some(cell) = place.and_then(|place| link.own_receivers(self.lane).get(place))
                 {
                     drop(cell.replace(None));

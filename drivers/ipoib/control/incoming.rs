@@ -10,7 +10,7 @@ use crate::{
 use core::mem;
 use ipoib_proto::{
     machine::incoming::{Action, Event, Machine},
-    wire::LinkAddress,
+    wire::{Greeting, LinkAddress},
     Millis,
 };
 use kernel::{
@@ -37,7 +37,7 @@ pub(super) struct Socket {
 
 impl Socket {
     /// Fails with `ENOSPC` if the lane has no room. It must end with [`Socket::close`].
-    pub(super) fn new(lane: u16, pass: &mut Pass<'_>) -> Result<Self> {
+    pub(super) fn new(lane: u16, leaves_checksums: bool, pass: &mut Pass<'_>) -> Result<Self> {
         let (hardware, link) = (pass.hardware, pass.link);
         let socket = pass.drains.track(|| {
             let (qp, own) = match link.shared_receiver(lane) {
@@ -54,7 +54,7 @@ impl Socket {
                     )
                 }
             };
-            let inlet = Arc::new(Inlet::new(qp.key()), GFP_KERNEL)?;
+            let inlet = Arc::new(Inlet::new(qp.key(), leaves_checksums), GFP_KERNEL)?;
             link.inlets.insert(inlet.clone(), GFP_KERNEL)?;
             Ok(Self {
                 qp,
@@ -76,7 +76,8 @@ impl Socket {
 
     /// Makes it ready to receive, and sends the REP.
     pub(super) fn accept(&self, id: &Id, pass: &Pass<'_>) -> Result {
-        id.accept(&self.qp, &TUNING, pass.hello().as_bytes(), || {
+        let greeting = Greeting::new(pass.hello(), self.inlet.leaves_checksums);
+        id.accept(&self.qp, &TUNING, greeting.as_bytes(), || {
             match self.own_receiver() {
                 Some(receiver) => receiver.queue().fill(u32::MAX).map(drop),
                 None => pass.lease.ok_or(ENODEV)?.prime(),
@@ -93,7 +94,6 @@ impl Socket {
     }
 
     pub(super) fn close(&self, pass: &mut Pass<'_>) {
-        pass.link.inlets.remove(&self.qp.key());
         let place = self.own.as_ref().map(|(place, own)| {
             // Or NAPI would post each flushed buffer again.
             own.receiver.queue().pause();
@@ -142,9 +142,6 @@ impl Incoming {
             }
         }
         if self.socket.has_failed() {
-            if self.socket.qp.has_lost_cq() {
-                pass.count(Counter::CqError);
-            }
             pass.count(Counter::ConnectionFailed);
             return false;
         }

@@ -14,7 +14,7 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
-    wire::{Gid, Hello, LinkAddress, Pkey, ServiceForm},
+    wire::{Gid, Greeting, Hello, LinkAddress, Pkey, ServiceForm},
     Millis,
 };
 use kernel::prelude::*;
@@ -174,7 +174,9 @@ impl Listeners {
             return Err(ENOSPC);
         }
         self.connections.reserve(1, GFP_KERNEL)?;
-        let socket = self.new_socket(pass)?;
+        let leaves_checksums =
+            pass.link.common.negotiates_checksums() && Greeting::offers_checksums(&request.private);
+        let socket = self.new_socket(leaves_checksums, pass)?;
         socket
             .accept(&request.id, pass)
             .inspect_err(|_| socket.close(pass))?;
@@ -204,12 +206,12 @@ impl Listeners {
     }
 
     /// Connections take turns at the lanes.
-    fn new_socket(&mut self, pass: &mut Pass<'_>) -> Result<Socket> {
+    fn new_socket(&mut self, leaves_checksums: bool, pass: &mut Pass<'_>) -> Result<Socket> {
         let lanes = pass.link.lanes();
         for _ in lanes.clone() {
             let lane = self.next_lane;
             self.next_lane = lane.wrapping_add(1).checked_rem(lanes.end).unwrap_or(0);
-            match Socket::new(lane, pass) {
+            match Socket::new(lane, leaves_checksums, pass) {
                 Err(ENOSPC) => {}
                 result => return result,
             }

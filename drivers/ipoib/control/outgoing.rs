@@ -17,7 +17,7 @@ use ipoib_proto::{
     machine::outgoing::{Action, Event, Machine, Refusal},
     mtu::Mode,
     route::RcStatus,
-    wire::{Hello, LinkAddress, ServiceForm},
+    wire::{Greeting, Hello, LinkAddress, ServiceForm},
     Millis,
 };
 use kernel::{prelude::*, sync::Arc};
@@ -204,9 +204,6 @@ impl Outgoing {
             Some(Health::Forgotten) => Event::Disconnected,
             Some(Health::Failed) => Event::Failed,
         };
-        if matches!(&self.stage, Stage::Open { qp, .. } if qp.has_lost_cq()) {
-            pass.count(Counter::CqError);
-        }
         pass.count(Counter::ConnectionFailed);
         pass.log(
             &self.destination.address,
@@ -261,6 +258,8 @@ impl Outgoing {
             return Event::Failed;
         }
         sender.mtu = theirs.mtu();
+        sender.leaves_checksums =
+            pass.link.common.negotiates_checksums() && Greeting::offers_checksums(private);
         if let Stage::Dialing { id, sender } = mem::replace(&mut self.stage, Stage::Closed) {
             let qp = sender.pipe.qp().clone();
             if let Some(sender) = pass.link.attach(&self.destination, self.lane, sender) {
@@ -302,13 +301,13 @@ impl Outgoing {
             Ok(KBox::new(Sender::new(pipe, slot), GFP_KERNEL)?)
         })?;
         let service_id = form.service_id(self.destination.address.qpn);
-        let hello = pass.hello();
+        let greeting = Greeting::new(pass.hello(), pass.link.common.negotiates_checksums());
         match Id::connect(
             sender.pipe.qp(),
             &route.path,
             service_id,
             &TUNING,
-            hello.as_bytes(),
+            greeting.as_bytes(),
             hardware.alarm(),
         ) {
             Ok(id) => {

@@ -63,6 +63,12 @@ impl Control {
         result
     }
 
+    /// Each connection has its own agreement, so they all end.
+    pub(crate) fn negotiate_checksums(&mut self, interface: &Interface, negotiates: bool) {
+        self.pause(interface);
+        interface.common.set_negotiates_checksums(negotiates);
+    }
+
     /// Ends the session. The worker starts the next as soon as it gets the lock.
     fn pause(&mut self, interface: &Interface) {
         self.stop(interface);

@@ -4,6 +4,7 @@
 
 use super::{
     backlog::Packet,
+    checksum,
     destination::Destination,
     link::{Lane, Link},
     way::Way,
@@ -91,12 +92,13 @@ impl<'a> Burst<'a> {
     #[inline]
     pub(super) fn send_datagram(
         &self,
-        skb: Skb,
+        mut skb: Skb,
         target: &Arc<UdTarget>,
         stands_in: bool,
         is_last: bool,
     ) -> Result<(), Counter> {
         let (common, size) = (self.common(), skb.size());
+        checksum::prepare_for_ud(&mut skb, common)?;
         let mut outbox = self.link.outbox.lock();
         let result = outbox.push(skb, target.clone(), common);
         if !stands_in && outbox.push_back_on(self.queue) {

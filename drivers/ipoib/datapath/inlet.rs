@@ -10,15 +10,18 @@ use sync_ext::{Keyed, Notify};
 /// Whether a queue pair is receiving.
 pub(crate) struct Inlet {
     qp: QpKey,
+    /// Both ends have agreed that checksums may stay unfinished.
+    pub(crate) leaves_checksums: bool,
     has_received: AtomicFlag,
     /// No packet has come yet, and the first may have to establish the connection.
     is_new: AtomicFlag,
 }
 
 impl Inlet {
-    pub(crate) fn new(qp: QpKey) -> Self {
+    pub(crate) fn new(qp: QpKey, leaves_checksums: bool) -> Self {
         Self {
             qp,
+            leaves_checksums,
             has_received: AtomicFlag::new(false),
             is_new: AtomicFlag::new(true),
         }

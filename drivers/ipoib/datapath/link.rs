@@ -133,7 +133,8 @@ impl Link {
                 backlog_total: Total::zero(),
                 peers <- Directory::new(MAX_PEERS, MAX_PEERS),
                 groups <- Directory::new(MAX_GROUPS, MAX_SEND_ONLY_GROUPS),
-                inlets <- RcuTable::new(MAX_CONNECTIONS),
+                // Those that are open, and as many that are draining.
+                inlets <- RcuTable::new(2 * MAX_CONNECTIONS),
                 outbox <- new_spinlock_bh!(Outbox::new()),
                 complaints <- Complaints::new(),
             }),

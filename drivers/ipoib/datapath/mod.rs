@@ -4,6 +4,7 @@
 
 mod backlog;
 mod burst;
+mod checksum;
 mod destination;
 mod fifo;
 mod inlet;

@@ -9,7 +9,8 @@ use super::{
 };
 use crate::{common::UD_LANE, statistics::Counter};
 use ipoib_proto::wire::{
-    headers_len, is_announcement, Delivery, Grh, HardHeader, Header, LinkAddress, Qpn,
+    headers_len, is_announcement, ChecksumPlace, Delivery, Grh, HardHeader, Header, LinkAddress,
+    Qpn,
 };
 use kernel::{
     prelude::*,
@@ -25,12 +26,15 @@ const COPY_LIMIT: usize = 256;
 type Message<'a> = rdma::Message<'a, PagePool>;
 
 /// Hands the packet that starts at `offset` of `message` to the stack, and returns its size.
+///
+/// `leaves_checksums` says whether its header may tell of an unfinished checksum.
 #[inline]
 fn deliver(
     napi: &mut Napi<'_>,
     message: Message<'_>,
     offset: usize,
     packet_type: PacketType,
+    leaves_checksums: impl FnOnce() -> bool,
 ) -> Result<usize, Counter> {
     let frame = message.head().get(offset..).unwrap_or_default();
     let (header, head) =
@@ -39,16 +43,24 @@ fn deliver(
     let size = message.size().saturating_sub(start);
     // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
     let skips_gro = message.is_alone && head.len() == size;
+    let place = header.checksum_place().filter(|_| leaves_checksums());
+    let header = place.map_or(header, |_| header.with_checksum_place(None));
     let copied = match size {
         ..=COPY_LIMIT => head,
-        _ => head
-            .get(..headers_len(header.ether_type(), head))
-            .unwrap_or(head),
+        _ => {
+            let least = place.map_or(0, ChecksumPlace::end);
+            head.get(..headers_len(header.ether_type(), head).max(least))
+                .unwrap_or(head)
+        }
     };
     let mut packet = napi
         .start_packet(HardHeader::received(header).as_bytes(), copied)
         .map_err(|_| Counter::ReceiveNoMemory)?;
-    if message.has_good_checksums {
+    if let Some(place) = place {
+        packet
+            .leave_checksum(place.start, place.offset)
+            .map_err(|_| Counter::ReceiveLengthError)?;
+    } else if message.has_good_checksums {
         packet.trust_checksums();
     }
     if copied.len() < size {
@@ -188,7 +200,11 @@ impl Link {
                 inlet.note_packet(&*self.common);
             }
         }
-        let size = deliver(napi, message, 0, PacketType::Host)?;
+        let (qp, section) = (message.qp, napi.section());
+        let size = deliver(napi, message, 0, PacketType::Host, || {
+            let inlet = self.inlets.get(&qp, section);
+            inlet.is_some_and(|inlet| inlet.leaves_checksums)
+        })?;
         self.common
             .statistics
             .count_received(napi.index(), size, false);
@@ -214,7 +230,7 @@ impl Link {
             let frame = message.head().get(offset..).unwrap_or_default();
             self.look_for_announcement(&source, frame, napi.section());
         }
-        let size = deliver(napi, message, offset, packet_type)?;
+        let size = deliver(napi, message, offset, packet_type, || false)?;
         let is_multicast = packet_type == PacketType::Multicast;
         self.common
             .statistics

@@ -32,6 +32,8 @@ pub(crate) struct Sender {
     pub(crate) slot: usize,
     /// The largest IP packet that the peer can receive.
     pub(crate) mtu: u32,
+    /// Both ends have agreed that checksums may stay unfinished.
+    pub(crate) leaves_checksums: bool,
     /// It has carried a packet since the worker last looked.
     pub(super) was_used: bool,
     /// It is in its lane's set of those to sweep.
@@ -48,6 +50,7 @@ impl Sender {
             pipe,
             slot,
             mtu: 0,
+            leaves_checksums: false,
             was_used: false,
             is_listed: false,
             is_deferred: false,

@@ -5,6 +5,7 @@
 use super::{
     backlog::{Backlog, Packet},
     burst::Burst,
+    checksum,
     destination::{Destination, News},
     oversize::Oversize,
     sender::{Health, Sender},
@@ -145,8 +146,9 @@ impl Way {
             sender.pipe.await_all();
             return self.hold(packet, to, burst);
         }
-        let size = packet.skb.size();
-        sender.pipe.push(packet.skb, ())?;
+        let (size, mut skb) = (packet.skb.size(), packet.skb);
+        checksum::prepare_for_rc(&mut skb, sender.leaves_checksums)?;
+        sender.pipe.push(skb, ())?;
         sender.was_used = true;
         if !mem::replace(&mut sender.is_listed, true) {
             burst.lane.busy.insert(sender.slot);
@@ -452,8 +454,10 @@ impl Way {
             .add(Counter::Requeued, unsent.len() as u64);
         let later = self.backlog.take();
         let prefers_rc = burst.common().mode() == Mode::Connected;
-        while let Some((skb, ())) = unsent.pop() {
-            if let Err(reason) = self.dispatch(Packet::new(skb, prefers_rc), to, burst) {
+        while let Some((mut skb, ())) = unsent.pop() {
+            let result = checksum::withdraw(&mut skb)
+                .and_then(|()| self.dispatch(Packet::new(skb, prefers_rc), to, burst));
+            if let Err(reason) = result {
                 burst.statistics().count(reason);
             }
         }

@@ -2,7 +2,7 @@
 
 //! A device that is never registered, so that the stack never calls it.
 
-use crate::{Addresses, Device, Napi, Operations, Rtnl, Skb, Stats, TxQueue};
+use crate::{Addresses, Device, Napi, Operations, Rtnl, SendOffloads, Skb, Stats, TxQueue};
 use dma_ext::VirtualFunctions;
 use kernel::{prelude::*, sync::Arc};
 use sync_ext::ReadSection;
@@ -38,7 +38,7 @@ impl Operations for NoDriver {
         fn stop(&Rtnl);
         fn unregistered(&Rtnl);
         fn change_address(&Rtnl, &[u8]) -> Result;
-        fn offloads_sends() -> bool;
+        fn send_offloads() -> SendOffloads;
         fn virtual_functions() -> &dyn VirtualFunctions;
         fn select_queue(&[u8]) -> u16;
         fn transmit(Skb, &TxQueue<'_>, bool);

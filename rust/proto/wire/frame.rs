@@ -2,7 +2,7 @@
 
 //! The headers in front of a packet (RFC 4391 section 6).
 
-use super::{Gid, LinkAddress};
+use super::{ChecksumPlace, Gid, LinkAddress};
 use zerocopy::{byteorder::network_endian::U16, FromZeros};
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -33,6 +33,22 @@ impl Header {
     #[inline]
     pub const fn ether_type(&self) -> u16 {
         self.ether_type.get()
+    }
+
+    /// The header for a connection whose ends have agreed on unfinished checksums.
+    #[inline]
+    pub fn with_checksum_place(self, place: Option<ChecksumPlace>) -> Self {
+        let reserved = place.map_or([0; 2], |place| [place.start, place.offset]);
+        Self { reserved, ..self }
+    }
+
+    /// What it says on such a connection. On any other, that means nothing.
+    #[inline]
+    pub fn checksum_place(&self) -> Option<ChecksumPlace> {
+        match self.reserved {
+            [0, _] => None,
+            [start, offset] => ChecksumPlace::new(self.ether_type(), start.into(), offset.into()),
+        }
     }
 }
 

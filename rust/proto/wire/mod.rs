@@ -3,11 +3,13 @@
 //! Addresses, headers and the private data of connection set-up.
 
 mod address;
+mod extension;
 mod frame;
 mod handshake;
 mod traffic;
 
 pub use address::{Gid, Guid, LinkAddress, Pkey, Qpn};
+pub use extension::{ChecksumPlace, Greeting};
 pub use frame::{Delivery, Grh, HardHeader, Header};
 pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
 pub use traffic::{headers_len, is_announcement, Traffic, Unclassified};

@@ -3,6 +3,7 @@
 //! Wire formats, against known bytes and against packets that are built here.
 
 mod address;
+mod extension;
 mod frame;
 mod handshake;
 pub mod packets;

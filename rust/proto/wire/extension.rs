@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What two of these drivers may agree on beyond RFC 4755. `Documentation/checksums.md` has the format.
+
+use super::Hello;
+use zerocopy::{FromBytes as _, FromZeros};
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+const MAGIC: [u8; 4] = *b"IPRS";
+const VERSION: u8 = 1;
+const UNFINISHED_CHECKSUMS: u8 = 1 << 0;
+
+/// The whole private data of a CM message.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Greeting {
+    hello: Hello,
+    magic: [u8; 4],
+    version: u8,
+    features: u8,
+}
+
+impl Greeting {
+    /// With nothing to offer, all that follows `hello` is zeros, as with any other driver.
+    pub fn new(hello: Hello, offers_checksums: bool) -> Self {
+        match offers_checksums {
+            true => Self {
+                hello,
+                magic: MAGIC,
+                version: VERSION,
+                features: UNFINISHED_CHECKSUMS,
+            },
+            false => Self {
+                hello,
+                ..Self::new_zeroed()
+            },
+        }
+    }
+
+    /// Whether a REQ or a REP lets packets cross with their checksums unfinished.
+    pub fn offers_checksums(private_data: &[u8]) -> bool {
+        Self::read_from_prefix(private_data).is_ok_and(|(greeting, _)| {
+            greeting.magic == MAGIC
+                && greeting.version == VERSION
+                && greeting.features & UNFINISHED_CHECKSUMS != 0
+        })
+    }
+}
+
+/// Where an IP packet's checksum is still to be computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChecksumPlace {
+    /// Where the sum starts, from the start of the IP header.
+    pub start: u8,
+    /// Where the result goes, from `start`.
+    pub offset: u8,
+}
+
+impl ChecksumPlace {
+    /// The place, if it can be put in a header and lies behind the IP header of `ether_type`.
+    #[inline]
+    pub fn new(ether_type: u16, start: usize, offset: usize) -> Option<Self> {
+        let ip_header_len = match ether_type {
+            0x0800 => 20,
+            0x86dd => 40,
+            _ => return None,
+        };
+        let place = Self {
+            start: start.try_into().ok()?,
+            offset: offset.try_into().ok()?,
+        };
+        (place.start >= ip_header_len && (place.start | place.offset) & 1 == 0).then_some(place)
+    }
+
+    /// The bytes of the packet up to the end of the checksum.
+    #[inline]
+    pub fn end(self) -> usize {
+        usize::from(self.start)
+            .wrapping_add(self.offset.into())
+            .wrapping_add(2)
+    }
+}

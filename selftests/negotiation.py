@@ -1,0 +1,116 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Checksum negotiation: between whom a checksum stays unfinished, and who finishes it then."""
+
+from lib.cases import IP_VERSIONS, case, main
+from lib.checksums import (
+    UNFINISHED,
+    checksum_errors,
+    expect_good_checksums,
+    send_bad,
+    state_at_arrival,
+)
+from lib.fabric import fabric
+from lib.kselftest import defer, ksft_eq, ksft_in
+from lib.traffic import MULTICAST, RC, UD, Flow, Stream, new_group
+
+# The third is the only one whose adapter could finish a checksum.
+LAYOUT = "ours ours ours:profile=connectx5 intree"
+SIZES = [1, 2, 200, 1400, 9000, 60000]
+# What the header of a UDP packet over IPv4 says when its checksum is unfinished.
+UDP_PLACE = bytes([20, 6])
+
+
+def set_flag(host, state):
+    host.run(f"ethtool --set-priv-flags ib0 negotiate-checksums {state}")
+
+
+def negotiate(*hosts):
+    defer(fabric.restart_links)
+    for host in hosts:
+        defer(set_flag, host, "off")
+        set_flag(host, "on")
+    fabric.restart_links()
+
+
+def routed(sender, router, receiver):
+    router.sysctl("ipv4/conf/ib0/forwarding", "1")
+    for name in "all", "ib0":
+        router.sysctl(f"ipv4/conf/{name}/send_redirects", "0")
+    route = f"{receiver.addresses[4]} via {router.addresses[4]}"
+    sender.run(f"ip route add {route}")
+    defer(sender.run, f"ip route delete {route}")
+    for hop in (sender, router), (router, receiver):
+        Flow(*hop).warm(RC)
+    return Flow(sender, receiver).warm()
+
+
+@case((), IP_VERSIONS, layout=LAYOUT)
+def checksum_stays_unfinished_between_two_that_agree(one, other, _third, _intree, version):
+    ksft_in("negotiate-checksums: off", one.run("ethtool --show-priv-flags ib0").stdout)
+    negotiate(one, other)
+    for sender, receiver in (one, other), (other, one):
+        expect_good_checksums(receiver)
+        flow = Flow(sender, receiver, version).warm(RC)
+        ksft_eq(state_at_arrival(flow), UNFINISHED)
+        flow.check(RC, SIZES)
+        Stream(sender, receiver, version).check(RC, chunks=1)
+
+    set_flag(other, "off")
+    other.wait_carrier()
+    ksft_eq(state_at_arrival(Flow(one, other, version).warm(RC)), 0)
+
+
+@case((), IP_VERSIONS, layout=LAYOUT)
+def it_is_finished_for_any_other_peer(ours, other, _third, intree, version):
+    negotiate(ours)
+    for way in (ours, other), (other, ours), (ours, intree), (intree, ours):
+        flow = Flow(*way, version).warm(RC)
+        ksft_eq(state_at_arrival(flow), 0)
+        flow.check(RC, SIZES)
+
+
+@case((), IP_VERSIONS, layout=LAYOUT, brief=".")
+def it_is_finished_for_ud(plain, receiver, offloading, _intree, version):
+    negotiate(plain, receiver, offloading)
+    for sender in plain, offloading:
+        Flow(sender, receiver, version, to=new_group(version)).warm().check(MULTICAST, SIZES)
+
+        # These were on their way by RC, and take UD when the connection breaks.
+        flow = Flow(sender, receiver, version).warm(RC)
+        sender.port.drop("req")
+        sender.port.hold("rc")
+        datagrams = flow.send([1400, 9000])
+        sender.port.wreck("rc_qp")
+        sender.port.release()
+        flow.expect_in_any_order(datagrams)
+        sender.port.drop("req")
+        flow.check(UD, SIZES)
+        ksft_eq(state_at_arrival(flow) & UNFINISHED, 0)
+
+
+@case(layout=LAYOUT)
+def forwarded_packet_leaves_with_its_checksum(sender, router, third, intree):
+    negotiate(sender, router, third)
+    for receiver in third, intree:
+        expect_good_checksums(receiver)
+        flow = routed(sender, router, receiver)
+        ksft_eq([state_at_arrival(flow, at) for at in (router, receiver)], [UNFINISHED, 0])
+        flow.expect(flow.send(SIZES))
+
+
+@case(layout=LAYOUT)
+def bad_checksum_is_never_made_good(ours, router, receiver, intree):
+    """Not by a router, nor by a header that claims an agreement."""
+    negotiate(ours, router, receiver)
+    for sender in ours, intree:
+        for flow in Flow(sender, router).warm(RC), routed(sender, router, receiver):
+            before = checksum_errors(flow.receiver)
+            for reserved in bytes(2), UDP_PLACE:
+                send_bad(flow, router, reserved)
+            flow.expect(flow.send([1400]))
+            ksft_eq(checksum_errors(flow.receiver), before + 2)
+
+
+if __name__ == "__main__":
+    main()
