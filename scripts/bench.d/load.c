@@ -2,10 +2,11 @@
 /*
  * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS udp SIZE COUNT
  * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS tcp SIZE COUNT
+ * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS burst SIZE COUNT
  *
- * Plays both ends of COUNT round trips or writes of SIZE bytes, once to warm up
- * and then ROUNDS times, and prints each round's nanoseconds. It never sleeps,
- * so under QEMU's -icount those are instructions.
+ * Plays both ends of COUNT round trips, writes, or bursts of datagrams of SIZE
+ * bytes, once to warm up and then ROUNDS times, and prints each round's
+ * nanoseconds. It never sleeps, so under QEMU's -icount those are instructions.
  */
 
 #define _GNU_SOURCE
@@ -13,6 +14,7 @@
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <netinet/udp.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -24,6 +26,7 @@
 #include "marks.h"
 
 #define ROUNDS 3
+#define BURST 32
 #define MAX_SIZE (128 * 1024)
 #define PATIENCE_MS 10000
 
@@ -88,24 +91,38 @@ static void wait_busily(long long *since)
 	sched_yield();
 }
 
-static void pass_datagram(int from, int to, size_t size)
+/* For more than one, the sender has UDP_SEGMENT. */
+static void pass_datagrams(int from, int to, size_t size, int count)
 {
 	long long since = 0;
 	size_t length;
 
-	while (!moved(send(from, sent, size, MSG_DONTWAIT)))
+	while (!moved(send(from, sent, size * count, MSG_DONTWAIT)))
 		wait_busily(&since);
-	while (!(length = moved(recv(to, received, sizeof(received), MSG_DONTWAIT))))
-		wait_busily(&since);
-	if (length != size)
-		errx(1, "sent %zu bytes and received %zu", size, length);
+	while (count--) {
+		while (!(length = moved(recv(to, received, sizeof(received), MSG_DONTWAIT))))
+			wait_busily(&since);
+		if (length != size)
+			errx(1, "sent %zu bytes and received %zu", size, length);
+	}
+}
+
+static void bursts(int client, int server, size_t size, long count)
+{
+	int segment = size;
+
+	if (size * BURST > MAX_SIZE ||
+	    setsockopt(client, SOL_UDP, UDP_SEGMENT, &segment, sizeof(segment)))
+		errx(1, "cannot send bursts of %zu bytes", size);
+	while (count--)
+		pass_datagrams(client, server, size, BURST);
 }
 
 static void round_trips(int client, int server, size_t size, long count)
 {
 	while (count--) {
-		pass_datagram(client, server, size);
-		pass_datagram(server, client, size);
+		pass_datagrams(client, server, size, 1);
+		pass_datagrams(server, client, size, 1);
 	}
 }
 
@@ -136,7 +153,7 @@ int main(int argc, char **argv)
 	bool tcp;
 
 	if (argc != 7)
-		errx(2, "usage: load CLIENT_NETNS SERVER_NETNS ADDRESS udp|tcp SIZE COUNT");
+		errx(2, "usage: load CLIENT_NETNS SERVER_NETNS ADDRESS udp|tcp|burst SIZE COUNT");
 	tcp = !strcmp(argv[4], "tcp");
 	size = atol(argv[5]);
 	count = atol(argv[6]);
@@ -148,7 +165,7 @@ int main(int argc, char **argv)
 	join(client, &server, argv[3], tcp);
 	memset(sent, 0xa5, sizeof(sent));
 
-	work = tcp ? stream : round_trips;
+	work = tcp ? stream : !strcmp(argv[4], "burst") ? bursts : round_trips;
 	work(client, server, size, count);
 	MARK(MARK_START);
 	for (int round = 0; round < ROUNDS; round++) {

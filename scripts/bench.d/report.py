@@ -9,22 +9,29 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-LINKS = {"veth": "veth", "intree": "in-tree", "ours": "ours", "negotiating": "negotiating"}
-COMPARED = ("veth", "intree", "ours")
+# Each table's title, and its links: the baseline, the in-tree driver's and ours.
+COMPARISONS = {
+    "Connected mode": ("veth", "intree", "ours"),
+    "With checksum negotiation": ("veth", "intree", "negotiating"),
+    "With in-tree at the other end": ("veth", "intree", "mixed"),
+    "Datagram mode": ("veth-datagram", "intree-datagram", "ours-datagram"),
+}
 CASES = {
     "udp64": "UDP round trip, 64 bytes",
     "udp1400": "UDP round trip, 1,400 bytes",
     "udp60000": "UDP round trip, 60,000 bytes",
     "tcp": "TCP, per KiB",
+    "burst": "UDP in bursts of 32, each",
 }
 EVENTS = {
     "send_doorbells": "Send doorbells",
     "recv_doorbells": "Receive doorbells",
+    "send_completions": "Send completions",
     "interrupts": "Interrupts",
 }
 
 # ARP and neighbour discovery go by UD; more than this is the load itself.
-MAX_UD_SHARE = 0.02
+MAX_SHARE = 0.02
 PROFILE_LINES = 60
 
 
@@ -35,7 +42,7 @@ class Result:
     rounds: list[float]
     """Instructions a unit, in each round."""
     units: int
-    """Round trips or KiB in a round."""
+    """Round trips, KiB or datagrams in a round."""
     counters: dict[str, int]
     """Both ports' counters over the case. Empty for veth."""
 
@@ -54,15 +61,16 @@ Results = dict[tuple[str, str], Result]
 
 
 def read_results(folder: Path) -> Results:
-    """Reads the results, by link and case. Refuses any that did not measure RC."""
+    """Reads the results, by link and case. Refuses any that measured the wrong transport."""
     results = {}
     for line in (folder / "results").read_text().splitlines():
         fields = dict(word.split("=") for word in line.split())
         link, case, units = fields.pop("link"), fields.pop("case"), int(fields.pop("units"))
         rounds = [int(total) / units for total in fields.pop("rounds").split(",")]
         result = Result(rounds, units, {name: int(value) for name, value in fields.items()})
-        if result.counters and result.counters["ud_tx_packets"] >= MAX_UD_SHARE * result.packets:
-            sys.exit(f"bench: {case} on {LINKS[link]} did not go by RC")
+        other = "rc" if link.endswith("-datagram") else "ud"
+        if result.counters and result.counters[f"{other}_tx_packets"] >= MAX_SHARE * result.packets:
+            sys.exit(f"bench: {case} on {link} went by {other.upper()}")
         results[link, case] = result
     return results
 
@@ -77,24 +85,15 @@ def ratio(ours: float | None, intree: float | None) -> str:
     return f"{ours / intree:.2f}" if ours is not None and intree else "-"
 
 
-def print_instructions(results: Results, cases: list[str]) -> None:
+def print_instructions(results: Results, cases: list[str], title: str) -> None:
     """Prints each case's cost, and our ratio to in-tree: in all, and above veth's."""
-    print_row("Guest instructions", [*(LINKS[link] for link in COMPARED), "ratio", "added"])
+    print_row(title, ["veth", "in-tree", "ours", "ratio", "added"])
     for case in cases:
-        cost = {link: results[link, case].cost for link in LINKS if (link, case) in results}
-        added = {link: cost[link] - cost["veth"] for link in cost if "veth" in cost}
-        cells = [f"{cost[link]:,.0f}" if link in cost else "-" for link in COMPARED]
-        cells += [ratio(of.get("ours"), of.get("intree")) for of in (cost, added)]
-        print_row(CASES[case], cells)
-
-
-def print_negotiation(results: Results, cases: list[str]) -> None:
-    """Prints our cost with checksum negotiation, and its ratio to in-tree's."""
-    print_row("With checksum negotiation", ["", "", "ours", "ratio"])
-    for case in cases:
-        ours, intree = results["negotiating", case], results.get(("intree", case))
-        share = ratio(ours.cost, intree.cost if intree else None)
-        print_row(CASES[case], ["", "", f"{ours.cost:,.0f}", share])
+        found = [results.get((link, case)) for link in COMPARISONS[title]]
+        veth, intree, ours = costs = [result.cost if result else None for result in found]
+        added = ratio(ours - veth, intree - veth) if veth and intree and ours else "-"
+        cells = [f"{cost:,.0f}" if cost else "-" for cost in costs]
+        print_row(CASES[case], [*cells, ratio(ours, intree), added])
 
 
 def print_events(results: Results, cases: list[str], counter: str) -> None:
@@ -113,11 +112,15 @@ def print_events(results: Results, cases: list[str], counter: str) -> None:
 def print_comparison(results: Results) -> None:
     """Prints every table."""
     cases = list(dict.fromkeys(case for _, case in results))
-    print_instructions(results, cases)
-    if any(link == "negotiating" for link, _ in results):
-        print()
-        print_negotiation(results, cases)
-    for counter in EVENTS:
+    links = {link for link, _ in results}
+    shown: set[str] = set()
+    print("Guest instructions")
+    for title, its_links in COMPARISONS.items():
+        if links.intersection(its_links) - shown:
+            print()
+            print_instructions(results, cases, title)
+            shown.update(its_links)
+    for counter in EVENTS if links & {"intree", "ours"} else ():
         print()
         print_events(results, cases, counter)
     spread = max((max(each.rounds) - min(each.rounds)) / each.cost for each in results.values())
@@ -151,7 +154,7 @@ def print_profile(folder: Path, results: Results) -> None:
     for (module, _), count in functions.items():
         modules[module] += count
 
-    print(f"{CASES[case]}, on {LINKS[link]}: {result.cost:,.0f} instructions by the clock\n")
+    print(f"{CASES[case]}, on {link}: {result.cost:,.0f} instructions by the clock\n")
     for module, count in [*modules.most_common(), ("in all", modules.total())]:
         print(f"{count / units:10,.1f}  {module}")
     print()
