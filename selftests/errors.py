@@ -243,6 +243,22 @@ def dying_connections_return_their_receives(ours, peer, fate):
     Flow(peer, ours).warm(RC).check(RC, [9000] * 2 * RECEIVE_QUEUE)
 
 
+@case(WITH_OURS, layout=LAYOUT)
+def srq_that_has_lost_its_buffers_is_rebuilt(ours, peer):
+    """One connection takes them all, and is destroyed before the adapter reports any."""
+    fabric.restart_links()
+    flow = Flow(peer, ours).warm(RC)
+    wait_srq_full(ours)
+    counts = Statistics(ours)
+    late = ours.port.hold("rc_recv_wc")
+    flow.send([1400] * RECEIVE_QUEUE)
+    ours.adapter.wait_objects(srq_receives=0)
+    ours.port.wreck("rc_qp")
+    counts.wait("restarts")
+    late.end()
+    Flow(peer, ours).warm(RC).check(RC, [9000] * 2 * RECEIVE_QUEUE)
+
+
 def second_port(ours):
     defer(fabric.forget, 9)
     (host,) = fabric.attach({9: Port(ours.adapter, 2)})

@@ -61,8 +61,8 @@ struct Drain {
     role: Role,
     stage: Stage,
     deadline: Millis,
-    /// It is destroyed while it may still hold a buffer of the SRQ.
-    may_hold_buffer: bool,
+    /// It is destroyed while it may still hold buffers of the SRQ.
+    may_hold_buffers: bool,
 }
 
 impl Drain {
@@ -88,15 +88,15 @@ impl Drain {
         }
         if is_flushed || now >= self.deadline {
             statistics.add(Counter::DrainTimeout, (!is_flushed && !is_mute).into());
-            self.may_hold_buffer = self.qp.uses_srq() && !self.qp.has_left_srq();
+            self.may_hold_buffers = self.qp.uses_srq() && !self.qp.has_left_srq();
             self.stage = Stage::Flushed;
         }
     }
 
     /// Counts what is lost with it.
     fn write_off(&self, link: &Link, lease: Option<&Lease>, loss: Counter) {
-        if let Some(lease) = lease.filter(|_| self.may_hold_buffer) {
-            lease.doubt_buffer();
+        if let Some(lease) = lease.filter(|_| self.may_hold_buffers) {
+            lease.doubt_buffers();
         }
         let statistics = &link.common.statistics;
         // Only now, since the queue pair's own failure may be reported first. The session counts a
@@ -181,7 +181,7 @@ impl Drains {
             role,
             stage,
             deadline,
-            may_hold_buffer: false,
+            may_hold_buffers: false,
         });
     }
 

@@ -38,8 +38,10 @@ struct Supply {
     retry_at: Millis,
     /// When to ask for the limit event.
     watch_at: Millis,
-    /// How many buffers may have gone with queue pairs that never left it.
-    doubtful_buffers: u32,
+    /// Whether the limit event has never come, if the adapter has agreed to send it.
+    has_kept_level: Option<bool>,
+    /// A queue pair that never left it was destroyed, and with it any number of buffers.
+    may_have_leaked: bool,
 }
 
 impl Supply {
@@ -49,10 +51,15 @@ impl Supply {
             .for_each(|user| user.statistics.count(counter));
     }
 
+    fn is_sound(&self) -> bool {
+        !self.srq.has_failed() && (!self.may_have_leaked || self.has_kept_level == Some(true))
+    }
+
     /// Returns when more is due.
     fn fill(&mut self, now: Millis) -> Millis {
         if self.srq.take_ran_low() {
             self.count(Counter::SrqLow);
+            self.has_kept_level = Some(false);
             self.watch_at = now.saturating_add(RETRY_INTERVAL);
             self.level = Level::Filling;
         }
@@ -67,8 +74,11 @@ impl Supply {
             }
         }
         if self.level == Level::Full && now >= self.watch_at {
-            // The event is only a hint, and not every adapter has it.
-            let _ = self.srq.watch_level(self.srq.count() / LOW_LEVEL);
+            // Not every adapter has the event, and a limit of 0 is none.
+            let limit = (self.srq.count() / LOW_LEVEL).max(1);
+            if self.srq.watch_level(limit).is_ok() {
+                self.has_kept_level.get_or_insert(true);
+            }
             self.watch_at = NEVER;
         }
         match self.level {
@@ -105,11 +115,12 @@ impl Job for Keeper {
     fn run(&self) -> Option<u32> {
         let mut state = self.state.lock();
         let supply = state.supply.as_mut()?;
-        if supply.srq.has_failed() {
+        let next = (!supply.srq.has_failed()).then(|| supply.fill(now_ms()));
+        if !supply.is_sound() {
             state.give_up();
             return None;
         }
-        super::delay_until(supply.fill(now_ms()))
+        super::delay_until(next?)
     }
 }
 
@@ -150,7 +161,8 @@ impl SharedQueue {
                 level: Level::Empty,
                 retry_at: 0,
                 watch_at: 0,
-                doubtful_buffers: 0,
+                has_kept_level: None,
+                may_have_leaked: false,
             });
             state.serial = state.serial.wrapping_add(1);
         }
@@ -211,11 +223,13 @@ impl Lease {
         self.with_supply(|_| false);
     }
 
-    /// Counts a buffer that may be lost for good. Half of them are too many.
-    pub(super) fn doubt_buffer(&self) {
+    /// Says that buffers may be lost for good. The SRQ is given up unless, and for as long as, the
+    /// limit event shows that enough are left.
+    pub(super) fn doubt_buffers(&self) {
         self.with_supply(|supply| {
-            supply.doubtful_buffers = supply.doubtful_buffers.saturating_add(1);
-            supply.doubtful_buffers <= supply.srq.count() / 2
+            // One that was never filled had none to lose.
+            supply.may_have_leaked |= supply.level != Level::Empty;
+            supply.is_sound()
         });
     }
 
@@ -229,6 +243,10 @@ impl Lease {
                 match supply.srq.in_use() {
                     0 => result = filled.map(drop),
                     _ => supply.level = Level::Filling,
+                }
+                // A small one is full now, and must be watched before it can run dry.
+                if filled == Ok(true) {
+                    supply.fill(now_ms());
                 }
                 self.owner.worker.wake();
             }
