@@ -2,23 +2,31 @@
 # SPDX-License-Identifier: GPL-2.0
 """Checksum negotiation: between whom a checksum stays unfinished, and who finishes it then."""
 
+import struct
+
 from lib.cases import IP_VERSIONS, case, main
 from lib.checksums import (
+    SOL_PACKET,
     UNFINISHED,
     checksum_errors,
     expect_good_checksums,
     send_bad,
     state_at_arrival,
 )
+from lib.ethtool import Statistics
 from lib.fabric import fabric
+from lib.host import FLAG_RC
 from lib.kselftest import defer, ksft_eq, ksft_in
-from lib.traffic import MULTICAST, RC, UD, Flow, Stream, new_group
+from lib.packets import ETH_P_IP, HEADER_BYTES, Tap, header, udp_packet
+from lib.traffic import MULTICAST, RC, UD, Flow, Stream, new_group, payload
 
 # The third is the only one whose adapter could finish a checksum.
 LAYOUT = "ours ours ours:profile=connectx5 intree"
 SIZES = [1, 2, 200, 1400, 9000, 60000]
-# What the header of a UDP packet over IPv4 says when its checksum is unfinished.
-UDP_PLACE = bytes([20, 6])
+# The header's reserved bytes, when a checksum is unfinished.
+MARK = bytes([0, 1])
+PACKET_VNET_HDR = 15
+NEEDS_CHECKSUM = 1
 
 
 def set_flag(host, state):
@@ -106,10 +114,40 @@ def bad_checksum_is_never_made_good(ours, router, receiver, intree):
     for sender in ours, intree:
         for flow in Flow(sender, router).warm(RC), routed(sender, router, receiver):
             before = checksum_errors(flow.receiver)
-            for reserved in bytes(2), UDP_PLACE:
+            for reserved in bytes(2), MARK:
                 send_bad(flow, router, reserved)
             flow.expect(flow.send([1400]))
             ksft_eq(checksum_errors(flow.receiver), before + 2)
+
+
+def send_unfinished(sender, address, packet, start, offset):
+    """`start` counts from the link header."""
+    sock = Tap(sender, ETH_P_IP).sock
+    sock.setsockopt(SOL_PACKET, PACKET_VNET_HDR, 1)
+    request = struct.pack("=BBHHHH", NEEDS_CHECKSUM, 0, 0, 0, start, offset)
+    sock.send(request + header(address, ETH_P_IP) + packet)
+
+
+@case((), {"rc": FLAG_RC, "ud": 0}, layout=LAYOUT, brief=".")
+def checksum_in_another_place_is_finished(_one, receiver, sender, _intree, flags):
+    """As a tunnel's would be. Neither the peer nor the adapter is asked for it."""
+    negotiate(sender, receiver)
+    flow = Flow(sender, receiver).warm(RC)
+    address = bytes([flags]) + receiver.link_address()[1:]
+    send_unfinished(sender, address, udp_packet(flow, b"\x47\x55\0\0"), HEADER_BYTES + 28, 2)
+    flow.expect([b"\x47\x55\xb8\xaa"])
+
+
+@case(layout=LAYOUT)
+def checksum_in_the_link_header_is_refused(sender, receiver, _third, _intree):
+    """The packet must be cut up for UD, and so loses that header first."""
+    negotiate(sender)
+    flow = Flow(sender, receiver).warm(RC)
+    counts = Statistics(sender)
+    address = b"\0" + receiver.link_address()[1:]
+    send_unfinished(sender, address, udp_packet(flow, payload(9000)), 20, 2)
+    counts.wait("tx_dropped")
+    flow.check(RC, [1400])
 
 
 if __name__ == "__main__":

@@ -23,14 +23,14 @@ impl Skb {
         self.segment_payload() != 0
     }
 
-    /// If this host has made the packet and its checksum is unfinished: where in the data the sum
-    /// starts, and how far from there the result goes.
+    /// If its checksum is unfinished and lies in its data: where the sum starts, and how far from
+    /// there the result goes.
     #[inline]
-    pub fn own_unfinished_checksum(&self) -> Option<(usize, usize)> {
+    pub fn unfinished_checksum(&self) -> Option<(usize, usize)> {
         let raw = self.as_raw();
         // SAFETY: The packet is valid, and has these two fields if its checksum is unfinished.
         unsafe {
-            if !bindings::skb_csum_is_partial(raw) || bindings::skb_iif(raw) != 0 {
+            if !bindings::skb_csum_is_partial(raw) {
                 return None;
             }
             let start = bindings::skb_checksum_start_offset(raw).try_into().ok()?;
@@ -38,23 +38,29 @@ impl Skb {
         }
     }
 
-    /// Whether its unfinished checksum is of the kind that [`SendOffloads::Hardware`] computes.
+    /// Whether this host has made it, and has not received it on any interface.
     #[inline]
-    pub fn suits_hardware_checksum(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         // SAFETY: The packet is valid.
-        unsafe { bindings::skb_is_plain_ipv4(self.as_raw()) }
+        unsafe { bindings::skb_iif(self.as_raw()) == 0 }
     }
 
     /// Computes the checksum, if that is left to the device. Fails if it needs segmentation.
     #[inline]
     pub fn finish_checksum(&mut self) -> Result {
-        if !self.needs_offload() {
-            return Ok(());
+        match self.needs_offload() {
+            true => self.compute_checksum(),
+            false => Ok(()),
         }
-        if self.needs_segmentation() {
+    }
+
+    fn compute_checksum(&mut self) -> Result {
+        // A packet socket may name any place, and the helper warns of one that it cannot reach.
+        let is_in_head = |(start, offset)| start + offset + 2 <= self.linear().len();
+        if self.needs_segmentation() || !self.unfinished_checksum().is_some_and(is_in_head) {
             return Err(EINVAL);
         }
-        // SAFETY: The packet is valid and ours. The call checks the checksum's place.
+        // SAFETY: The packet is valid and ours.
         to_result(unsafe { bindings::skb_checksum_help(self.as_raw()) })
     }
 }

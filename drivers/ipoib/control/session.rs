@@ -45,7 +45,9 @@ impl Fault {
     pub(super) fn describe(self) -> &'static str {
         match self {
             Self::CompletionQueue => "a completion queue has failed",
-            Self::SharedReceiveQueue => "the shared receive queue has failed, lost buffers or been resized",
+            Self::SharedReceiveQueue => {
+                "the shared receive queue has failed, lost buffers or been resized"
+            }
             Self::UdQueuePair => "the UD queue pair has failed",
             Self::Stall => "sends do not complete",
             Self::NewIdentity => "its GID or P_Key, or the P_Key's index, has changed",

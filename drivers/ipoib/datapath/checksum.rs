@@ -3,7 +3,7 @@
 //! Who finishes the checksum of a packet that the stack has left to us.
 
 use crate::{common::Common, statistics::Counter};
-use ipoib_proto::wire::{ChecksumPlace, Header};
+use ipoib_proto::wire::{ChecksumPlace, Header, IPV4};
 use kernel::prelude::*;
 use net::Skb;
 
@@ -14,12 +14,20 @@ fn reason(error: Error) -> Counter {
     }
 }
 
+/// The packet's EtherType, if its checksum is unfinished and is that of plain TCP or UDP.
+#[inline]
+fn plain_kind(skb: &Skb) -> Option<u16> {
+    let (start, offset) = skb.unfinished_checksum()?;
+    let (header, packet) = Header::ref_from_prefix(skb.linear()).ok()?;
+    let place = ChecksumPlace::of(header.ether_type(), packet)?;
+    (start.checked_sub(Header::LEN) == Some(place.start.into()) && offset == place.offset.into())
+        .then_some(header.ether_type())
+}
+
 /// Finishes it, unless the UD queue pair will.
 #[inline]
 pub(super) fn prepare_for_ud(skb: &mut Skb, common: &Common) -> Result<(), Counter> {
-    let is_offloaded =
-        || skb.needs_segmentation() || (common.offloads_sends && skb.suits_hardware_checksum());
-    if !skb.needs_offload() || is_offloaded() {
+    if skb.needs_segmentation() || (common.offloads_sends && plain_kind(skb) == Some(IPV4)) {
         return Ok(());
     }
     skb.finish_checksum().map_err(reason)
@@ -28,34 +36,25 @@ pub(super) fn prepare_for_ud(skb: &mut Skb, common: &Common) -> Result<(), Count
 /// Finishes it, unless the connection `has_agreement` and this host has made the packet.
 #[inline]
 pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), Counter> {
-    if !has_agreement {
-        return skb.finish_checksum().map_err(reason);
-    }
-    let header = header(skb)?;
-    let place = skb.own_unfinished_checksum().and_then(|(start, offset)| {
-        ChecksumPlace::new(header.ether_type(), start.checked_sub(Header::LEN)?, offset)
-    });
-    if place.is_none() {
+    let stays_unfinished = has_agreement && skb.is_local() && plain_kind(skb).is_some();
+    if !stays_unfinished {
         skb.finish_checksum().map_err(reason)?;
     }
-    // A raw frame may have anything in the header's reserved bytes.
-    rewrite(skb, header, place)
+    match has_agreement {
+        // A raw frame may have anything in the header's reserved bytes.
+        true => mark(skb, stays_unfinished),
+        false => Ok(()),
+    }
 }
 
 /// Undoes [`prepare_for_rc`], for a packet that will take another route.
 pub(super) fn withdraw(skb: &mut Skb) -> Result<(), Counter> {
-    rewrite(skb, header(skb)?, None)
+    mark(skb, false)
 }
 
-#[inline]
-fn header(skb: &Skb) -> Result<Header, Counter> {
-    let (header, _) = Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
-    Ok(header)
-}
-
-#[inline]
-fn rewrite(skb: &mut Skb, old: Header, place: Option<ChecksumPlace>) -> Result<(), Counter> {
-    let new = old.with_checksum_place(place);
+fn mark(skb: &mut Skb, is_unfinished: bool) -> Result<(), Counter> {
+    let (old, _) = Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
+    let new = old.with_unfinished_checksum(is_unfinished);
     if new == old {
         return Ok(());
     }

@@ -43,8 +43,11 @@ fn deliver(
     let size = message.size().saturating_sub(start);
     // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
     let skips_gro = message.is_alone && head.len() == size;
-    let place = header.checksum_place().filter(|_| leaves_checksums());
-    let header = place.map_or(header, |_| header.with_checksum_place(None));
+    let place = match header.has_unfinished_checksum() && leaves_checksums() {
+        true => ChecksumPlace::of(header.ether_type(), head),
+        false => None,
+    };
+    let header = place.map_or(header, |_| header.with_unfinished_checksum(false));
     let copied = match size {
         ..=COPY_LIMIT => head,
         _ => {

@@ -62,14 +62,12 @@ impl<'a> Packet<'a> {
             return Err(EMSGSIZE);
         }
         skb.pull_up(HEADERS_LEN)?;
+        skb.finish_checksum()?;
         let raw = skb.as_raw();
         // SAFETY: The packet is valid and ours, and the device is valid.
         unsafe {
             to_result(bindings::skb_unclone(raw))?;
             bindings::skb_set_network(raw, device.as_raw(), protocol);
-            if bindings::skb_csum_is_partial(raw) {
-                to_result(bindings::skb_checksum_help(raw))?;
-            }
             // Fragments are charged to the socket, which only a full one has the fields for.
             if bindings::skb_has_partial_sock(raw) {
                 skb.orphan();
@@ -148,11 +146,6 @@ impl<'a> Packet<'a> {
             bindings::bh_enable();
         }
     }
-}
-
-fn is_local(skb: &Skb) -> bool {
-    // SAFETY: The packet is valid.
-    unsafe { bindings::skb_iif(skb.as_raw()) == 0 }
 }
 
 fn ignores_df(skb: &Skb) -> bool {

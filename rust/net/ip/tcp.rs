@@ -2,7 +2,7 @@
 
 //! Cutting a TCP segment into smaller ones, with the stack's GSO.
 
-use super::{is_local, Layout, Packet};
+use super::{Layout, Packet};
 use crate::{bindings, Skb};
 use core::{mem, ptr};
 use kernel::{error::from_err_ptr, prelude::*};
@@ -15,7 +15,7 @@ const FIXED_LEN: usize = 20;
 /// A forwarded one may not: its checksum is unchecked, and cutting would make a bad one good.
 pub(super) fn headers_len(skb: &Skb, layout: &Layout) -> Option<usize> {
     const SYN_RST_URG: u8 = 0x26;
-    if layout.transport != Some(TCP) || !is_local(skb) {
+    if layout.transport != Some(TCP) || !skb.is_local() {
         return None;
     }
     let tcp = skb.linear().get(layout.header_len..)?;

@@ -2,7 +2,7 @@
 
 //! IPv6 fragmentation.
 
-use super::{be16, ignores_df, is_local, linear_mut, new_piece, Layout, Packet, HEADROOM};
+use super::{be16, ignores_df, linear_mut, new_piece, Layout, Packet, HEADROOM};
 use crate::{bindings, Skb};
 use core::ptr;
 use kernel::prelude::*;
@@ -44,7 +44,7 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
         header_len,
         transport: (!is_fragment).then_some(next_header),
         // The stack's own fragments do not inherit `ignore_df`, but prove that it was set.
-        may_fragment: is_local(skb) && (is_fragment || ignores_df(skb)),
+        may_fragment: skb.is_local() && (is_fragment || ignores_df(skb)),
     })
 }
 

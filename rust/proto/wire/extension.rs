@@ -46,37 +46,3 @@ impl Greeting {
         })
     }
 }
-
-/// Where an IP packet's checksum is still to be computed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ChecksumPlace {
-    /// Where the sum starts, from the start of the IP header.
-    pub start: u8,
-    /// Where the result goes, from `start`.
-    pub offset: u8,
-}
-
-impl ChecksumPlace {
-    /// The place, if it can be put in a header and lies behind the IP header of `ether_type`.
-    #[inline]
-    pub fn new(ether_type: u16, start: usize, offset: usize) -> Option<Self> {
-        let ip_header_len = match ether_type {
-            0x0800 => 20,
-            0x86dd => 40,
-            _ => return None,
-        };
-        let place = Self {
-            start: start.try_into().ok()?,
-            offset: offset.try_into().ok()?,
-        };
-        (place.start >= ip_header_len && (place.start | place.offset) & 1 == 0).then_some(place)
-    }
-
-    /// The bytes of the packet up to the end of the checksum.
-    #[inline]
-    pub fn end(self) -> usize {
-        usize::from(self.start)
-            .wrapping_add(self.offset.into())
-            .wrapping_add(2)
-    }
-}

@@ -2,7 +2,7 @@
 
 //! The headers in front of a packet (RFC 4391 section 6).
 
-use super::{ChecksumPlace, Gid, LinkAddress};
+use super::{Gid, LinkAddress};
 use zerocopy::{byteorder::network_endian::U16, FromZeros};
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -37,18 +37,15 @@ impl Header {
 
     /// The header for a connection whose ends have agreed on unfinished checksums.
     #[inline]
-    pub fn with_checksum_place(self, place: Option<ChecksumPlace>) -> Self {
-        let reserved = place.map_or([0; 2], |place| [place.start, place.offset]);
+    pub fn with_unfinished_checksum(self, is_unfinished: bool) -> Self {
+        let reserved = [0, is_unfinished.into()];
         Self { reserved, ..self }
     }
 
     /// What it says on such a connection. On any other, that means nothing.
     #[inline]
-    pub fn checksum_place(&self) -> Option<ChecksumPlace> {
-        match self.reserved {
-            [0, _] => None,
-            [start, offset] => ChecksumPlace::new(self.ether_type(), start.into(), offset.into()),
-        }
+    pub fn has_unfinished_checksum(&self) -> bool {
+        self.reserved == [0, 1]
     }
 }
 

@@ -9,7 +9,7 @@ mod handshake;
 mod traffic;
 
 pub use address::{Gid, Guid, LinkAddress, Pkey, Qpn};
-pub use extension::{ChecksumPlace, Greeting};
+pub use extension::Greeting;
 pub use frame::{Delivery, Grh, HardHeader, Header};
 pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
-pub use traffic::{headers_len, is_announcement, Traffic, Unclassified};
+pub use traffic::{headers_len, is_announcement, ChecksumPlace, Traffic, Unclassified, IPV4};

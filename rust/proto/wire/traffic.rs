@@ -4,7 +4,8 @@
 
 use core::ops::Range;
 
-const IPV4: u16 = 0x0800;
+/// IPv4's EtherType.
+pub const IPV4: u16 = 0x0800;
 const ARP: u16 = 0x0806;
 const RARP: u16 = 0x8035;
 const IPV6: u16 = 0x86dd;
@@ -128,6 +129,44 @@ pub fn headers_len(ether_type: u16, packet: &[u8]) -> usize {
         _ => GUESS,
     };
     len.min(packet.len())
+}
+
+/// Where the checksum of a TCP or UDP header is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChecksumPlace {
+    /// Where the sum starts, from the start of the IP header.
+    pub start: u8,
+    /// Where the result goes, from `start`.
+    pub offset: u8,
+}
+
+impl ChecksumPlace {
+    /// The place in a packet that is no fragment and has that header right after its IP header.
+    /// Adapters compute no other checksum, and a peer could do harm with any other.
+    #[inline]
+    pub fn of(ether_type: u16, packet: &[u8]) -> Option<Self> {
+        const MORE_FRAGMENTS: u16 = 0x2000;
+        let (protocol, start) = match ether_type {
+            IPV4 if be16(packet, 6)? & MORE_FRAGMENTS == 0 => ipv4_transport(packet)?,
+            IPV6 => (packet.get(6).copied(), IPV6_HEADER_LEN),
+            _ => return None,
+        };
+        let offset = match protocol? {
+            TCP => 16,
+            UDP => 6,
+            _ => return None,
+        };
+        let start = start.try_into().ok().filter(|&start| start >= 20)?;
+        Some(Self { start, offset }).filter(|place| place.end() <= packet.len())
+    }
+
+    /// The bytes of the packet up to the end of the checksum.
+    #[inline]
+    pub fn end(self) -> usize {
+        usize::from(self.start)
+            .wrapping_add(self.offset.into())
+            .wrapping_add(2)
+    }
 }
 
 /// The protocol whose header follows the IPv4 header, if one does, and where that header ends.
