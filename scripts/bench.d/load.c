@@ -109,9 +109,10 @@ static void pass_datagrams(int from, int to, size_t size, int count)
 
 static void bursts(int client, int server, size_t size, long count)
 {
-	int segment = size;
+	int segment = size, room = BURST * MAX_SIZE;
 
 	if (size * BURST > MAX_SIZE ||
+	    setsockopt(server, SOL_SOCKET, SO_RCVBUFFORCE, &room, sizeof(room)) ||
 	    setsockopt(client, SOL_UDP, UDP_SEGMENT, &segment, sizeof(segment)))
 		errx(1, "cannot send bursts of %zu bytes", size);
 	while (count--)
