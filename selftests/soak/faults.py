@@ -6,6 +6,7 @@ A step defers whatever lifts it.
 
 import contextlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -175,7 +176,9 @@ def passing_child(rng: Random, hosts: Hosts) -> list[Step]:
         with contextlib.suppress(OSError):
             child = links.by_netlink(host, int(host.read("pkey"), 16))
             # Or it would answer for its parent's address, and take that traffic away with it.
-            host.sysctl(f"ipv4/conf/{child.interface}/arp_ignore", "1")
+            # Not host.sysctl(), since the child may be gone before that restores the value.
+            with host.entered():
+                Path("/proc/sys/net/ipv4/conf", child.interface, "arp_ignore").write_text("1")
             child.set_link(up=True)
 
     return [Step(f"{host}: a child comes and goes", strike)]
