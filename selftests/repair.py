@@ -23,6 +23,8 @@ INTERVAL = 0.05
 LONGEST_OUTAGE = 1
 # The adapter takes 2 s to give up on a connection.
 LONGEST_SILENT_OUTAGE = 4
+# The IB core's, which nothing can cut short.
+JOIN_TIMEOUT = 3
 LONGEST_LINK_DOWN = 1.5
 GREATEST_PATH_AGE = 300
 
@@ -166,6 +168,8 @@ def nothing_is_sent_in_the_wrong_partition(near, far):
 @case([OURS_TO_OURS], UPHEAVALS, layout=LAYOUT)
 def traffic_is_back_within_a_second(near, far, strike):
     pulse = scenarios.pulse_every_way(near, far, INTERVAL)
+    # The last case may have left a join to a subnet manager that is gone.
+    time.sleep(JOIN_TIMEOUT)
     strike(near, far)
     check_outage(pulse)
     check_both_ways(near, far)

@@ -10,6 +10,10 @@ use crate::Millis;
 /// opensm answers before it has programmed the switches, and a packet sent in between is lost.
 pub const SETTLE_TIME: Millis = 100;
 
+/// The failures in a row after which a refusal ends a group that was in use. A subnet manager that
+/// has just started refuses too, and losing the broadcast group takes the carrier away.
+const TOLERATED_FAILURES: u32 = 2;
+
 /// The kinds of membership, with their bits in a member record's JoinState.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -63,6 +67,7 @@ enum State {
 pub struct Machine {
     state: State,
     listens: bool,
+    is_open: bool,
     backoff: Backoff,
 }
 
@@ -72,6 +77,7 @@ impl Machine {
         Self {
             state: State::Due { at: 0 },
             listens,
+            is_open: false,
             backoff: Backoff::new(seed),
         }
     }
@@ -92,8 +98,10 @@ impl Machine {
             (State::Joining(JoinState::SendOnlyFull), Event::Refused) => join(JoinState::SendOnly),
             (State::Joining(_), Event::Refused | Event::Failed) => {
                 let at = self.backoff.retry_at(now);
-                let shut = (event == Event::Refused).then_some(Action::Shut);
-                (State::Due { at }, shut)
+                let is_tolerated = self.is_open && self.backoff.failures() <= TOLERATED_FAILURES;
+                let shuts = event == Event::Refused && !is_tolerated;
+                self.is_open &= !shuts;
+                (State::Due { at }, shuts.then_some(Action::Shut))
             }
             (State::Joining(_), Event::Joined) => {
                 self.backoff.reset();
@@ -101,6 +109,7 @@ impl Machine {
                 (State::Settling { until }, None)
             }
             (State::Settling { until }, Event::Tick) if now >= until => {
+                self.is_open = true;
                 (State::Member, Some(Action::Open))
             }
             (State::Due { .. }, Event::PortChanged) | (_, Event::Lost) => {

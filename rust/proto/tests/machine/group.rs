@@ -85,11 +85,22 @@ fn only_a_membership_is_opened_and_all_else_is_on_its_way_to_one() {
         let listens = rng.percent(50);
         let mut machine = Machine::new(listens, rng.u32());
         let (mut in_flight, mut joined_at, mut is_open) = (false, None, false);
+        let (mut is_in_use, mut failures) = (false, 0);
         for (event, now) in any_history(rng, &EVENTS) {
             let is_due = machine.deadline().is_some_and(|due| due <= now);
             let action = machine.handle(event, now);
             let was_refused = in_flight && event == Refused;
-            assert_eq!(action.is_some(), was_refused || event == Tick && is_due);
+            let is_rejoining = matches!(action, Some(Join(_)));
+            failures = match event {
+                Refused | Failed if in_flight && !is_rejoining => failures + 1,
+                Joined if in_flight => 0,
+                Lost | PortChanged => 0,
+                _ => failures,
+            };
+            let is_tolerated = is_in_use && failures <= 2 && !is_rejoining;
+            let acts = was_refused && !is_tolerated || event == Tick && is_due;
+            assert_eq!(action.is_some(), acts);
+            is_in_use = action == Some(Open) || is_in_use && action != Some(Shut);
             match event {
                 Joined if in_flight => joined_at = Some(now),
                 Lost => (joined_at, is_open) = (None, false),
@@ -124,4 +135,21 @@ fn a_port_change_during_a_join_ends_the_backoff_too() {
     assert_eq!(machine.handle(PortChanged, now), None);
     machine.handle(Failed, now);
     assert_backs_off(0, machine.deadline().unwrap() - now);
+}
+
+#[test]
+fn a_group_in_use_outlives_two_refusals() {
+    let mut machine = Machine::new(true, 1);
+    let mut step = |event| {
+        let now = machine.deadline().unwrap_or(0);
+        machine.handle(event, now)
+    };
+    let joined = [Tick, Joined, Tick].map(&mut step);
+    assert_eq!(joined[2], Some(Open));
+    step(Lost);
+    let answers = [(); 3].map(|()| {
+        assert!(matches!(step(Tick), Some(Join(_))));
+        step(Refused)
+    });
+    assert_eq!(answers, [None, None, Some(Shut)]);
 }
