@@ -38,10 +38,14 @@ def expect_good_checksums(host: Host) -> None:
 
 def state_at_arrival(flow: Flow, at: Host | None = None) -> int:
     """Sends a datagram, and returns UNFINISHED, VALID or 0, as its receiver or `at` gets it."""
-    tap = Tap(at or flow.receiver, ETH_P_IP if flow.version == 4 else ETH_P_IPV6)
+    host = at or flow.receiver
+    tap = Tap(host, ETH_P_IP if flow.version == 4 else ETH_P_IPV6)
     tap.sock.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
-    (sent,) = flow.send([1400])
-    flow.expect([sent])
+    # GRO would verify the checksum itself, whenever another packet came in the same poll.
+    host.run(f"ethtool -K {host.interface} gro off")
+    with defer(host.run, f"ethtool -K {host.interface} gro on"):
+        (sent,) = flow.send([1400])
+        flow.expect([sent])
     while True:
         frame, ((_, _, details),), _, _ = tap.sock.recvmsg(1 << 17, 64)
         if frame.endswith(sent):
