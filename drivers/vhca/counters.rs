@@ -78,6 +78,7 @@ counts! {
         send_doorbells: u64,
         send_wrs: u64,
         send_wrs_signaled: u64,
+        send_wrs_inline: u64,
         send_sges: u64,
         recv_doorbells: u64,
         recv_wrs: u64,

@@ -21,6 +21,7 @@ const MAX_NUMBER: u16 = 999;
 const MAX_QPN_SEED: u32 = 1000;
 const MAX_WR: u32 = 16384;
 const MAX_SGE: u32 = 32;
+const MAX_INLINE: u32 = 1024;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
@@ -39,6 +40,7 @@ pub(crate) struct Options {
     max_srq_wr: u32,
     max_srq_sge: u32,
     max_send_sge: u32,
+    pub(crate) max_inline: u32,
     pub(crate) guids: u8,
     pub(crate) cq_moderation: bool,
     pub(crate) features: Features,
@@ -97,6 +99,7 @@ impl Options {
             max_srq_wr: facts.max_srq_wr,
             max_srq_sge: facts.max_srq_sge,
             max_send_sge: facts.max_send_sge,
+            max_inline: facts.max_inline,
             guids: if is_real { MAX_GUIDS } else { 1 },
             cq_moderation: is_real,
             features: Features {
@@ -125,6 +128,8 @@ impl Options {
                 ("max_srq_wr", value) => this.max_srq_wr = parse_size(value, MAX_WR)?,
                 ("max_srq_sge", value) => this.max_srq_sge = parse_size(value, MAX_SGE)?,
                 ("max_send_sge", value) => this.max_send_sge = parse_size(value, MAX_SGE)?,
+                ("max_inline", "0") => this.max_inline = 0,
+                ("max_inline", value) => this.max_inline = parse_size(value, MAX_INLINE)?,
                 ("csum", value) => this.features.checksum = parse_switch(value)?,
                 ("lso", value) => this.features.lso = parse_switch(value)?,
                 ("block_loopback", value) => this.features.block_loopback = parse_switch(value)?,
@@ -188,7 +193,8 @@ impl Options {
             f,
             "ports={} dma={} intree={} vectors={} rc={} srq={} srq_limit={} max_srq_wr={} \
              max_srq_sge={} max_send_sge={} qpn_seed={} profile={} csum={} lso={} \
-             block_loopback={} cq_moderation={} enhanced={} guids={} vf={} vfs={}",
+             block_loopback={} cq_moderation={} enhanced={} guids={} vf={} vfs={} \
+             max_inline={}",
             self.ports,
             if self.virtual_dma { "virtual" } else { "real" },
             u8::from(self.intree),
@@ -209,6 +215,7 @@ impl Options {
             self.guids,
             u8::from(self.features.is_vf),
             self.features.vfs,
+            self.max_inline,
         )
     }
 }

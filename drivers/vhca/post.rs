@@ -26,7 +26,8 @@ impl Stop {
         Self::Misuse(match error {
             PostError::Full => full,
             PostError::TooManyEntries => Violation::TooManySges,
-            PostError::Foreign => Violation::BadRequest,
+            PostError::InlineTooLong => Violation::OversizedInline,
+            PostError::NoInline | PostError::Foreign => Violation::BadRequest,
         })
     }
 
@@ -63,8 +64,7 @@ impl Qp {
     /// Queues the next request of `list`, which is not a plain send.
     #[cold]
     fn push_unusual(&mut self, list: &mut SendList<'_>, mut note: Note) -> Result<(), Stop> {
-        let details = list.details().filter(|details| !details.inline);
-        let details = details.ok_or(Stop::Misuse(Violation::BadRequest))?;
+        let details = list.details().ok_or(Stop::Misuse(Violation::BadRequest))?;
         if details.checksum && self.checksums == Checksums::Unsupported {
             return Err(Stop::Misuse(Violation::BadOffload));
         }
@@ -144,7 +144,12 @@ impl Adapter {
             let pushed = match &mut qp.sends {
                 Some(sends) if request.plain_send || !is_live => (sends.push(list, note))
                     .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull)),
-                _ => qp.push_unusual(list, note),
+                _ => qp.push_unusual(list, note).inspect(|()| {
+                    let port = self.ports.get_mut(qp.port_index());
+                    if let Some(port) = port.filter(|_| request.inline) {
+                        port.counters.send_wrs_inline += 1;
+                    }
+                }),
             };
             if pushed.is_err() {
                 self.ahs.release(note.claim);

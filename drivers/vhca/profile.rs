@@ -10,6 +10,7 @@ const CONTROL: u32 = 16;
 const GATHER: u32 = 16;
 const REMOTE_ADDRESS: u32 = 16;
 const DATAGRAM: u32 = 48;
+const INLINE_HEADER: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Profile {
@@ -26,6 +27,7 @@ pub(crate) struct Facts {
     pub(crate) speed: u8,
     pub(crate) max_qp_wr: u32,
     pub(crate) max_send_sge: u32,
+    pub(crate) max_inline: u32,
     pub(crate) max_srq_wr: u32,
     pub(crate) max_srq_sge: u32,
     pub(crate) max_cq_period_us: u16,
@@ -53,6 +55,7 @@ impl Profile {
                 speed: QDR,
                 max_qp_wr: 16384,
                 max_send_sge: 32,
+                max_inline: 0,
                 max_srq_wr: 16384,
                 max_srq_sge: 32,
                 max_cq_period_us: u16::MAX,
@@ -65,6 +68,7 @@ impl Profile {
                 speed: FDR,
                 max_qp_wr: 16351,
                 max_send_sge: 32,
+                max_inline: 0,
                 max_srq_wr: 16383,
                 max_srq_sge: 31,
                 max_cq_period_us: u16::MAX,
@@ -77,6 +81,7 @@ impl Profile {
                 speed: EDR,
                 max_qp_wr: 8192,
                 max_send_sge: 30,
+                max_inline: 956,
                 max_srq_wr: 16384,
                 max_srq_sge: 31,
                 max_cq_period_us: 4095,
@@ -110,8 +115,12 @@ impl Profile {
         lso: bool,
         asked: QpCaps,
         max_sge: u32,
+        max_inline: u32,
     ) -> Result<QpCaps> {
-        if asked.max_inline_data != 0 {
+        let is_management = matches!(kind, QpKind::Smi | QpKind::Gsi);
+        let max_inline = if is_management { 0 } else { max_inline };
+        // mlx4 makes room for what is asked, and then gives none.
+        if asked.max_inline_data > max_inline && (self != Self::ConnectX3 || is_management) {
             return Err(EINVAL);
         }
         if asked.max_send_sge > max_sge {
@@ -121,23 +130,35 @@ impl Profile {
                 EINVAL
             });
         }
-        let (requests, entries) = match (self, kind) {
+        let (requests, entries, inline) = match (self, kind) {
             (Self::ConnectX5, QpKind::Rc | QpKind::Ud) => mlx5_send_queue(kind, lso, &asked)?,
             _ if asked.max_send_wr > self.facts().max_qp_wr => return Err(EINVAL),
-            (Self::ConnectX3, QpKind::Rc | QpKind::Ud) => mlx4_send_queue(kind, lso, &asked),
-            _ => return Ok(asked),
+            (Self::ConnectX3, QpKind::Rc | QpKind::Ud) => mlx4_send_queue(kind, lso, &asked)?,
+            _ => (asked.max_send_wr, asked.max_send_sge, max_inline),
         };
         Ok(QpCaps {
             max_send_wr: requests,
             max_send_sge: entries.min(max_sge),
+            max_inline_data: inline.min(max_inline),
             ..asked
         })
     }
 }
 
+/// A send queue's requests, and the entries and the inline bytes that fit in each.
+type Sizes = (u32, u32, u32);
+
+/// The bytes of a slot that has `fixed` ones, and room for either form of the `asked` data.
+fn needed(fixed: u32, asked: &QpCaps, limit: u32) -> Result<u32> {
+    let inline = asked.max_inline_data.saturating_add(INLINE_HEADER);
+    let bytes = fixed.saturating_add(inline.max(asked.max_send_sge * GATHER));
+    (bytes <= limit).then_some(bytes).ok_or(EINVAL)
+}
+
 /// Both a slot's size and their number are powers of two. The adapter reads 2 KiB ahead, so those
 /// slots and one more are never used.
-fn mlx4_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> (u32, u32) {
+fn mlx4_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<Sizes> {
+    const MAX_SLOT: u32 = 1008;
     const MASKED_ATOMIC: u32 = 32;
     const LSO_HEADER: u32 = 128;
 
@@ -145,28 +166,30 @@ fn mlx4_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> (u32, u32) {
         QpKind::Rc => CONTROL + REMOTE_ADDRESS + MASKED_ATOMIC,
         _ => CONTROL + DATAGRAM + u32::from(lso) * LSO_HEADER,
     };
-    let slot = (fixed + asked.max_send_sge.max(1) * GATHER).next_power_of_two();
+    let slot = needed(fixed, asked, MAX_SLOT)?.next_power_of_two();
     let unused = 2048 / slot.max(1) + 1;
     let slots = (asked.max_send_wr + unused).next_power_of_two();
-    (slots - unused, (slot - fixed) / GATHER)
+    let room = slot.min(MAX_SLOT) - fixed;
+    Ok((slots - unused, room / GATHER, room - INLINE_HEADER))
 }
 
 /// A slot is some blocks of 64 bytes. The queue is a power of two of those, and has a limit.
-fn mlx5_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<(u32, u32)> {
+fn mlx5_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<Sizes> {
     const BLOCK: u32 = 64;
+    const MAX_SLOT: u32 = 1024;
     const MAX_BYTES: u32 = BLOCK << 15;
     const REGISTRATION: u32 = 116;
     const OFFLOADS: u32 = 32;
 
     if asked.max_send_wr == 0 {
-        return Ok((0, asked.max_send_sge));
+        return Ok((0, asked.max_send_sge, 0));
     }
     // What a slot must have room for, and the part of that which a send uses.
     let (fixed, used) = match kind {
         QpKind::Rc => (CONTROL + REGISTRATION, CONTROL + REMOTE_ADDRESS),
         _ => [CONTROL + DATAGRAM + u32::from(lso) * OFFLOADS; 2].into(),
     };
-    let slot = (fixed + asked.max_send_sge * GATHER).next_multiple_of(BLOCK);
+    let slot = needed(fixed, asked, MAX_SLOT)?.next_multiple_of(BLOCK);
     let bytes = asked.max_send_wr.saturating_mul(slot);
     if bytes > MAX_BYTES {
         return Err(ENOMEM);
@@ -174,5 +197,6 @@ fn mlx5_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<(u32, u32)
     Ok((
         bytes.next_power_of_two() / slot.max(1),
         (slot - used) / GATHER,
+        slot - fixed - INLINE_HEADER,
     ))
 }

@@ -106,7 +106,8 @@ impl Qp {
         let (kind, flags, srq) = (new.kind(), new.flags(), new.srq());
         let (profile, limits) = (options.profile, options.limits());
         profile.check_flags(kind, flags, &options.features)?;
-        let caps = profile.size(kind, flags.lso, new.caps(), limits.max_send_sge)?;
+        let (max_sge, max_inline) = (limits.max_send_sge, options.max_inline);
+        let caps = profile.size(kind, flags.lso, new.caps(), max_sge, max_inline)?;
         let receives_fit =
             caps.max_recv_wr <= limits.max_qp_wr && caps.max_recv_sge <= limits.max_recv_sge;
         if !receives_fit && srq.is_none() {

@@ -24,6 +24,7 @@ mod breakage;
 mod datagram;
 mod fence;
 mod holds;
+mod inline;
 mod link;
 mod mad_faults;
 mod misuse;

@@ -30,6 +30,7 @@ violations! {
     BadAddress: "bad_address",
     BadRegistration: "bad_registration",
     OversizedSend: "oversized_send",
+    OversizedInline: "oversized_inline",
     DeadAh: "dead_ah",
     BadModify: "bad_modify",
     CqOverrun: "cq_overrun",
@@ -49,7 +50,7 @@ impl Violation {
     /// What a verb that is refused for this reason returns.
     pub(crate) fn error(self) -> Error {
         match self {
-            Self::SendQueueFull | Self::RecvQueueFull => ENOMEM,
+            Self::SendQueueFull | Self::RecvQueueFull | Self::OversizedInline => ENOMEM,
             _ => EINVAL,
         }
     }

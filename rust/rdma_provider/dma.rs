@@ -56,6 +56,16 @@ impl Dma {
         self.base.wrapping_add(entry.addr as usize) as *mut u8
     }
 
+    /// An entry for `bytes`, which passes the check if they are in the linear map.
+    #[inline]
+    pub(crate) fn entry(self, bytes: &[u8]) -> bindings::ib_sge {
+        bindings::ib_sge {
+            addr: (bytes.as_ptr() as usize).wrapping_sub(self.base) as u64,
+            length: bytes.len() as u32,
+            lkey: LOCAL_DMA_LKEY,
+        }
+    }
+
     /// Checks an entry that is not empty.
     #[inline]
     fn check(self, entry: &bindings::ib_sge) -> Result<*mut u8, Fault> {

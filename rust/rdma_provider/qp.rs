@@ -178,8 +178,9 @@ impl NewQp<'_> {
             ..caps.to_raw()
         };
         let sends = Ring::new(attr.cap.max_send_wr, attr.cap.max_send_sge)?;
-        let (cq, connected) = (attr.send_cq, self.kind == QpKind::Rc);
-        let send = SendQueue::new(sends, self.dma, self.raw, cq, header.lease(), connected)?;
+        let (cq, lease) = (attr.send_cq, header.lease());
+        let (connected, inline) = (self.kind == QpKind::Rc, caps.max_inline_data);
+        let send = SendQueue::new(sends, self.dma, self.raw, cq, lease, connected, inline)?;
         let (recv, receives_from) = if attr.srq.is_null() {
             let ring = Ring::new(attr.cap.max_recv_wr, attr.cap.max_recv_sge)?;
             let owner = self.raw.cast();

@@ -12,6 +12,10 @@ pub enum PostError {
     Full,
     /// It has more scatter or gather entries than a slot holds.
     TooManyEntries,
+    /// It has inline data, but its queue takes none or it is not a kind of send or a WRITE.
+    NoInline,
+    /// It has more inline data than a slot holds.
+    InlineTooLong,
     /// There is none, or it was posted to another queue.
     Foreign,
 }
@@ -83,6 +87,18 @@ impl<M: Copy + Default> Ring<M> {
         self.front
     }
 
+    /// The index of the slot that a request with `entries` entries would get.
+    #[inline]
+    pub(crate) fn free_slot(&self, entries: u32) -> Result<usize, PostError> {
+        if entries > self.max_entries {
+            return Err(PostError::TooManyEntries);
+        }
+        if self.head.wrapping_sub(self.tail) >= self.capacity {
+            return Err(PostError::Full);
+        }
+        Ok(self.index(self.head))
+    }
+
     /// # Safety
     ///
     /// If `count` is positive, `list` must point to that many entries.
@@ -97,13 +113,7 @@ impl<M: Copy + Default> Ring<M> {
     ) -> Result<(), PostError> {
         // A negative count becomes too large.
         let entries = count as u32;
-        if entries > self.max_entries {
-            return Err(PostError::TooManyEntries);
-        }
-        if self.head.wrapping_sub(self.tail) >= self.capacity {
-            return Err(PostError::Full);
-        }
-        let index = self.index(self.head);
+        let index = self.free_slot(entries)?;
         self.slots[index] = Slot {
             wr_id,
             entries,

@@ -2,6 +2,7 @@
 
 //! Send queues.
 
+mod inline;
 mod rdma;
 
 use crate::{
@@ -13,8 +14,11 @@ use crate::{
     AhId, Status,
 };
 use core::marker::PhantomData;
+use inline::Copies;
 use kernel::prelude::*;
 use rdma::Operands;
+
+const INLINE: c_int = bindings::ib_send_flags_IB_SEND_INLINE;
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +42,8 @@ pub struct SendRequest {
     pub signaled: bool,
     /// It asks for a solicited event at the receiver.
     pub solicited: bool,
+    /// Its memory is copied when it is queued. It is not a plain send.
+    pub inline: bool,
     /// The number of gather entries.
     pub entries: u32,
     /// The destination of a send or large send on any queue pair but an RC one.
@@ -79,8 +85,6 @@ pub struct Details<'a> {
     pub operation: Operation<'a>,
     /// `IB_SEND_IP_CSUM`.
     pub checksum: bool,
-    /// `IB_SEND_INLINE`.
-    pub inline: bool,
     /// `IB_SEND_FENCE`.
     pub fence: bool,
 }
@@ -128,6 +132,7 @@ impl SendList<'_> {
             plain_send,
             signaled: raw.send_flags & SIGNALED != 0,
             solicited: raw.send_flags & SOLICITED != 0,
+            inline: raw.send_flags & INLINE != 0,
             entries: raw.num_sge as u32,
             datagram: self.datagram().map(|raw| Datagram {
                 ah: AhId(raw.ah as usize),
@@ -170,7 +175,6 @@ impl SendList<'_> {
         Some(Details {
             operation,
             checksum: has(bindings::ib_send_flags_IB_SEND_IP_CSUM),
-            inline: has(bindings::ib_send_flags_IB_SEND_INLINE),
             fence: has(bindings::ib_send_flags_IB_SEND_FENCE),
         })
     }
@@ -190,12 +194,14 @@ impl SendList<'_> {
 ///
 /// # Invariants
 ///
-/// The waiting requests of `ring` were posted to `qp`, which lends their memory. `lease` is marked
-/// as used while there are any, or while `cq` has completions from this queue.
+/// The waiting requests of `ring` were posted to `qp`, which lends their memory unless it is in
+/// `copies`. `lease` is marked as used while there are any, or while `cq` has completions from this
+/// queue.
 pub struct SendQueue<M> {
     ring: Ring<M>,
     /// By slot, on an RC queue pair. They are apart so that a send does not touch them.
     operands: KVVec<Operands>,
+    copies: Copies,
     dma: Dma,
     qp: *mut bindings::ib_qp,
     cq: *mut bindings::ib_cq,
@@ -213,10 +219,12 @@ impl<M: Copy + Default> SendQueue<M> {
         cq: *mut bindings::ib_cq,
         lease: Lease,
         connected: bool,
+        max_inline: u32,
     ) -> Result<Self> {
         let slots = if connected { ring.slots() } else { 0 };
         Ok(Self {
             operands: KVVec::from_elem(Operands::None, slots, GFP_KERNEL)?,
+            copies: Copies::new(ring.slots(), max_inline)?,
             ring,
             dma,
             qp,
@@ -235,18 +243,49 @@ impl<M: Copy + Default> SendQueue<M> {
         // SAFETY: By the list's invariant the request is valid, and with it its entries.
         unsafe {
             let raw = &*list.next;
-            let unusual = match raw.opcode {
-                bindings::ib_wr_opcode_IB_WR_SEND => None,
-                _ => list.operands(),
-            };
-            let opcode = unusual.map_or(Opcode::Send, |(opcode, _)| opcode);
-            let wr_id = raw.__bindgen_anon_1.wr_id;
-            self.ring
-                .push(wr_id, raw.sg_list, raw.num_sge, opcode, notes)?;
-            if let Some((_, operands)) = unusual {
-                self.keep(operands);
+            if raw.opcode == bindings::ib_wr_opcode_IB_WR_SEND && raw.send_flags & INLINE == 0 {
+                let wr_id = raw.__bindgen_anon_1.wr_id;
+                (self.ring).push(wr_id, raw.sg_list, raw.num_sge, Opcode::Send, notes)?;
+            } else {
+                self.push_unusual(raw, list.operands(), notes)?;
             }
             list.next = raw.next;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must be being posted to this queue, and `operands` be its own.
+    #[inline(never)]
+    unsafe fn push_unusual(
+        &mut self,
+        raw: &bindings::ib_send_wr,
+        operands: Option<(Opcode, Operands)>,
+        notes: M,
+    ) -> Result<(), PostError> {
+        let opcode = operands.map_or(Opcode::Send, |(opcode, _)| opcode);
+        let (mut list, mut count) = (raw.sg_list.cast_const(), raw.num_sge);
+        let copy;
+        if raw.send_flags & INLINE != 0 {
+            if !matches!(opcode, Opcode::Send | Opcode::LargeSend | Opcode::Write) {
+                return Err(PostError::NoInline);
+            }
+            let slot = self.ring.free_slot(count as u32)?;
+            // SAFETY: The request is valid. With this flag, its entries give kernel addresses.
+            copy = unsafe {
+                let entries = match count {
+                    0 => &[],
+                    _ => core::slice::from_raw_parts(list, count as usize),
+                };
+                self.copies.gather(slot, entries, self.dma)?
+            };
+            (list, count) = (&raw const copy, count.min(1));
+        }
+        // SAFETY: `list` has `count` entries, and both members of the union are plain values.
+        unsafe { (self.ring).push(raw.__bindgen_anon_1.wr_id, list, count, opcode, notes) }?;
+        if let Some((_, operands)) = operands {
+            self.keep(operands);
         }
         Ok(())
     }

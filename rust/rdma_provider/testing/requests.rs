@@ -16,6 +16,8 @@ pub enum Entry {
     Good(Range<usize>),
     /// The same, with a key that the adapter never gave.
     WrongKey(Range<usize>),
+    /// The same, by its kernel address and with no key, as inline data is given.
+    Virtual(Range<usize>),
     /// An address at which there is no memory.
     Nowhere,
 }
@@ -65,6 +67,8 @@ pub struct Send<'a> {
     pub fence: bool,
     /// It asks for the IP checksums.
     pub checksum: bool,
+    /// It is copied when it is posted. Its entries must be [`Entry::Virtual`].
+    pub inline: bool,
     /// It is to be cut into segments.
     pub large: Option<LargeSend<'a>>,
     /// A datagram's address handle, queue pair number and Q_Key.
@@ -152,6 +156,7 @@ impl<T: Provider> Consumer<T> {
             let (base, range, lkey) = match entry {
                 Entry::Good(range) => (self.dma, checked(range)?, LOCAL_DMA_LKEY),
                 Entry::WrongKey(range) => (self.dma, checked(range)?, !LOCAL_DMA_LKEY),
+                Entry::Virtual(range) => (self.buffer as u64, checked(range)?, 0),
                 Entry::Nowhere => (1 << 62, 0..64, LOCAL_DMA_LKEY),
             };
             *list.get_mut(index).ok_or(ERANGE)? = bindings::ib_sge {
@@ -165,11 +170,15 @@ impl<T: Provider> Consumer<T> {
 
     /// Completes `wr`, which has only its pointers.
     fn request(&self, send: &Send<'_>, mut wr: bindings::ib_send_wr) -> Result<Request> {
+        if send.inline && !(send.entries.iter()).all(|entry| matches!(entry, Entry::Virtual(_))) {
+            return Err(EFAULT);
+        }
         wr.__bindgen_anon_1.wr_id = send.id;
         wr.num_sge = send.entries.len() as c_int;
         for (wanted, flag) in [
             (!send.unsignaled, bindings::ib_send_flags_IB_SEND_SIGNALED),
             (send.checksum, bindings::ib_send_flags_IB_SEND_IP_CSUM),
+            (send.inline, bindings::ib_send_flags_IB_SEND_INLINE),
             (send.fence, bindings::ib_send_flags_IB_SEND_FENCE),
         ] {
             wr.send_flags |= c_int::from(wanted) * flag;
