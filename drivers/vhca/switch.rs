@@ -72,6 +72,9 @@ pub(crate) struct Switch {
     linear: KVVec<u8>,
     multicast: KVVec<Sockets>,
     traps: u64,
+    /// A link has changed since SwitchInfo was last read, so [`LINK_CHANGED`] cannot be cleared.
+    /// opensm ignores traps from the tenth in a row on, and would then never see that link.
+    has_unread_change: bool,
 }
 
 impl Switch {
@@ -103,6 +106,7 @@ impl Switch {
             linear: KVVec::from_elem(NO_SOCKET, FIRST_MULTICAST_LID.into(), GFP_KERNEL)?,
             multicast: KVVec::from_elem(Sockets::default(), MULTICAST_LIDS.into(), GFP_KERNEL)?,
             traps: 0,
+            has_unread_change: false,
         })
     }
 
@@ -137,6 +141,7 @@ impl Switch {
     pub(crate) fn train(&mut self, socket: u8, up: bool) {
         self.sockets[usize::from(socket)].info.train(up);
         self.info[at::LIFETIME_FLAGS] |= LINK_CHANGED;
+        self.has_unread_change = true;
     }
 
     /// The subnet manager's LID, if there is one, and the trap that tells it of a link change.
@@ -189,7 +194,11 @@ impl Switch {
             attribute::SWITCH_INFO => {
                 if let Some(new) = query.set {
                     smp::merge(&mut self.info, new, WRITABLE);
-                    self.info[at::LIFETIME_FLAGS] &= !(new[at::LIFETIME_FLAGS] & LINK_CHANGED);
+                    if new[at::LIFETIME_FLAGS] & LINK_CHANGED != 0 && !self.has_unread_change {
+                        self.info[at::LIFETIME_FLAGS] &= !LINK_CHANGED;
+                    }
+                } else {
+                    self.has_unread_change = false;
                 }
                 Ok(self.info)
             }

@@ -35,4 +35,5 @@ mod rdma;
 mod refusals;
 mod reliable;
 mod rig;
+mod switch;
 mod wire_faults;
