@@ -71,7 +71,13 @@ def check_write(writer, owner, port):
     ksft_true(lent.read() == data, "the message came before the data")
     ksft_eq(writer.transfer_status(), 0)
     owner.take_back(cookie)
-    counts.wait("invalidations")
+
+    def is_invalidated():
+        """RDS keeps the region until its offer is acknowledged, and only a message does that."""
+        exchange(owner, writer)
+        return counts["invalidations"]
+
+    wait_for("the region's invalidation", is_invalidated)
     expected = {"rdma_write_bytes": REGION, "rdma_read_bytes": 0, "registrations": 1}
     ksft_eq({name: counts[name] for name in expected}, expected)
 
