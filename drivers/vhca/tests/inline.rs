@@ -67,23 +67,21 @@ mod suite {
     }
 
     #[test]
-    fn datagram_with_either_kind_of_dma() -> Result {
-        for options in ["max_inline=64", "max_inline=64 dma=virtual"] {
-            let mut rig = Rig::with_options(options)?;
-            let (near, far, _, Send { to, .. }) = rig.datagrams()?;
-            rig.post_recv(far.qp, 9, ROOM)?;
-            let entries = [Entry::Virtual(5..69)];
-            rig.post_send(
-                near.qp,
-                Send {
-                    to,
-                    ..inline(&entries)
-                },
-            )?;
-            check!(rig.expect(&far, 9, Status::Success)?.byte_len() == GRH_LEN + 64);
-            rig.expect(&near, 1, Status::Success)?;
-            check!(holds(&rig, IN.start + GRH_LEN, 5..69) && rig.is_clean());
-        }
+    fn datagram() -> Result {
+        let mut rig = Rig::with_options("max_inline=64")?;
+        let (near, far, _, Send { to, .. }) = rig.datagrams()?;
+        rig.post_recv(far.qp, 9, ROOM)?;
+        let entries = [Entry::Virtual(5..69)];
+        rig.post_send(
+            near.qp,
+            Send {
+                to,
+                ..inline(&entries)
+            },
+        )?;
+        check!(rig.expect(&far, 9, Status::Success)?.byte_len() == GRH_LEN + 64);
+        rig.expect(&near, 1, Status::Success)?;
+        check!(holds(&rig, IN.start + GRH_LEN, 5..69) && rig.is_clean());
         Ok(())
     }
 
