@@ -1,12 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS udp SIZE COUNT
- * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS tcp SIZE COUNT
- * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS burst SIZE COUNT
+ * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS udp|tcp|burst SIZE COUNT
+ * load CLIENT_NETNS SERVER_NETNS SERVER_ADDRESS udp SIZE COUNT PEERS
  *
  * Plays both ends of COUNT round trips, writes, or bursts of datagrams of SIZE
  * bytes, once to warm up and then ROUNDS times, and prints each round's
- * nanoseconds. It never sleeps, so under QEMU's -icount those are instructions.
+ * nanoseconds. It never sleeps in a round, so under QEMU's -icount those are
+ * instructions.
+ *
+ * It prints "warm" before the rounds that count, and waits for a line of input
+ * there and at its end, so that the caller can read counters.
+ *
+ * With PEERS, the round trips go to that many servers in turn. Server N, from
+ * 0, has SERVER_ADDRESS plus N, on the interface peerN.
  */
 
 #define _GNU_SOURCE
@@ -14,6 +20,7 @@
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <net/if.h>
 #include <netinet/udp.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -28,7 +35,15 @@
 #define ROUNDS 3
 #define BURST 32
 #define MAX_SIZE (128 * 1024)
+#define MAX_PEERS 500
 #define PATIENCE_MS 10000
+
+struct pair {
+	int client, server;
+};
+
+static struct pair pairs[MAX_PEERS];
+static int pair_count = 1;
 
 static char sent[MAX_SIZE], received[MAX_SIZE];
 
@@ -53,23 +68,31 @@ static int socket_in(const char *netns, int type)
 	return fd;
 }
 
-/* Connects the two sockets to each other. For TCP, replaces *server with the accepted one. */
-static void join(int client, int *server, const char *server_address, bool tcp)
+static void bind_to_peer(int fd, int number)
 {
-	struct sockaddr_in address = { .sin_family = AF_INET };
+	char name[IFNAMSIZ];
+
+	snprintf(name, sizeof(name), "peer%d", number);
+	if (setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, name, strlen(name)))
+		err(1, "%s", name);
+}
+
+/* Connects the two sockets to each other. For TCP, replaces the server with the accepted one. */
+static void join(struct pair *pair, in_addr_t server_address, bool tcp)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { server_address } };
 	struct sockaddr *generic = (struct sockaddr *)&address;
 	socklen_t length = sizeof(address);
 
-	if (!inet_aton(server_address, &address.sin_addr))
-		errx(1, "bad address %s", server_address);
-	if (bind(*server, generic, length) || getsockname(*server, generic, &length) ||
-	    (tcp && listen(*server, 1)) || connect(client, generic, length))
-		err(1, "connecting to %s", server_address);
+	if (bind(pair->server, generic, length) || getsockname(pair->server, generic, &length) ||
+	    (tcp && listen(pair->server, 1)) || connect(pair->client, generic, length))
+		err(1, "connecting to %s", inet_ntoa(address.sin_addr));
 	if (tcp)
-		*server = accept(*server, NULL, NULL);
-	else if (getsockname(client, generic, &length) || connect(*server, generic, length))
-		*server = -1;
-	if (*server < 0)
+		pair->server = accept(pair->server, NULL, NULL);
+	else if (getsockname(pair->client, generic, &length) ||
+		 connect(pair->server, generic, length))
+		pair->server = -1;
+	if (pair->server < 0)
 		err(1, "connecting back");
 }
 
@@ -107,8 +130,9 @@ static void pass_datagrams(int from, int to, size_t size, int count)
 	}
 }
 
-static void bursts(int client, int server, size_t size, long count)
+static void bursts(size_t size, long count)
 {
+	int client = pairs->client, server = pairs->server;
 	int segment = size, room = BURST * MAX_SIZE;
 
 	if (size * BURST > MAX_SIZE ||
@@ -119,16 +143,19 @@ static void bursts(int client, int server, size_t size, long count)
 		pass_datagrams(client, server, size, BURST);
 }
 
-static void round_trips(int client, int server, size_t size, long count)
+static void round_trips(size_t size, long count)
 {
-	while (count--) {
-		pass_datagrams(client, server, size, 1);
-		pass_datagrams(server, client, size, 1);
+	for (long trip = 0; trip < count; trip++) {
+		const struct pair *pair = &pairs[trip % pair_count];
+
+		pass_datagrams(pair->client, pair->server, size, 1);
+		pass_datagrams(pair->server, pair->client, size, 1);
 	}
 }
 
-static void stream(int client, int server, size_t size, long count)
+static void stream(size_t size, long count)
 {
+	int client = pairs->client, server = pairs->server;
 	size_t to_send = size * count, to_receive = to_send, length;
 	long long since = 0;
 
@@ -145,34 +172,55 @@ static void stream(int client, int server, size_t size, long count)
 	}
 }
 
+static void wait_for_caller(void)
+{
+	fflush(stdout);
+	if (getchar() != '\n')
+		errx(1, "the caller has gone");
+}
+
 int main(int argc, char **argv)
 {
-	void (*work)(int, int, size_t, long);
+	void (*work)(size_t, long);
 	long long elapsed[ROUNDS];
-	int client, server;
+	bool tcp, peers = argc == 8;
+	struct in_addr first;
 	long size, count;
-	bool tcp;
 
-	if (argc != 7)
-		errx(2, "usage: load CLIENT_NETNS SERVER_NETNS ADDRESS udp|tcp|burst SIZE COUNT");
+	if (argc != 7 && !peers)
+		errx(2, "usage: load CLIENT_NETNS SERVER_NETNS ADDRESS udp|tcp|burst SIZE COUNT [PEERS]");
+	if (!inet_aton(argv[3], &first))
+		errx(2, "bad address %s", argv[3]);
 	tcp = !strcmp(argv[4], "tcp");
 	size = atol(argv[5]);
 	count = atol(argv[6]);
 	if (size < 1 || size > MAX_SIZE || count < 1)
 		errx(2, "SIZE is from 1 to %d, and COUNT at least 1", MAX_SIZE);
+	if (peers)
+		pair_count = atoi(argv[7]);
+	if (pair_count < 1 || pair_count > MAX_PEERS)
+		errx(2, "PEERS is from 1 to %d", MAX_PEERS);
 
-	client = socket_in(argv[1], tcp ? SOCK_STREAM : SOCK_DGRAM);
-	server = socket_in(argv[2], tcp ? SOCK_STREAM : SOCK_DGRAM);
-	join(client, &server, argv[3], tcp);
+	for (int number = 0; number < pair_count; number++) {
+		struct pair *pair = &pairs[number];
+
+		pair->client = socket_in(argv[1], tcp ? SOCK_STREAM : SOCK_DGRAM);
+		pair->server = socket_in(argv[2], tcp ? SOCK_STREAM : SOCK_DGRAM);
+		if (peers)
+			bind_to_peer(pair->server, number);
+		join(pair, htonl(ntohl(first.s_addr) + number), tcp);
+	}
 	memset(sent, 0xa5, sizeof(sent));
 
 	work = tcp ? stream : !strcmp(argv[4], "burst") ? bursts : round_trips;
-	work(client, server, size, count);
+	work(size, count);
+	puts("warm");
+	wait_for_caller();
 	MARK(MARK_START);
 	for (int round = 0; round < ROUNDS; round++) {
 		long long start = now_ns();
 
-		work(client, server, size, count);
+		work(size, count);
 		elapsed[round] = now_ns() - start;
 	}
 	MARK(MARK_STOP);
@@ -181,5 +229,6 @@ int main(int argc, char **argv)
 		errx(1, "the data changed on its way");
 	for (int round = 0; round < ROUNDS; round++)
 		printf("%lld%c", elapsed[round], round + 1 < ROUNDS ? ',' : '\n');
+	wait_for_caller();
 	return 0;
 }

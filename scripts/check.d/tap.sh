@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# TAP for the installer's tests. The caller sets OUTPUT to a scratch file.
+# TAP for tests in bash. The caller sets OUTPUT to a scratch file.
 
 number=0 failures=0
 
