@@ -11,6 +11,8 @@ HOST_CODE = Path(__file__).parent / "host"
 AGENT = [HOST_CODE / f"{name}.sh" for name in ("guard", "driver", "state", "agent")]
 END_OF_ANSWER = "@@ "
 INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Without the probes, a connection that has died would be waited on for ever.
+SSH = ("ssh", "-T", "-oServerAliveInterval=20")
 
 # Any login shell can start this. The agent's text comes first on its input, up to a NUL.
 BOOTSTRAP = (
@@ -39,7 +41,7 @@ class Session:
         self._answers_due = 1
         try:
             self._ssh = subprocess.Popen(
-                ["ssh", "-T", "--", name, f"sh -c {shlex.quote(BOOTSTRAP)}"],
+                [*SSH, "--", name, f"sh -c {shlex.quote(BOOTSTRAP)}"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

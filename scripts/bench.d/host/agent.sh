@@ -106,10 +106,15 @@ do_start() {
 	echo "mtu=$(<"$NET/$name/mtu")"
 }
 
+# It fails at once while a new IPv6 address is tentative.
+answers() {
+	ping -q -c 2 -i 0.2 -w 5 "$1" &>/dev/null
+}
+
 # do_reach ADDRESS
 do_reach() {
 	[[ $(ip route get "$1" | devices_in) == "$(chosen)" ]] || fail "the route to $1 is not through $(chosen)"
-	ping -q -c 2 -i 0.2 -w "$PATIENCE" "$1" >/dev/null || fail "$1 does not answer"
+	wait_until "$1 to answer" answers "$1"
 }
 
 is_listening() {
