@@ -70,9 +70,17 @@ pub(crate) struct Parent {
 
 impl Parent {
     pub(crate) fn new((name, id): (&'static CStr, u16), vfs: u8) -> Result<Self> {
-        if vfs != 0 {
-            return Self::with_vfs(name, id, vfs);
-        }
+        let this = match vfs {
+            0 => Self::on_platform_bus(name, id),
+            _ => Self::with_vfs(name, id, vfs),
+        }?;
+        // As for a real adapter, this has the DMA API skip syncs until it first bounces a buffer.
+        // SAFETY: The device is live, and has no mappings yet.
+        to_result(unsafe { bindings::dma_set_mask(this.device(), u64::MAX) })?;
+        Ok(this)
+    }
+
+    fn on_platform_bus(name: &CStr, id: u16) -> Result<Self> {
         let info = bindings::platform_device_info {
             name: name.as_char_ptr(),
             id: id.into(),
