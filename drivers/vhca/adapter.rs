@@ -22,6 +22,10 @@ use kernel::{
 };
 use rdma_provider::{Gid, Id, PortEvents, QpKind, RecvQueue, Region, RegionId};
 
+pub(crate) type Qps = Table<Qp, { MAX_QPS as usize }>;
+pub(crate) type Cqs = Table<Cq, { MAX_CQS as usize }>;
+pub(crate) type Srqs = Table<Srq, { MAX_SRQS as usize }>;
+
 pub(crate) struct Srq {
     pub(crate) queue: RecvQueue,
     /// An event is due when fewer receives than this are left.
@@ -43,11 +47,11 @@ pub(crate) struct Adapter {
     pub(crate) ports: KVec<Port>,
     pub(crate) vfs: KVec<Vf>,
     pub(crate) pds: u32,
-    pub(crate) qps: Table<Qp>,
+    pub(crate) qps: Qps,
     /// Counts the queue pairs that are made, and gives their numbers' high bits.
     pub(crate) qp_serial: u32,
-    pub(crate) cqs: Table<Cq>,
-    pub(crate) srqs: Table<Srq>,
+    pub(crate) cqs: Cqs,
+    pub(crate) srqs: Srqs,
     pub(crate) ahs: AddressHandles,
     pub(crate) regions: RBTree<RegionId, Region>,
     pub(crate) region_count: u32,
@@ -75,10 +79,10 @@ impl Adapter {
             ports,
             vfs: KVec::from_elem(Vf::default(), options.features.vfs.into(), GFP_KERNEL)?,
             pds: 0,
-            qps: Table::new(MAX_QPS)?,
+            qps: Table::new()?,
             qp_serial: options.qpn_seed,
-            cqs: Table::new(MAX_CQS)?,
-            srqs: Table::new(MAX_SRQS)?,
+            cqs: Table::new()?,
+            srqs: Table::new()?,
             ahs: AddressHandles::new(),
             regions: RBTree::new(),
             region_count: 0,

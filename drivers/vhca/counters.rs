@@ -15,6 +15,12 @@ impl Count for u64 {
     }
 }
 
+/// Adds to a count that every message touches, without the check for overflow.
+#[inline(always)]
+pub(crate) fn count(total: &mut u64, more: u64) {
+    *total = total.wrapping_add(more);
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Traffic {
     pub(crate) packets: u64,
@@ -24,8 +30,8 @@ pub(crate) struct Traffic {
 impl Traffic {
     #[inline]
     pub(crate) fn add(&mut self, bytes: usize) {
-        self.packets = self.packets.wrapping_add(1);
-        self.bytes = self.bytes.wrapping_add(bytes as u64);
+        count(&mut self.packets, 1);
+        count(&mut self.bytes, bytes as u64);
     }
 }
 

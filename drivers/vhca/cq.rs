@@ -3,12 +3,13 @@
 //! Writing completions, interrupting for them, and freeing slots when they are polled.
 
 use crate::{
-    adapter::{Adapter, Srq},
+    adapter::{Adapter, Qps, Srqs},
     ah::AddressHandles,
+    counters::count,
     fabric::Shared,
     moderation::Moderation,
     qp::{Qp, Sends},
-    table::Table,
+    view::QpView,
     violation::Violation,
 };
 use kernel::prelude::*;
@@ -24,16 +25,11 @@ pub(crate) struct Tag {
 
 impl Tag {
     #[inline(always)]
-    fn free_slots(
-        self,
-        qps: &mut Table<Qp>,
-        srqs: &mut Table<Srq>,
-        ahs: &mut AddressHandles,
-    ) -> Option<()> {
+    fn free_slots(self, qps: &mut Qps, srqs: &mut Srqs, ahs: &mut AddressHandles) -> Option<()> {
         let qp = qps.get_mut(self.qp)?;
         if self.is_send {
             let sends = qp.sends.as_mut()?;
-            sends.release_through(self.position, |note| ahs.release(note.claim));
+            sends.release_through(self.position, |note| ahs.release(note.target.claim));
         } else {
             qp.receive_queue(srqs)?.release();
         }
@@ -69,103 +65,110 @@ impl Cq {
         self.armed.is_some_and(|arm| arm == Arm::Any || solicited)
     }
 
+    #[inline]
+    fn interrupt(&mut self) {
+        self.armed = None;
+        self.queue.interrupt();
+    }
+
     /// Interrupts for a new completion if that was asked for, and says whether it did.
     #[inline]
     pub(crate) fn notify(&mut self, solicited: bool) -> bool {
         let wanted = self.wants(solicited);
         if wanted {
-            self.armed = None;
-            self.queue.interrupt();
+            self.interrupt();
         }
         wanted
     }
 }
 
-impl Adapter {
-    /// Completes the request at the front of `sends`, which is queue pair `id`'s.
-    #[inline]
-    pub(crate) fn complete_send(
-        &mut self,
-        shared: &mut Shared,
-        id: Id,
-        sends: &mut Sends,
-        status: Status,
-    ) -> Option<()> {
-        let qp = self.qps.get(id)?;
+impl QpView<'_> {
+    /// Completes the request at the front of `sends`, which is this queue pair's.
+    #[inline(always)]
+    pub(crate) fn complete_send(&mut self, sends: &mut Sends, status: Status) -> Option<()> {
         let tag = Tag {
-            qp: id,
+            qp: self.at.qp,
             is_send: true,
             position: sends.position(),
         };
-        let written = sends.complete(&mut self.cqs.get_mut(qp.send_cq)?.queue, status, tag);
-        self.completed(shared, tag, written, status != Status::Success)
+        self.complete(
+            tag,
+            status != Status::Success,
+            #[inline(always)]
+            |_, _, cq| Some(sends.complete(cq, status, tag)),
+        )
     }
 
-    /// Completes the receive that is next for queue pair `id`.
-    #[inline]
+    /// Completes the receive that is next for this queue pair.
+    #[inline(always)]
     pub(crate) fn complete_receive(
         &mut self,
-        shared: &mut Shared,
-        id: Id,
         status: Status,
         received: Received,
         solicited: bool,
     ) -> Option<()> {
-        let qp = self.qps.get_mut(id)?;
-        let cq = &mut self.cqs.get_mut(qp.recv_cq)?.queue;
-        let receives = match qp.srq {
-            Some(srq) => &mut self.srqs.get_mut(srq)?.queue,
-            None => qp.receives.as_mut()?,
-        };
         let tag = Tag {
-            qp: id,
+            qp: self.at.qp,
             ..Tag::default()
         };
-        let written = receives.complete(&mut qp.handle, cq, status, received, tag);
-        self.completed(shared, tag, written, solicited || status != Status::Success)
+        self.complete(
+            tag,
+            solicited || status != Status::Success,
+            #[inline(always)]
+            |qp, srqs, cq| {
+                let receives = match qp.srq {
+                    Some(srq) => &mut srqs.get_mut(srq)?.queue,
+                    None => qp.receives.as_mut()?,
+                };
+                Some(receives.complete(&mut qp.handle, cq, status, received, tag))
+            },
+        )
     }
 
-    #[inline]
-    fn completed(
+    /// Has `write` add a completion to its queue, then counts it and interrupts for it.
+    #[inline(always)]
+    fn complete(
         &mut self,
-        shared: &mut Shared,
         tag: Tag,
-        written: Result<(), Lost>,
         solicited: bool,
+        write: impl FnOnce(&mut Qp, &mut Srqs, &mut CompletionQueue<Tag>) -> Option<Result<(), Lost>>,
     ) -> Option<()> {
-        let qp = self.qps.get(tag.qp)?;
+        let qp = &mut *self.qp;
         let cq_id = if tag.is_send { qp.send_cq } else { qp.recv_cq };
-        let port = (!qp.is_management()).then(|| qp.port_index());
-        if written.is_err() || self.cqs.get(cq_id)?.failed {
-            return self.lose_completion(shared, cq_id, tag.qp);
-        }
-        let held = self.holds_completions && self.hold_completion(cq_id, tag) == Some(true);
         let cq = self.cqs.get_mut(cq_id)?;
-        let delays = |moderation: &mut KBox<Moderation>| {
-            moderation.delays(&mut shared.schedule, (self.id, cq_id), port)
-        };
-        let interrupted = !held
-            && cq.wants(solicited)
-            && !cq.moderation.as_mut().is_some_and(delays)
-            && cq.notify(solicited);
-        if let Some(port) = port {
-            let counters = &mut self.ports.get_mut(port)?.counters;
-            if tag.is_send {
-                counters.send_completions += 1;
-            } else {
-                counters.recv_completions += 1;
+        if write(qp, self.srqs, &mut cq.queue)?.is_err() || cq.failed {
+            self.overrun = Some(cq_id);
+            return Some(());
+        }
+        let held = self.port.faults.holds_completion(qp, cq, tag.is_send);
+        let mut interrupts = !held && cq.wants(solicited);
+        if let (true, Some(moderation)) = (interrupts, &mut cq.moderation) {
+            let port = (!qp.is_management()).then(|| qp.port_index());
+            interrupts =
+                !moderation.delays(&mut self.shared.schedule, (self.at.adapter, cq_id), port);
+        }
+        if interrupts {
+            cq.interrupt();
+        }
+        if !qp.is_management() {
+            let counters = &mut self.port.counters;
+            match tag.is_send {
+                true => count(&mut counters.send_completions, 1),
+                false => count(&mut counters.recv_completions, 1),
             }
-            if interrupted {
-                counters.interrupts += 1;
-                *self.interrupts.get_mut(cq.vector)? += 1;
+            if interrupts {
+                count(&mut counters.interrupts, 1);
+                count(self.interrupts.get_mut(cq.vector)?, 1);
             }
         }
         Some(())
     }
+}
 
+impl Adapter {
     /// Queue pair `id` had a completion for a queue that is full, or has failed before.
     #[cold]
-    fn lose_completion(&mut self, shared: &mut Shared, cq: Id, id: Id) -> Option<()> {
+    pub(crate) fn lose_completion(&mut self, shared: &mut Shared, cq: Id, id: Id) -> Option<()> {
         if self.break_cq(shared, cq).is_some() {
             self.qp_violation(shared, Violation::CqOverrun, id);
         }
@@ -181,6 +184,7 @@ impl Adapter {
     }
 
     /// Returns whether completions are waiting. Those cause no interrupt.
+    #[inline(always)]
     pub(crate) fn arm_cq(&mut self, id: Id, arm: Arm) -> Result<bool> {
         if self.refuses_to_arm(id) {
             return Err(ENOMEM);
@@ -194,6 +198,7 @@ impl Adapter {
         Ok(!cq.queue.is_empty())
     }
 
+    #[inline(always)]
     pub(crate) fn poll_cq(&mut self, id: Id, poll: &mut Poll<'_>) -> Option<()> {
         let cq = self.cqs.get_mut(id)?;
         if cq.failed || self.holds_completions {

@@ -21,7 +21,7 @@ use rdma_provider::{Engine, Handler, Id};
 use sync_ext::RateLimit;
 
 /// More than the switch has ports, since an adapter with leaked objects keeps its place.
-const MAX_ADAPTERS: Id = 512;
+const MAX_ADAPTERS: usize = 512;
 
 /// How many messages the engine moves before other soft interrupts get to poll for them.
 const MESSAGES_PER_RUN: u32 = 64;
@@ -36,11 +36,13 @@ pub(crate) struct Shared {
 }
 
 pub(crate) struct State {
-    pub(crate) adapters: Table<Adapter>,
+    pub(crate) adapters: Table<Adapter, MAX_ADAPTERS>,
     pub(crate) switch: Switch,
     pub(crate) shared: Shared,
     /// Where a sender builds a datagram that differs from what was posted.
     pub(crate) outgoing_frame: KVec<u8>,
+    /// Changes whenever a route may have. Ports remember a route only within one epoch.
+    pub(crate) epoch: u64,
     /// The engine is running or about to, and will see any new turn.
     pub(crate) awake: bool,
     /// The time that the engine's timer was last set for, until it has come.
@@ -60,7 +62,7 @@ impl Fabric {
     /// Creates a switch with nothing plugged in. Violations are logged as `log` allows.
     pub(crate) fn new(log: RateLimit) -> Result<Self> {
         let state = State {
-            adapters: Table::new(MAX_ADAPTERS)?,
+            adapters: Table::new()?,
             switch: Switch::new()?,
             shared: Shared {
                 schedule: Schedule::new(),
@@ -69,6 +71,7 @@ impl Fabric {
                 incoming_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,
             },
             outgoing_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,
+            epoch: 1,
             awake: false,
             alarm: None,
         };
@@ -79,6 +82,24 @@ impl Fabric {
     /// Calls `f` with interrupts off and the lock held, and starts any work that it leaves.
     #[inline]
     pub(crate) fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
+        self.locked(|state| state.rerouting(f))
+    }
+
+    /// The same for a verb, which changes no link, address or forwarding table.
+    #[inline(always)]
+    pub(crate) fn with_adapter<R>(
+        &self,
+        id: Id,
+        f: impl FnOnce(&mut Adapter, &mut Shared) -> Result<R>,
+    ) -> Result<R> {
+        self.locked(
+            #[inline(always)]
+            |state| f(state.adapters.get_mut(id).ok_or(ENODEV)?, &mut state.shared),
+        )
+    }
+
+    #[inline(always)]
+    fn locked<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.0.state.lock();
         let result = f(&mut state);
         if state.shared.schedule.take_changed() && !state.awake {
@@ -122,6 +143,14 @@ impl Handler for Locked {
 }
 
 impl State {
+    /// Calls `f`, which may change any route.
+    #[inline]
+    pub(crate) fn rerouting<R>(&mut self, f: impl FnOnce(&mut Self) -> R) -> R {
+        let result = f(self);
+        self.epoch += 1;
+        result
+    }
+
     #[inline]
     pub(crate) fn port(&self, at: PortRef) -> Option<&Port> {
         self.adapters.get(at.adapter)?.ports.get(at.index)

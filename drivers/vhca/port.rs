@@ -9,7 +9,7 @@ use crate::{
     options::Options,
     port_info::{capability, PortInfo, PortState},
     smp::{self, attribute, get16, Data, Node, Query, Rejection, DATA_LEN},
-    wire::Header,
+    wire::{Header, Route},
 };
 use kernel::prelude::*;
 use rdma_provider::{Gid, Id, Mad, PortEvent, PortEvents, Received};
@@ -52,7 +52,7 @@ impl PkeyTable {
 }
 
 /// A port anywhere on the fabric.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct PortRef {
     pub(crate) adapter: Id,
     /// One less than the port's number.
@@ -67,6 +67,7 @@ pub(crate) struct Port {
     pkeys: PkeyTable,
     /// The switch's port at the other end of the cable.
     pub(crate) socket: Option<u8>,
+    pub(crate) last_route: Route,
     /// QP0 and QP1.
     pub(crate) management_qps: [Option<Id>; 2],
     pub(crate) counters: PortCounters,
@@ -87,6 +88,7 @@ impl Port {
             info: PortInfo::new(capabilities).with_guids(options.guids),
             pkeys: PkeyTable::new(),
             socket: None,
+            last_route: Route::default(),
             management_qps: [None; 2],
             counters: PortCounters::default(),
             faults: PortFaults::new(),
@@ -116,7 +118,7 @@ impl Port {
     }
 
     /// An index beyond the table gives the key that matches none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pkey(&self, index: u16) -> u16 {
         match usize::from(index) {
             index @ ..PKEYS => get16(&self.pkeys.0, 2 * index),
@@ -129,7 +131,7 @@ impl Port {
     }
 
     /// What any receive completion on this port says of a message.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn received(&self, header: &Header) -> Received {
         Received {
             slid: header.slid,

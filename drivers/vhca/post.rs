@@ -4,15 +4,19 @@
 
 use crate::{
     adapter::Adapter,
-    ah::Claim,
+    ah::AddressHandles,
+    counters::count,
     fabric::Shared,
     faults::Verb,
     offload::{Checksums, Template},
-    qp::{Note, Qp, Work},
+    qp::{Note, Qp, Target, Work},
+    schedule::Time,
     violation::Violation,
 };
 use kernel::prelude::*;
-use rdma_provider::{Id, Operation, PostError, QpState, RecvList, RecvQueue, SendList};
+use rdma_provider::{
+    Id, Operation, PostError, QpState, RecvList, RecvQueue, SendList, SendRequest,
+};
 
 /// Why a chain of requests was not queued to its end.
 enum Stop {
@@ -31,11 +35,11 @@ impl Stop {
         })
     }
 
-    /// What the verb returns. A violation is first given to `count`.
-    fn error(self, count: impl FnOnce(Violation) -> Error) -> Error {
+    /// What the verb returns. A violation is first given to `record`.
+    fn error(self, record: impl FnOnce(Violation) -> Error) -> Error {
         match self {
             Self::Fault => ENOMEM,
-            Self::Misuse(kind) => count(kind),
+            Self::Misuse(kind) => record(kind),
         }
     }
 }
@@ -47,56 +51,107 @@ fn push_receives(
     list: &mut RecvList<'_>,
     mut refused: impl FnMut() -> bool,
 ) -> (u64, Result<(), Stop>) {
-    let mut count = 0;
+    let mut pushed = 0;
     while !list.is_empty() {
         if refused() {
-            return (count, Err(Stop::Fault));
+            return (pushed, Err(Stop::Fault));
         }
         if let Err(error) = queue.push(list) {
-            return (count, Err(Stop::of_queue(error, Violation::RecvQueueFull)));
+            return (pushed, Err(Stop::of_queue(error, Violation::RecvQueueFull)));
         }
-        count += 1;
+        count(&mut pushed, 1);
     }
-    (count, Ok(()))
+    (pushed, Ok(()))
+}
+
+/// The part of a [`Note`] that is the default for a plain send.
+#[derive(Default)]
+struct Task {
+    work: Work,
+    checksum: bool,
+    fence: bool,
 }
 
 impl Qp {
-    /// Queues the next request of `list`, which is not a plain send.
+    /// Says what the next request of `list` is to do, which is not a plain send.
     #[cold]
-    fn push_unusual(&mut self, list: &mut SendList<'_>, mut note: Note) -> Result<(), Stop> {
-        let details = list.details().ok_or(Stop::Misuse(Violation::BadRequest))?;
+    fn examine(&mut self, list: &SendList<'_>) -> Result<Task, Violation> {
+        let details = list.details().ok_or(Violation::BadRequest)?;
         if details.checksum && self.checksums == Checksums::Unsupported {
-            return Err(Stop::Misuse(Violation::BadOffload));
+            return Err(Violation::BadOffload);
         }
-        (note.checksum, note.fence) = (details.checksum, details.fence);
-        let mut template = None;
-        note.work = match details.operation {
+        let work = match details.operation {
             Operation::Send if details.checksum => Work::Checksummed,
             Operation::Send => Work::PlainSend,
             Operation::LargeSend(large) => {
-                let large = large.filter(|_| self.templates.is_some());
-                template = large.and_then(Template::new);
-                template.ok_or(Stop::Misuse(Violation::BadOffload))?;
+                let template = large.and_then(Template::new).ok_or(Violation::BadOffload)?;
+                let templates = self.templates.as_mut().ok_or(Violation::BadOffload)?;
+                // In a full queue that slot is still another request's, and this one is refused.
+                let position = self.sends.as_ref().and_then(|sends| sends.free_position());
+                if let Some(position) = position {
+                    *templates.at(position) = template;
+                }
                 Work::Segmented
             }
             Operation::Write => Work::Write,
             Operation::Read if self.attrs.max_rd_atomic != 0 => Work::Read,
             Operation::Register => Work::Register,
             Operation::Invalidate => Work::Invalidate,
-            Operation::Read | Operation::Other => return Err(Stop::Misuse(Violation::BadRequest)),
+            Operation::Read | Operation::Other => return Err(Violation::BadRequest),
         };
+        Ok(Task {
+            work,
+            checksum: details.checksum,
+            fence: details.fence,
+        })
+    }
 
-        let sends = (self.sends.as_mut()).ok_or(Stop::Misuse(Violation::BadRequest))?;
-        (sends.push(list, note))
-            .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull))?;
-        if let Some((template, templates)) = template.zip(self.templates.as_mut()) {
-            *templates.at(sends.last_position()) = template;
+    /// Queues the next `request` of `list`, which is to be carried out at the time `due`.
+    #[inline(always)]
+    fn push_send(
+        &mut self,
+        ahs: &mut AddressHandles,
+        list: &mut SendList<'_>,
+        request: SendRequest,
+        due: Time,
+    ) -> Result<(), Stop> {
+        // A request that will only be flushed is never looked at. Drain markers rely on that.
+        let is_live = self.attrs.state != QpState::Error;
+        let mut target = Target::default();
+        if let Some(datagram) = list.datagram().filter(|_| is_live) {
+            target = Target {
+                claim: (ahs.claim(datagram.ah, self.pd)).ok_or(Stop::Misuse(Violation::DeadAh))?,
+                qpn: datagram.qpn,
+                qkey: datagram.qkey,
+                pkey_index: datagram.pkey_index,
+            };
         }
-        Ok(())
+        let task = match request.plain_send || !is_live {
+            true => Ok(Task::default()),
+            false => self.examine(list).map_err(Stop::Misuse),
+        };
+        let pushed = match (task, &mut self.sends) {
+            (Ok(task), Some(sends)) => {
+                let note = Note {
+                    due,
+                    signaled: request.signaled || self.signals_all,
+                    solicited: request.solicited,
+                    checksum: task.checksum,
+                    fence: task.fence,
+                    work: task.work,
+                    target,
+                };
+                (sends.push(list, note))
+                    .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull))
+            }
+            (task, _) => task.and(Err(Stop::Misuse(Violation::BadRequest))),
+        };
+        pushed.inspect_err(|_| ahs.release(target.claim))
     }
 }
 
 impl Adapter {
+    #[inline(always)]
     pub(crate) fn post_send(
         &mut self,
         shared: &mut Shared,
@@ -114,63 +169,31 @@ impl Adapter {
             0 => 0,
             latency => shared.schedule.now().saturating_add(latency),
         };
-        let is_consumers = !qp.is_management();
-        let (mut requests, mut signaled, mut entries) = (0, 0, 0);
-        let result = loop {
-            let Some(request) = list.peek() else {
-                break Ok(());
-            };
-            if is_consumers && self.refused.strikes(Verb::PostSend) {
-                break Err(Stop::Fault);
+        (shared.schedule).add(&mut qp.turn, at, if flushing { 0 } else { due });
+        let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
+        if !qp.is_management() {
+            count(&mut counters.send_doorbells, 1);
+        }
+        while let Some(request) = list.peek() {
+            if !qp.is_management() && self.refused.strikes(Verb::PostSend) {
+                return Err(ENOMEM);
             }
-            let mut note = Note {
-                due,
-                signaled: request.signaled || qp.signals_all,
-                solicited: request.solicited,
-                datagram: request.datagram.unwrap_or_default(),
-                claim: Claim::default(),
-                checksum: false,
-                fence: false,
-                work: Work::PlainSend,
-            };
-            // A request that will only be flushed is never looked at. Drain markers rely on that.
-            let is_live = qp.attrs.state != QpState::Error;
-            if let Some(datagram) = request.datagram.filter(|_| is_live) {
-                match self.ahs.claim(datagram.ah, qp.pd) {
-                    Some(claim) => note.claim = claim,
-                    None => break Err(Stop::Misuse(Violation::DeadAh)),
+            if let Err(stop) = qp.push_send(&mut self.ahs, list, request, due) {
+                return Err(stop.error(|kind| self.qp_violation(shared, kind, id)));
+            }
+            if !qp.is_management() {
+                count(&mut counters.send_wrs, 1);
+                count(
+                    &mut counters.send_wrs_signaled,
+                    (request.signaled || qp.signals_all).into(),
+                );
+                count(&mut counters.send_sges, request.entries.into());
+                if !request.plain_send {
+                    count(&mut counters.send_wrs_inline, request.inline.into());
                 }
             }
-            let pushed = match &mut qp.sends {
-                Some(sends) if request.plain_send || !is_live => (sends.push(list, note))
-                    .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull)),
-                _ => qp.push_unusual(list, note).inspect(|()| {
-                    let port = self.ports.get_mut(qp.port_index());
-                    if let Some(port) = port.filter(|_| request.inline) {
-                        port.counters.send_wrs_inline += 1;
-                    }
-                }),
-            };
-            if pushed.is_err() {
-                self.ahs.release(note.claim);
-                break pushed;
-            }
-            requests += 1;
-            signaled += u64::from(note.signaled);
-            entries += u64::from(request.entries);
-        };
-
-        shared
-            .schedule
-            .add(&mut qp.turn, at, if flushing { 0 } else { due });
-        if is_consumers {
-            let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
-            counters.send_doorbells += 1;
-            counters.send_wrs += requests;
-            counters.send_wrs_signaled += signaled;
-            counters.send_sges += entries;
         }
-        result.map_err(|stop| stop.error(|kind| self.qp_violation(shared, kind, id)))
+        Ok(())
     }
 
     pub(crate) fn post_recv(
@@ -182,7 +205,7 @@ impl Adapter {
         let at = self.qp_ref(id);
         let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
         let is_consumers = !qp.is_management();
-        let (count, result) = match (&mut qp.receives, qp.attrs.state) {
+        let (pushed, result) = match (&mut qp.receives, qp.attrs.state) {
             (None, _) => (0, Err(Stop::Misuse(Violation::RecvOnSrqQp))),
             (_, QpState::Reset) => (0, Err(Stop::Misuse(Violation::RecvInReset))),
             (Some(queue), _) => push_receives(queue, list, || {
@@ -195,7 +218,7 @@ impl Adapter {
         if is_consumers {
             let counters = &mut self.ports.get_mut(qp.port_index()).ok_or(EINVAL)?.counters;
             counters.recv_doorbells += 1;
-            counters.recv_wrs += count;
+            counters.recv_wrs += pushed;
         }
         result.map_err(|stop| stop.error(|kind| self.qp_violation(shared, kind, id)))
     }
@@ -207,11 +230,11 @@ impl Adapter {
         list: &mut RecvList<'_>,
     ) -> Result {
         let queue = &mut self.srqs.get_mut(id).ok_or(EINVAL)?.queue;
-        let (count, result) =
+        let (pushed, result) =
             push_receives(queue, list, || self.refused.strikes(Verb::PostSrqRecv));
         let counters = &mut self.port(1)?.counters;
         counters.recv_doorbells += 1;
-        counters.recv_wrs += count;
+        counters.recv_wrs += pushed;
         result.map_err(|stop| stop.error(|kind| self.violation(shared, kind, fmt!("SRQ {}", id))))
     }
 }

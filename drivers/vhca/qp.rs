@@ -3,7 +3,7 @@
 //! Queue pairs: their numbers and their states.
 
 use crate::{
-    adapter::{Adapter, Srq},
+    adapter::{Adapter, Srqs},
     ah::Claim,
     fabric::Shared,
     faults::{Once, Verb},
@@ -12,15 +12,13 @@ use crate::{
     port::PKEYS,
     port_info::MTU_4096,
     rdma::Started,
-    schedule::{QpRef, Time, Turn},
-    table::Table,
+    schedule::{QpRef, Schedule, Time, Turn},
     transmit::Attempts,
     violation::Violation,
 };
 use kernel::prelude::*;
 use rdma_provider::{
-    Datagram, Id, NewQp, PdId, QpAttrs, QpCaps, QpChange, QpHandle, QpKind, QpState, RecvQueue,
-    SendQueue,
+    Id, NewQp, PdId, QpAttrs, QpCaps, QpChange, QpHandle, QpKind, QpState, RecvQueue, SendQueue,
 };
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
@@ -40,6 +38,15 @@ pub(crate) enum Work {
     Invalidate,
 }
 
+/// Where a datagram goes. The rest is as in [`rdma_provider::Datagram`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Target {
+    pub(crate) claim: Claim,
+    pub(crate) qpn: u32,
+    pub(crate) qkey: u32,
+    pub(crate) pkey_index: u16,
+}
+
 /// What is kept with a posted send.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Note {
@@ -50,8 +57,7 @@ pub(crate) struct Note {
     pub(crate) checksum: bool,
     pub(crate) fence: bool,
     pub(crate) work: Work,
-    pub(crate) datagram: Datagram,
-    pub(crate) claim: Claim,
+    pub(crate) target: Target,
 }
 
 pub(crate) type Sends = SendQueue<Note>;
@@ -160,14 +166,19 @@ impl Qp {
     }
 
     #[inline]
-    pub(crate) fn receive_queue<'a>(
-        &'a mut self,
-        srqs: &'a mut Table<Srq>,
-    ) -> Option<&'a mut RecvQueue> {
+    pub(crate) fn receive_queue<'a>(&'a mut self, srqs: &'a mut Srqs) -> Option<&'a mut RecvQueue> {
         match self.srq {
             Some(srq) => Some(&mut srqs.get_mut(srq)?.queue),
             None => self.receives.as_mut(),
         }
+    }
+
+    /// Moves it to the error state. The engine flushes it.
+    #[cold]
+    pub(crate) fn fail(&mut self, schedule: &mut Schedule, at: QpRef) {
+        self.attrs.state = QpState::Error;
+        schedule.cancel(&mut self.turn);
+        schedule.add(&mut self.turn, at, 0);
     }
 
     /// Whether hardware could hold these values.
@@ -223,7 +234,7 @@ impl Adapter {
     }
 
     /// The queue pair that a message for `number` on a port reaches, if it is ready to receive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find_qp(&self, port: usize, number: u32) -> Option<Id> {
         let id = match self.ports.get(port)?.management_qps.get(number as usize) {
             Some(special) => (*special)?,
@@ -265,13 +276,10 @@ impl Adapter {
         Ok(())
     }
 
-    /// Moves a queue pair to the error state. The engine flushes it.
     pub(crate) fn fail_qp(&mut self, shared: &mut Shared, id: Id) {
         let at = self.qp_ref(id);
         if let Some(qp) = self.qps.get_mut(id) {
-            qp.attrs.state = QpState::Error;
-            shared.schedule.cancel(&mut qp.turn);
-            shared.schedule.add(&mut qp.turn, at, 0);
+            qp.fail(&mut shared.schedule, at);
         }
     }
 
@@ -283,7 +291,7 @@ impl Adapter {
         self.cqs.get_mut(qp.recv_cq)?.late = 0;
         let send_cq = &mut self.cqs.get_mut(qp.send_cq)?.queue;
         let sends = qp.sends.as_mut()?;
-        sends.reset(send_cq, |note| self.ahs.release(note.claim));
+        sends.reset(send_cq, |note| self.ahs.release(note.target.claim));
 
         let mut srq = qp.srq.and_then(|srq| self.srqs.get_mut(srq));
         let recv_cq = &mut self.cqs.get_mut(qp.recv_cq)?.queue;

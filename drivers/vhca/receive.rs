@@ -8,7 +8,8 @@ use crate::{
     faults::{Action, Kind},
     offload::{self, Checksums},
     port::pkeys_match,
-    qp::MASK_24,
+    qp::{Qp, MASK_24},
+    view::QpView,
     violation::Violation,
     wire::Header,
 };
@@ -56,57 +57,19 @@ impl Adapter {
         header: &Header,
         payload: &Payload<'_>,
     ) -> Option<()> {
-        let found = self
-            .find_qp(index, qpn)
-            .and_then(|id| Some((id, self.qps.get(id)?)));
-        let port = self.ports.get_mut(index)?;
         // QP0 has a virtual lane of its own, and talks only to its like.
-        let Some((id, qp)) =
-            found.filter(|(_, qp)| qp.kind != QpKind::Rc && (qpn == 0) == (header.src_qpn == 0))
-        else {
-            port.counters.drop_no_qp += 1;
-            return None;
-        };
-        let pkey_index = match qp.kind {
-            QpKind::Smi => Some(0),
-            QpKind::Gsi => port.find_pkey(header.pkey),
-            _ => Some(qp.attrs.pkey_index).filter(|&at| pkeys_match(port.pkey(at), header.pkey)),
-        };
-        let Some(pkey_index) = pkey_index else {
-            port.counters.drop_pkey += 1;
-            return None;
-        };
-        if qp.kind != QpKind::Smi && header.qkey != qp.attrs.qkey {
-            port.counters.drop_qkey += 1;
-            return None;
-        }
-
-        let is_management = qp.is_management();
-        let checksums_ok = qp.checksums == Checksums::Offloaded
-            && offload::verify(payload, &mut shared.incoming_frame);
-        let received = Received {
-            src_qp: header.src_qpn,
-            pkey_index,
-            wc_flags: ReceiveFlags::new(header.grh.is_some(), checksums_ok),
-            ..port.received(header)
-        };
-        let prefix = header.grh.as_ref().map_or(Prefix::Gap, Prefix::Grh);
-        let result = self.deliver(shared, id, prefix, payload, received, header.solicited)?;
-
-        let counters = &mut self.ports.get_mut(index)?.counters;
-        match result {
-            Ok(()) if is_management => counters.mad_rx.add(payload.len()),
-            Ok(()) => {
-                counters.ud_rx.add(payload.len());
-                counters.csum_verified += u64::from(checksums_ok);
-                if header.is_multicast() {
-                    counters.mcast_rx.add(payload.len());
-                }
-            }
-            Err(Refusal::NoBuffer) => counters.drop_no_buffer += 1,
-            // Any sender can cause this one, so it must not stop the queue pair.
-            Err(Refusal::Fault(Fault::Length)) => {}
-            Err(Refusal::Fault(_)) => self.fail_qp(shared, id),
+        let id = self.addressee(index, qpn, |qp| {
+            qp.kind != QpKind::Rc && (qpn == 0) == (header.src_qpn == 0)
+        })?;
+        let result = self.with_qp(
+            shared,
+            id,
+            #[inline(always)]
+            |view| view.receive_datagram(header, payload),
+        )?;
+        // Any sender can cause a length error, so that must not stop the queue pair.
+        if let Err(Refusal::Fault(fault @ (Fault::Lkey | Fault::Address))) = result {
+            self.fail_receiver(shared, id, fault);
         }
         Some(())
     }
@@ -132,26 +95,117 @@ impl Adapter {
         }
     }
 
-    /// The queue pair that an RC request from port `index` is for, unless it is dropped. A READ
-    /// is answered again if it is repeated.
+    /// Queue pair `qpn` of port `index`, if it is ready and `takes` a message. If not, counts that.
     #[inline(always)]
-    pub(crate) fn admit_connected(
-        &mut self,
-        index: usize,
-        header: &Header,
-        is_read: bool,
-    ) -> Option<(Id, Sequence)> {
-        let found = self.find_qp(index, header.dest_qpn);
-        let found = found.and_then(|id| Some((id, self.qps.get_mut(id)?)));
-        let port = self.ports.get_mut(index)?;
-        let Some((id, qp)) = found.filter(|(_, qp)| {
+    fn addressee(&mut self, index: usize, qpn: u32, takes: impl FnOnce(&Qp) -> bool) -> Option<Id> {
+        let found = (self.find_qp(index, qpn)).filter(|&id| self.qps.get(id).is_some_and(takes));
+        if found.is_none() {
+            self.ports.get_mut(index)?.counters.drop_no_qp += 1;
+        }
+        found
+    }
+
+    /// The queue pair that an RC request from port `index` is for, unless it is dropped.
+    #[inline(always)]
+    pub(crate) fn connected_addressee(&mut self, index: usize, header: &Header) -> Option<Id> {
+        self.addressee(index, header.dest_qpn, |qp| {
             qp.kind == QpKind::Rc
                 && qp.attrs.path.dlid == header.slid
                 && qp.attrs.dest_qpn == header.src_qpn
-        }) else {
-            port.counters.drop_no_qp += 1;
+        })
+    }
+
+    /// Takes in an RC SEND of `packets` packets from port `index`, and answers unless it is
+    /// dropped.
+    #[inline(never)]
+    pub(crate) fn receive_connected(
+        &mut self,
+        shared: &mut Shared,
+        index: usize,
+        header: &Header,
+        packets: u32,
+        payload: &Payload<'_>,
+    ) -> Option<Answer> {
+        let id = self.connected_addressee(index, header)?;
+        let result = self.with_qp(
+            shared,
+            id,
+            #[inline(always)]
+            |view| view.receive_connected(header, packets, payload),
+        )?;
+        Some(result.unwrap_or_else(|fault| {
+            self.fail_receiver(shared, id, fault);
+            Answer::Failed(match fault {
+                Fault::Length => Status::RemoteInvalidRequest,
+                Fault::Lkey | Fault::Address => Status::RemoteOperation,
+            })
+        }))
+    }
+
+    #[cold]
+    fn fail_receiver(&mut self, shared: &mut Shared, id: Id, fault: Fault) {
+        if let Some(violation) = Violation::of_fault(fault) {
+            self.qp_violation(shared, violation, id);
+        }
+        self.fail_qp(shared, id);
+    }
+}
+
+impl QpView<'_> {
+    /// Returns nothing if the datagram has the wrong keys.
+    #[inline(always)]
+    fn receive_datagram(
+        &mut self,
+        header: &Header,
+        payload: &Payload<'_>,
+    ) -> Option<Result<(), Refusal>> {
+        let (qp, port) = (&*self.qp, &mut *self.port);
+        let pkey_index = match qp.kind {
+            QpKind::Smi => Some(0),
+            QpKind::Gsi => port.find_pkey(header.pkey),
+            _ => Some(qp.attrs.pkey_index).filter(|&at| pkeys_match(port.pkey(at), header.pkey)),
+        };
+        let Some(pkey_index) = pkey_index else {
+            port.counters.drop_pkey += 1;
             return None;
         };
+        if qp.kind != QpKind::Smi && header.qkey != qp.attrs.qkey {
+            port.counters.drop_qkey += 1;
+            return None;
+        }
+
+        let checksums_ok = qp.checksums == Checksums::Offloaded
+            && offload::verify(payload, &mut self.shared.incoming_frame);
+        let received = Received {
+            src_qp: header.src_qpn,
+            pkey_index,
+            wc_flags: ReceiveFlags::new(header.grh.is_some(), checksums_ok),
+            ..port.received(header)
+        };
+        let prefix = header.grh.as_ref().map_or(Prefix::Gap, Prefix::Grh);
+        let result = self.deliver(prefix, payload, received, header.solicited)?;
+
+        let counters = &mut self.port.counters;
+        match result {
+            Ok(()) if self.qp.is_management() => counters.mad_rx.add(payload.len()),
+            Ok(()) => {
+                counters.ud_rx.add(payload.len());
+                counters.csum_verified += u64::from(checksums_ok);
+                if header.is_multicast() {
+                    counters.mcast_rx.add(payload.len());
+                }
+            }
+            Err(Refusal::NoBuffer) => counters.drop_no_buffer += 1,
+            Err(Refusal::Fault(_)) => {}
+        }
+        Some(result)
+    }
+
+    /// Where an RC request stands, unless it is dropped. A READ is answered again if it is
+    /// repeated.
+    #[inline(always)]
+    pub(crate) fn admit_connected(&mut self, header: &Header, is_read: bool) -> Option<Sequence> {
+        let (qp, port) = (&mut *self.qp, &mut *self.port);
         if !pkeys_match(port.pkey(qp.attrs.pkey_index), header.pkey) {
             port.counters.drop_pkey += 1;
             return None;
@@ -164,104 +218,77 @@ impl Adapter {
         }
         let ahead = header.psn.wrapping_sub(qp.attrs.rq_psn) & MASK_24;
         if ahead == 0 {
-            return Some((id, Sequence::Next));
+            return Some(Sequence::Next);
         }
         // The half of the number space behind us is taken to be repeats, whose ACKs were lost.
         let is_repeat = ahead > MASK_24 / 2;
         port.counters.drop_psn += u64::from(!(is_repeat && is_read));
         Some(match is_repeat {
-            true => (id, Sequence::Repeat),
-            false => (id, Sequence::Early),
+            true => Sequence::Repeat,
+            false => Sequence::Early,
         })
     }
 
-    /// Takes in an RC SEND of `packets` packets from port `index`, and answers unless it is
-    /// dropped.
+    /// A fault is to end the connection.
     #[inline(always)]
-    pub(crate) fn receive_connected(
+    fn receive_connected(
         &mut self,
-        shared: &mut Shared,
-        index: usize,
         header: &Header,
         packets: u32,
         payload: &Payload<'_>,
-    ) -> Option<Answer> {
-        let id = match self.admit_connected(index, header, false)? {
-            (id, Sequence::Next) => id,
-            (_, Sequence::Repeat) => return Some(Answer::Ack),
-            (_, Sequence::Early) => return Some(Answer::OutOfSequence),
+    ) -> Option<Result<Answer, Fault>> {
+        match self.admit_connected(header, false)? {
+            Sequence::Next => {}
+            Sequence::Repeat => return Some(Ok(Answer::Ack)),
+            Sequence::Early => return Some(Ok(Answer::OutOfSequence)),
+        }
+        let received = self.port.received(header);
+        let result = match self.port.faults.strikes(Action::Fail, Kind::Rnr) {
+            true => Err(Refusal::NoBuffer),
+            false => self.deliver(Prefix::None, payload, received, header.solicited)?,
         };
-        let port = self.ports.get_mut(index)?;
-        let received = port.received(header);
-        let result = if port.faults.strikes(Action::Fail, Kind::Rnr) {
-            Err(Refusal::NoBuffer)
-        } else {
-            self.deliver(
-                shared,
-                id,
-                Prefix::None,
-                payload,
-                received,
-                header.solicited,
-            )?
-        };
-
-        let qp = self.qps.get_mut(id)?;
-        let counters = &mut self.ports.get_mut(index)?.counters;
+        let (qp, counters) = (&mut *self.qp, &mut self.port.counters);
         Some(match result {
             Ok(()) => {
                 qp.attrs.rq_psn = header.psn.wrapping_add(packets) & MASK_24;
                 qp.has_received = true;
                 counters.rc_rx.add(payload.len());
-                Answer::Ack
+                Ok(Answer::Ack)
             }
             Err(Refusal::NoBuffer) => {
                 counters.rnr_naks_sent += 1;
-                Answer::NotReady(qp.attrs.min_rnr_timer)
+                Ok(Answer::NotReady(qp.attrs.min_rnr_timer))
             }
-            Err(Refusal::Fault(fault)) => {
-                self.fail_qp(shared, id);
-                Answer::Failed(match fault {
-                    Fault::Length => Status::RemoteInvalidRequest,
-                    Fault::Lkey | Fault::Address => Status::RemoteOperation,
-                })
-            }
+            Err(Refusal::Fault(fault)) => Err(fault),
         })
     }
 
-    /// Copies a message to queue pair `id`'s next receive, and completes that.
-    #[inline]
+    /// Copies a message to the next receive, and completes that.
+    #[inline(always)]
     fn deliver(
         &mut self,
-        shared: &mut Shared,
-        id: Id,
         prefix: Prefix<'_>,
         payload: &Payload<'_>,
         received: Received,
         solicited: bool,
     ) -> Option<Result<(), Refusal>> {
-        let qp = self.qps.get_mut(id)?;
-        let (srq, is_consumers) = (qp.srq, !qp.is_management());
-        let faults = &mut self.ports.get_mut(qp.port_index())?.faults;
-        let queue = qp.receive_queue(&mut self.srqs)?;
+        let is_consumers = !self.qp.is_management();
+        let queue = self.qp.receive_queue(self.srqs)?;
         if queue.waiting() == 0 {
             return Some(Err(Refusal::NoBuffer));
         }
         let filled = queue.fill(prefix, payload);
-        if is_consumers && filled.is_ok() && faults.strikes(Action::Fail, Kind::Runt) {
+        if is_consumers && filled.is_ok() && self.port.faults.strikes(Action::Fail, Kind::Runt) {
             queue.shorten(payload.len().saturating_sub(RUNT_LEN));
         }
-        let status = match filled.map_err(Violation::of_fault) {
+        let status = match filled {
             Ok(()) => Status::Success,
-            Err(None) => Status::LocalLength,
-            Err(Some(violation)) => {
-                self.qp_violation(shared, violation, id);
-                Status::LocalProtection
-            }
+            Err(Fault::Length) => Status::LocalLength,
+            Err(Fault::Lkey | Fault::Address) => Status::LocalProtection,
         };
-        self.complete_receive(shared, id, status, received, solicited);
+        self.complete_receive(status, received, solicited);
 
-        if let Some(srq) = srq.and_then(|srq| self.srqs.get_mut(srq)) {
+        if let Some(srq) = self.qp.srq.and_then(|srq| self.srqs.get_mut(srq)) {
             if srq.queue.waiting() < srq.limit {
                 srq.limit = 0;
                 srq.queue.raise_limit();

@@ -60,7 +60,8 @@ impl Adapter {
         request: &Request<'_>,
     ) -> Option<Answer> {
         let is_read = !matches!(request.transfer, Transfer::Write(_));
-        let (id, sequence) = self.admit_connected(index, header, is_read)?;
+        let id = self.connected_addressee(index, header)?;
+        let sequence = self.with_qp(shared, id, |view| view.admit_connected(header, is_read))?;
         match (sequence, &request.transfer) {
             (Sequence::Early, _) => return Some(Answer::OutOfSequence),
             (Sequence::Repeat, Transfer::Write(_)) => return Some(Answer::Ack),

@@ -24,7 +24,8 @@ type Key = (Time, u64);
 
 /// A queue pair's place in the schedule. It brings its own memory, so waking allocates nothing.
 pub(crate) struct Turn {
-    /// Here while the queue pair is not in the schedule.
+    is_scheduled: bool,
+    /// Here while the turn is not in the tree.
     node: Option<RBTreeNodeReservation<Key, QpRef>>,
     key: Key,
 }
@@ -32,6 +33,7 @@ pub(crate) struct Turn {
 impl Turn {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
+            is_scheduled: false,
             node: Some(RBTreeNodeReservation::new(GFP_KERNEL)?),
             key: (0, 0),
         })
@@ -40,6 +42,8 @@ impl Turn {
 
 pub(crate) struct Schedule {
     turns: RBTree<Key, QpRef>,
+    /// One turn is kept out of the tree, as there is often no other.
+    lone: Option<(Key, QpRef)>,
     serial: u64,
     /// The last reading of the clock. Work that is due at once does not need a new one.
     clock: Time,
@@ -51,6 +55,7 @@ impl Schedule {
     pub(crate) fn new() -> Self {
         Self {
             turns: RBTree::new(),
+            lone: None,
             serial: 0,
             clock: 0,
             changed: false,
@@ -69,29 +74,58 @@ impl Schedule {
 
     /// Gives `qp` a turn at `time` or, if that has passed, after all that are due. A turn that it
     /// already has stands.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&mut self, turn: &mut Turn, qp: QpRef, time: Time) {
-        if let Some(node) = turn.node.take() {
-            self.serial = self.serial.wrapping_add(1);
-            turn.key = (time.max(self.clock), self.serial);
-            self.turns.insert(node.into_node(turn.key, qp));
-            self.changed = true;
+        if turn.is_scheduled {
+            return;
+        }
+        self.serial = self.serial.wrapping_add(1);
+        (turn.key, turn.is_scheduled) = ((time.max(self.clock), self.serial), true);
+        self.changed = true;
+        match self.lone {
+            None => self.lone = Some((turn.key, qp)),
+            Some(_) => self.add_to_tree(turn, qp),
         }
     }
 
-    #[inline]
-    pub(crate) fn cancel(&mut self, turn: &mut Turn) {
-        if turn.node.is_none() {
-            let node = self.turns.remove_node(&turn.key);
-            turn.node = node.map(|node| node.into_reservation());
+    #[inline(never)]
+    fn add_to_tree(&mut self, turn: &mut Turn, qp: QpRef) {
+        if let Some(node) = turn.node.take() {
+            self.turns.insert(node.into_node(turn.key, qp));
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn cancel(&mut self, turn: &mut Turn) {
+        if !core::mem::take(&mut turn.is_scheduled) {
+            return;
+        }
+        match turn.node {
+            Some(_) => self.lone = None,
+            None => self.take_from_tree(turn),
+        }
+    }
+
+    #[inline(never)]
+    fn take_from_tree(&mut self, turn: &mut Turn) {
+        let node = self.turns.remove_node(&turn.key);
+        turn.node = node.map(|node| node.into_reservation());
     }
 
     /// The earliest turn.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn first(&self) -> Option<(Time, QpRef)> {
+        match self.turns.is_empty() {
+            true => self.lone.map(|((time, _), qp)| (time, qp)),
+            false => self.first_of_many(),
+        }
+    }
+
+    #[inline(never)]
+    fn first_of_many(&self) -> Option<(Time, QpRef)> {
         let cursor = self.turns.cursor_front()?;
-        let (&(time, _), &qp) = cursor.current();
+        let (&key, &qp) = cursor.current();
+        let ((time, _), qp) = self.lone.filter(|lone| lone.0 < key).unwrap_or((key, qp));
         Some((time, qp))
     }
 

@@ -70,7 +70,7 @@ pub(crate) struct Query<'a> {
     pub(crate) set: Option<&'a Data>,
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn get16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }

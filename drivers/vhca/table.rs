@@ -5,26 +5,36 @@
 use kernel::prelude::*;
 use rdma_provider::Id;
 
+/// Tells the compiler that `value` is rarely absent, so that it optimises what follows a lookup.
+#[inline(always)]
+fn expected<T>(value: Option<T>) -> Option<T> {
+    #[cold]
+    #[inline(always)]
+    fn rarely() {}
+
+    if value.is_none() {
+        rarely();
+    }
+    value
+}
+
 /// A fixed number of places, so that nothing is allocated under the fabric's lock.
-pub(crate) struct Table<T> {
-    places: KVVec<Option<KBox<T>>>,
+pub(crate) struct Table<T, const N: usize> {
+    places: KVBox<[Option<KBox<T>>; N]>,
     /// Where the search for a free place starts. It goes round, so numbers are reused late.
     next: usize,
 }
 
-impl<T> Table<T> {
-    pub(crate) fn new(capacity: Id) -> Result<Self> {
-        let mut places = KVVec::with_capacity(capacity.into(), GFP_KERNEL)?;
-        for _ in 0..capacity {
-            places.push_within_capacity(None)?;
-        }
+impl<T, const N: usize> Table<T, N> {
+    pub(crate) fn new() -> Result<Self> {
+        let places = KVBox::init(pin_init::init_array_from_fn(|_| None), GFP_KERNEL)?;
         Ok(Self { places, next: 0 })
     }
 
     /// Takes `object` only if there is room, so that the caller can drop it outside the lock.
     pub(crate) fn insert(&mut self, object: &mut Option<KBox<T>>) -> Result<(Id, &mut T)> {
-        let index = (0..self.places.len())
-            .map(|step| (self.next + step) % self.places.len())
+        let index = (0..N)
+            .map(|step| (self.next + step) % N)
             .find(|&index| self.places[index].is_none())
             .ok_or(ENOSPC)?;
         self.next = index + 1;
@@ -38,17 +48,17 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn get(&self, id: Id) -> Option<&T> {
-        self.places.get(usize::from(id))?.as_deref()
+        expected(expected(self.places.get(usize::from(id)))?.as_deref())
     }
 
     #[inline]
     pub(crate) fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        self.places.get_mut(usize::from(id))?.as_deref_mut()
+        expected(expected(self.places.get_mut(usize::from(id)))?.as_deref_mut())
     }
 
     /// Every number that an object can have, for a loop that borrows the table anew each time.
     pub(crate) fn ids(&self) -> core::ops::Range<Id> {
-        0..self.places.len() as Id
+        0..N as Id
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {

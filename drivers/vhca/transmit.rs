@@ -7,11 +7,12 @@ use crate::{
     fabric::{Shared, State},
     faults::{Action, Kind},
     offload::MAX_LARGE_SEND,
-    port::PortRef,
+    port::{Port, PortRef},
     port_info::{mtu_bytes, MTU_4096},
-    qp::{Note, Sends, Work, MASK_24},
+    qp::{Note, Qp, Sends, Work, MASK_24},
     receive::Answer,
     schedule::{QpRef, Time},
+    view::QpView,
     violation::Violation,
     wire::{self, Header, MAX_MESSAGE},
 };
@@ -62,6 +63,7 @@ fn ack_timeout_ns(code: u8) -> Time {
 
 impl State {
     /// Gives a queue pair its turn, and returns the number of messages that it sent.
+    #[inline(always)]
     pub(crate) fn serve(&mut self, at: QpRef) -> u32 {
         let mut messages = 0;
         let sends = self.qp_mut(at).and_then(|(qp, shared)| {
@@ -83,13 +85,13 @@ impl State {
     }
 
     #[inline]
-    fn qp_mut(&mut self, at: QpRef) -> Option<(&mut crate::qp::Qp, &mut Shared)> {
+    fn qp_mut(&mut self, at: QpRef) -> Option<(&mut Qp, &mut Shared)> {
         let qp = self.adapters.get_mut(at.adapter)?.qps.get_mut(at.qp)?;
         Some((qp, &mut self.shared))
     }
 
     /// Works through `sends`, and returns the time of the next turn if one is needed.
-    #[inline]
+    #[inline(always)]
     fn drain(&mut self, at: QpRef, sends: &mut Sends, messages: &mut u32) -> Option<Time> {
         let mut bytes = 0usize;
         loop {
@@ -100,8 +102,9 @@ impl State {
                 adapter.flush(&mut self.shared, at.qp, sends);
                 return None;
             }
-            let note = *sends.front()?;
-            if *messages == 0 && adapter.is_stopped(at.qp)? {
+            let note = sends.front()?;
+            let signaled = note.signaled;
+            if *messages == 0 && qp.is_stopped(adapter.ports.get_mut(qp.port_index())?) {
                 return None;
             }
             let turn_is_over = *messages == MESSAGES_PER_TURN || bytes >= BYTES_PER_TURN;
@@ -122,12 +125,12 @@ impl State {
                     Ok(payload) => {
                         bytes += payload.len();
                         if kind == QpKind::Rc {
-                            self.send_message(at, &note, &payload)?
+                            self.send_message(at, note, &payload)?
                         } else if note.work != Work::PlainSend {
                             let position = sends.position();
-                            Outcome::Finished(self.send_offloaded(at, &note, position, &payload)?)
+                            Outcome::Finished(self.send_offloaded(at, note, position, &payload)?)
                         } else {
-                            Outcome::Finished(self.send_datagram(at, &note, &payload)?)
+                            Outcome::Finished(self.send_datagram(at, note, &payload)?)
                         }
                     }
                     Err(status) => Outcome::Finished(status),
@@ -136,7 +139,14 @@ impl State {
             match outcome {
                 Outcome::Finished(status) => {
                     let adapter = self.adapters.get_mut(at.adapter)?;
-                    adapter.finish_send(&mut self.shared, at.qp, sends, note.signaled, status);
+                    adapter.with_qp(
+                        &mut self.shared,
+                        at.qp,
+                        #[inline(always)]
+                        |view| view.finish_send(sends, signaled, status),
+                    );
+                    // A queue pair that has failed has another turn, in which it is flushed.
+                    sends.front()?;
                 }
                 Outcome::Started => {}
                 Outcome::Wait(delay) => {
@@ -155,7 +165,7 @@ impl State {
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get(at.qp)?;
         // Destroying the handle has been counted as the violation.
-        let Some(address) = adapter.ahs.address(note.claim) else {
+        let Some(address) = adapter.ahs.address(note.target.claim) else {
             return Some(Status::LocalQpOperation);
         };
         let from = PortRef {
@@ -164,21 +174,21 @@ impl State {
         };
         let port = adapter.ports.get_mut(from.index)?;
         let pkey_index = match qp.kind {
-            QpKind::Gsi => note.datagram.pkey_index,
+            QpKind::Gsi => note.target.pkey_index,
             _ => qp.attrs.pkey_index,
         };
-        let use_own_qkey = note.datagram.qkey >> 31 != 0;
+        let use_own_qkey = note.target.qkey >> 31 != 0;
         let header = Header {
             slid: port.source_lid(address.path_bits),
             dlid: address.dlid,
             sl: address.sl,
             pkey: port.pkey(pkey_index),
             src_qpn: qp.number,
-            dest_qpn: note.datagram.qpn & MASK_24,
+            dest_qpn: note.target.qpn & MASK_24,
             qkey: if use_own_qkey {
                 qp.attrs.qkey
             } else {
-                note.datagram.qkey
+                note.target.qkey
             },
             psn: 0,
             solicited: note.solicited,
@@ -265,7 +275,7 @@ impl State {
                 port.counters.rc_tx.add(len);
             }
         }
-        let packets = len.div_ceil(mtu_bytes(qp.attrs.path_mtu as u8)).max(1) as u32;
+        let packets = wire::packets(len, qp.attrs.path_mtu as u8);
         let header = Header {
             slid: port.source_lid(qp.attrs.path.path_bits),
             dlid: qp.attrs.path.dlid,
@@ -279,9 +289,10 @@ impl State {
             grh: None,
         };
 
+        let last = port.last_route;
         let answer = match port.faults.strikes(Action::Drop, Kind::Rc) {
             true => None,
-            false => self.carry_connected(from, &header, packets, arrive),
+            false => self.carry_connected(from, last, &header, packets, arrive),
         };
 
         let adapter = self.adapters.get_mut(at.adapter)?;
@@ -330,18 +341,34 @@ impl Attempts {
     }
 }
 
-impl Adapter {
-    /// Whether a fault keeps a queue pair's sends where they are.
-    #[inline]
-    fn is_stopped(&mut self, id: Id) -> Option<bool> {
-        let qp = self.qps.get(id)?;
-        let faults = &mut self.ports.get_mut(qp.port_index())?.faults;
-        Some(
-            qp.send_kind()
-                .is_some_and(|kind| faults.strikes(Action::Hold, kind)),
-        )
+impl Qp {
+    /// Whether a fault on its `port` keeps its sends where they are.
+    #[inline(always)]
+    fn is_stopped(&self, port: &mut Port) -> bool {
+        (self.send_kind()).is_some_and(|kind| port.faults.strikes(Action::Hold, kind))
     }
+}
 
+impl QpView<'_> {
+    #[inline(always)]
+    fn finish_send(&mut self, sends: &mut Sends, signaled: bool, status: Status) -> Option<()> {
+        let qp = &mut *self.qp;
+        qp.attempts = Attempts::default();
+        if status == Status::Success {
+            if !signaled {
+                sends.finish_silently();
+                return Some(());
+            }
+        } else if qp.kind == QpKind::Rc {
+            qp.fail(&mut self.shared.schedule, self.at);
+        } else if qp.attrs.state == QpState::Rts {
+            qp.attrs.state = QpState::Sqe;
+        }
+        self.complete_send(sends, status)
+    }
+}
+
+impl Adapter {
     /// The memory of the request at `place` in `sends`, or its status if it cannot be sent.
     #[inline(always)]
     pub(crate) fn payload<'a>(
@@ -363,35 +390,17 @@ impl Adapter {
         Err(status)
     }
 
-    #[inline]
-    fn finish_send(
-        &mut self,
-        shared: &mut Shared,
-        id: Id,
-        sends: &mut Sends,
-        signaled: bool,
-        status: Status,
-    ) -> Option<()> {
-        let qp = self.qps.get_mut(id)?;
-        qp.attempts = Attempts::default();
-        if status == Status::Success {
-            if !signaled {
-                sends.finish_silently();
-                return Some(());
-            }
-        } else if qp.kind == QpKind::Rc {
-            self.fail_qp(shared, id);
-        } else if qp.attrs.state == QpState::Rts {
-            qp.attrs.state = QpState::Sqe;
-        }
-        self.complete_send(shared, id, sends, status)
-    }
-
     /// Completes what a queue pair in SQE or in error will never carry out.
     #[cold]
     fn flush(&mut self, shared: &mut Shared, id: Id, sends: &mut Sends) -> Option<()> {
-        while sends.front().is_some() && !self.is_stopped(id)? {
-            self.complete_send(shared, id, sends, Status::Flushed)?;
+        while sends.front().is_some() {
+            let qp = self.qps.get(id)?;
+            if qp.is_stopped(self.ports.get_mut(qp.port_index())?) {
+                break;
+            }
+            self.with_qp(shared, id, |view| {
+                view.complete_send(sends, Status::Flushed)
+            })?;
         }
         let qp = self.qps.get_mut(id)?;
         if qp.attrs.state != QpState::Error {
@@ -399,7 +408,9 @@ impl Adapter {
         }
         if let Some(receives) = &qp.receives {
             for _ in 0..receives.waiting() {
-                self.complete_receive(shared, id, Status::Flushed, Received::default(), false)?;
+                self.with_qp(shared, id, |view| {
+                    view.complete_receive(Status::Flushed, Received::default(), false)
+                })?;
             }
             return Some(());
         }

@@ -75,12 +75,7 @@ impl Hca {
         &self,
         f: impl FnOnce(&mut Adapter, &mut Shared) -> Result<R>,
     ) -> Result<R> {
-        self.fabric.with(|state| {
-            f(
-                state.adapters.get_mut(self.id).ok_or(ENODEV)?,
-                &mut state.shared,
-            )
-        })
+        self.fabric.with_adapter(self.id, f)
     }
 
     /// For verbs that cannot fail. What `f` returns is dropped outside the lock.
@@ -241,10 +236,12 @@ impl Provider for Hca {
         self.dispose(|adapter, shared| adapter.remove_cq(shared, cq));
     }
 
+    #[inline(always)]
     fn poll_cq(&self, cq: Id, poll: &mut Poll<'_>) -> Result {
         self.with(|adapter, _| adapter.poll_cq(cq, poll).ok_or(EINVAL))
     }
 
+    #[inline(always)]
     fn arm_cq(&self, cq: Id, arm: Arm) -> Result<bool> {
         self.with(|adapter, _| adapter.arm_cq(cq, arm))
     }
@@ -318,6 +315,7 @@ impl Provider for Hca {
         self.dispose(|adapter, shared| adapter.remove_qp(shared, qp));
     }
 
+    #[inline(always)]
     fn post_send(&self, qp: Id, list: &mut SendList<'_>) -> Result {
         self.with(|adapter, shared| adapter.post_send(shared, qp, list))
     }

@@ -40,6 +40,7 @@ mod tests;
 mod transmit;
 mod verbs;
 mod vf;
+mod view;
 mod violation;
 mod wire;
 

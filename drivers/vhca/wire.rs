@@ -7,7 +7,7 @@ use crate::{
     fabric::{Shared, State},
     faults::{Action, Kind},
     port::PortRef,
-    port_info::PortState,
+    port_info::{mtu_bytes, PortState},
     qp::MASK_24,
     receive::Answer,
     smp::{self, Hop},
@@ -54,6 +54,12 @@ impl Header {
     }
 }
 
+/// How many packets carry a message of `len` bytes on a path with that `mtu` code.
+#[inline(always)]
+pub(crate) fn packets(len: usize, mtu: u8) -> u32 {
+    ((len.saturating_sub(1) / mtu_bytes(mtu)) as u32).wrapping_add(1)
+}
+
 /// The global route header of a datagram with `len` bytes of payload.
 pub(crate) fn grh(route: &GlobalRoute, sgid: &Gid, len: usize) -> [u8; GRH_LEN] {
     const NEXT_HEADER_IBA: u8 = 0x1b;
@@ -71,9 +77,36 @@ pub(crate) fn grh(route: &GlobalRoute, sgid: &Gid, len: usize) -> [u8; GRH_LEN] 
     grh
 }
 
+/// A route that was found from a port. The default is of no epoch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Route {
+    epoch: u64,
+    dlid: u16,
+    to: PortRef,
+}
+
+impl Route {
+    #[inline(always)]
+    fn recall(&self, epoch: u64, dlid: u16) -> Option<PortRef> {
+        (self.epoch == epoch && self.dlid == dlid).then_some(self.to)
+    }
+}
+
 impl State {
+    /// Like [`State::route`], given the `last` route from that port.
+    #[inline(always)]
+    fn route_again(&mut self, from: PortRef, last: Route, dlid: u16) -> Option<PortRef> {
+        (last.recall(self.epoch, dlid)).or_else(|| self.remember_route(from, dlid))
+    }
+
+    #[inline(never)]
+    fn remember_route(&mut self, from: PortRef, dlid: u16) -> Option<PortRef> {
+        let (epoch, to) = (self.epoch, self.route(from, dlid)?);
+        self.port_mut(from)?.last_route = Route { epoch, dlid, to };
+        Some(to)
+    }
+
     /// The port that unicast data for `dlid` reaches.
-    #[inline]
     pub(crate) fn route(&self, from: PortRef, dlid: u16) -> Option<PortRef> {
         let port = self.port(from).filter(|port| port.carries_data())?;
         if port.info.has_lid(dlid) {
@@ -98,7 +131,8 @@ impl State {
     }
 
     pub(crate) fn carry_datagram(&mut self, from: PortRef, header: &Header, payload: &Payload<'_>) {
-        match self.route(from, header.dlid) {
+        let last = self.port(from).map(|port| port.last_route);
+        match self.route_again(from, last.unwrap_or_default(), header.dlid) {
             Some(to) => self.arrive(to, header, payload),
             None => self.no_route(from),
         }
@@ -143,23 +177,28 @@ impl State {
     pub(crate) fn carry_connected(
         &mut self,
         from: PortRef,
+        last: Route,
         header: &Header,
         packets: u32,
         arrive: impl FnOnce(&mut Adapter, &mut Shared, usize, &Header, u32) -> Option<Answer>,
     ) -> Option<Answer> {
-        let Some(to) = self.route(from, header.dlid) else {
+        let Some(to) = self.route_again(from, last, header.dlid) else {
             self.no_route(from);
             return None;
         };
         let adapter = self.adapters.get_mut(to.adapter)?;
         let answer = arrive(adapter, &mut self.shared, to.index, header, packets)?;
-        let lost = (adapter.ports.get_mut(to.index)?.faults).strikes(Action::Drop, Kind::Ack);
-        (!lost && self.route(to, header.slid) == Some(from)).then_some(answer)
+        let port = adapter.ports.get_mut(to.index)?;
+        let (lost, last) = (
+            port.faults.strikes(Action::Drop, Kind::Ack),
+            port.last_route,
+        );
+        (!lost && self.route_again(to, last, header.slid) == Some(from)).then_some(answer)
     }
 
     pub(crate) fn carry_mad(&mut self, from: PortRef, header: &Header, mad: &Mad) {
         match header.src_qpn {
-            0 => self.carry_smp(from, header, &mut mad.clone()),
+            0 => self.rerouting(|this| this.carry_smp(from, header, &mut mad.clone())),
             _ => self.carry_datagram(from, header, &mad[..].into()),
         }
     }

@@ -75,6 +75,23 @@ bool rs_helper_provider_virt_addr_valid(const void *address)
 	return virt_addr_valid(address);
 }
 
+/*
+ * Finds a stretch of the linear map that passes virt_addr_valid() throughout.
+ * On x86-64 its answer is the same for a whole subsection. The search ends at
+ * 4 GiB, since memory above that may be unplugged.
+ */
+size_t rs_helper_provider_unbroken_memory(size_t *start)
+{
+	size_t size = 0;
+
+	*start = PAGE_OFFSET;
+#ifdef CONFIG_X86_64
+	while (size < SZ_4G && virt_addr_valid(*start + size))
+		size += SUBSECTION_SIZE;
+#endif
+	return size;
+}
+
 void rs_helper_provider_init_irq_work(struct irq_work *work, void (*func)(struct irq_work *))
 {
 	init_irq_work(work, func);

@@ -6,9 +6,10 @@ use crate::{
     bindings,
     interrupt::COMPLETION,
     object::{Header, Lease},
-    ring, Received, Status,
+    ring::Slots,
+    Received, Status,
 };
-use core::{mem::MaybeUninit, ptr};
+use core::mem::MaybeUninit;
 use kernel::prelude::*;
 
 /// A completion was lost, because the queue is full or is not the request's.
@@ -37,7 +38,6 @@ pub(crate) enum Opcode {
     Receive = bindings::ib_wc_opcode_IB_WC_RECV as u8,
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct Completion<T> {
     pub(crate) wr_id: u64,
     pub(crate) qp: *mut bindings::ib_qp,
@@ -49,29 +49,41 @@ pub(crate) struct Completion<T> {
 }
 
 impl<T> Completion<T> {
-    /// A failure has only the fields that the verbs promise, so that relying on others shows.
-    #[inline]
+    #[inline(always)]
     fn to_raw(&self) -> bindings::ib_wc {
         let mut wc: bindings::ib_wc = pin_init::zeroed();
         wc.__bindgen_anon_1.wr_id = self.wr_id;
         wc.qp = self.qp;
-        wc.status = self.status as u32;
-        if self.status != Status::Success {
-            return wc;
-        }
         wc.opcode = self.opcode as u32;
         wc.byte_len = self.byte_len;
-        if self.opcode == Opcode::Receive {
-            wc.src_qp = self.received.src_qp;
-            wc.slid = self.received.slid.into();
-            wc.pkey_index = self.received.pkey_index;
-            wc.sl = self.received.sl;
-            wc.dlid_path_bits = self.received.dlid_path_bits;
-            wc.port_num = self.received.port_num.into();
-            wc.wc_flags = self.received.wc_flags.0.into();
-        }
+        wc.src_qp = self.received.src_qp;
+        wc.slid = self.received.slid.into();
+        wc.pkey_index = self.received.pkey_index;
+        wc.sl = self.received.sl;
+        wc.dlid_path_bits = self.received.dlid_path_bits;
+        wc.port_num = self.received.port_num.into();
+        wc.wc_flags = self.received.wc_flags.0.into();
         wc
     }
+}
+
+/// A failure has only the fields that the verbs promise, so that relying on others shows.
+#[cold]
+fn mark_failed(wc: &mut bindings::ib_wc, status: Status) {
+    *wc = bindings::ib_wc {
+        __bindgen_anon_1: wc.__bindgen_anon_1,
+        qp: wc.qp,
+        status: status as u32,
+        ..pin_init::zeroed()
+    };
+}
+
+/// A completion in its queue, as the consumer will get it.
+#[derive(Clone, Copy)]
+struct Written<T> {
+    raw: bindings::ib_wc,
+    is_receive: bool,
+    tag: T,
 }
 
 /// The array given to one `ib_poll_cq`.
@@ -91,7 +103,7 @@ pub struct Poll<'a> {
 ///
 /// The completions from `tail` to `head` are of distinct requests, on live QPs that use `raw`.
 pub struct CompletionQueue<T> {
-    slots: KVVec<Completion<T>>,
+    slots: Slots<Written<T>>,
     capacity: u32,
     tail: u32,
     head: u32,
@@ -104,9 +116,8 @@ unsafe impl<T: Send> Send for CompletionQueue<T> {}
 
 impl<T: Copy + Default> CompletionQueue<T> {
     #[inline]
-    fn slot(&mut self, position: u32) -> &mut Completion<T> {
-        let index = position as usize & (self.slots.len() - 1);
-        &mut self.slots[index]
+    fn slot(&mut self, position: u32) -> &mut Written<T> {
+        self.slots.at_mut(position)
     }
 
     /// Whether there is nothing to poll.
@@ -116,7 +127,7 @@ impl<T: Copy + Default> CompletionQueue<T> {
     }
 
     /// Adds a completion that belongs in `cq`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(
         &mut self,
         cq: *mut bindings::ib_cq,
@@ -125,13 +136,21 @@ impl<T: Copy + Default> CompletionQueue<T> {
         if cq != self.raw || self.head.wrapping_sub(self.tail) >= self.capacity {
             return Err(Lost);
         }
-        *self.slot(self.head) = completion;
+        let slot = self.slot(self.head);
+        *slot = Written {
+            raw: completion.to_raw(),
+            is_receive: completion.opcode == Opcode::Receive,
+            tag: completion.tag,
+        };
+        if completion.status != Status::Success {
+            mark_failed(&mut slot.raw, completion.status);
+        }
         self.head = self.head.wrapping_add(1);
         Ok(())
     }
 
     /// Moves the oldest completion to `poll` if it has room, and returns the completion's tag.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, poll: &mut Poll<'_>) -> Option<T> {
         if self.is_empty() || poll.cq != self.raw {
             return None;
@@ -140,16 +159,20 @@ impl<T: Copy + Default> CompletionQueue<T> {
         let position = self.tail;
         self.tail = position.wrapping_add(1);
         let completion = self.slot(position);
-        place.write(completion.to_raw());
+        // SAFETY: Both are references, and one is exclusive. An assignment would call `memmove`.
+        unsafe {
+            place
+                .as_mut_ptr()
+                .copy_from_nonoverlapping(&completion.raw, 1)
+        };
         poll.filled += 1;
         Some(completion.tag)
     }
 
     /// The tags of the completions, oldest first.
     pub fn tags(&self) -> impl ExactSizeIterator<Item = T> + '_ {
-        let mask = self.slots.len() - 1;
         (0..self.head.wrapping_sub(self.tail))
-            .map(move |step| self.slots[self.tail.wrapping_add(step) as usize & mask].tag)
+            .map(move |step| self.slots.at(self.tail.wrapping_add(step)).tag)
     }
 
     /// Like [`CompletionQueue::pop`], for the completion at `place` in [`CompletionQueue::tags`].
@@ -177,7 +200,7 @@ impl<T: Copy + Default> CompletionQueue<T> {
         self.head = position;
         while position != end {
             let completion = *self.slot(position);
-            if completion.qp == qp && (completion.opcode == Opcode::Receive) == is_receive {
+            if completion.raw.qp == qp && completion.is_receive == is_receive {
                 removed(completion.tag);
             } else {
                 *self.slot(self.head) = completion;
@@ -220,17 +243,13 @@ impl NewCq<'_> {
 
     /// Allocates it, exactly that large.
     pub fn build<T: Copy + Default>(self) -> Result<CompletionQueue<T>> {
-        let blank = Completion {
-            wr_id: 0,
-            qp: ptr::null_mut(),
-            status: Status::Success,
-            opcode: Opcode::Send,
-            byte_len: 0,
-            received: Received::default(),
+        let blank = Written {
+            raw: pin_init::zeroed(),
+            is_receive: false,
             tag: T::default(),
         };
         Ok(CompletionQueue {
-            slots: ring::slots(self.entries(), blank)?,
+            slots: Slots::new(self.entries(), blank)?,
             capacity: self.entries(),
             tail: 0,
             head: 0,

@@ -228,7 +228,7 @@ impl<T: Provider> Registration<T> {
         }
         let parent = Parent::new(config.parent, config.features.vfs)?;
         let (dma, dma_device) = if config.virtual_dma {
-            (Dma::VIRTUAL, ptr::null_mut())
+            (Dma::virtual_addresses(), ptr::null_mut())
         } else {
             // SAFETY: The parent is live. No firmware describes it, so it has no IOMMU or map.
             (unsafe { Dma::direct(parent.device()) }?, parent.device())

@@ -28,11 +28,30 @@ pub enum Fault {
 pub(crate) struct Dma {
     /// The kernel's address for DMA address zero.
     base: usize,
+    /// Kernel addresses that are known to be memory. Only for others is the kernel asked.
+    known_start: usize,
+    known_len: usize,
 }
 
 impl Dma {
-    /// A DMA address is a kernel address.
-    pub(crate) const VIRTUAL: Self = Self { base: 0 };
+    /// For memory that no entry names.
+    const UNUSED: Self = Self {
+        base: 0,
+        known_start: 0,
+        known_len: 0,
+    };
+
+    /// The view in which a DMA address is a kernel address.
+    pub(crate) fn virtual_addresses() -> Self {
+        let mut known_start = 0;
+        // SAFETY: The pointer is writable.
+        let known_len = unsafe { bindings::provider_unbroken_memory(&mut known_start) };
+        Self {
+            base: 0,
+            known_start,
+            known_len,
+        }
+    }
 
     /// The view of a device that is coherent and directly mapped.
     ///
@@ -47,18 +66,19 @@ impl Dma {
             }
             Ok(Self {
                 base: bindings::provider_dma_to_virt(raw, 0) as usize,
+                ..Self::virtual_addresses()
             })
         }
     }
 
     #[inline]
-    fn pointer(self, entry: &bindings::ib_sge) -> *mut u8 {
+    fn pointer(&self, entry: &bindings::ib_sge) -> *mut u8 {
         self.base.wrapping_add(entry.addr as usize) as *mut u8
     }
 
     /// An entry for `bytes`, which passes the check if they are in the linear map.
     #[inline]
-    pub(crate) fn entry(self, bytes: &[u8]) -> bindings::ib_sge {
+    pub(crate) fn entry(&self, bytes: &[u8]) -> bindings::ib_sge {
         bindings::ib_sge {
             addr: (bytes.as_ptr() as usize).wrapping_sub(self.base) as u64,
             length: bytes.len() as u32,
@@ -67,22 +87,27 @@ impl Dma {
     }
 
     /// Checks an entry that is not empty.
-    #[inline]
-    fn check(self, entry: &bindings::ib_sge) -> Result<*mut u8, Fault> {
-        // SAFETY: The call takes any value.
-        let is_memory = |at: *mut u8| unsafe { bindings::provider_virt_addr_valid(at.cast()) };
-        let first = self.pointer(entry);
-        let length = entry.length as usize;
+    #[inline(always)]
+    fn check(&self, entry: &bindings::ib_sge) -> Result<*mut u8, Fault> {
         if entry.lkey != LOCAL_DMA_LKEY {
             return Err(Fault::Lkey);
         }
-        let one_page = length <= PAGE_SIZE - first as usize % PAGE_SIZE;
-        if is_memory(first) && (one_page || is_memory(first.wrapping_add(length - 1))) {
-            Ok(first)
-        } else {
-            Err(Fault::Address)
-        }
+        let (first, length) = (self.pointer(entry), entry.length as usize);
+        let offset = (first as usize).wrapping_sub(self.known_start);
+        let is_known = (self.known_len.checked_sub(offset)).is_some_and(|left| length <= left);
+        (is_known || is_memory(first, length))
+            .then_some(first)
+            .ok_or(Fault::Address)
     }
+}
+
+/// Whether both ends of `length` bytes, which are some, are in the linear map.
+#[inline(never)]
+fn is_memory(first: *mut u8, length: usize) -> bool {
+    // SAFETY: The call takes any value.
+    let is_valid = |at: *mut u8| unsafe { bindings::provider_virt_addr_valid(at.cast()) };
+    let one_page = length <= PAGE_SIZE - first as usize % PAGE_SIZE;
+    is_valid(first) && (one_page || is_valid(first.wrapping_add(length - 1)))
 }
 
 /// The bytes of a message: a posted send's memory, or the driver's own.
@@ -99,7 +124,7 @@ pub struct Payload<'a> {
 #[derive(Clone, Copy)]
 enum Source<'a> {
     Bytes(&'a [u8]),
-    Posted(Dma, &'a [bindings::ib_sge]),
+    Posted(&'a Dma, &'a [bindings::ib_sge]),
 }
 
 impl<'a> From<&'a [u8]> for Payload<'a> {
@@ -118,7 +143,10 @@ impl<'a> Payload<'a> {
     /// `entries` must be those of a send that stays posted, or of a region that stays granted, for
     /// `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn posted(dma: Dma, entries: &'a [bindings::ib_sge]) -> Result<Self, Fault> {
+    pub(crate) unsafe fn posted(
+        dma: &'a Dma,
+        entries: &'a [bindings::ib_sge],
+    ) -> Result<Self, Fault> {
         let mut len = 0usize;
         for entry in entries.iter().filter(|entry| entry.length != 0) {
             dma.check(entry)?;
@@ -148,7 +176,7 @@ impl<'a> Payload<'a> {
             at: buffer.as_mut_ptr(),
             left: buffer.len(),
             entries: [].iter(),
-            dma: Dma::VIRTUAL,
+            dma: &Dma::UNUSED,
         };
         scatter.write(self)
     }
@@ -171,7 +199,7 @@ impl<'a> Payload<'a> {
     /// The start and length of each contiguous part.
     fn pieces(&self) -> impl Iterator<Item = (*const u8, usize)> + 'a {
         let (bytes, dma, entries) = match self.source {
-            Source::Bytes(bytes) => (bytes, Dma::VIRTUAL, &[][..]),
+            Source::Bytes(bytes) => (bytes, &Dma::UNUSED, &[][..]),
             Source::Posted(dma, entries) => (&[][..], dma, entries),
         };
         let posted = (entries.iter())
@@ -190,7 +218,7 @@ pub(crate) struct Scatter<'a> {
     at: *mut u8,
     left: usize,
     entries: slice::Iter<'a, bindings::ib_sge>,
-    dma: Dma,
+    dma: &'a Dma,
 }
 
 impl<'a> Scatter<'a> {
@@ -199,7 +227,7 @@ impl<'a> Scatter<'a> {
     /// `entries` must be those of a receive or a READ that stays posted, or of a region that stays
     /// granted, for `'a`.
     #[inline]
-    pub(crate) unsafe fn posted(dma: Dma, entries: &'a [bindings::ib_sge]) -> Self {
+    pub(crate) unsafe fn posted(dma: &'a Dma, entries: &'a [bindings::ib_sge]) -> Self {
         Self {
             at: ptr::null_mut(),
             left: 0,
@@ -211,7 +239,7 @@ impl<'a> Scatter<'a> {
     /// Steps over the next bytes that are contiguous, at most `wanted`, and returns them.
     ///
     /// Like hardware, it looks at an entry only when the message reaches it.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, wanted: usize) -> Result<(*mut u8, usize), Fault> {
         while self.left == 0 {
             let entry = self.entries.next().ok_or(Fault::Length)?;
@@ -234,15 +262,18 @@ impl<'a> Scatter<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, payload: &Payload<'_>) -> Result<(), Fault> {
         match payload.source {
             // SAFETY: A slice is readable.
             Source::Bytes(bytes) => unsafe { self.copy(bytes.as_ptr(), bytes.len()) },
-            Source::Posted(dma, entries) => entries.iter().try_for_each(|entry| {
-                // SAFETY: The entry is readable, by the invariant of `Payload`.
-                unsafe { self.copy(dma.pointer(entry), entry.length as usize) }
-            }),
+            Source::Posted(dma, entries) => {
+                for entry in entries {
+                    // SAFETY: The entry is readable, by the invariant of `Payload`.
+                    unsafe { self.copy(dma.pointer(entry), entry.length as usize) }?;
+                }
+                Ok(())
+            }
         }
     }
 
@@ -266,7 +297,7 @@ impl<'a> Scatter<'a> {
     /// # Safety
     ///
     /// `len` bytes at `from` must be readable.
-    #[inline]
+    #[inline(always)]
     unsafe fn copy(&mut self, mut from: *const u8, mut len: usize) -> Result<(), Fault> {
         while len != 0 {
             let (to, step) = self.advance(len)?;
@@ -276,7 +307,7 @@ impl<'a> Scatter<'a> {
             // SAFETY: `from` is readable, `to` is writable by the invariant, and they are apart.
             unsafe { ptr::copy_nonoverlapping(from, to, step) };
             from = from.wrapping_add(step);
-            len -= step;
+            len = len.wrapping_sub(step);
         }
         Ok(())
     }

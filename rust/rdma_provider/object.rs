@@ -7,7 +7,7 @@ use crate::{
     interrupt::{Interrupt, COMPLETION},
     Id,
 };
-use core::ptr::NonNull;
+use core::{cell::Cell, ptr::NonNull};
 use kernel::{
     prelude::*,
     sync::atomic::{Acquire, Atomic, Relaxed, Release},
@@ -81,7 +81,8 @@ pub(crate) struct Object<C> {
 }
 
 pub(crate) struct Header {
-    id: Atomic<u32>,
+    /// Written once, before the consumer has the object.
+    id: Cell<Id>,
     /// How many [`Lease`]s exist.
     leases: Atomic<i32>,
     /// How many leases, dropped or not, have been used since they were last cleaned.
@@ -116,11 +117,11 @@ impl<C: Core> Object<C> {
 impl Header {
     #[inline]
     pub(crate) fn id(&self) -> Id {
-        self.id.load(Relaxed) as Id
+        self.id.get()
     }
 
     pub(crate) fn set_id(&self, id: Id) {
-        self.id.store(id.into(), Relaxed);
+        self.id.set(id);
     }
 
     pub(crate) fn lease(&self) -> Lease {
@@ -158,7 +159,7 @@ pub(crate) struct Lease {
     used: bool,
 }
 
-// SAFETY: A header is changed only through atomics and thread-safe C functions.
+// SAFETY: A lease changes its header only through atomics and thread-safe C functions.
 unsafe impl Send for Lease {}
 
 impl Lease {

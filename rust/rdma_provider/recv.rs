@@ -126,7 +126,7 @@ impl RecvQueue {
     }
 
     /// Moves the next request of `list` to the back of the queue.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, list: &mut RecvList<'_>) -> Result<(), PostError> {
         if list.owner != self.owner || list.is_empty() {
             return Err(PostError::Foreign);
@@ -142,7 +142,6 @@ impl RecvQueue {
                 raw.sg_list,
                 raw.num_sge,
                 Opcode::Receive,
-                (),
             )?;
             list.next = raw.next;
         }
@@ -150,11 +149,11 @@ impl RecvQueue {
     }
 
     /// Writes a message to the request at the front.
-    #[inline]
+    #[inline(always)]
     pub fn fill(&mut self, prefix: Prefix<'_>, payload: &Payload<'_>) -> Result<(), Fault> {
         let entries = self.ring.front_entries().ok_or(Fault::Length)?;
         // SAFETY: The request stays posted while `self` is borrowed.
-        let mut scatter = unsafe { Scatter::posted(self.dma, entries) };
+        let mut scatter = unsafe { Scatter::posted(&self.dma, entries) };
         let offset = match prefix {
             Prefix::None => 0,
             Prefix::Gap => scatter.skip(GRH_LEN).map(|()| GRH_LEN)?,
@@ -171,7 +170,7 @@ impl RecvQueue {
     }
 
     /// Finishes the request at the front with a completion for `qp`. It keeps its slot.
-    #[inline]
+    #[inline(always)]
     pub fn complete<T: Copy + Default>(
         &mut self,
         qp: &mut QpHandle,

@@ -246,7 +246,8 @@ impl Window<'_> {
         self.pieces().try_for_each(|piece| {
             let (entries, len) = ([piece], piece.length as usize);
             // SAFETY: The piece is lent for writing while the region is borrowed.
-            unsafe { Scatter::posted(self.region.dma, &entries) }.write_part(payload, done, len)?;
+            unsafe { Scatter::posted(&self.region.dma, &entries) }
+                .write_part(payload, done, len)?;
             done += len;
             Ok(())
         })
@@ -259,7 +260,7 @@ impl Window<'_> {
         self.pieces().try_for_each(|piece| {
             let entries = [piece];
             // SAFETY: The piece is lent for reading while the region is borrowed.
-            to.write(&unsafe { Payload::posted(self.region.dma, &entries) }?)
+            to.write(&unsafe { Payload::posted(&self.region.dma, &entries) }?)
         })
     }
 }

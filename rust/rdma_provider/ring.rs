@@ -20,10 +20,43 @@ pub enum PostError {
     Foreign,
 }
 
-/// Allocates room for at least `capacity` values, to be indexed by masking a position.
-pub(crate) fn slots<T: Clone>(capacity: u32, blank: T) -> Result<KVVec<T>> {
-    let len = capacity.checked_next_power_of_two().ok_or(EINVAL)?;
-    Ok(KVVec::from_elem(blank, len as usize, GFP_KERNEL)?)
+/// Room for the values of a queue, which are found by their positions.
+///
+/// # Invariants
+///
+/// `values` has `mask + 1` elements.
+pub(crate) struct Slots<T> {
+    values: KVVec<T>,
+    mask: u32,
+}
+
+impl<T: Clone> Slots<T> {
+    /// Allocates at least `capacity`.
+    pub(crate) fn new(capacity: u32, blank: T) -> Result<Self> {
+        let len = capacity.checked_next_power_of_two().ok_or(EINVAL)?;
+        Ok(Self {
+            values: KVVec::from_elem(blank, len as usize, GFP_KERNEL)?,
+            mask: len - 1,
+        })
+    }
+
+    #[inline]
+    fn index(&self, position: u32) -> usize {
+        (position & self.mask) as usize
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, position: u32) -> &T {
+        // SAFETY: An index is at most `mask`.
+        unsafe { self.values.get_unchecked(self.index(position)) }
+    }
+
+    #[inline]
+    pub(crate) fn at_mut(&mut self, position: u32) -> &mut T {
+        let index = self.index(position);
+        // SAFETY: An index is at most `mask`.
+        unsafe { self.values.get_unchecked_mut(index) }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -38,8 +71,12 @@ pub(crate) struct Slot<M> {
 ///
 /// Positions wrap. Requests from `tail` to `front` are finished but still take up their slots, and
 /// those from `front` to `head` wait their turn.
+///
+/// # Invariants
+///
+/// `entries` has `max_entries` elements for each slot, and no slot counts more than that.
 pub(crate) struct Ring<M> {
-    slots: KVVec<Slot<M>>,
+    slots: Slots<Slot<M>>,
     entries: KVVec<bindings::ib_sge>,
     capacity: u32,
     max_entries: u32,
@@ -50,8 +87,9 @@ pub(crate) struct Ring<M> {
 
 impl<M: Copy + Default> Ring<M> {
     pub(crate) fn new(capacity: u32, max_entries: u32) -> Result<Self> {
-        let slots = slots(capacity, Slot::default())?;
+        let slots = Slots::new(capacity, Slot::default())?;
         let entries = slots
+            .values
             .len()
             .checked_mul(max_entries as usize)
             .ok_or(EINVAL)?;
@@ -68,7 +106,7 @@ impl<M: Copy + Default> Ring<M> {
 
     #[inline]
     pub(crate) fn index(&self, position: u32) -> usize {
-        position as usize & (self.slots.len() - 1)
+        self.slots.index(position)
     }
 
     #[inline]
@@ -102,42 +140,49 @@ impl<M: Copy + Default> Ring<M> {
     /// # Safety
     ///
     /// If `count` is positive, `list` must point to that many entries.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn push(
         &mut self,
         wr_id: u64,
         list: *const bindings::ib_sge,
         count: c_int,
         opcode: Opcode,
-        notes: M,
     ) -> Result<(), PostError> {
         // A negative count becomes too large.
         let entries = count as u32;
         let index = self.free_slot(entries)?;
-        self.slots[index] = Slot {
-            wr_id,
-            entries,
-            opcode,
-            notes,
-        };
-        if entries != 0 {
-            // SAFETY: By the precondition.
-            let list = unsafe { core::slice::from_raw_parts(list, entries as usize) };
-            self.entries[index * self.max_entries as usize..][..list.len()].copy_from_slice(list);
+        let slot = self.slots.at_mut(self.head);
+        (slot.wr_id, slot.entries, slot.opcode) = (wr_id, entries, opcode);
+        // SAFETY: `list` has that many by the precondition, and the slot has room by the invariant.
+        unsafe {
+            let first = index.unchecked_mul(self.max_entries as usize);
+            let room = self.entries.as_mut_ptr().add(first);
+            match entries {
+                0 => {}
+                // The usual number is not worth a call of `memcpy`.
+                1 => room.write(list.read()),
+                _ => room.copy_from_nonoverlapping(list, entries as usize),
+            }
         }
         self.head = self.head.wrapping_add(1);
         Ok(())
     }
 
+    /// The notes of the request that was pushed last. They are stale until they are set.
+    #[inline]
+    pub(crate) fn last_notes(&mut self) -> &mut M {
+        &mut self.slots.at_mut(self.head.wrapping_sub(1)).notes
+    }
+
     /// The number of slots, which may be more than can be used at once.
     pub(crate) fn slots(&self) -> usize {
-        self.slots.len()
+        self.slots.values.len()
     }
 
     /// The request that has `place` others waiting before it.
     #[inline]
     pub(crate) fn waiting_at(&self, place: u32) -> Option<&Slot<M>> {
-        (place < self.waiting()).then(|| &self.slots[self.index(self.front.wrapping_add(place))])
+        (place < self.waiting()).then(|| self.slots.at(self.front.wrapping_add(place)))
     }
 
     /// That request's memory.
@@ -145,7 +190,11 @@ impl<M: Copy + Default> Ring<M> {
     pub(crate) fn entries_at(&self, place: u32) -> Option<&[bindings::ib_sge]> {
         let count = self.waiting_at(place)?.entries as usize;
         let index = self.index(self.front.wrapping_add(place));
-        Some(&self.entries[index * self.max_entries as usize..][..count])
+        // SAFETY: By the invariant.
+        Some(unsafe {
+            let first = index.unchecked_mul(self.max_entries as usize);
+            core::slice::from_raw_parts(self.entries.as_ptr().add(first), count)
+        })
     }
 
     /// The request whose turn it is.
@@ -176,7 +225,7 @@ impl<M: Copy + Default> Ring<M> {
             return None;
         }
         self.tail = position.wrapping_add(1);
-        Some((position, &self.slots[self.index(position)].notes))
+        Some((position, &self.slots.at(position).notes))
     }
 
     /// Frees every slot.

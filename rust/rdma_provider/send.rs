@@ -46,8 +46,6 @@ pub struct SendRequest {
     pub inline: bool,
     /// The number of gather entries.
     pub entries: u32,
-    /// The destination of a send or large send on any queue pair but an RC one.
-    pub datagram: Option<Datagram>,
 }
 
 /// What `IB_WR_LSO` adds to a datagram.
@@ -134,17 +132,22 @@ impl SendList<'_> {
             solicited: raw.send_flags & SOLICITED != 0,
             inline: raw.send_flags & INLINE != 0,
             entries: raw.num_sge as u32,
-            datagram: self.datagram().map(|raw| Datagram {
-                ah: AhId(raw.ah as usize),
-                qpn: raw.remote_qpn,
-                qkey: raw.remote_qkey,
-                pkey_index: raw.pkey_index,
-            }),
+        })
+    }
+
+    /// Where the next request goes, if it is a send or large send on any queue pair but an RC one.
+    #[inline]
+    pub fn datagram(&self) -> Option<Datagram> {
+        self.raw_datagram().map(|raw| Datagram {
+            ah: AhId(raw.ah as usize),
+            qpn: raw.remote_qpn,
+            qkey: raw.remote_qkey,
+            pkey_index: raw.pkey_index,
         })
     }
 
     #[inline]
-    fn datagram(&self) -> Option<&bindings::ib_ud_wr> {
+    fn raw_datagram(&self) -> Option<&bindings::ib_ud_wr> {
         // SAFETY: By the invariant.
         let opcode = unsafe { self.next.as_ref() }?.opcode;
         let is_send = matches!(
@@ -180,7 +183,7 @@ impl SendList<'_> {
     }
 
     fn large_send(&self) -> Option<LargeSend<'_>> {
-        let raw = self.datagram().filter(|raw| !raw.header.is_null())?;
+        let raw = self.raw_datagram().filter(|raw| !raw.header.is_null())?;
         let len = usize::try_from(raw.hlen).ok()?;
         Some(LargeSend {
             // SAFETY: The header is part of the request, which is valid by the invariant.
@@ -234,7 +237,7 @@ impl<M: Copy + Default> SendQueue<M> {
     }
 
     /// Moves the next request of `list` to the back of the queue.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, list: &mut SendList<'_>, notes: M) -> Result<(), PostError> {
         if list.qp != self.qp || list.next.is_null() {
             return Err(PostError::Foreign);
@@ -245,12 +248,13 @@ impl<M: Copy + Default> SendQueue<M> {
             let raw = &*list.next;
             if raw.opcode == bindings::ib_wr_opcode_IB_WR_SEND && raw.send_flags & INLINE == 0 {
                 let wr_id = raw.__bindgen_anon_1.wr_id;
-                (self.ring).push(wr_id, raw.sg_list, raw.num_sge, Opcode::Send, notes)?;
+                (self.ring).push(wr_id, raw.sg_list, raw.num_sge, Opcode::Send)?;
             } else {
-                self.push_unusual(raw, list.operands(), notes)?;
+                self.push_unusual(raw, list.operands())?;
             }
             list.next = raw.next;
         }
+        *self.ring.last_notes() = notes;
         Ok(())
     }
 
@@ -262,7 +266,6 @@ impl<M: Copy + Default> SendQueue<M> {
         &mut self,
         raw: &bindings::ib_send_wr,
         operands: Option<(Opcode, Operands)>,
-        notes: M,
     ) -> Result<(), PostError> {
         let opcode = operands.map_or(Opcode::Send, |(opcode, _)| opcode);
         let (mut list, mut count) = (raw.sg_list.cast_const(), raw.num_sge);
@@ -278,12 +281,12 @@ impl<M: Copy + Default> SendQueue<M> {
                     0 => &[],
                     _ => core::slice::from_raw_parts(list, count as usize),
                 };
-                self.copies.gather(slot, entries, self.dma)?
+                self.copies.gather(slot, entries, &self.dma)?
             };
             (list, count) = (&raw const copy, count.min(1));
         }
         // SAFETY: `list` has `count` entries, and both members of the union are plain values.
-        unsafe { (self.ring).push(raw.__bindgen_anon_1.wr_id, list, count, opcode, notes) }?;
+        unsafe { (self.ring).push(raw.__bindgen_anon_1.wr_id, list, count, opcode) }?;
         if let Some((_, operands)) = operands {
             self.keep(operands);
         }
@@ -302,13 +305,18 @@ impl<M: Copy + Default> SendQueue<M> {
         self.ring.position()
     }
 
+    /// The position that the next request will get, unless the queue is full.
+    pub fn free_position(&self) -> Option<u32> {
+        (self.ring.free_slot(0).is_ok()).then(|| self.last_position().wrapping_add(1))
+    }
+
     /// The position of the request that was queued last.
-    pub fn last_position(&self) -> u32 {
+    fn last_position(&self) -> u32 {
         (self.position().wrapping_add(self.ring.waiting())).wrapping_sub(1)
     }
 
     /// Takes the request at the front off, and returns its `wr_id`, opcode and `byte_len`.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, status: Status) -> Option<(u64, Opcode, u32)> {
         let is_plain = self.ring.front()?.opcode == Opcode::Send;
         let byte_len = match is_plain || status != Status::Success {
@@ -326,7 +334,7 @@ impl<M: Copy + Default> SendQueue<M> {
     }
 
     /// Finishes the request at the front with a completion. It keeps its slot.
-    #[inline]
+    #[inline(always)]
     pub fn complete<T: Copy + Default>(
         &mut self,
         cq: &mut CompletionQueue<T>,
@@ -347,7 +355,7 @@ impl<M: Copy + Default> SendQueue<M> {
     }
 
     /// Frees the slots of finished requests, up to and including the one at `position`.
-    #[inline]
+    #[inline(always)]
     pub fn release_through(&mut self, position: u32, mut released: impl FnMut(&M)) {
         while let Some((at, notes)) = self.ring.release() {
             released(notes);

@@ -29,7 +29,7 @@ fn entry(bytes: &mut [u8]) -> bindings::ib_sge {
 fn push(ring: &mut Ring<()>, wr_id: u64, count: c_int) -> Result<(), PostError> {
     let list: [bindings::ib_sge; 2] = pin_init::zeroed();
     // SAFETY: No more than two entries are named.
-    unsafe { ring.push(wr_id, list.as_ptr(), count.min(2), Opcode::Send, ()) }
+    unsafe { ring.push(wr_id, list.as_ptr(), count.min(2), Opcode::Send) }
 }
 
 /// Writes `message` to `memory`, which it splits at `split` with an empty entry in between.
@@ -37,7 +37,7 @@ fn scatter(memory: &mut [u8], split: usize, message: &[u8]) -> Result<(), Fault>
     let (first, second) = memory.split_at_mut(split);
     let entries = [entry(first), pin_init::zeroed(), entry(second)];
     // SAFETY: The entries name `memory`, which is ours to write.
-    unsafe { Scatter::posted(Dma::VIRTUAL, &entries) }.write(&Payload::from(message))
+    unsafe { Scatter::posted(&Dma::virtual_addresses(), &entries) }.write(&Payload::from(message))
 }
 
 /// Notes the time of its last run, and asks for another.
@@ -94,6 +94,27 @@ mod suite {
             assert_eq!(&memory[6..], b"..");
         }
         Ok(())
+    }
+
+    #[test]
+    fn entries_at_the_ends_of_known_memory_are_judged_as_the_kernel_would() {
+        let (dma, mut start) = (Dma::virtual_addresses(), 0);
+        // SAFETY: The pointer is writable.
+        let len = unsafe { bindings::provider_unbroken_memory(&mut start) };
+        // SAFETY: The call takes any value.
+        let is_valid = |at: usize| unsafe { bindings::provider_virt_addr_valid(at as *const _) };
+        for edge in [start, start + len] {
+            for first in edge - 2..=edge {
+                let entries = [bindings::ib_sge {
+                    addr: first as u64,
+                    length: 2,
+                    lkey: LOCAL_DMA_LKEY,
+                }];
+                // SAFETY: The payload is never read.
+                let passes = unsafe { Payload::posted(&dma, &entries) }.is_ok();
+                assert_eq!(passes, is_valid(first) && is_valid(first + 1));
+            }
+        }
     }
 
     #[test]

@@ -6,9 +6,14 @@
 
 use super::{
     rules::{Named, Set},
-    Action, Kind, Once, COMPLETIONS,
+    Action, Kind, Once, PortFaults, COMPLETIONS,
 };
-use crate::{adapter::Adapter, cq::Tag, fabric::Shared, qp::Qp};
+use crate::{
+    adapter::Adapter,
+    cq::{Cq, Tag},
+    fabric::Shared,
+    qp::Qp,
+};
 use rdma_provider::{Id, QpEvent, QpKind};
 
 impl Qp {
@@ -21,30 +26,41 @@ impl Qp {
             QpKind::Smi | QpKind::Gsi => None,
         }
     }
+
+    /// The same, for its completions.
+    fn completion_kind(&self, is_send: bool) -> Option<Kind> {
+        Some(match (self.send_kind()?, is_send) {
+            (Kind::Ud, true) => Kind::UdSendWc,
+            (Kind::Ud, false) => Kind::UdRecvWc,
+            (_, true) => Kind::RcSendWc,
+            (_, false) => Kind::RcRecvWc,
+        })
+    }
+}
+
+impl PortFaults {
+    /// Says whether the completion that was just written to `cq` is held, and so cannot interrupt.
+    #[inline(always)]
+    pub(crate) fn holds_completion(&mut self, qp: &Qp, cq: &mut Cq, is_send: bool) -> bool {
+        let may_hold = self.rules(Action::Hold).has_any(COMPLETIONS) || cq.late != 0;
+        may_hold && self.hold_completion(qp, cq, is_send) == Some(true)
+    }
+
+    #[cold]
+    fn hold_completion(&mut self, qp: &Qp, cq: &mut Cq, is_send: bool) -> Option<bool> {
+        let kind = qp.completion_kind(is_send)?;
+        if cq.armed.is_none() && (self.strikes(Action::Hold, Kind::UnarmedWc) || cq.late != 0) {
+            cq.late += 1;
+        }
+        Some(self.strikes(Action::Hold, kind))
+    }
 }
 
 impl Adapter {
     /// A completion's port and kind, unless it is the MAD layer's.
     fn classify(&self, tag: Tag) -> Option<(usize, Kind)> {
         let qp = self.qps.get(tag.qp)?;
-        let kind = match (qp.send_kind()?, tag.is_send) {
-            (Kind::Ud, true) => Kind::UdSendWc,
-            (Kind::Ud, false) => Kind::UdRecvWc,
-            (_, true) => Kind::RcSendWc,
-            (_, false) => Kind::RcRecvWc,
-        };
-        Some((qp.port_index(), kind))
-    }
-
-    /// Says whether the completion that was just written to `cq` is held, and so cannot interrupt.
-    #[cold]
-    pub(crate) fn hold_completion(&mut self, cq: Id, tag: Tag) -> Option<bool> {
-        let (port, kind) = self.classify(tag)?;
-        let (faults, cq) = (&mut self.ports.get_mut(port)?.faults, self.cqs.get_mut(cq)?);
-        if cq.armed.is_none() && (faults.strikes(Action::Hold, Kind::UnarmedWc) || cq.late != 0) {
-            cq.late += 1;
-        }
-        Some(faults.strikes(Action::Hold, kind))
+        Some((qp.port_index(), qp.completion_kind(tag.is_send)?))
     }
 
     /// The place in `cq` of the first completion that can be polled, while some cannot.

@@ -154,6 +154,7 @@ impl<K: Named> Rules<K> {
         kind.is_in(self.active)
     }
 
+    #[inline]
     pub(super) fn has_any(&self, kinds: Set) -> bool {
         self.active & kinds != 0
     }

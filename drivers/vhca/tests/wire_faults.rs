@@ -164,6 +164,21 @@ mod suite {
     }
 
     #[test]
+    fn route_that_has_been_used_ends_with_its_cable() -> Result {
+        for port in [1, 2] {
+            let mut rig = Rig::new()?;
+            let (near, far) = rig.connection(None)?;
+            rig.exchange(&near, &far)?;
+            rig.post_recv(far.qp, 9, ROOM)?;
+            rig.set_cable(port, "down")?;
+            rig.post_send(near.qp, send(1))?;
+            rig.expect(&near, 1, Status::RetryExceeded)?;
+            check!(rig.is_quiet(&far) && rig.counters(1).drop_no_route == 1);
+        }
+        Ok(())
+    }
+
+    #[test]
     fn rebooted_adapter_has_the_qp_numbers_of_its_seed() -> Result {
         let first_number = |options| -> Result<u32> {
             let mut rig = Rig::with_options(options)?;

@@ -46,7 +46,7 @@ impl Copies {
         &mut self,
         slot: usize,
         entries: &[bindings::ib_sge],
-        dma: Dma,
+        dma: &Dma,
     ) -> Result<bindings::ib_sge, PostError> {
         let start = slot.wrapping_mul(self.stride);
         let page = (self.pages.get_mut(start / PAGE_SIZE)).ok_or(PostError::NoInline)?;

@@ -126,7 +126,7 @@ impl<M: Copy + Default> SendQueue<M> {
     pub fn payload_at(&self, place: u32) -> Result<Payload<'_>, Fault> {
         let entries = self.ring.entries_at(place).ok_or(Fault::Length)?;
         // SAFETY: The request stays posted while `self` is borrowed.
-        unsafe { Payload::posted(self.dma, entries) }
+        unsafe { Payload::posted(&self.dma, entries) }
     }
 
     /// What the READ or WRITE at `place` names at the peer.
@@ -142,7 +142,7 @@ impl<M: Copy + Default> SendQueue<M> {
         let is_read = matches!(self.operands(place), Some((Opcode::Read, _)));
         let entries = self.ring.entries_at(place).filter(|_| is_read);
         // SAFETY: A READ lends its memory for writing, and stays posted while `self` is borrowed.
-        window.read(&mut unsafe { Scatter::posted(self.dma, entries.ok_or(Fault::Length)?) })
+        window.read(&mut unsafe { Scatter::posted(&self.dma, entries.ok_or(Fault::Length)?) })
     }
 
     /// The region that the request at the front is to register or invalidate.
