@@ -13,7 +13,7 @@ from lib.alias import add_alias
 from lib.cases import IP_VERSIONS, Pair, case, main
 from lib.fabric import fabric, run
 from lib.host import FLAG_RC
-from lib.kernel import errno_of_write
+from lib.kernel import errno_of, errno_of_write
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in, ksft_not_in
 from lib.traffic import MULTICAST, RC, SIZES, UD, Flow, Stream, check_both_ways, new_group
 from lib.wait import settle, wait_for
@@ -316,6 +316,19 @@ def enhanced_interface_has_no_connected_mode(*_hosts):
 
     adapter.replace(intree=0)
     ksft_eq(adapter.interfaces(), [])
+
+
+@case(layout=PROFILES)
+def open_file_outlives_its_adapter_and_keeps_the_module(*_hosts):
+    users = Path("/sys/module/ib_vhca/refcnt")
+    adapter = vhca.Adapter("vhca7")
+    adapter.add("intree=0")
+    before = int(users.read_text())
+    with open(adapter.controls / "port1/counters", "rb", buffering=0) as counters:
+        ksft_eq(int(users.read_text()), before + 1)
+        adapter.remove()
+        ksft_eq(errno_of(counters.read), errno.EIO)
+    ksft_eq(int(users.read_text()), before)
 
 
 if __name__ == "__main__":

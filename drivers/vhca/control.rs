@@ -11,22 +11,27 @@ use crate::{
     options::{parse_name, Options, MAX_CQS},
     port::{Port, PortRef},
     verbs::Hca,
+    Vhca,
 };
 use kernel::{
-    debugfs::{Dir, File, Scope, ScopedDir},
     fmt::{self, Formatter},
     new_mutex,
     prelude::*,
     str::CString,
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::NSEC_PER_USEC,
     uaccess::UserSliceReader,
 };
-use rdma_provider::Registration;
+use rdma_provider::{
+    debugfs::{Files, Folder, Handlers, Handlers::*},
+    Registration,
+};
 use sync_ext::RateLimit;
 
 const MAX_LINE: usize = 512;
 const MAX_LATENCY_US: u32 = 1_000_000;
+
+type Table<T> = &'static [(&'static CStr, Handlers<T>)];
 
 /// Calls `f` on what the user wrote, trimmed and in lower case.
 fn with_line(reader: &mut UserSliceReader, f: impl FnOnce(&str) -> Result) -> Result {
@@ -37,88 +42,67 @@ fn with_line(reader: &mut UserSliceReader, f: impl FnOnce(&str) -> Result) -> Re
     f(core::str::from_utf8(line)?.trim())
 }
 
-/// The files that are always there. The adapters go when the last of them has.
-#[pin_data]
-pub(crate) struct Files {
-    #[pin]
-    _add: File<Arc<Control>>,
-    #[pin]
-    _remove: File<Arc<Control>>,
-    #[pin]
-    _latency: File<Fabric>,
-    #[pin]
-    _violations: File<Fabric>,
+/// The files that are always there. The adapters go after them.
+pub(crate) struct Controls {
+    _fabric: Files<Fabric>,
+    _adapters: Files<Adapters>,
 }
 
-impl Files {
-    pub(crate) fn new(module: &'static ThisModule) -> Result<Pin<KBox<Self>>> {
-        let root = &Dir::new(c"ib_vhca");
-        let fabric = &Fabric::new(RateLimit::for_log())?;
-        let control = pin_init!(Control {
-            adapters <- new_mutex!(KVec::new()),
+impl Controls {
+    pub(crate) fn new(module: &'static ThisModule) -> Result<Self> {
+        let root = Folder::new(c"ib_vhca")?;
+        let fabric = Fabric::new(RateLimit::for_log())?;
+        let adapters = Adapters {
+            plugged: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
             module,
             root: root.clone(),
             fabric: fabric.clone(),
-        });
-        let control = Arc::pin_init(control, GFP_KERNEL)?;
-        let files = pin_init!(Self {
-            _add <- root.write_callback_file(c"add", control.clone(), &add),
-            _remove <- root.write_callback_file(c"remove", control.clone(), &remove),
-            _latency <- root.read_write_callback_file(
-                c"latency_us",
-                fabric.clone(),
-                &show_latency,
-                &set_latency,
-            ),
-            _violations <- root.read_callback_file(c"violations", fabric.clone(), &show_violations),
-        });
-        KBox::pin_init(files, GFP_KERNEL)
+        };
+        Ok(Self {
+            _fabric: root.files(fabric, FABRIC_FILES)?,
+            _adapters: root.files(adapters, Adapters::FILES)?,
+        })
     }
 }
 
-#[pin_data]
-struct Control {
-    #[pin]
-    adapters: Mutex<KVec<Pin<KBox<Scope<AdapterFiles>>>>>,
+struct Adapters {
+    plugged: Pin<KBox<Mutex<KVec<Plugged>>>>,
     module: &'static ThisModule,
-    root: Dir,
+    root: Folder<Vhca>,
     fabric: Fabric,
 }
 
-fn add(control: &Arc<Control>, reader: &mut UserSliceReader) -> Result {
-    with_line(reader, |line| {
-        let options = Options::parse(line)?;
-        let mut adapters = control.adapters.lock();
-        if adapters
-            .iter()
-            .any(|files| files.hca().options.number == options.number)
-        {
-            return Err(EEXIST);
-        }
-        let name = CString::try_from_fmt(fmt!("vhca{}", options.number))?;
-        let files = AdapterFiles::new(Hca::register(
-            control.module,
-            &control.fabric,
-            options,
-            true,
-        )?)?;
-        let scope = control.root.scope(files, &name, AdapterFiles::populate);
-        Ok(adapters.push(KBox::pin_init(scope, GFP_KERNEL)?, GFP_KERNEL)?)
-    })
+impl Adapters {
+    const FILES: Table<Self> = &[(c"add", Write(Self::add)), (c"remove", Write(Self::remove))];
+
+    fn add(&self, reader: &mut UserSliceReader) -> Result {
+        with_line(reader, |line| {
+            let options = Options::parse(line)?;
+            let mut plugged = self.plugged.lock();
+            if plugged.iter().any(|it| it.number() == options.number) {
+                return Err(EEXIST);
+            }
+            let registration = Hca::register(self.module, &self.fabric, options, true)?;
+            Ok(plugged.push(Plugged::new(&self.root, registration)?, GFP_KERNEL)?)
+        })
+    }
+
+    fn remove(&self, reader: &mut UserSliceReader) -> Result {
+        with_line(reader, |line| {
+            let number = parse_name(line)?;
+            let mut plugged = self.plugged.lock();
+            let index = plugged.iter().position(|it| it.number() == number);
+            // Dropped under the mutex, so that the name is free before it can be added again.
+            drop(plugged.remove(index.ok_or(ENODEV)?)?);
+            Ok(())
+        })
+    }
 }
 
-fn remove(control: &Arc<Control>, reader: &mut UserSliceReader) -> Result {
-    with_line(reader, |line| {
-        let number = parse_name(line)?;
-        let mut adapters = control.adapters.lock();
-        let index = adapters
-            .iter()
-            .position(|files| files.hca().options.number == number);
-        // Dropped under the mutex, so that the name is free before it can be added again.
-        drop(adapters.remove(index.ok_or(ENODEV)?)?);
-        Ok(())
-    })
-}
+const FABRIC_FILES: Table<Fabric> = &[
+    (c"latency_us", ReadWrite(show_latency, set_latency)),
+    (c"violations", Read(show_violations)),
+];
 
 fn show_latency(fabric: &Fabric, f: &mut Formatter<'_>) -> fmt::Result {
     writeln!(
@@ -146,16 +130,19 @@ fn show_violations(fabric: &Fabric, f: &mut Formatter<'_>) -> fmt::Result {
         .show(f)
 }
 
-struct AdapterFiles {
-    registration: Registration<Hca>,
-    ports: KVec<PortFiles>,
+/// An adapter and its files. They go before it does.
+struct Plugged {
+    _ports: KVec<Files<PortFiles>>,
+    adapter: Files<AdapterFiles>,
 }
 
-impl AdapterFiles {
-    fn new(registration: Registration<Hca>) -> Result<Self> {
-        let hca = registration.provider();
-        let mut ports = KVec::new();
-        for index in 0..hca.options.ports {
+impl Plugged {
+    fn new(root: &Folder<Vhca>, registration: Registration<Hca>) -> Result<Self> {
+        let number = registration.provider().options.number;
+        let folder = root.folder(&CString::try_from_fmt(fmt!("vhca{}", number))?)?;
+        let adapter = folder.files(AdapterFiles { registration }, AdapterFiles::FILES)?;
+        let (hca, mut ports) = (adapter.hca(), KVec::new());
+        for (index, name) in (0..hca.options.ports).zip([c"port1", c"port2"]) {
             let port = PortFiles {
                 fabric: hca.fabric.clone(),
                 at: PortRef {
@@ -164,26 +151,34 @@ impl AdapterFiles {
                 },
                 guid: hca.options.guid(index + 1),
             };
-            ports.push(port, GFP_KERNEL)?;
+            let files = folder.folder(name)?.files(port, PortFiles::FILES)?;
+            ports.push(files, GFP_KERNEL)?;
         }
         Ok(Self {
-            registration,
-            ports,
+            _ports: ports,
+            adapter,
         })
     }
 
-    fn populate<'data>(&'data self, dir: &ScopedDir<'data, '_>) {
-        dir.read_callback_file(c"options", self, &Self::show_options);
-        dir.read_callback_file(c"objects", self, &Self::show_objects);
-        dir.read_callback_file(c"violations", self, &Self::show_violations);
-        dir.read_callback_file(c"interrupts", self, &Self::show_interrupts);
-        dir.read_callback_file(c"moderation", self, &Self::show_moderation);
-        dir.read_callback_file(c"vfs", self, &Self::show_vfs);
-        dir.read_write_callback_file(c"refuse", self, &Self::show_refused, &Self::set_refused);
-        for (port, name) in self.ports.iter().zip([c"port1", c"port2"]) {
-            port.populate(&dir.dir(name));
-        }
+    fn number(&self) -> u16 {
+        self.adapter.hca().options.number
     }
+}
+
+struct AdapterFiles {
+    registration: Registration<Hca>,
+}
+
+impl AdapterFiles {
+    const FILES: Table<Self> = &[
+        (c"options", Read(Self::show_options)),
+        (c"objects", Read(Self::show_objects)),
+        (c"violations", Read(Self::show_violations)),
+        (c"interrupts", Read(Self::show_interrupts)),
+        (c"moderation", Read(Self::show_moderation)),
+        (c"vfs", Read(Self::show_vfs)),
+        (c"refuse", ReadWrite(Self::show_refused, Self::set_refused)),
+    ];
 
     fn hca(&self) -> &Hca {
         self.registration.provider()
@@ -248,29 +243,20 @@ struct PortFiles {
 }
 
 impl PortFiles {
-    fn populate<'data>(&'data self, dir: &ScopedDir<'data, '_>) {
-        dir.read_callback_file(c"guid", self, &Self::show_guid);
-        dir.read_callback_file(c"counters", self, &Self::show_counters);
-        dir.read_write_callback_file(c"link", self, &Self::show_link, &Self::set_link);
-        dir.write_only_callback_file(c"break", self, &Self::break_objects);
-        self.add_fault_file::<{ Action::Drop as usize }>(dir, c"drop");
-        self.add_fault_file::<{ Action::Hold as usize }>(dir, c"hold");
-        self.add_fault_file::<{ Action::Repeat as usize }>(dir, c"repeat");
-        self.add_fault_file::<{ Action::Fail as usize }>(dir, c"fail");
-    }
+    const FILES: Table<Self> = &[
+        (c"guid", Read(Self::show_guid)),
+        (c"counters", Read(Self::show_counters)),
+        (c"link", ReadWrite(Self::show_link, Self::set_link)),
+        (c"break", Write(Self::break_objects)),
+        (c"drop", Self::fault::<{ Action::Drop as usize }>()),
+        (c"hold", Self::fault::<{ Action::Hold as usize }>()),
+        (c"repeat", Self::fault::<{ Action::Repeat as usize }>()),
+        (c"fail", Self::fault::<{ Action::Fail as usize }>()),
+    ];
 
-    /// debugfs takes only callbacks that capture nothing, so the action is part of their type.
-    fn add_fault_file<'data, const ACTION: usize>(
-        &'data self,
-        dir: &ScopedDir<'data, '_>,
-        name: &CStr,
-    ) {
-        dir.read_write_callback_file(
-            name,
-            self,
-            &Self::show_fault::<ACTION>,
-            &Self::set_fault::<ACTION>,
-        );
+    /// Handlers capture nothing, so the action is part of their type.
+    const fn fault<const ACTION: usize>() -> Handlers<Self> {
+        ReadWrite(Self::show_fault::<ACTION>, Self::set_fault::<ACTION>)
     }
 
     fn read<R>(&self, f: impl FnOnce(&Port) -> R) -> Result<R, fmt::Error> {

@@ -54,13 +54,13 @@ module! {
 }
 
 struct Vhca {
-    _files: Pin<KBox<control::Files>>,
+    _controls: control::Controls,
 }
 
 impl kernel::Module for Vhca {
     fn init(module: &'static ThisModule) -> Result<Self> {
         Ok(Self {
-            _files: control::Files::new(module)?,
+            _controls: control::Controls::new(module)?,
         })
     }
 }

@@ -3,6 +3,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from .kselftest import defer
@@ -46,9 +47,13 @@ def free_bytes() -> int:
     return sum(map(int, counts)) * os.sysconf("SC_PAGE_SIZE")
 
 
-def errno_of_write(path: Path, data: bytes) -> int | None:
+def errno_of(call: Callable[[], object]) -> int | None:
     try:
-        path.write_bytes(data)
+        call()
     except OSError as error:
         return error.errno
     return None
+
+
+def errno_of_write(path: Path, data: bytes) -> int | None:
+    return errno_of(lambda: path.write_bytes(data))

@@ -1,0 +1,253 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Files in debugfs that keep their module loaded while they are open.
+//!
+//! Those of [`kernel::debugfs`] name no owner. Closing one after its module has gone reads the
+//! module's freed memory.
+
+use core::{marker::PhantomData, ops::Deref, ptr};
+use kernel::{
+    bindings,
+    error::from_err_ptr,
+    fmt::{self, Formatter},
+    module::this_module,
+    prelude::*,
+    seq_file::SeqFile,
+    seq_print,
+    sync::Arc,
+    uaccess::{UserSlice, UserSliceReader, UserSliceWriter},
+    ModuleMetadata,
+};
+
+type Show<T> = fn(&T, &mut Formatter<'_>) -> fmt::Result;
+type Store<T> = fn(&T, &mut UserSliceReader) -> Result;
+
+/// What a file does with the `T` that it is about. A write takes all of its bytes or none.
+pub enum Handlers<T> {
+    /// Text that can be read.
+    Read(Show<T>),
+    /// A file that can be written.
+    Write(Store<T>),
+    /// Both.
+    ReadWrite(Show<T>, Store<T>),
+    /// Bytes that are read once. A read that is given none has reached the end.
+    Stream(fn(&T, &mut UserSliceWriter) -> Result),
+}
+
+/// # Invariants
+///
+/// It is a live entry of debugfs, whose parent is not removed before it is dropped.
+struct Entry(*mut ffi_ext::dentry);
+
+// SAFETY: debugfs does its own locking, and an entry may be removed from any thread.
+unsafe impl Send for Entry {}
+// SAFETY: As above.
+unsafe impl Sync for Entry {}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { ffi_ext::provider_debugfs_remove(self.0) };
+    }
+}
+
+struct Node {
+    entry: Entry,
+    _parent: Option<Arc<Node>>,
+}
+
+/// A folder of module `M`. It stays for as long as this or anything in it does.
+pub struct Folder<M>(Arc<Node>, PhantomData<fn() -> M>);
+
+impl<M> Clone for Folder<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<M: ModuleMetadata> Folder<M> {
+    /// Makes one at the top of debugfs.
+    pub fn new(name: &CStr) -> Result<Self> {
+        Self::under(None, name)
+    }
+
+    /// Makes one in this one.
+    pub fn folder(&self, name: &CStr) -> Result<Self> {
+        Self::under(Some(self.0.clone()), name)
+    }
+
+    fn under(parent: Option<Arc<Node>>, name: &CStr) -> Result<Self> {
+        let above = parent.as_ref().map_or(ptr::null_mut(), |node| node.entry.0);
+        // SAFETY: `above` is null or live, and the name is copied.
+        let raw = unsafe { ffi_ext::provider_debugfs_folder(name.as_char_ptr(), above) };
+        let node = Node {
+            entry: Entry(from_err_ptr(raw)?),
+            _parent: parent,
+        };
+        Ok(Self(Arc::new(node, GFP_KERNEL)?, PhantomData))
+    }
+
+    /// Makes a file about `data` for each name in `table`.
+    pub fn files<T: Send + Sync>(
+        &self,
+        data: T,
+        table: &'static [(&'static CStr, Handlers<T>)],
+    ) -> Result<Files<T>> {
+        let mut files = Files {
+            entries: KVec::new(),
+            data: Arc::new(data, GFP_KERNEL)?,
+            _folder: self.0.clone(),
+        };
+        for (name, handlers) in table {
+            let (mode, operations) = match handlers {
+                Handlers::Read(_) => (0o400, File::<T>::text::<M>()),
+                Handlers::Write(_) => (0o200, File::<T>::text::<M>()),
+                Handlers::ReadWrite(..) => (0o600, File::<T>::text::<M>()),
+                Handlers::Stream(_) => (0o400, File::<T>::stream::<M>()),
+            };
+            let data = files.data.clone();
+            let file = Arc::new(File { data, handlers }, GFP_KERNEL)?;
+            let private = Arc::as_ptr(&file).cast_mut().cast();
+            // SAFETY: The folder is live and the name is copied. The operations are those of a
+            // `File<T>`, which is dropped after its entry, whose removal waits for them.
+            let raw = unsafe {
+                let (name, folder) = (name.as_char_ptr(), self.0.entry.0);
+                let operations = ptr::from_ref(operations).cast();
+                ffi_ext::provider_debugfs_file(name, mode, folder, private, operations)
+            };
+            let entry = Entry(from_err_ptr(raw)?);
+            files.entries.push((entry, file), GFP_KERNEL)?;
+        }
+        Ok(files)
+    }
+}
+
+/// A `T` and its files. Dropping it waits for their handlers, and later reads and writes fail.
+pub struct Files<T: 'static> {
+    entries: KVec<(Entry, Arc<File<T>>)>,
+    data: Arc<T>,
+    _folder: Arc<Node>,
+}
+
+impl<T> Deref for Files<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.data
+    }
+}
+
+/// What an inode's private pointer names.
+struct File<T: 'static> {
+    data: Arc<T>,
+    handlers: &'static Handlers<T>,
+}
+
+impl<T> fmt::Display for File<T> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.handlers {
+            Handlers::Read(show) | Handlers::ReadWrite(show, _) => show(&self.data, f),
+            Handlers::Write(_) | Handlers::Stream(_) => Ok(()),
+        }
+    }
+}
+
+impl<T> File<T> {
+    fn text<M: ModuleMetadata>() -> &'static bindings::file_operations {
+        &const {
+            bindings::file_operations {
+                owner: this_module::<M>().as_ptr(),
+                open: Some(Self::open),
+                read: Some(bindings::seq_read),
+                write: Some(Self::write),
+                llseek: Some(bindings::seq_lseek),
+                release: Some(bindings::single_release),
+                ..pin_init::zeroed()
+            }
+        }
+    }
+
+    fn stream<M: ModuleMetadata>() -> &'static bindings::file_operations {
+        &const {
+            bindings::file_operations {
+                owner: this_module::<M>().as_ptr(),
+                open: Some(bindings::nonseekable_open),
+                read: Some(Self::read),
+                ..pin_init::zeroed()
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on `file` throughout `'a`, and the file must be about a `T`.
+    unsafe fn of<'a>(file: *const bindings::file) -> &'a Self {
+        // SAFETY: debugfs calls only while the entry is there, and so while `Files` holds this.
+        unsafe { &*(*(*file).f_inode).i_private.cast() }
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn open(_: *mut bindings::inode, file: *mut bindings::file) -> c_int {
+        // SAFETY: The file is being opened, and `single_release` undoes this.
+        unsafe { bindings::single_open(file, Some(Self::show), ptr::null_mut()) }
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn show(seq: *mut bindings::seq_file, _: *mut c_void) -> c_int {
+        // SAFETY: `seq_read` or `seq_lseek` lends `seq`, within a callback on its file.
+        let (this, seq) = unsafe { (Self::of((*seq).file), SeqFile::from_raw(seq)) };
+        if let Handlers::Write(_) = this.handlers {
+            return EINVAL.to_errno();
+        }
+        seq_print!(seq, "{}", this);
+        0
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn write(
+        file: *mut bindings::file,
+        buffer: *const c_char,
+        len: usize,
+        _: *mut bindings::loff_t,
+    ) -> isize {
+        // SAFETY: By the precondition.
+        let this = unsafe { Self::of(file) };
+        let mut reader = UserSlice::new(UserPtr::from_addr(buffer as usize), len).reader();
+        let result = match this.handlers {
+            Handlers::Write(store) | Handlers::ReadWrite(_, store) => {
+                store(&this.data, &mut reader)
+            }
+            Handlers::Read(_) | Handlers::Stream(_) => Err(EINVAL),
+        };
+        count_or_errno(result.map(|()| len))
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn read(
+        file: *mut bindings::file,
+        buffer: *mut c_char,
+        len: usize,
+        _: *mut bindings::loff_t,
+    ) -> isize {
+        // SAFETY: By the precondition.
+        let this = unsafe { Self::of(file) };
+        let mut writer = UserSlice::new(UserPtr::from_addr(buffer as usize), len).writer();
+        let result = match this.handlers {
+            Handlers::Stream(drain) => drain(&this.data, &mut writer),
+            _ => Err(EINVAL),
+        };
+        count_or_errno(result.map(|()| len.saturating_sub(writer.len())))
+    }
+}
+
+fn count_or_errno(result: Result<usize>) -> isize {
+    result.map_or_else(|error| error.to_errno() as isize, |count| count as isize)
+}
