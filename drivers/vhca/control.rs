@@ -102,6 +102,8 @@ impl Adapters {
 const FABRIC_FILES: Table<Fabric> = &[
     (c"latency_us", ReadWrite(show_latency, set_latency)),
     (c"violations", Read(show_violations)),
+    (c"capture", ReadWrite(Fabric::show_capture, set_capture)),
+    (c"capture.pcapng", Stream(Fabric::read_capture)),
 ];
 
 fn show_latency(fabric: &Fabric, f: &mut Formatter<'_>) -> fmt::Result {
@@ -122,6 +124,10 @@ fn set_latency(fabric: &Fabric, reader: &mut UserSliceReader) -> Result {
         fabric.with(|state| state.shared.latency_ns = latency_ns);
         Ok(())
     })
+}
+
+fn set_capture(fabric: &Fabric, reader: &mut UserSliceReader) -> Result {
+    with_line(reader, |line| fabric.set_capture(line))
 }
 
 fn show_violations(fabric: &Fabric, f: &mut Formatter<'_>) -> fmt::Result {

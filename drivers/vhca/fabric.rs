@@ -4,6 +4,7 @@
 
 use crate::{
     adapter::Adapter,
+    capture::Capture,
     offload::FRAME_LEN,
     options::{parse_switch, MAX_PORTS},
     port::{Port, PortRef},
@@ -31,6 +32,7 @@ pub(crate) struct Shared {
     pub(crate) schedule: Schedule,
     pub(crate) violations: Record,
     pub(crate) latency_ns: Time,
+    pub(crate) capture: Capture,
     /// Where a receiver looks at a datagram's checksums.
     pub(crate) incoming_frame: KVec<u8>,
 }
@@ -68,6 +70,7 @@ impl Fabric {
                 schedule: Schedule::new(),
                 violations: Record::new(log),
                 latency_ns: 0,
+                capture: Capture::default(),
                 incoming_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,
             },
             outgoing_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,

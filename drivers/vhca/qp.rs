@@ -99,6 +99,8 @@ pub(crate) struct Qp {
     pub(crate) turn: Turn,
     pub(crate) attempts: Attempts,
     pub(crate) started: Started,
+    /// Its message sequence number: how many RC requests it has carried out.
+    pub(crate) msn: u32,
     /// An RC message has reached it.
     pub(crate) has_received: bool,
     /// `IB_EVENT_COMM_EST`.
@@ -143,12 +145,26 @@ impl Qp {
             turn: Turn::new()?,
             attempts: Attempts::default(),
             started: Started::default(),
+            msn: 0,
             has_received: false,
             established: Once::NotYet,
             last_wqe: Once::NotYet,
         };
         qp.attrs.port = if qp.is_management() { port } else { 1 };
         Ok(KBox::new(qp, GFP_KERNEL)?)
+    }
+
+    /// The place of the queue pair with that `number`, which is not QP0 or QP1.
+    #[inline]
+    pub(crate) fn id_of(number: u32) -> Id {
+        (number % u32::from(MAX_QPS)) as Id
+    }
+
+    /// Notes that it has carried out the request of `packets` packets that starts at `psn`.
+    #[inline(always)]
+    pub(crate) fn pass_request(&mut self, psn: u32, packets: u32) {
+        self.attrs.rq_psn = psn.wrapping_add(packets) & MASK_24;
+        self.msn = self.msn.wrapping_add(1);
     }
 
     #[inline]
@@ -238,7 +254,7 @@ impl Adapter {
     pub(crate) fn find_qp(&self, port: usize, number: u32) -> Option<Id> {
         let id = match self.ports.get(port)?.management_qps.get(number as usize) {
             Some(special) => (*special)?,
-            None => (number % u32::from(MAX_QPS)) as Id,
+            None => Qp::id_of(number),
         };
         let qp = self.qps.get(id)?;
         let ready = matches!(qp.attrs.state, QpState::Rtr | QpState::Rts | QpState::Sqe);
@@ -310,6 +326,7 @@ impl Adapter {
         };
         qp.attempts = Attempts::default();
         qp.started = Started::default();
+        qp.msn = 0;
         qp.established = Once::NotYet;
         qp.last_wqe = Once::NotYet;
         Some(())

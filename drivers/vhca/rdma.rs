@@ -7,6 +7,7 @@
 //! complete in order.
 
 use crate::{
+    capture::{Ask, Message},
     fabric::State,
     faults::{Action, Kind},
     options::MAX_READS,
@@ -136,10 +137,10 @@ impl State {
             Err(status) => return Some(Outcome::Finished(status)),
         };
         *bytes += payload.len();
-        let transfer = match note.work {
-            Work::Write => Transfer::Write(&payload),
-            Work::Read if late => Transfer::LateRead { reads_before },
-            Work::Read => Transfer::Read(sends),
+        let (transfer, ask): (_, fn(_) -> _) = match note.work {
+            Work::Write => (Transfer::Write(&payload), Ask::Write),
+            Work::Read if late => (Transfer::LateRead { reads_before }, Ask::LateRead),
+            Work::Read => (Transfer::Read(sends), Ask::Read),
             _ => return self.send_message(at, note, &payload),
         };
         let request = Request {
@@ -147,13 +148,12 @@ impl State {
             remote: sends.remote_at(place)?,
             len: payload.len(),
         };
-        self.send_connected(
-            at,
-            note,
-            request.len,
-            |peer, shared, port, header, packets| {
-                peer.respond(shared, port, header, packets, &request)
-            },
-        )
+        let message = Message {
+            ask: ask(request.remote),
+            payload: &payload,
+        };
+        self.send_connected(at, note, message, |peer, shared, port, header, packets| {
+            peer.respond(shared, port, header, packets, &request)
+        })
     }
 }

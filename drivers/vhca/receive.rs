@@ -250,7 +250,7 @@ impl QpView<'_> {
         let (qp, counters) = (&mut *self.qp, &mut self.port.counters);
         Some(match result {
             Ok(()) => {
-                qp.attrs.rq_psn = header.psn.wrapping_add(packets) & MASK_24;
+                qp.pass_request(header.psn, packets);
                 qp.has_received = true;
                 counters.rc_rx.add(payload.len());
                 Ok(Answer::Ack)

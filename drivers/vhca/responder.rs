@@ -5,7 +5,7 @@
 use crate::{
     adapter::Adapter,
     fabric::Shared,
-    qp::{Sends, Work, MASK_24},
+    qp::{Sends, Work},
     receive::{Answer, Sequence},
     violation::Violation,
     wire::Header,
@@ -82,7 +82,7 @@ impl Adapter {
             return Some(Answer::Failed(status));
         }
         if sequence == Sequence::Next {
-            qp.attrs.rq_psn = header.psn.wrapping_add(packets) & MASK_24;
+            qp.pass_request(header.psn, packets);
         }
         match request.transfer {
             Transfer::Write(_) => counters.rdma_write.add(request.len),

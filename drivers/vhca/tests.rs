@@ -21,6 +21,7 @@ macro_rules! check {
 }
 
 mod breakage;
+mod capture;
 mod datagram;
 mod fence;
 mod holds;

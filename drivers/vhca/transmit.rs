@@ -4,6 +4,7 @@
 
 use crate::{
     adapter::Adapter,
+    capture::{Ask, Message},
     fabric::{Shared, State},
     faults::{Action, Kind},
     offload::MAX_LARGE_SEND,
@@ -235,7 +236,10 @@ impl State {
         self.send_connected(
             at,
             note,
-            payload.len(),
+            Message {
+                ask: Ask::Send,
+                payload,
+            },
             #[inline(always)]
             |peer, shared, port, header, packets| {
                 peer.receive_connected(shared, port, header, packets, payload)
@@ -243,16 +247,17 @@ impl State {
         )
     }
 
-    /// Makes one attempt at an RC request for `len` bytes. If it reaches the peer, `arrive` is
-    /// given the port there, the header and the number of packets.
+    /// Makes one attempt at an RC request. If it reaches the peer, `arrive` is given the port
+    /// there, the header and the number of packets.
     #[inline(always)]
     pub(crate) fn send_connected(
         &mut self,
         at: QpRef,
         note: &Note,
-        len: usize,
+        message: Message<'_>,
         arrive: impl FnOnce(&mut Adapter, &mut Shared, usize, &Header, u32) -> Option<Answer>,
     ) -> Option<Outcome> {
+        let len = message.payload.len();
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get_mut(at.qp)?;
         let from = PortRef {
@@ -292,7 +297,7 @@ impl State {
         let last = port.last_route;
         let answer = match port.faults.strikes(Action::Drop, Kind::Rc) {
             true => None,
-            false => self.carry_connected(from, last, &header, packets, arrive),
+            false => self.carry_connected(from, last, &header, message, packets, arrive),
         };
 
         let adapter = self.adapters.get_mut(at.adapter)?;

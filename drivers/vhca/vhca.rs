@@ -6,7 +6,7 @@
 //! (`fabric`) later takes each message off its send queue (`transmit`), finds its way (`wire`,
 //! `switch`), and copies it straight to a receive buffer (`receive`). RDMA takes a path of its own
 //! (`rdma`, `responder`). One lock covers it all. Each step asks `faults` whether a test wants it
-//! to go wrong.
+//! to go wrong, and `capture` can save what gets through.
 //!
 //! `Documentation/vhca.md` describes the controls.
 
@@ -14,6 +14,7 @@
 
 mod adapter;
 mod ah;
+mod capture;
 mod control;
 mod counters;
 mod cq;

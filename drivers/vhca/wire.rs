@@ -4,6 +4,7 @@
 
 use crate::{
     adapter::Adapter,
+    capture::Message,
     fabric::{Shared, State},
     faults::{Action, Kind},
     port::PortRef,
@@ -18,6 +19,8 @@ use rdma_provider::{Gid, GlobalRoute, Id, Mad, Payload, GRH_LEN};
 pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
 pub(crate) const PERMISSIVE_LID: u16 = 0xffff;
 pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
+
+const DEFAULT_PKEY: u16 = 0xffff;
 
 /// What a message's local route, global route and transport headers say.
 #[derive(Clone, Copy, Default)]
@@ -49,6 +52,7 @@ impl Header {
         Self {
             slid,
             dlid,
+            pkey: DEFAULT_PKEY,
             ..Self::default()
         }
     }
@@ -125,6 +129,7 @@ impl State {
     }
 
     fn arrive(&mut self, to: PortRef, header: &Header, payload: &Payload<'_>) {
+        self.shared.capture.see_datagram(header, payload);
         if let Some(adapter) = self.adapters.get_mut(to.adapter) {
             adapter.receive_datagram(&mut self.shared, to.index, header.dest_qpn, header, payload);
         }
@@ -150,6 +155,7 @@ impl State {
         let Some(socket) = port.and_then(|port| port.socket) else {
             return self.no_route(from);
         };
+        self.shared.capture.see_datagram(header, payload);
         // The switch never sends a packet back, so the adapter makes its own copies.
         self.arrive_multicast(from, deaf, header, payload);
         for out in self.switch.members(socket, header.dlid) {
@@ -179,6 +185,7 @@ impl State {
         from: PortRef,
         last: Route,
         header: &Header,
+        message: Message<'_>,
         packets: u32,
         arrive: impl FnOnce(&mut Adapter, &mut Shared, usize, &Header, u32) -> Option<Answer>,
     ) -> Option<Answer> {
@@ -187,13 +194,17 @@ impl State {
             return None;
         };
         let adapter = self.adapters.get_mut(to.adapter)?;
-        let answer = arrive(adapter, &mut self.shared, to.index, header, packets)?;
+        let answer = arrive(adapter, &mut self.shared, to.index, header, packets);
         let port = adapter.ports.get_mut(to.index)?;
-        let (lost, last) = (
-            port.faults.strikes(Action::Drop, Kind::Ack),
-            port.last_route,
-        );
-        (!lost && self.route_again(to, last, header.slid) == Some(from)).then_some(answer)
+        let last = port.last_route;
+        let returns = answer.is_some()
+            && !port.faults.strikes(Action::Drop, Kind::Ack)
+            && self.route_again(to, last, header.slid) == Some(from);
+        let answer = answer.filter(|_| returns);
+        if self.shared.capture.is_on() {
+            self.save_exchange((from, to), header, message, answer);
+        }
+        answer
     }
 
     pub(crate) fn carry_mad(&mut self, from: PortRef, header: &Header, mad: &Mad) {
@@ -228,7 +239,7 @@ impl State {
                 self.arrive(to, &header, &smp[..].into());
             }
             Hop::Arrived => {
-                if let Some(reply) = self.ask_switch(socket, smp) {
+                if let Some(reply) = self.ask_switch(socket, &header, smp) {
                     self.arrive(from, &header, &reply[..].into());
                 }
             }
@@ -246,13 +257,14 @@ impl State {
         if out != MANAGEMENT_SOCKET {
             let to = self.switch.peer(out, PortState::Init)?;
             self.arrive(to, header, &smp[..].into());
-        } else if let Some(reply) = self.ask_switch(socket, smp) {
+        } else if let Some(reply) = self.ask_switch(socket, header, smp) {
             self.send_from_switch(header.slid, &reply);
         }
         Some(())
     }
 
-    fn ask_switch(&mut self, socket: u8, request: &Mad) -> Option<Mad> {
+    fn ask_switch(&mut self, socket: u8, header: &Header, request: &Mad) -> Option<Mad> {
+        (self.shared.capture).see_datagram(header, &request[..].into());
         let mut retrain = None;
         let reply = smp::respond(request, |query| {
             self.switch.answer(socket, query, &mut retrain)

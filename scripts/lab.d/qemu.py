@@ -30,7 +30,6 @@ DEBUG_ARGUMENTS = (
     "pci=noacpi"
 )
 
-PORTS = ("stdout", "stderr", "reports")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -40,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(option, required=True)
     parser.add_argument("--timeout", type=int, required=True)
     parser.add_argument("--plugin")
+    parser.add_argument("--capture-fd", type=int)
     parser.add_argument("--icount", action="store_true")
     parser.add_argument("--kunit", action="store_true")
     parser.add_argument("command", nargs=argparse.REMAINDER)
@@ -55,6 +55,7 @@ def write_settings(job: argparse.Namespace) -> None:
         os.fsencode(
             f"drivers=({job.drivers})\n"
             f"command=({shlex.join(job.command)})\n"
+            f"capture={'true' if job.capture_fd else 'false'}\n"
             f"LINES={size.lines} COLUMNS={size.columns}\n"
             f"export TERM={shlex.quote(os.environ['TERM'])}\n"
         )
@@ -74,6 +75,7 @@ def kernel_arguments(job: argparse.Namespace) -> str:
 def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) -> list[str]:
     """Returns the command that runs the guest, with no network device."""
     share = "local,security_model=none,multidevs=remap"
+    ports = [name for name in channels if name != "console"]
     options = [
         ("-accel", "tcg"),
         # Without RDRAND, the first program to want random bytes waits for seconds.
@@ -87,9 +89,9 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
         ("-append", kernel_arguments(job)),
         ("-virtfs", f"{share},mount_tag=root,path=/,readonly=on"),
         ("-virtfs", f"{share},mount_tag=out,path={OUT}"),
-        ("-device", f"virtio-serial-pci,max_ports={len(PORTS) + 1}"),
+        ("-device", f"virtio-serial-pci,max_ports={len(ports) + 1}"),
         *(("-chardev", f"socket,id={name},fd={end.fileno()}") for name, end in channels.items()),
-        *(("-device", f"virtserialport,chardev={name},name={name}") for name in PORTS),
+        *(("-device", f"virtserialport,chardev={name},name={name}") for name in ports),
         ("-serial", "chardev:console"),
     ]
     if job.icount:
@@ -129,6 +131,7 @@ def run_guest(job: argparse.Namespace) -> bool:
         open(OUT / "console.log", "wb") as console,
         open(OUT / "output.log", "wb") as output,
         open("/job/reports", "wb") as reports,
+        open(job.capture_fd or os.devnull, "wb") as capture,
     ):
         files: dict[str, list[BinaryIO]] = {
             "console": [console],
@@ -136,6 +139,8 @@ def run_guest(job: argparse.Namespace) -> bool:
             "stderr": [output, sys.stderr.buffer],
             "reports": [reports],
         }
+        if job.capture_fd:
+            files["capture"] = [capture]
         pairs = {name: socket.socketpair() for name in files}
         far_ends = {name: pair[1] for name, pair in pairs.items()}
         with subprocess.Popen(
@@ -176,6 +181,8 @@ def main() -> int:
         verdict.failures.append(f"stopped after {job.timeout} s; --timeout sets the limit")
     for line in verdict.excerpt:
         print(line, file=sys.stderr)
+    for note in verdict.notes:
+        print(f"lab: {note}", file=sys.stderr)
     for failure in verdict.failures:
         print(f"lab: FAILED: {failure}", file=sys.stderr)
     if verdict.failures or verdict.status:

@@ -20,6 +20,7 @@ _SPLAT = re.compile(
     """,
     re.VERBOSE,
 )
+_NOTE = re.compile(r"ib_vhca: (the capture dropped .* packets)")
 _PREFIX = re.compile(r"^(\[[^]]*\])* ?")
 
 # Bits of /proc/sys/kernel/tainted, for a splat that never reached the console.
@@ -41,12 +42,13 @@ class Verdict:
     status: int | None = None
     finished: bool = False
     failures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     excerpt: list[str] = field(default_factory=list)
 
 
 def judge(console: str, reports: str) -> Verdict:
     """Combines the kernel's messages with the lines that guest/main sent."""
-    verdict = Verdict()
+    verdict = Verdict(notes=_NOTE.findall(console))
     lines = console.splitlines()
     splats = [number for number, line in enumerate(lines) if is_splat(line)]
     if splats:

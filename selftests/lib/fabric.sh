@@ -16,6 +16,7 @@
 #   FABRIC_ADAPTERS        options for every adapter, such as profile=connectx5
 #   FABRIC_MODE            connected (default) or datagram
 #   FABRIC_LINK            up (default), or down to leave that last step to the caller
+#   FABRIC_CAPTURE         a file to which the fabric's packets are added, as pcapng
 #   FABRIC_TIMEOUT         seconds to wait for each step (default 120)
 #
 # Starting a program is slow under emulation, so builtins do the work where they can.
@@ -82,12 +83,33 @@ fabric_check_arguments() {
 	done
 }
 
+fabric_start_capture() {
+	[[ ${FABRIC_CAPTURE-} ]] || return 0
+	echo on >"$FABRIC_VHCA/capture" || return
+	(
+		cat "$FABRIC_VHCA/capture.pcapng" </dev/null 2>"$FABRIC_STATE/capture.errors" &
+		echo $! >"$FABRIC_STATE/capture.pid"
+	) >>"$FABRIC_CAPTURE"
+}
+
+# Returns when the file is complete.
+fabric_stop_capture() {
+	local pid
+
+	read -r pid 2>/dev/null <"$FABRIC_STATE/capture.pid" || return 0
+	rm "$FABRIC_STATE/capture.pid"
+	echo off >"$FABRIC_VHCA/capture" &&
+		fabric_wait "the capture to be saved" test ! -e "/proc/$pid/fd/1" || return
+	fabric_value "$FABRIC_VHCA/capture" unread_bytes | grep -qx 0 ||
+		fabric_error "the capture was not saved: $(<"$FABRIC_STATE/capture.errors")"
+}
+
 fabric_add_adapters() {
 	local host options index=0
 
 	compgen -G '/sys/kernel/debug/*' >/dev/null ||
 		mount -t debugfs none /sys/kernel/debug || return
-	modprobe -a ib_umad ib_vhca || return
+	modprobe -a ib_umad ib_vhca && fabric_start_capture || return
 	for host; do
 		options=${FABRIC_ADAPTERS-}
 		[[ $host == *:* ]] && options+=,${host#*:}
@@ -266,6 +288,7 @@ fabric_down() {
 	done
 	fabric_stop_opensm
 	fabric_remove_adapters || status=1
+	fabric_stop_capture || status=1
 	[[ ! -d /sys/module/ib_vhca ]] || rmmod ib_vhca || status=1
 	if [[ -e $FABRIC_STATE/namespaces ]]; then
 		while read -r namespace; do
@@ -280,7 +303,8 @@ fabric_down() {
 
 if [[ ${BASH_SOURCE[0]} == "$0" ]]; then
 	case ${1-} in
-	up | down | attach | opensm | counter) "fabric_$1" "${@:2}" ;;
-	*) fabric_error "usage: $0 up HOST... | down | attach NUMBER... | opensm ADAPTER | counter NUMBER NAME" ;;
+	up | down | attach | opensm | counter | stop_capture) "fabric_$1" "${@:2}" ;;
+	*) fabric_error "usage: $0 up HOST... | down | attach NUMBER... | opensm ADAPTER |" \
+		"counter NUMBER NAME | stop_capture" ;;
 	esac
 fi
