@@ -15,7 +15,7 @@ use crate::{
 };
 use kernel::prelude::*;
 use rdma_provider::{
-    Id, Operation, PostError, QpState, RecvList, RecvQueue, SendList, SendRequest,
+    Id, Operation, PostError, QpKind, QpState, RecvList, RecvQueue, SendList, SendRequest,
 };
 
 /// Why a chain of requests was not queued to its end.
@@ -64,23 +64,16 @@ fn push_receives(
     (pushed, Ok(()))
 }
 
-/// The part of a [`Note`] that is the default for a plain send.
-#[derive(Default)]
-struct Task {
-    work: Work,
-    checksum: bool,
-    fence: bool,
-}
-
 impl Qp {
-    /// Says what the next request of `list` is to do, which is not a plain send.
+    /// Notes what the next request of `list` is to do, which is not a plain send.
     #[cold]
-    fn examine(&mut self, list: &SendList<'_>) -> Result<Task, Violation> {
+    fn examine(&mut self, list: &SendList<'_>, note: &mut Note) -> Result<(), Violation> {
         let details = list.details().ok_or(Violation::BadRequest)?;
         if details.checksum && self.checksums == Checksums::Unsupported {
             return Err(Violation::BadOffload);
         }
-        let work = match details.operation {
+        (note.checksum, note.fence) = (details.checksum, details.fence);
+        note.work = match details.operation {
             Operation::Send if details.checksum => Work::Checksummed,
             Operation::Send => Work::PlainSend,
             Operation::LargeSend(large) => {
@@ -99,11 +92,7 @@ impl Qp {
             Operation::Invalidate => Work::Invalidate,
             Operation::Read | Operation::Other => return Err(Violation::BadRequest),
         };
-        Ok(Task {
-            work,
-            checksum: details.checksum,
-            fence: details.fence,
-        })
+        Ok(())
     }
 
     /// Queues the next `request` of `list`, which is to be carried out at the time `due`.
@@ -115,38 +104,49 @@ impl Qp {
         request: SendRequest,
         due: Time,
     ) -> Result<(), Stop> {
+        let note = Note {
+            due,
+            signaled: request.signaled || self.signals_all,
+            solicited: request.solicited,
+            ..Note::default()
+        };
+        match request.plain_send && self.kind == QpKind::Rc {
+            true => self.push_noted(list, note),
+            false => self.push_described(ahs, list, request.plain_send, note),
+        }
+    }
+
+    /// The same for a request that has more to be noted: a destination, or other work.
+    #[inline(never)]
+    fn push_described(
+        &mut self,
+        ahs: &mut AddressHandles,
+        list: &mut SendList<'_>,
+        is_plain: bool,
+        mut note: Note,
+    ) -> Result<(), Stop> {
         // A request that will only be flushed is never looked at. Drain markers rely on that.
         let is_live = self.attrs.state != QpState::Error;
-        let mut target = Target::default();
         if let Some(datagram) = list.datagram().filter(|_| is_live) {
-            target = Target {
+            note.target = Target {
                 claim: (ahs.claim(datagram.ah, self.pd)).ok_or(Stop::Misuse(Violation::DeadAh))?,
                 qpn: datagram.qpn,
                 qkey: datagram.qkey,
                 pkey_index: datagram.pkey_index,
             };
         }
-        let task = match request.plain_send || !is_live {
-            true => Ok(Task::default()),
-            false => self.examine(list).map_err(Stop::Misuse),
+        let examined = match is_plain || !is_live {
+            true => Ok(()),
+            false => self.examine(list, &mut note).map_err(Stop::Misuse),
         };
-        let pushed = match (task, &mut self.sends) {
-            (Ok(task), Some(sends)) => {
-                let note = Note {
-                    due,
-                    signaled: request.signaled || self.signals_all,
-                    solicited: request.solicited,
-                    checksum: task.checksum,
-                    fence: task.fence,
-                    work: task.work,
-                    target,
-                };
-                (sends.push(list, note))
-                    .map_err(|error| Stop::of_queue(error, Violation::SendQueueFull))
-            }
-            (task, _) => task.and(Err(Stop::Misuse(Violation::BadRequest))),
-        };
-        pushed.inspect_err(|_| ahs.release(target.claim))
+        (examined.and_then(|()| self.push_noted(list, note)))
+            .inspect_err(|_| ahs.release(note.target.claim))
+    }
+
+    #[inline(always)]
+    fn push_noted(&mut self, list: &mut SendList<'_>, note: Note) -> Result<(), Stop> {
+        let sends = (self.sends.as_mut()).ok_or(Stop::Misuse(Violation::BadRequest))?;
+        (sends.push(list, note)).map_err(|error| Stop::of_queue(error, Violation::SendQueueFull))
     }
 }
 

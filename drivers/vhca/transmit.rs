@@ -5,6 +5,7 @@
 use crate::{
     adapter::Adapter,
     capture::{Ask, Message},
+    counters::PortCounters,
     fabric::{Shared, State},
     faults::{Action, Kind},
     offload::MAX_LARGE_SEND,
@@ -302,23 +303,37 @@ impl State {
 
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get_mut(at.qp)?;
-        let counters = &mut adapter.ports.get_mut(from.index)?.counters;
-        Some(match answer {
-            Some(Answer::Ack) => {
-                qp.attrs.sq_psn = qp.attrs.sq_psn.wrapping_add(packets) & MASK_24;
-                Outcome::Finished(Status::Success)
-            }
+        if let Some(Answer::Ack) = answer {
+            qp.attrs.sq_psn = qp.attrs.sq_psn.wrapping_add(packets) & MASK_24;
+            return Some(Outcome::Finished(Status::Success));
+        }
+        Some(qp.take_answer(&mut adapter.ports.get_mut(from.index)?.counters, answer))
+    }
+}
+
+impl Qp {
+    /// Whether a fault on its `port` keeps its sends where they are.
+    #[inline(always)]
+    fn is_stopped(&self, port: &mut Port) -> bool {
+        (self.send_kind()).is_some_and(|kind| port.faults.strikes(Action::Hold, kind))
+    }
+
+    /// What follows from the `answer` to an RC request, or from having none.
+    #[cold]
+    fn take_answer(&mut self, counters: &mut PortCounters, answer: Option<Answer>) -> Outcome {
+        match answer {
+            Some(Answer::Ack) => Outcome::Finished(Status::Success),
             Some(Answer::Failed(status)) => Outcome::Finished(status),
             Some(Answer::NotReady(timer)) => {
                 counters.rnr_naks_received += 1;
-                if qp.attempts.retry_after_rnr(qp.attrs.rnr_retry) {
+                if self.attempts.retry_after_rnr(self.attrs.rnr_retry) {
                     Outcome::Wait(rnr_delay_ns(timer))
                 } else {
                     counters.rnr_retry_exceeded += 1;
                     Outcome::Finished(Status::RnrRetryExceeded)
                 }
             }
-            Some(Answer::OutOfSequence) if qp.attempts.retry(qp.attrs.retry_cnt) => {
+            Some(Answer::OutOfSequence) if self.attempts.retry(self.attrs.retry_cnt) => {
                 Outcome::Wait(0)
             }
             Some(Answer::OutOfSequence) => {
@@ -326,10 +341,10 @@ impl State {
                 Outcome::Finished(Status::RetryExceeded)
             }
             None => {
-                qp.attempts.timing_out = true;
-                Outcome::Wait(ack_timeout_ns(qp.attrs.timeout))
+                self.attempts.timing_out = true;
+                Outcome::Wait(ack_timeout_ns(self.attrs.timeout))
             }
-        })
+        }
     }
 }
 
@@ -343,14 +358,6 @@ impl Attempts {
     fn retry_after_rnr(&mut self, limit: u8) -> bool {
         self.rnr_retries = self.rnr_retries.saturating_add(1);
         limit == RNR_RETRY_FOREVER || self.rnr_retries <= limit
-    }
-}
-
-impl Qp {
-    /// Whether a fault on its `port` keeps its sends where they are.
-    #[inline(always)]
-    fn is_stopped(&self, port: &mut Port) -> bool {
-        (self.send_kind()).is_some_and(|kind| port.faults.strikes(Action::Hold, kind))
     }
 }
 

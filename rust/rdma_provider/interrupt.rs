@@ -60,6 +60,7 @@ impl Interrupt {
         }
     }
 
+    #[inline]
     pub(crate) fn raise(&self, cause: u32) {
         let mut old = 0;
         while let Err(seen) = self.state.cmpxchg(old, old | ACTIVE | (1 << cause), Full) {
