@@ -25,6 +25,8 @@ ONE_PAIR = PAIRS[:1]
 PROFILES = "intree:profile=connectx3 intree:profile=connectx5,vfs=2 intree:profile=connectx5,lso=0"
 BETWEEN_PROFILES = [Pair("connectx3_to_connectx5", 0, 1), Pair("connectx5_to_connectx3", 1, 0)]
 
+MODES = {mode: mode for mode in ("connected", "datagram")}
+
 PATIENT = ["-C", "vhca0", "-t", "20000"]
 
 
@@ -267,30 +269,34 @@ def an_interface_can_take_an_alias_guid(peer, host, _other):
     ksft_in(alias.hex(":"), peer.run("ip neighbour show dev ib0").stdout)
 
 
-def add_child(parent, pkey, home, address):
+def add_child(parent, pkey, mode, home, address):
     """A child of `parent`'s interface, in the namespace of `home`."""
     child = copy.copy(home)
     child.port, child.interface, child.addresses = parent.port, "child", {4: address}
-    parent.run(f"ip link add child netns {home} link ib0 type ipoib pkey {pkey} mode connected")
+    parent.run(f"ip link add child netns {home} link ib0 type ipoib pkey {pkey} mode {mode}")
     defer(home.run, "ip link delete child")
     # The home's own interface may be in the same partition, and must not answer for the child.
     home.sysctl("ipv4/conf/ib0/arp_ignore", "1")
     home.run(f"ip address add {address}/24 dev child")
-    child.set_link(up=True)
-    child.wait_carrier()
     return child
 
 
-@case((), {"default_pkey": 0xFFFF, "other_pkey": 0x8001}, layout=PROFILES)
-def children_of_one_port_reach_each_other(first, parent, second, pkey):
+@case((), {"default_pkey": 0xFFFF, "other_pkey": 0x8001}, MODES, layout=PROFILES)
+def children_of_one_port_reach_each_other(first, parent, second, pkey, mode):
+    """Modes are set while all is quiet: the in-tree driver loses the RTNL if another wants it."""
     if pkey != 0xFFFF:
         opensm.set_partitions("Default=0x7fff,ipoib", f"Other={pkey & 0x7FFF:#x},ipoib")
         opensm.sweep()
-    one = add_child(parent, pkey, first, "198.51.100.1")
-    other = add_child(parent, pkey, second, "198.51.100.2")
-    check_both_ways(one, other)
-    one.run("ip link set child type ipoib mode datagram")
-    Flow(one, other).warm().check(UD, [64, 1400])
+    settle()
+    one = add_child(parent, pkey, mode, first, "198.51.100.1")
+    other = add_child(parent, pkey, "connected", second, "198.51.100.2")
+    for child in one, other:
+        child.set_link(up=True)
+        child.wait_carrier()
+    if mode == "connected":
+        check_both_ways(one, other)
+    else:
+        Flow(one, other).warm().check(UD, [64, 1400])
 
 
 @case(layout=PROFILES)
