@@ -16,12 +16,12 @@ import tempfile
 
 from lib import mad, vhca
 from lib.cases import case, main
-from lib.fabric import SCRIPT, run
+from lib.fabric import SCRIPT, fabric, run
 from lib.host import CONNECTED_MTU
 from lib.kernel import Log, errno_of_write
 from lib.kselftest import KsftFailEx, defer, ksft_eq, ksft_ge, ksft_gt, ksft_in
 from lib.traffic import RC, UDP_HEADERS, Flow
-from lib.wait import DEADLINE, wait_for
+from lib.wait import DEADLINE, settle, wait_for
 
 LAYOUT = "ours intree"
 CONTROL = vhca.CONTROLS / "capture"
@@ -274,24 +274,29 @@ def full_buffer_drops_whole_packets_and_says_so(ours, peer):
 
 
 @case(layout=LAYOUT)
-def waiting_reader_can_be_interrupted(*_hosts):
-    start_capture("ON")
-    with subprocess.Popen(["cat", STREAM], stdout=subprocess.DEVNULL) as reader:
-        wait_for("the reader", lambda: vhca.read_counts(CONTROL)["unread_bytes"] == 0)
-        reader.terminate()
-        try:
-            ksft_eq(reader.wait(DEADLINE), -signal.SIGTERM)
-        finally:
-            CONTROL.write_text("off")
-
-
-@case(layout=LAYOUT)
 def control_refuses_bad_values(*_hosts):
     start_capture("1 64\n")
     ksft_eq(errno_of_write(CONTROL, b"on"), errno.EBUSY)
     for words in b"\n", b"maybe", b"on 7", b"on 262145", b"on -8", b"on 8 8", b"off 8":
         ksft_eq(errno_of_write(CONTROL, words), errno.EINVAL, words)
     ksft_eq(vhca.read_counts(CONTROL)["on"], 1)
+
+
+@case(layout=LAYOUT)
+def waiting_reader_can_be_interrupted(*hosts):
+    # Any packet would end the read too.
+    defer(fabric.spoil)
+    for host in hosts:
+        host.port.set_cable("down")
+    start_capture("ON")
+    with subprocess.Popen(["cat", STREAM], stdout=subprocess.DEVNULL) as reader:
+        wait_for("the reader", lambda: vhca.read_counts(CONTROL)["unread_bytes"] == 0)
+        settle()
+        reader.terminate()
+        try:
+            ksft_eq(reader.wait(DEADLINE), -signal.SIGTERM)
+        finally:
+            CONTROL.write_text("off")
 
 
 if __name__ == "__main__":
