@@ -84,13 +84,13 @@ pub unsafe trait Gather: Send + 'static {
     }
 }
 
-/// An allocator of single pages that a device can write to.
+/// An allocator of pages of one order, which a device can write to.
 ///
 /// # Safety
 ///
-/// A page has no other user, is `PAGE_SIZE` bytes long, and stays at [`PageSource::address`] for as
-/// long as it exists. While its allocator exists too, it is mapped from the device at
-/// [`PageSource::dma_address`]. It is allocated synchronised for the device.
+/// A page has no other user, is `PAGE_SIZE << order` bytes long, and stays at
+/// [`PageSource::address`] for as long as it exists. While its allocator exists too, it is mapped
+/// from the device at [`PageSource::dma_address`]. It is allocated synchronised for the device.
 pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// An owned page. Dropping it frees it.
     type Page: Send;
@@ -98,7 +98,7 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// Creates an allocator that recycles about `pages` pages and maps them for `device`.
     ///
     /// With no device, a page's DMA address is its kernel address.
-    fn new(device: Option<&Device>, pages: u32) -> Result<Self>;
+    fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self>;
 
     /// Allocates a page without sleeping. A caller that can try again later leaves the reserves alone.
     fn alloc(&mut self, uses_reserves: bool) -> Option<Self::Page>;

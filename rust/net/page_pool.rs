@@ -10,15 +10,16 @@ use core::{
     ptr::{self, NonNull},
 };
 use dma_ext::PageSource;
-use kernel::{device::Device, error::from_err_ptr, prelude::*};
+use kernel::{device::Device, error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
 /// A page pool that is tied to no NAPI instance, so that several can share it under a lock.
 ///
 /// # Invariants
 ///
-/// `raw` is a live pool of single pages, which maps them if and only if `maps`.
+/// `raw` is a live pool of pages of `order`, which maps them if and only if `maps`.
 pub struct PagePool {
     raw: *mut bindings::page_pool,
+    order: u8,
     maps: bool,
 }
 
@@ -29,32 +30,44 @@ unsafe impl Send for PagePool {}
 ///
 /// # Invariants
 ///
-/// The page came from a pool and has no other user. The C core keeps that pool until it is back.
-pub struct PoolPage(NonNull<bindings::page>);
+/// The page is of `order`, came from a pool and has no other user. The C core keeps that pool until
+/// it is back.
+pub struct PoolPage {
+    raw: NonNull<bindings::page>,
+    order: u8,
+}
 
 // SAFETY: A page may be returned to its pool from any thread.
 unsafe impl Send for PoolPage {}
 
 impl PoolPage {
     #[inline]
+    pub(crate) fn size(&self) -> usize {
+        PAGE_SIZE.wrapping_shl(self.order.into())
+    }
+
+    #[inline]
     pub(crate) fn into_raw(self) -> *mut bindings::page {
-        ManuallyDrop::new(self).0.as_ptr()
+        ManuallyDrop::new(self).raw.as_ptr()
     }
 }
 
 impl Drop for PoolPage {
     fn drop(&mut self) {
         // SAFETY: By the type invariants.
-        unsafe { bindings::page_pool_put_full_page(self.0.as_ptr()) }
+        unsafe { bindings::page_pool_put_full_page(self.raw.as_ptr()) }
     }
 }
 
-// SAFETY: The pool hands out unshared order-0 pages, outside high memory as the GFP flags allow
+// SAFETY: The pool hands out unshared pages of its order, outside high memory as the GFP flags allow
 // none. With a device it maps them until it is destroyed, and synchronises each as it recycles it.
 unsafe impl PageSource for PagePool {
     type Page = PoolPage;
 
-    fn new(device: Option<&Device>, pages: u32) -> Result<Self> {
+    fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self> {
+        if u32::from(order) > bindings::PAGE_ALLOC_COSTLY_ORDER {
+            return Err(EINVAL);
+        }
         let (raw_device, flags) = match device {
             Some(device) => (
                 crate::device::raw_device(device),
@@ -64,9 +77,10 @@ unsafe impl PageSource for PagePool {
         };
         // SAFETY: The device is valid if the flags need one. The pool unmaps its pages when it is
         // destroyed, and the caller's mappings must end before the device does in any case.
-        let raw = unsafe { bindings::page_pool_create_rx(raw_device, flags, pages) };
+        let raw = unsafe { bindings::page_pool_create_rx(raw_device, flags, pages, order.into()) };
         Ok(Self {
             raw: from_err_ptr(raw)?,
+            order,
             maps: device.is_some(),
         })
     }
@@ -79,7 +93,9 @@ unsafe impl PageSource for PagePool {
             false => bindings::GFP_NOWAIT,
         };
         // SAFETY: The pool is live, and `&mut self` keeps other allocations out.
-        NonNull::new(unsafe { bindings::page_pool_alloc_pages(self.raw, flags) }).map(PoolPage)
+        let raw = NonNull::new(unsafe { bindings::page_pool_alloc_pages(self.raw, flags) })?;
+        let order = self.order;
+        Some(PoolPage { raw, order })
     }
 
     #[inline]
@@ -88,7 +104,7 @@ unsafe impl PageSource for PagePool {
             return Self::address(page) as u64;
         }
         // SAFETY: The page belongs to a pool.
-        let address = unsafe { bindings::page_pool_get_dma_addr(page.0.as_ptr()) };
+        let address = unsafe { bindings::page_pool_get_dma_addr(page.raw.as_ptr()) };
         #[allow(clippy::useless_conversion)] // `dma_addr_t` has 32 bits on some machines.
         address.into()
     }
@@ -96,7 +112,7 @@ unsafe impl PageSource for PagePool {
     #[inline]
     fn address(page: &PoolPage) -> *const u8 {
         // SAFETY: The page is valid and is not in high memory.
-        unsafe { bindings::lowmem_page_address(page.0.as_ptr()) }.cast()
+        unsafe { bindings::lowmem_page_address(page.raw.as_ptr()) }.cast()
     }
 }
 

@@ -5,6 +5,7 @@
 //! A buffer is in turn *idle* (on a list, whose holder owns it), *posted* (the adapter's, with a
 //! non-zero ticket) and *claimed* (by the one thread that cleared the ticket).
 
+use super::buffer::{Buffer, Pool, Shape, MAX_PAGES};
 use crate::{bindings, Lent, Pd};
 use core::{cell::UnsafeCell, mem, ptr};
 use dma_ext::PageSource;
@@ -17,18 +18,10 @@ use kernel::{
         Arc, Mutex,
     },
 };
-use sync_ext::{new_spinlock_bh, SpinLockBh};
-
-/// The most that a buffer can hold.
-pub const MAX_BUFFER_SIZE: u32 = 65536;
-
-const MAX_PAGES: usize = (MAX_BUFFER_SIZE as usize).div_ceil(PAGE_SIZE);
+use sync_ext::{new_spinlock_bh, SpinLockBh, SpinLockBhGuard};
 
 /// The room for a global route header, with which every UD buffer begins.
 pub(super) const GRH_SIZE: usize = 40;
-
-/// Headers that are kept apart lie this far from each other, so that they share no cache line.
-const GRH_STRIDE: usize = 128;
 
 /// The most idle buffers that wait for company before they are posted.
 const REFILL_BATCH: usize = 16;
@@ -41,7 +34,7 @@ const CHAIN_LIMIT: usize = 64;
 pub struct BufferConfig {
     /// The number of buffers.
     pub count: u32,
-    /// The size of each, at most [`MAX_BUFFER_SIZE`].
+    /// The size of each, at most [`MAX_BUFFER_SIZE`](crate::MAX_BUFFER_SIZE).
     pub size: u32,
 }
 
@@ -49,28 +42,12 @@ pub struct BufferConfig {
 pub(super) type Post<'a> =
     &'a dyn Fn(*const bindings::ib_recv_wr, &mut *const bindings::ib_recv_wr) -> c_int;
 
-pub(super) struct Buffer<Page> {
-    request: bindings::ib_recv_wr,
-    /// That of a header which is kept apart, and then one for each page.
-    entries: [bindings::ib_sge; 1 + MAX_PAGES],
-    /// Where such a header is, while the buffer is posted or claimed.
-    pub(super) header: *const u8,
-    pub(super) pages: [Option<Page>; MAX_PAGES],
-    /// The pages that hold this many bytes may be missing, or synchronised for the CPU.
-    touched: usize,
-    generation: u32,
-}
-
 struct Slot<Page> {
     /// The `wr_id` while the buffer is posted, and otherwise 0.
     ticket: Atomic<u64>,
+    /// The next buffer on the pile, while this one is there.
+    below: Atomic<u32>,
     buffer: UnsafeCell<Buffer<Page>>,
-}
-
-/// The allocator, and those of its pages that hold the headers which are kept apart.
-struct Pool<P: PageSource> {
-    headers: KVec<P::Page>,
-    source: P,
 }
 
 /// Idle buffers, with room for all of them, and perhaps the allocator.
@@ -81,17 +58,16 @@ struct Stock<P: PageSource> {
 
 /// # Invariants
 ///
-/// - Each buffer is in one state, and an idle one is on one list.
+/// - Each buffer is in one state, and an idle one is on one list, of which `pile` is one.
 /// - There is at most one allocator, which all pages in buffers came from.
 /// - Nothing is posted without the allocator. It is in `live`, or is had by holding `parked`.
 #[pin_data(PinnedDrop)]
 pub(super) struct Buffers<P: PageSource> {
     /// Comes first so that its pages are freed before the allocator.
     slots: KVVec<Slot<P::Page>>,
-    /// The bytes of each that are in its pages.
-    size: usize,
-    /// The bytes before those: a global route header, if that would cost each a page more.
-    pub(super) apart: usize,
+    shape: Shape,
+    /// The buffers that polls have given back, without a lock: how many, above the top one's index.
+    pile: Atomic<u64>,
     /// How many buffers `fill` has not come to yet. Written under `parked`.
     unused: Atomic<usize>,
     is_abandoned: AtomicFlag,
@@ -128,27 +104,17 @@ impl<P: PageSource> Buffers<P> {
             false => 0,
         };
         let size = size - apart;
+        let shape = Shape { size, apart };
         let mut slots = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         let mut idle = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         let spare = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         for index in 0..count {
-            let buffer = UnsafeCell::new(Buffer {
-                request: pin_init::zeroed(),
-                entries: core::array::from_fn(|entry| bindings::ib_sge {
-                    addr: 0,
-                    length: match entry.checked_sub(1) {
-                        None => apart,
-                        Some(page) => size.saturating_sub(page * PAGE_SIZE).min(PAGE_SIZE),
-                    } as u32,
-                    lkey: pd.lkey,
-                }),
-                header: ptr::null(),
-                pages: [const { None }; MAX_PAGES],
-                touched: size,
-                generation: 0,
-            });
-            let ticket = Atomic::new(0);
-            slots.push(Slot { ticket, buffer }, GFP_KERNEL)?;
+            let slot = Slot {
+                ticket: Atomic::new(0),
+                below: Atomic::new(0),
+                buffer: UnsafeCell::new(Buffer::new(pd, shape)),
+            };
+            slots.push(slot, GFP_KERNEL)?;
             idle.push(index, GFP_KERNEL)?;
         }
         Arc::pin_init(
@@ -156,8 +122,8 @@ impl<P: PageSource> Buffers<P> {
                 unused: Atomic::new(slots.len()),
                 is_abandoned: AtomicFlag::new(false),
                 slots,
-                size,
-                apart,
+                shape,
+                pile: Atomic::new(0),
                 live <- new_spinlock_bh!(Stock { idle, pool: None }),
                 parked <- new_mutex!(Stock { idle: spare, pool: None }),
                 pd: pd.clone(),
@@ -171,81 +137,92 @@ impl<P: PageSource> Buffers<P> {
     }
 
     pub(super) fn size(&self) -> u32 {
-        (self.apart + self.size) as u32
+        (self.shape.apart + self.shape.size) as u32
     }
 
     pub(super) fn segments(&self) -> u32 {
-        self.pages() + u32::from(self.apart != 0)
-    }
-
-    fn pages(&self) -> u32 {
-        self.size.div_ceil(PAGE_SIZE) as u32
+        self.shape.pages() + u32::from(self.shape.apart != 0)
     }
 
     pub(super) fn idle(&self) -> u32 {
-        self.live.lock().idle.len() as u32
+        self.lock_live().idle.len() as u32
     }
 
-    /// Takes the buffer that a completion names, if it is posted, and synchronises its first `len`
-    /// bytes for the CPU. Returns its index, and how many of those are in its pages.
+    /// Locks the list of idle buffers, and moves the pile to it.
+    #[inline]
+    fn lock_live(&self) -> SpinLockBhGuard<'_, Stock<P>> {
+        let mut live = self.live.lock();
+        let pile = self.pile.xchg(0, Acquire);
+        let mut index = pile as u32;
+        for _ in 0..pile >> u32::BITS {
+            // There is room for every buffer.
+            let _ = live.idle.push_within_capacity(index);
+            index = self.slots[index as usize].below.load(Relaxed);
+        }
+        live
+    }
+
+    /// Takes the buffer that a completion names, if it is posted, and opens its message of `len`
+    /// bytes. Returns the header too, if that is kept apart.
     ///
     /// # Safety
     ///
-    /// A completion of this queue gave `ticket`. The caller ends its use of the buffer before it
-    /// passes the index to [`Buffers::recycle`].
+    /// A completion of this queue gave `ticket`. The caller ends its use of the results before it
+    /// passes the ticket to [`Buffers::recycle`].
     #[inline]
     #[allow(clippy::mut_from_ref)]
     pub(super) unsafe fn claim(
         &self,
         ticket: u64,
         len: u32,
-    ) -> Option<(u32, &mut Buffer<P::Page>, usize)> {
-        let index = ticket as u32;
-        let slot = self.slots.get(index as usize).filter(|_| ticket != 0)?;
+    ) -> Option<(&mut Buffer<P::Page>, &[u8])> {
+        let slot = self.slots.get(ticket as u32 as usize);
+        let slot = slot.filter(|_| ticket != 0)?;
         slot.ticket.cmpxchg(ticket, 0, Acquire).ok()?;
-        // SAFETY: We cleared the ticket, and the completion says that the adapter is done.
-        let buffer = unsafe { &mut *slot.buffer.get() };
-        let len = self.size.min((len as usize).saturating_sub(self.apart));
-        buffer.touched = len;
-        let device = self.pd.device().as_raw();
-        let [header, pages @ ..] = &buffer.entries;
-        if self.apart != 0 {
-            // SAFETY: The entry is part of a mapping, and has that size.
-            unsafe { bindings::ib_dma_sync_in_for_cpu(device, header.addr, self.apart) };
+        // SAFETY: We cleared the ticket, and the completion says that the adapter is done. The pool
+        // lasts while a buffer is claimed.
+        unsafe {
+            let buffer = &mut *slot.buffer.get();
+            let header = buffer.open(&self.pd, self.shape, len);
+            Some((buffer, header))
         }
-        for (entry, used) in pages.iter().zip(spans(len)) {
-            // SAFETY: The entry is a mapping of at least that size.
-            unsafe { bindings::ib_dma_sync_in_for_cpu(device, entry.addr, used) };
-        }
-        Some((index, buffer, len))
     }
 
-    /// Makes claimed buffers idle, and posts the idle ones if they are enough. Returns false if
-    /// that failed.
+    /// Makes a claimed buffer idle. Returns whether enough are for [`Buffers::refill`].
     ///
     /// # Safety
     ///
-    /// The caller claimed each of `claimed`, and gives it up.
+    /// The caller claimed the buffer with `ticket`, and gives it up.
     #[inline]
-    pub(super) unsafe fn recycle(&self, claimed: &[u32], post: Post<'_>) -> bool {
-        let mut live = self.live.lock();
-        for &index in claimed {
-            // There is room for every buffer.
-            let _ = live.idle.push_within_capacity(index);
+    pub(super) unsafe fn recycle(&self, ticket: u64) -> bool {
+        let index = ticket as u32;
+        let below = &self.slots[index as usize].below;
+        let mut pile = self.pile.load(Relaxed);
+        loop {
+            below.store(pile as u32, Relaxed);
+            let height = (pile >> u32::BITS) + 1;
+            let higher = (height << u32::BITS) | u64::from(index);
+            match self.pile.cmpxchg(pile, higher, Release) {
+                Ok(_) => return height as usize >= (self.slots.len() / 8).min(REFILL_BATCH),
+                Err(now) => pile = now,
+            }
         }
-        let batch = (self.slots.len() / 8).min(REFILL_BATCH);
-        live.idle.len() < batch || self.post_idle(&mut live, 0, true, post).is_ok()
+    }
+
+    /// Posts the idle buffers, without sleeping.
+    pub(super) fn refill(&self, post: Post<'_>) -> Result {
+        self.post_idle(&mut self.lock_live(), 0, true, post)
     }
 
     /// Posts the idle buffers, but at most `limit` new ones, and spares the reserves. If that
-    /// was all of them, lets `recycle` post too, and returns true.
+    /// was all of them, lets `refill` post too, and returns true.
     pub(super) fn fill(&self, limit: usize, post: Post<'_>) -> Result<bool> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
         if parked.pool.is_none() {
-            parked.pool = Some(self.new_pool()?);
+            parked.pool = Some(Pool::new(&self.pd, self.shape, self.count())?);
         }
-        let mut live = self.live.lock();
+        let mut live = self.lock_live();
         mem::swap(&mut live.idle, &mut parked.idle);
         drop(live);
 
@@ -255,7 +232,7 @@ impl<P: PageSource> Buffers<P> {
         self.unused.store(spared, Relaxed);
         let result = self.post_idle(&mut parked, spared, false, post);
 
-        let mut live = self.live.lock();
+        let mut live = self.lock_live();
         while let Some(index) = parked.idle.pop() {
             let _ = live.idle.push_within_capacity(index);
         }
@@ -265,20 +242,6 @@ impl<P: PageSource> Buffers<P> {
         live.pool = parked.pool.take();
         // Some may have come back meanwhile.
         self.post_idle(&mut live, 0, true, post).map(|()| true)
-    }
-
-    fn new_pool(&self) -> Result<Pool<P>> {
-        // Pages that are recycled while the queue is full must all find room.
-        let pages = self.count().saturating_mul(self.pages());
-        let mut pool = Pool {
-            headers: KVec::new(),
-            source: P::new(self.pd.device().dma_device(), pages)?,
-        };
-        while self.apart != 0 && pool.headers.len() * PAGE_SIZE < self.slots.len() * GRH_STRIDE {
-            let page = pool.source.alloc(false).ok_or(ENOMEM)?;
-            pool.headers.push(page, GFP_KERNEL)?;
-        }
-        Ok(pool)
     }
 
     /// Stops all posting until the next `fill`.
@@ -302,7 +265,7 @@ impl<P: PageSource> Buffers<P> {
         self.park(&mut parked);
         reset()?;
         self.unused.store(self.slots.len(), Relaxed);
-        let mut live = self.live.lock();
+        let mut live = self.lock_live();
         for (index, slot) in (0..).zip(self.slots.iter()) {
             if slot.ticket.xchg(0, Acquire) != 0 {
                 let _ = live.idle.push_within_capacity(index);
@@ -311,8 +274,7 @@ impl<P: PageSource> Buffers<P> {
         for &index in live.idle.iter() {
             // SAFETY: The buffer is idle, and we hold its list.
             let buffer = unsafe { &mut *self.slots[index as usize].buffer.get() };
-            buffer.pages = [const { None }; MAX_PAGES];
-            buffer.touched = self.size;
+            buffer.clear(self.shape, false);
         }
         // A buffer that is claimed right now still has pages that need their mapping.
         let all_idle = live.idle.len() == self.slots.len();
@@ -346,22 +308,15 @@ impl<P: PageSource> Buffers<P> {
                 let slot = &self.slots[index as usize];
                 // SAFETY: The buffer is idle, and we hold its list.
                 let buffer = unsafe { &mut *slot.buffer.get() };
-                ready = self.replenish(buffer, &mut pool.source, uses_reserves);
+                ready = buffer.replenish(&self.pd, self.shape, pool, uses_reserves);
+                if self.shape.apart != 0 {
+                    ready = ready.and_then(|()| buffer.place_header(&self.pd, index, pool));
+                }
                 if ready.is_err() {
                     break;
                 }
-                if self.apart != 0 {
-                    self.place_header(buffer, index, pool);
-                }
                 idle.pop();
-                buffer.generation = buffer.generation.checked_add(1).unwrap_or(1);
-                let ticket = (u64::from(buffer.generation) << u32::BITS) | u64::from(index);
-                buffer.request.next = chain;
-                buffer.request.__bindgen_anon_1.wr_id = ticket;
-                buffer.request.sg_list =
-                    buffer.entries[usize::from(self.apart == 0)..].as_mut_ptr();
-                buffer.request.num_sge = self.segments() as c_int;
-                chain = &raw mut buffer.request;
+                let ticket = buffer.link(index, self.shape, &mut chain);
                 slot.ticket.store(ticket, Release);
             }
             let mut refused = ptr::null();
@@ -379,36 +334,6 @@ impl<P: PageSource> Buffers<P> {
             }
             ready?;
         }
-        Ok(())
-    }
-
-    fn place_header(&self, buffer: &mut Buffer<P::Page>, index: u32, pool: &Pool<P>) {
-        let place = index as usize * GRH_STRIDE;
-        let (page, offset) = (&pool.headers[place / PAGE_SIZE], place % PAGE_SIZE);
-        let address = pool.source.dma_address(page) + offset as u64;
-        (buffer.entries[0].addr, buffer.header) = (address, P::address(page).wrapping_add(offset));
-        // SAFETY: That part of the page's mapping is this buffer's alone.
-        unsafe {
-            bindings::ib_dma_sync_in_for_device(self.pd.device().as_raw(), address, self.apart)
-        };
-    }
-
-    /// Replaces the pages that were taken, and gives the others back to the adapter.
-    #[inline]
-    fn replenish(&self, buffer: &mut Buffer<P::Page>, pool: &mut P, uses_reserves: bool) -> Result {
-        let device = self.pd.device().as_raw();
-        let pages = buffer.pages.iter_mut().zip(&mut buffer.entries[1..]);
-        for ((page, entry), used) in pages.zip(spans(buffer.touched)) {
-            match page {
-                // SAFETY: The entry is this page's mapping, of at least that size.
-                Some(_) => unsafe { bindings::ib_dma_sync_in_for_device(device, entry.addr, used) },
-                None => {
-                    let new = page.insert(pool.alloc(uses_reserves).ok_or(ENOMEM)?);
-                    entry.addr = pool.dma_address(new);
-                }
-            }
-        }
-        buffer.touched = 0;
         Ok(())
     }
 }
@@ -429,14 +354,4 @@ impl<P: PageSource> PinnedDrop for Buffers<P> {
             mem::forget(mem::take(self.project().slots));
         }
     }
-}
-
-/// How many of `len` bytes fall in each page.
-#[inline]
-pub(super) fn spans(mut len: usize) -> impl Iterator<Item = usize> {
-    core::iter::from_fn(move || {
-        let span = len.min(PAGE_SIZE);
-        len -= span;
-        (span != 0).then_some(span)
-    })
 }

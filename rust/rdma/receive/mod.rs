@@ -2,11 +2,13 @@
 
 //! Receiving messages.
 
+mod buffer;
 mod buffers;
 mod queue;
 
+pub use buffer::MAX_BUFFER_SIZE;
+pub use buffers::BufferConfig;
 use buffers::Buffers;
-pub use buffers::{BufferConfig, MAX_BUFFER_SIZE};
 pub use queue::ReceiveQueue;
 
 use crate::{
@@ -15,7 +17,8 @@ use crate::{
     qp::{least_attributes, Parts, ReceiveSide},
     CqConfig, Moderation, Pd, Qp, QpKey, Status,
 };
-use buffers::{spans, GRH_SIZE};
+use buffer::Buffer;
+use buffers::GRH_SIZE;
 use core::slice;
 use dma_ext::PageSource;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -26,10 +29,9 @@ use sync_ext::Notify;
 ///
 /// # Invariants
 ///
-/// The pages that hold the first `len` bytes are present and are synchronised for the CPU.
+/// `buffer` is open: the pages that it uses are synchronised for the CPU.
 pub struct Message<'a, P: PageSource> {
-    pages: &'a mut [Option<P::Page>],
-    len: usize,
+    buffer: &'a mut Buffer<P::Page>,
     /// The global route header, if that is not in the pages.
     apart: &'a [u8],
     /// The queue pair that it came to.
@@ -57,26 +59,22 @@ impl<'a, P: PageSource> Message<'a, P> {
     /// The number of its bytes that are in its pages.
     #[inline]
     pub fn size(&self) -> usize {
-        self.len
+        self.buffer.used()
     }
 
     /// The part of it that is in the first page.
     #[inline]
     pub fn head(&self) -> &[u8] {
-        match self.pages.first() {
-            // SAFETY: By the type invariants, and the adapter has finished writing.
-            Some(Some(page)) => unsafe {
-                slice::from_raw_parts(P::address(page), self.len.min(PAGE_SIZE))
-            },
-            _ => &[],
-        }
+        let len = self.size().min(PAGE_SIZE);
+        // SAFETY: By the type invariants, and the adapter has finished writing.
+        let bytes = |page| unsafe { slice::from_raw_parts(P::address(page), len) };
+        self.buffer.first_page().map_or(&[], bytes)
     }
 
     /// Takes its pages, each with the number of its bytes that are used.
     #[inline]
     pub fn into_pages(self) -> impl Iterator<Item = (P::Page, usize)> + 'a {
-        let pages = self.pages.iter_mut().zip(spans(self.len));
-        pages.filter_map(|(page, used)| Some((page.take()?, used)))
+        self.buffer.take_pages()
     }
 }
 
@@ -254,25 +252,17 @@ impl<P: PageSource> Receiver<P> {
         }
         let buffers = &*self.queue.buffers;
         while polled.count < budget {
-            let (mut claimed, mut claims) = ([0; BATCH], 0);
+            let mut is_refill_due = false;
             let limit = (budget - polled.count) as usize;
             let count = self.cq.poll::<BATCH>(limit, |completion, batch| {
                 let arrival = completion.arrival(self.is_ud);
                 let len = arrival.as_ref().map_or(0, |arrival| arrival.len);
                 // SAFETY: By the type invariants, and `handle` cannot keep the message.
-                let Some((index, buffer, len)) = (unsafe { buffers.claim(completion.id(), len) })
-                else {
+                let Some((buffer, apart)) = (unsafe { buffers.claim(completion.id(), len) }) else {
                     return;
                 };
-                let apart = match buffers.apart {
-                    0 => &[],
-                    // SAFETY: The pool lasts while a buffer is claimed, and `claim` has synchronised
-                    // these bytes of it.
-                    size => unsafe { slice::from_raw_parts(buffer.header, size) },
-                };
                 handle(arrival.map(|arrival| Message {
-                    pages: &mut buffer.pages,
-                    len,
+                    buffer,
                     apart,
                     qp: completion.qp(),
                     is_alone: batch == 1 && polled.count == 0,
@@ -280,16 +270,17 @@ impl<P: PageSource> Receiver<P> {
                     has_good_checksums: arrival.has_good_checksums,
                     source_qpn: arrival.source_qpn,
                 }));
-                claimed[claims] = index;
-                claims += 1;
+                // SAFETY: We claimed it, and have finished with it.
+                is_refill_due = unsafe { buffers.recycle(completion.id()) };
             });
             if count == 0 {
                 polled.needs_repair |= self.cq.has_failed();
                 break;
             }
-            let post = |chain, refused: &mut _| self.queue.post(chain, refused);
-            // SAFETY: We claimed these, and have finished with them.
-            polled.needs_repair |= !unsafe { buffers.recycle(&claimed[..claims], &post) };
+            if is_refill_due {
+                let post = |chain, refused: &mut _| self.queue.post(chain, refused);
+                polled.needs_repair |= buffers.refill(&post).is_err();
+            }
             polled.count += count as u32;
             if count < BATCH {
                 break;

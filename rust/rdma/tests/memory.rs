@@ -9,7 +9,7 @@ use kernel::{
     device::Device,
     page::PAGE_SIZE,
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
+    sync::atomic::{Atomic, AtomicFlag, Relaxed},
 };
 
 /// Messages that were dropped while a queue pair existed. The cases run one at a time.
@@ -17,6 +17,8 @@ pub(super) static EARLY_DROPS: Atomic<u32> = Atomic::new(0);
 pub(super) static LIVE_PAGES: Atomic<i32> = Atomic::new(0);
 /// Allocations fail while this many pages are live.
 pub(super) static PAGE_LIMIT: Atomic<i32> = Atomic::new(i32::MAX);
+/// Only single pages can be had.
+pub(super) static IS_FRAGMENTED: AtomicFlag = AtomicFlag::new(false);
 
 pub(super) const PIECE_LEN: usize = 16;
 
@@ -62,7 +64,9 @@ impl Drop for Letter {
     }
 }
 
-pub(super) struct Pages;
+pub(super) struct Pages {
+    order: u8,
+}
 
 pub(super) struct Page(KVec<u8>);
 
@@ -70,12 +74,14 @@ pub(super) struct Page(KVec<u8>);
 unsafe impl PageSource for Pages {
     type Page = Page;
 
-    fn new(device: Option<&Device>, _pages: u32) -> Result<Self> {
-        device.is_none().then_some(Self).ok_or(EOPNOTSUPP)
+    fn new(device: Option<&Device>, _pages: u32, order: u8) -> Result<Self> {
+        device.is_none().then_some(Self { order }).ok_or(EOPNOTSUPP)
     }
 
     fn alloc(&mut self, uses_reserves: bool) -> Option<Page> {
-        if LIVE_PAGES.load(Relaxed) >= PAGE_LIMIT.load(Relaxed) {
+        if LIVE_PAGES.load(Relaxed) >= PAGE_LIMIT.load(Relaxed)
+            || (self.order != 0 && IS_FRAGMENTED.load(Relaxed))
+        {
             return None;
         }
         let flags = if uses_reserves {
@@ -83,7 +89,7 @@ unsafe impl PageSource for Pages {
         } else {
             GFP_KERNEL
         };
-        let bytes = KVec::from_elem(0, PAGE_SIZE, flags).ok()?;
+        let bytes = KVec::from_elem(0, PAGE_SIZE << self.order, flags).ok()?;
         LIVE_PAGES.fetch_add(1, Relaxed);
         Some(Page(bytes))
     }

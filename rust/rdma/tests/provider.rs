@@ -20,7 +20,7 @@ use sync_ext::{new_spinlock_bh, SpinLockBh, SpinLockBhGuard};
 
 pub(super) const LKEY: u32 = 0x1234;
 pub(super) const MAX_DEPTH: u32 = 1024;
-pub(super) const MAX_SEGMENTS: u32 = 3;
+pub(super) const MAX_SEGMENTS: u32 = 8;
 
 /// A work request that was accepted.
 #[derive(Clone, Copy, Default)]

@@ -25,6 +25,7 @@ struct Rig {
 impl Rig {
     fn new(count: u32, size: u32) -> Result<Self> {
         PAGE_LIMIT.store(i32::MAX, Relaxed);
+        IS_FRAGMENTED.store(false, Relaxed);
         LIVE_PAGES.store(0, Relaxed);
         let ((adapter, pd), bell) = (Adapter::new()?, Bell::new()?);
         let sends = SendConfig {
@@ -72,6 +73,13 @@ impl Rig {
             messages += u32::from(message.map(&mut handle).is_ok());
         });
         (messages, polled)
+    }
+
+    /// Whether the entries of a request have these numbers of pages.
+    fn has_layout(&self, index: usize, pages: &[u32]) -> Result<bool> {
+        let lengths = self.adapter.request(index)?.entries.map(|(_, len)| len);
+        let expected = pages.iter().map(|count| count * PAGE_SIZE as u32);
+        Ok(lengths.into_iter().filter(|&len| len != 0).eq(expected))
     }
 
     fn messages(&self) -> u32 {
@@ -159,7 +167,7 @@ mod suite {
         const PAGE: u32 = PAGE_SIZE as u32;
         let rig = Rig::filled(1, SIZE)?;
         let before = rig.adapter.request(0)?.entries;
-        assert_eq!(before.map(|(_, len)| len), [PAGE, PAGE, 100]);
+        assert_eq!(before.map(|(_, len)| len)[..4], [PAGE, PAGE, 100, 0]);
 
         let mut head = (0, 0);
         rig.arrive(0..1, 60)?;
@@ -187,6 +195,31 @@ mod suite {
             [0, 1, 2].map(|page| after[page] == before[page]),
             [false, false, true]
         );
+        Ok(())
+    }
+
+    #[test]
+    fn large_page_gives_way_to_single_ones_while_there_is_none() -> Result {
+        const WHOLE: u32 = 8 * PAGE_SIZE as u32;
+        let rig = Rig::filled(1, WHOLE)?;
+        assert!(rig.has_layout(0, &[1, 1, 1, 1, 4])?);
+        let steps: [(bool, u32, &[u32]); 4] = [
+            (true, WHOLE / 2, &[1, 1, 1, 1, 4]),
+            (true, WHOLE, &[1; 8]),
+            (false, WHOLE / 2, &[1; 8]),
+            (false, WHOLE - 1, &[1, 1, 1, 1, 4]),
+        ];
+        for (index, (is_fragmented, len, next)) in steps.into_iter().enumerate() {
+            IS_FRAGMENTED.store(is_fragmented, Relaxed);
+            let mut taken = 0;
+            rig.arrive(index..index + 1, len)?;
+            rig.poll(1, |message| {
+                taken = message.into_pages().map(|(_, used)| used as u32).sum()
+            });
+            assert_eq!(taken, len);
+            assert!(rig.has_layout(index + 1, next)?);
+            assert_eq!(LIVE_PAGES.load(Relaxed) as usize, next.len());
+        }
         Ok(())
     }
 

@@ -154,7 +154,7 @@ mod suite {
     fn request_lists_the_pieces_and_one_too_many_takes_no_slot() -> Result {
         let mut rig = Rig::new(4)?;
         assert_eq!(rig.queue.segments(), MAX_SEGMENTS);
-        assert_eq!(rig.push(0, 4), Err(EMSGSIZE));
+        assert_eq!(rig.push(0, MAX_SEGMENTS as usize + 1), Err(EMSGSIZE));
         assert_eq!(rig.queue.outstanding(), 0);
 
         let letter = Letter::new(&rig.adapter.script, 1, 2)?;
@@ -162,7 +162,7 @@ mod suite {
         rig.queue.push(letter, ())?;
         rig.send(2..3)?.0?;
         let pieces = [(start, len), (start + u64::from(len), len), (0, 0)];
-        assert_eq!(rig.adapter.request(0)?.entries, pieces);
+        assert_eq!(rig.adapter.request(0)?.entries[..3], pieces);
         Ok(())
     }
 

@@ -1,0 +1,280 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One receive buffer: its pages, and the request that names them.
+//!
+//! Each page costs the driver, the stack and the adapter some work, and a page that is partly used
+//! costs a socket its whole size. So a buffer starts with single pages, and then each page doubles
+//! it. When memory is too fragmented for that, it is made of single pages alone.
+
+use crate::{bindings, Pd};
+use core::ptr;
+use dma_ext::PageSource;
+use kernel::{page::PAGE_SIZE, prelude::*};
+
+/// The most that a buffer can hold.
+pub const MAX_BUFFER_SIZE: u32 = 65536;
+
+pub(super) const MAX_PAGES: usize = (MAX_BUFFER_SIZE as usize).div_ceil(PAGE_SIZE);
+
+/// The bytes at the start of every buffer that are in single pages.
+const SMALL_PART: usize = 4 * PAGE_SIZE;
+
+const ORDERS: usize = 4;
+
+/// Headers that are kept apart lie this far from each other, so that they share no cache line.
+const HEADER_STRIDE: usize = 128;
+
+/// The size of each of a queue's buffers.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// The bytes that are in its pages, at most `MAX_PAGES * PAGE_SIZE`.
+    pub(super) size: usize,
+    /// The bytes before those: a global route header, if that would cost each a page more.
+    pub(super) apart: usize,
+}
+
+impl Shape {
+    /// The most pages that a buffer has.
+    pub(super) fn pages(self) -> u32 {
+        self.size.div_ceil(PAGE_SIZE) as u32
+    }
+
+    /// The bytes of each page.
+    fn lengths(self, is_split: bool) -> impl Iterator<Item = usize> {
+        let mut start = 0;
+        core::iter::from_fn(move || {
+            let most = match is_split || start < SMALL_PART {
+                true => PAGE_SIZE,
+                false => start,
+            };
+            let len = most.min(self.size - start);
+            start += len;
+            (len != 0).then_some(len)
+        })
+    }
+}
+
+/// The order of the least page that holds `len` bytes.
+#[inline]
+fn order_for(len: usize) -> usize {
+    (usize::BITS - (len.saturating_sub(1) / PAGE_SIZE).leading_zeros()) as usize
+}
+
+/// A queue's allocators, by order, and the pages that hold the headers which are kept apart.
+pub(super) struct Pool<P: PageSource> {
+    headers: KVec<P::Page>,
+    sources: [Option<P>; ORDERS],
+}
+
+impl<P: PageSource> Pool<P> {
+    /// A pool for `count` buffers. Pages that are recycled while the queue is full all find room.
+    pub(super) fn new(pd: &Pd, shape: Shape, count: u32) -> Result<Self> {
+        let device = pd.device().dma_device();
+        let mut pool = Self {
+            headers: KVec::new(),
+            sources: [const { None }; ORDERS],
+        };
+        let singles = P::new(device, count.saturating_mul(shape.pages()), 0)?;
+        let singles = pool.sources[0].insert(singles);
+        while shape.apart != 0 && pool.headers.len() * PAGE_SIZE < count as usize * HEADER_STRIDE {
+            let page = singles.alloc(false).ok_or(ENOMEM)?;
+            pool.headers.push(page, GFP_KERNEL)?;
+        }
+        for (order, source) in pool.sources.iter_mut().enumerate().skip(1) {
+            let each = shape.lengths(false).filter(|&len| order_for(len) == order);
+            let pages = count.saturating_mul(each.count() as u32);
+            if pages != 0 {
+                *source = Some(P::new(device, pages, order as u8)?);
+            }
+        }
+        Ok(pool)
+    }
+
+    /// A page of at least `len` bytes, and its DMA address. Only a single one may use the reserves.
+    #[inline]
+    fn alloc(&mut self, len: usize, uses_reserves: bool) -> Option<(P::Page, u64)> {
+        let source = self.sources.get_mut(order_for(len))?.as_mut()?;
+        let page = source.alloc(uses_reserves && len <= PAGE_SIZE)?;
+        let address = source.dma_address(&page);
+        Some((page, address))
+    }
+}
+
+/// # Invariants
+///
+/// Each page that is present is the memory of its entry, and is at least that long. Only among the
+/// first `touched` bytes may a page be missing, or be synchronised for the CPU.
+pub(super) struct Buffer<Page> {
+    request: bindings::ib_recv_wr,
+    /// That of a header which is kept apart, and then one for each page.
+    entries: [bindings::ib_sge; 1 + MAX_PAGES],
+    /// Where such a header is, while the buffer is posted or claimed.
+    header: *const u8,
+    pages: [Option<Page>; MAX_PAGES],
+    touched: usize,
+    /// It is made of single pages alone.
+    is_split: bool,
+    generation: u32,
+}
+
+impl<Page> Buffer<Page> {
+    pub(super) fn new(pd: &Pd, shape: Shape) -> Self {
+        let entry = bindings::ib_sge {
+            addr: 0,
+            length: shape.apart as u32,
+            lkey: pd.lkey,
+        };
+        let mut this = Self {
+            request: pin_init::zeroed(),
+            entries: [entry; 1 + MAX_PAGES],
+            header: ptr::null(),
+            pages: [const { None }; MAX_PAGES],
+            touched: 0,
+            is_split: false,
+            generation: 0,
+        };
+        this.clear(shape, false);
+        this
+    }
+
+    /// Frees its pages, and plans the next.
+    #[cold]
+    pub(super) fn clear(&mut self, shape: Shape, is_split: bool) {
+        self.pages = [const { None }; MAX_PAGES];
+        (self.touched, self.is_split) = (shape.size, is_split);
+        self.request.num_sge = c_int::from(shape.apart != 0);
+        for (entry, len) in self.entries[1..].iter_mut().zip(shape.lengths(is_split)) {
+            entry.length = len as u32;
+            self.request.num_sge += 1;
+        }
+    }
+
+    /// The entry of each page that holds some of the first `touched` bytes, with how many.
+    #[inline]
+    fn touched_pages(
+        &mut self,
+    ) -> impl Iterator<Item = (&mut Option<Page>, &mut bindings::ib_sge, usize)> {
+        let mut left = self.touched;
+        let pages = self.pages.iter_mut().zip(&mut self.entries[1..]);
+        pages.map_while(move |(page, entry)| {
+            let used = left.min(entry.length as usize);
+            left -= used;
+            (used != 0).then_some((page, entry, used))
+        })
+    }
+
+    /// Synchronises a message of `len` bytes for the CPU. Returns its header, if that is kept apart.
+    ///
+    /// # Safety
+    ///
+    /// The buffer was posted to a queue of `pd` with this `shape`, and the adapter has finished with
+    /// it. The pool that it was filled from outlives `'a`, and the buffer is not posted during it.
+    #[inline]
+    pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
+        let device = pd.device().as_raw();
+        self.touched = shape.size.min((len as usize).saturating_sub(shape.apart));
+        for (_, entry, used) in self.touched_pages() {
+            // SAFETY: The entry is a mapping of at least that size.
+            unsafe { bindings::ib_dma_sync_in_for_cpu(device, entry.addr, used) };
+        }
+        if shape.apart == 0 {
+            return &[];
+        }
+        // SAFETY: That many bytes of one of the pool's mapped pages are this buffer's alone.
+        unsafe {
+            bindings::ib_dma_sync_in_for_cpu(device, self.entries[0].addr, shape.apart);
+            core::slice::from_raw_parts(self.header, shape.apart)
+        }
+    }
+
+    /// The bytes of the open message that are in its pages.
+    #[inline]
+    pub(super) fn used(&self) -> usize {
+        self.touched
+    }
+
+    /// Its first page, which is a single one.
+    #[inline]
+    pub(super) fn first_page(&self) -> Option<&Page> {
+        self.pages.first()?.as_ref()
+    }
+
+    /// Takes the pages of the open message, each with the number of its bytes that are used.
+    #[inline]
+    pub(super) fn take_pages(&mut self) -> impl Iterator<Item = (Page, usize)> + '_ {
+        self.touched_pages()
+            .filter_map(|(page, _, used)| Some((page.take()?, used)))
+    }
+
+    /// Replaces the pages that were taken, and gives the others back to the adapter.
+    #[inline]
+    pub(super) fn replenish<P: PageSource<Page = Page>>(
+        &mut self,
+        pd: &Pd,
+        shape: Shape,
+        pool: &mut Pool<P>,
+        uses_reserves: bool,
+    ) -> Result {
+        // Most of it must be replaced in any case, and large pages may be had again.
+        if self.is_split && self.touched > shape.size / 2 {
+            self.clear(shape, false);
+        }
+        let device = pd.device().as_raw();
+        loop {
+            let lack = self.touched_pages().try_for_each(|(page, entry, used)| {
+                if page.is_some() {
+                    // SAFETY: The entry is this page's mapping, of at least that size.
+                    unsafe { bindings::ib_dma_sync_in_for_device(device, entry.addr, used) };
+                    return Ok(());
+                }
+                let len = entry.length as usize;
+                let (new, address) = pool.alloc(len, uses_reserves).ok_or(len)?;
+                (*page, entry.addr) = (Some(new), address);
+                Ok(())
+            });
+            match lack {
+                Ok(()) => break,
+                Err(..=PAGE_SIZE) => return Err(ENOMEM),
+                Err(_) => self.clear(shape, true),
+            }
+        }
+        self.touched = 0;
+        Ok(())
+    }
+
+    /// Gives buffer number `index` the room for a header that is kept apart.
+    pub(super) fn place_header<P: PageSource<Page = Page>>(
+        &mut self,
+        pd: &Pd,
+        index: u32,
+        pool: &Pool<P>,
+    ) -> Result {
+        let place = index as usize * HEADER_STRIDE;
+        let (page, offset) = (&pool.headers[place / PAGE_SIZE], place % PAGE_SIZE);
+        let entry = &mut self.entries[0];
+        entry.addr = pool.sources[0].as_ref().ok_or(EINVAL)?.dma_address(page) + offset as u64;
+        self.header = P::address(page).wrapping_add(offset);
+        let (device, len) = (pd.device().as_raw(), entry.length as usize);
+        // SAFETY: That part of the page's mapping is this buffer's alone.
+        unsafe { bindings::ib_dma_sync_in_for_device(device, entry.addr, len) };
+        Ok(())
+    }
+
+    /// Puts the request of buffer number `index` in front of `chain`. Returns its new `wr_id`, which
+    /// is not 0.
+    #[inline]
+    pub(super) fn link(
+        &mut self,
+        index: u32,
+        shape: Shape,
+        chain: &mut *mut bindings::ib_recv_wr,
+    ) -> u64 {
+        self.generation = self.generation.checked_add(1).unwrap_or(1);
+        let ticket = (u64::from(self.generation) << u32::BITS) | u64::from(index);
+        self.request.next = *chain;
+        self.request.__bindgen_anon_1.wr_id = ticket;
+        self.request.sg_list = self.entries[usize::from(shape.apart == 0)..].as_mut_ptr();
+        *chain = &raw mut self.request;
+        ticket
+    }
+}
