@@ -10,8 +10,9 @@ use crate::{
 };
 use dma_ext::VirtualFunctions;
 use ipoib_proto::{
+    lane::{flow_of_addresses, lane},
     mtu::Mode,
-    route::{heralds_rc, prefers_rc},
+    route::{heralds_rc, may_connect, prefers_rc},
     wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
@@ -99,9 +100,18 @@ impl net::Operations for Interface {
     }
 
     #[inline]
-    fn select_queue(&self, frame: &[u8]) -> u16 {
-        LinkAddress::ref_from_prefix(frame)
-            .map_or(0, |(address, _)| address.home_lane(self.common.lanes()))
+    fn select_queue(&self, skb: &Skb) -> u16 {
+        let Ok((link, packet)) = HardHeader::ref_from_prefix(skb.linear()) else {
+            return 0;
+        };
+        let flow = match skb.known_flow() {
+            // All lanes share the UD queue pair, so there is nothing to gain.
+            _ if !may_connect(self.common.mode(), &link.destination) => 0,
+            Some(flow) => flow,
+            None if skb.is_local() => 0,
+            None => flow_of_addresses(link.header.ether_type(), packet),
+        };
+        lane(&link.destination, flow, self.common.lanes())
     }
 
     #[inline]

@@ -54,6 +54,7 @@ counters! {
     SrqLow = "srq_low_events",
     RefillFailure = "refill_failures",
     DrainTimeout = "drain_timeouts",
+    LaneShared = "cm_shared_lanes",
 }
 
 /// A count with one writer at a time, which needs no atomic addition.

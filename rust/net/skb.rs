@@ -22,18 +22,6 @@ unsafe impl Send for Skb {}
 // SAFETY: The methods on `&self` only read.
 unsafe impl Sync for Skb {}
 
-/// The linear part of `skb`'s data.
-///
-/// # Safety
-///
-/// `skb` is valid, and is not changed during `'a`.
-#[inline]
-pub(crate) unsafe fn linear<'a>(skb: *const bindings::sk_buff) -> &'a [u8] {
-    // SAFETY: That many bytes at `data` belong to the packet, and a clone's owner must make a copy
-    // before it writes to them.
-    unsafe { slice::from_raw_parts((*skb).data, ((*skb).len - (*skb).data_len) as usize) }
-}
-
 impl Skb {
     /// # Safety
     ///
@@ -71,8 +59,10 @@ impl Skb {
     /// The part of the data that is contiguous.
     #[inline]
     pub fn linear(&self) -> &[u8] {
-        // SAFETY: By the type invariants, and changes need `&mut self`.
-        unsafe { linear(self.as_raw()) }
+        let raw = self.as_raw();
+        // SAFETY: That many bytes at `data` belong to the packet. Changes need `&mut self`, and a
+        // clone's owner must make a copy before it writes to them.
+        unsafe { slice::from_raw_parts((*raw).data, (*raw).len.wrapping_sub((*raw).data_len) as usize) }
     }
 
     /// Makes [`Skb::linear`] hold `len` bytes, or all the data if there is less.
@@ -143,6 +133,14 @@ impl Skb {
     pub fn orphan(&mut self) {
         // SAFETY: By the type invariants.
         unsafe { bindings::skb_orphan(self.as_raw()) }
+    }
+
+    /// A number for its flow, if one is known without a look at its headers. All of a socket's
+    /// packets have the same, fragments included.
+    #[inline]
+    pub fn known_flow(&self) -> Option<u32> {
+        // SAFETY: The packet is valid, and holds its socket.
+        Some(unsafe { bindings::skb_known_flow(self.as_raw()) }).filter(|&flow| flow != 0)
     }
 
     /// Whether a program waits to reuse the pages, which it may do only once the packet is freed.

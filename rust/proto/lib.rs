@@ -14,6 +14,7 @@
     clippy::unwrap_used
 )]
 
+pub mod lane;
 pub mod machine;
 pub mod mtu;
 pub mod route;

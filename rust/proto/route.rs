@@ -19,8 +19,9 @@ pub fn heralds_rc(mode: Mode, destination: &LinkAddress, traffic: Traffic) -> bo
     traffic == Traffic::Answer && may_connect(mode, destination)
 }
 
+/// Whether any of a destination's packets belong on a connection.
 #[inline]
-fn may_connect(mode: Mode, destination: &LinkAddress) -> bool {
+pub fn may_connect(mode: Mode, destination: &LinkAddress) -> bool {
     mode == Mode::Connected && destination.accepts_rc() && !destination.is_multicast()
 }
 

@@ -2,6 +2,7 @@
 """Traffic whose every byte is checked, and checks of the transport that carried it."""
 
 import contextlib
+import errno
 import ipaddress
 import itertools
 import random
@@ -40,6 +41,10 @@ PROBE = b"probe"
 # Far more than an ARP or a TCP acknowledgement, and within every MTU.
 RC_PROBE_BYTES = 1200
 
+MAX_LANES = 8
+
+# Below the ephemeral ones, and from another start in each program.
+_ports = itertools.islice(itertools.cycle(range(10000, 32000)), random.randrange(22000), None)
 _random = random.Random(4755)
 _group_numbers = itertools.count(1)
 
@@ -55,6 +60,22 @@ def check_payload(received: bytes, sent: bytes) -> None:
     if received != sent:
         offset = next(at for at in range(len(sent)) if received[at] != sent[at])
         raise KsftFailEx(f"{len(sent)} bytes differ from those sent, first at offset {offset}")
+
+
+def lane_offset(local_port: int, remote_port: int = 0, lanes: int = MAX_LANES) -> int:
+    """How far a socket's lane is from the one that its peer's ARP and ICMP use."""
+    return ((remote_port << 16 | local_port) * 0x9E3779B1 & 0xFFFFFFFF) * lanes >> 32
+
+
+def bind_for_lane(sock: Any, address: str, fits: Callable[[int], bool]) -> None:
+    """Binds to a free port that `fits`."""
+    for port in filter(fits, _ports):
+        try:
+            sock.bind((address, port))
+            return
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 def new_group(version: int) -> str:
@@ -105,7 +126,8 @@ def carried_by(
 class Flow:
     """UDP from one host to another: to its own address, or to a group or broadcast address.
 
-    The sending socket has default options, but for SO_BROADCAST.
+    The sending socket has default options, but for SO_BROADCAST. All flows to a peer use one
+    connection, but for those that are given another `lane`, as an offset and the number of lanes.
     """
 
     def __init__(
@@ -115,13 +137,18 @@ class Flow:
         version: int = 4,
         to: str | None = None,
         ports: tuple[int, int] = (0, 0),
+        lane: tuple[int, int] = (0, MAX_LANES),
     ) -> None:
         self.sender = sender
         self.receiver = receiver
         self.version = version
         self.tx = sender.open(FAMILIES[version], socket.SOCK_DGRAM)
         self.rx = receiver.open(FAMILIES[version], socket.SOCK_DGRAM)
-        self.tx.bind((sender.addresses[version], ports[0]))
+        source, (offset, lanes) = sender.addresses[version], lane
+        if ports[0]:
+            self.tx.bind((source, ports[0]))
+        else:
+            bind_for_lane(self.tx, source, lambda port: lane_offset(port, 0, lanes) == offset)
         self.rx.bind(("", ports[1]))
         self.rx.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_BYTES)
         self.port = self.rx.getsockname()[1]
@@ -220,7 +247,7 @@ class Flow:
 
 
 class Stream:
-    """A TCP connection that carries data one way."""
+    """A TCP connection that carries data one way, on the lanes of a default Flow."""
 
     CHUNK = 256 << 10
 
@@ -236,6 +263,12 @@ class Stream:
         listener.listen()
         self._tx = sender.open(FAMILIES[version], socket.SOCK_STREAM)
         self._tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 4 * self.CHUNK)
+        far = listener.getsockname()[1]
+        bind_for_lane(
+            self._tx,
+            sender.addresses[version],
+            lambda port: lane_offset(port, far) == lane_offset(far, port) == 0,
+        )
         self._tx.connect(listener.getsockname())
         self._rx = listener.accept()[0]
         defer(self._rx.close)

@@ -32,6 +32,9 @@ const FLUSH_LIMIT: Millis = 500;
 /// With this many waiting to be destroyed, no more are made.
 const MAX_DRAINS: usize = MAX_CONNECTIONS;
 
+/// With this many queue pairs in use, the rest are kept for peers that have none.
+const PLENTY: usize = MAX_CONNECTIONS / 2;
+
 pub(super) enum Role {
     Sender {
         sender: KBox<Sender>,
@@ -144,6 +147,10 @@ impl Drains {
 
     pub(super) fn has_queue_pairs(&self) -> bool {
         self.in_use != 0
+    }
+
+    pub(super) fn has_plenty(&self) -> bool {
+        self.in_use >= PLENTY
     }
 
     /// Has `create` make a queue pair, which must end with [`Drains::add`].

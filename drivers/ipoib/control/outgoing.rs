@@ -43,11 +43,23 @@ enum Stage {
     },
 }
 
+/// What a peer's lanes have in common.
+pub(super) struct Peering<'a> {
+    pub(super) route: Option<&'a Route>,
+    pub(super) ud: &'a UdRoute,
+    /// Another lane that has a connection to the peer, or is making one.
+    pub(super) sibling: Option<u16>,
+}
+
 pub(super) struct Outgoing {
     destination: Arc<Destination>,
     pub(super) lane: u16,
     machine: Machine,
     stage: Stage,
+    /// It could have no connection of its own, and uses another lane's from then on.
+    is_sharing: bool,
+    /// Since the last visit, the peer or our own limits have denied it a connection.
+    was_denied: bool,
     fruitless: u8,
     /// The peer has stopped answering on this path.
     pub(super) doubts_path: bool,
@@ -65,6 +77,8 @@ impl Outgoing {
             lane,
             machine: Machine::new(random_u32()),
             stage: Stage::Closed,
+            is_sharing: false,
+            was_denied: false,
             fruitless: 0,
             doubts_path: false,
             used_at: now,
@@ -76,6 +90,15 @@ impl Outgoing {
 
     pub(super) fn is_busy(&self) -> bool {
         self.has_waiting_packets || !matches!(self.stage, Stage::Closed)
+    }
+
+    /// How fit it is for other lanes to share, if it is at all.
+    pub(super) fn fitness(&self) -> Option<u8> {
+        match self.stage {
+            Stage::Closed => None,
+            Stage::Dialing { .. } => Some(0),
+            Stage::Open { .. } => Some(1),
+        }
     }
 
     /// Closes what there is, and forgets earlier failures.
@@ -99,20 +122,14 @@ impl Outgoing {
     }
 
     /// Looks at the lane if `is_due`, or if the connection has news of its own.
-    pub(super) fn advance(
-        &mut self,
-        mut is_due: bool,
-        route: Option<&Route>,
-        ud: &UdRoute,
-        pass: &mut Pass<'_>,
-    ) {
+    pub(super) fn advance(&mut self, mut is_due: bool, peer: &Peering<'_>, pass: &mut Pass<'_>) {
         while let Some(event) = self.id().and_then(Id::take_event) {
             if let Some(event) = self.interpret(event, pass) {
                 pass.log(
                     &self.destination.address,
                     fmt!("our connection: {:?}", event),
                 );
-                self.handle(event, route, pass);
+                self.handle(event, peer.route, pass);
                 if matches!(
                     (event, &self.stage),
                     (Event::Refused(Refusal::NoListener), Stage::Closed)
@@ -124,7 +141,7 @@ impl Outgoing {
         }
         is_due |= matches!(&self.stage, Stage::Open { qp, .. } if qp.has_failed());
         if is_due || pass.now >= self.visit_at {
-            self.visit(route, ud, pass);
+            self.visit(peer, pass);
         }
         pass.wake_at(Some(self.visit_at));
     }
@@ -146,7 +163,8 @@ impl Outgoing {
         }
     }
 
-    fn visit(&mut self, route: Option<&Route>, ud: &UdRoute, pass: &mut Pass<'_>) {
+    fn visit(&mut self, peer: &Peering<'_>, pass: &mut Pass<'_>) {
+        let route = peer.route;
         let report = pass
             .link
             .with_way(&self.destination, self.lane, |way, _| way.report());
@@ -154,24 +172,30 @@ impl Outgoing {
         self.follow_report(&report, route, pass);
         self.handle(Event::Tick, route, pass);
 
-        let is_connected = pass.link.common.mode() == Mode::Connected;
-        if !is_connected || pass.is_idle(self.rc_used_at) {
+        let uses_rc = pass.link.common.mode() == Mode::Connected && !self.is_sharing;
+        if !uses_rc || pass.is_idle(self.rc_used_at) {
             self.handle(Event::Unwanted, route, pass);
         }
-        let is_wanted = report.wants_rc && is_connected && route.is_some() && pass.is_online;
+        let is_wanted = report.wants_rc && uses_rc && route.is_some() && pass.is_online;
         let is_heard = is_wanted && self.machine.is_idle() && pass.spend_effort();
         if is_heard {
             self.rc_used_at = pass.now;
-            self.handle(Event::Wanted, route, pass);
+            match peer.sibling.is_some() && pass.drains.has_plenty() {
+                true => self.was_denied = true,
+                false => self.handle(Event::Wanted, route, pass),
+            }
+        }
+        if let (true, Some(lane)) = (mem::take(&mut self.was_denied), peer.sibling) {
+            self.share(lane, pass);
         }
 
         let (to, status) = (&*self.destination, self.machine.status(pass.now));
         let update = pass.link.with_way(to, self.lane, |way, burst| {
-            if is_heard || !is_connected {
+            if is_heard || !uses_rc {
                 way.clear_wish();
             }
             (
-                way.update(status, ud.clone(), pass.now, to, burst),
+                way.update(status, peer.ud.clone(), pass.now, to, burst),
                 way.wants_rc(),
             )
         });
@@ -180,7 +204,7 @@ impl Outgoing {
 
         let is_finishing = matches!(self.stage, Stage::Open { .. }) && status != RcStatus::Up;
         let could_dial =
-            wants_rc && is_connected && route.is_some() && pass.is_online && self.machine.is_idle();
+            wants_rc && uses_rc && route.is_some() && pass.is_online && self.machine.is_idle();
         let visit_at = match (could_dial, is_finishing, has_waiting_packets) {
             (true, ..) => pass.now,
             (_, true, _) => pass.after(POLL_INTERVAL),
@@ -188,6 +212,16 @@ impl Outgoing {
             _ => NEVER,
         };
         self.visit_at = visit_at.min(self.machine.deadline(pass.now).unwrap_or(NEVER));
+    }
+
+    /// A lane that shares never connects again, so no packet can be passed round in a circle.
+    fn share(&mut self, lane: u16, pass: &mut Pass<'_>) {
+        self.start_over(pass);
+        self.is_sharing = true;
+        pass.count(Counter::LaneShared);
+        let to = &*self.destination;
+        pass.link
+            .with_way(to, self.lane, |way, burst| way.share(lane, to, burst));
     }
 
     fn follow_report(&mut self, report: &Report, route: Option<&Route>, pass: &mut Pass<'_>) {
@@ -274,6 +308,7 @@ impl Outgoing {
     }
 
     fn handle(&mut self, event: Event, route: Option<&Route>, pass: &mut Pass<'_>) {
+        self.was_denied |= event == Event::Refused(Refusal::Other);
         match self.machine.handle(event, pass.now) {
             Some(Action::Dial(form)) => {
                 self.close(pass);
@@ -286,7 +321,7 @@ impl Outgoing {
                     Err(_) => (Counter::ConnectionFailed, Event::Failed),
                 };
                 pass.count(counter);
-                self.machine.handle(event, pass.now);
+                self.handle(event, route, pass);
             }
             Some(Action::Close) => self.close(pass),
             // The lane learns of it from the new status.

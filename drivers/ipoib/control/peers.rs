@@ -3,7 +3,7 @@
 //! Unicast destinations: their paths, and the connections that we open to them.
 
 use super::{
-    outgoing::Outgoing,
+    outgoing::{Outgoing, Peering},
     pass::{Pass, NEVER, RETRY_INTERVAL},
 };
 use crate::{
@@ -88,11 +88,19 @@ impl Peer {
         let mut is_busy = false;
         let is_due = has_answer || may_have_moved || pass.is_thorough || !news.is_empty();
         let ud = self.ud_route();
-        for lane in self.lanes.iter_mut() {
+        for index in 0..self.lanes.len() {
+            let peering = Peering {
+                route: self.route.as_ref(),
+                ud: &ud,
+                sibling: self.sibling_of(index),
+            };
+            let Some(lane) = self.lanes.get_mut(index) else {
+                break;
+            };
             if may_have_moved {
                 lane.doubt(pass);
             }
-            lane.advance(is_due, self.route.as_ref(), &ud, pass);
+            lane.advance(is_due, &peering, pass);
             if mem::take(&mut lane.doubts_path) {
                 self.machine.handle(Event::Outdated, pass.now);
             }
@@ -106,6 +114,12 @@ impl Peer {
         }
         self.ask(queries, pass);
         true
+    }
+
+    fn sibling_of(&self, index: usize) -> Option<u16> {
+        let others = self.lanes.iter().enumerate().filter(|&(at, _)| at != index);
+        let fit = others.filter_map(|(_, other)| Some((other.fitness()?, other.lane)));
+        fit.max().map(|(_, lane)| lane)
     }
 
     fn add_lanes(&mut self, news: News, pass: &mut Pass<'_>) {

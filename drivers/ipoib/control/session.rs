@@ -141,6 +141,7 @@ impl Session {
         self.groups.stop(&pass);
         self.peers.stop(&mut pass);
         self.drains.finish(&self.link, lease);
+        self.link.purge_passed();
     }
 
     pub(super) fn address(&self) -> LinkAddress {

@@ -6,6 +6,7 @@ use super::{
     backlog::Total,
     burst::Burst,
     destination::{Destination, Directory},
+    detour::Detour,
     inlet::{Inlet, OwnReceiver},
     outbox::Outbox,
     oversize::Complaints,
@@ -41,6 +42,7 @@ pub(super) struct Lane {
     pub(super) has_deferred_datagrams: AtomicFlag,
     /// The connections that may have packets outstanding.
     pub(super) busy: PendingSet,
+    pub(super) detour: Pin<KBox<Detour>>,
     /// The lane's completion queue on the SRQ.
     pub(super) receiver: Option<Receiver>,
     /// With no SRQ: a place for each connection that the lane may accept.
@@ -99,6 +101,7 @@ impl Lane {
             deferred: PendingSet::empty(),
             has_deferred_datagrams: AtomicFlag::new(false),
             busy: PendingSet::empty(),
+            detour: KBox::pin_init(Detour::new(), GFP_KERNEL)?,
             receiver: receivers.shared.get(usize::from(index)).cloned(),
             own_receivers,
             rotation: Atomic::new(0),

@@ -6,6 +6,7 @@ mod backlog;
 mod burst;
 mod checksum;
 mod destination;
+mod detour;
 mod fifo;
 mod inlet;
 mod link;

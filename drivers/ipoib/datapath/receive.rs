@@ -87,6 +87,9 @@ impl Link {
             return 0;
         };
         self.complete_sends(index);
+        if lane.detour.is_used() {
+            self.send_passed(index);
+        }
         if index != UD_LANE {
             return self.poll_connections(napi, lane, budget);
         }

@@ -68,6 +68,8 @@ pub(crate) struct Way {
     returning: u32,
     /// What `rc` becomes when they are back.
     next_rc: RcStatus,
+    /// The lane whose connection it uses, for good, so that each flow stays in order.
+    shared_lane: Option<u16>,
     backlog: Backlog,
     /// The backlog is stuck, so its packets no longer count against their sockets.
     has_released_senders: bool,
@@ -86,6 +88,7 @@ impl Way {
             mode: Mode::Connected,
             returning: 0,
             next_rc: RcStatus::default(),
+            shared_lane: None,
             backlog: Backlog::new(),
             has_released_senders: false,
             was_used: false,
@@ -183,8 +186,10 @@ impl Way {
         to: &Destination,
         burst: &Burst<'_>,
     ) -> Result<(), Counter> {
-        if packet.prefers_rc {
-            self.wish_for_rc(to, burst);
+        match self.shared_lane.filter(|_| self.returning == 0) {
+            _ if !packet.prefers_rc => {}
+            Some(lane) => return burst.link.pass_to(lane, to.address, packet),
+            None => self.wish_for_rc(to, burst),
         }
         match (route, &self.ud) {
             (Route::Wait, _) => self.hold(packet, to, burst),
@@ -249,7 +254,8 @@ impl Way {
     }
 
     fn wish_for_rc(&mut self, to: &Destination, burst: &Burst<'_>) {
-        if self.rc != RcStatus::Up && !mem::replace(&mut self.wants_rc, true) {
+        let lacks_rc = self.rc != RcStatus::Up && self.shared_lane.is_none();
+        if lacks_rc && !mem::replace(&mut self.wants_rc, true) {
             to.tell_worker(News::lane(burst.queue.index()), burst.common());
         }
     }
@@ -364,6 +370,12 @@ impl Way {
     /// Says that the wish for a connection was heard. Waiting packets renew it.
     pub(crate) fn clear_wish(&mut self) {
         self.wants_rc = false;
+    }
+
+    /// Passes all packets for RC to `lane`, beginning with those that wait.
+    pub(crate) fn share(&mut self, lane: u16, to: &Destination, burst: &Burst<'_>) {
+        self.shared_lane = Some(lane);
+        self.pump(to, burst);
     }
 
     /// Takes the state of the routes, sends what can be sent, and drops what has waited too long.

@@ -40,7 +40,7 @@ impl Operations for NoDriver {
         fn change_address(&Rtnl, &[u8]) -> Result;
         fn send_offloads() -> SendOffloads;
         fn virtual_functions() -> &dyn VirtualFunctions;
-        fn select_queue(&[u8]) -> u16;
+        fn select_queue(&Skb) -> u16;
         fn transmit(Skb, &TxQueue<'_>, bool);
         fn poll(&mut Napi<'_>, u32) -> u32;
         fn enable_interrupts(u16, ReadSection<'_>) -> bool;

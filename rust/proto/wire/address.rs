@@ -175,14 +175,4 @@ impl LinkAddress {
         ]
     }
 
-    /// The lane, below `lanes`, that carries this destination's traffic.
-    #[inline]
-    pub fn home_lane(&self, lanes: u16) -> u16 {
-        const GOLDEN_RATIO: u32 = 0x9e37_79b1;
-        let mixed = self
-            .distinguishing_words()
-            .iter()
-            .fold(0, |mixed, word| (mixed ^ word).wrapping_mul(GOLDEN_RATIO));
-        (u64::from(mixed).wrapping_mul(lanes.into()) >> u32::BITS) as u16
-    }
 }

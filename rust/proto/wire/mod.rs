@@ -12,4 +12,4 @@ pub use address::{Gid, Guid, LinkAddress, Pkey, Qpn};
 pub use extension::Greeting;
 pub use frame::{Delivery, Grh, HardHeader, Header};
 pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
-pub use traffic::{headers_len, is_announcement, ChecksumPlace, Traffic, Unclassified, IPV4};
+pub use traffic::{headers_len, is_announcement, ChecksumPlace, Traffic, Unclassified, IPV4, IPV6};

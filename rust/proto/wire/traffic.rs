@@ -8,7 +8,8 @@ use core::ops::Range;
 pub const IPV4: u16 = 0x0800;
 const ARP: u16 = 0x0806;
 const RARP: u16 = 0x8035;
-const IPV6: u16 = 0x86dd;
+/// IPv6's EtherType.
+pub const IPV6: u16 = 0x86dd;
 const TIPC: u16 = 0x88ca;
 
 const TCP: u8 = 6;

@@ -122,24 +122,6 @@ fn the_hashed_words_cover_the_qpn_and_the_guid() {
 
 /// A cluster's adapters have consecutive GUIDs, and often all the same QP number.
 #[test]
-fn a_cluster_spreads_over_the_lanes() {
-    const SHARE: u64 = 64;
-    for_seeds(100, |rng| {
-        let lanes = rng.within(1..=16);
-        let (qpn, first_guid) = (Qpn::new(rng.u32()), rng.u64() >> 1);
-        let stride = rng.pick(&[1, 2, 4]);
-        let mut peers = vec![0; lanes as usize];
-        for host in 0..lanes * SHARE {
-            let port = (0xfe80 << 112) | u128::from(first_guid + host * stride);
-            let peer = LinkAddress::new(qpn, Gid(port.to_be_bytes()), true);
-            peers[usize::from(peer.home_lane(lanes as u16))] += 1;
-        }
-        let is_fair = |count| (SHARE / 2..=SHARE * 3 / 2).contains(count);
-        assert!(peers.iter().all(is_fair), "{peers:?}");
-    });
-}
-
-#[test]
 fn a_gid_keeps_its_prefix_with_another_guid() {
     let gid = Gid(core::array::from_fn(|index| index as u8));
     assert_eq!(gid.guid(), [8, 9, 10, 11, 12, 13, 14, 15]);
