@@ -11,7 +11,6 @@ use crate::{
 use ipoib_proto::{text::parse_number, wire::Pkey};
 use kernel::{prelude::*, str::CString, sync::Arc};
 use net::{sysfs::Command, Child, Rtnl};
-use sync_ext::online_cpus;
 
 /// What is left for the parent's part of a child's name, beside a dot and four digits.
 const STEM_LEN: usize = 10;
@@ -38,8 +37,7 @@ impl Interface {
         plan: Plan,
         has_umcast: bool,
     ) -> Result {
-        let offloads_sends = self.common.offloads_sends;
-        let common = Common::new(child.device().clone(), online_cpus(), offloads_sends)?;
+        let common = Common::new(child.device().clone(), self.port.device())?;
         common.set_umcast(has_umcast);
         let hardware = self.control.lock().hardware().for_child(common);
         let interface = Self::new(hardware, plan)?;

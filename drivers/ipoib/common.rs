@@ -13,7 +13,7 @@ use kernel::{
         Arc,
     },
 };
-use sync_ext::{Notify, PendingSet, Worker};
+use sync_ext::{online_cpus, Notify, PendingSet, Worker};
 
 /// The most transmit queues, and NAPI instances, of an interface.
 pub(crate) const MAX_LANES: usize = 8;
@@ -34,6 +34,8 @@ pub(crate) struct Common {
     has_umcast: AtomicFlag,
     /// It changes only while there is no link.
     negotiates_checksums: AtomicFlag,
+    /// It changes under the control mutex.
+    is_adaptive: AtomicFlag,
     has_news: AtomicFlag,
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
@@ -41,24 +43,20 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    /// `lanes` is cut to the number of the device's queues.
-    pub(crate) fn new(
-        device: Arc<net::Device>,
-        lanes: u32,
-        offloads_sends: bool,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn new(device: Arc<net::Device>, adapter: &rdma::Device) -> Result<Arc<Self>> {
         let mut completed = KVec::new();
         for _ in 0..device.queues() {
             completed.push(PendingSet::empty(), GFP_KERNEL)?;
         }
         let common = Self {
-            lanes: Atomic::new(lanes.min(device.queues().into())),
+            lanes: Atomic::new(online_cpus().min(device.queues().into())),
             has_umcast: AtomicFlag::new(false),
             negotiates_checksums: AtomicFlag::new(false),
             device,
             worker: Worker::new(c"ipoib_rs")?,
             statistics: Statistics::zero(),
-            offloads_sends,
+            offloads_sends: adapter.offloads_sends(),
+            is_adaptive: AtomicFlag::new(adapter.prefers_adaptive_moderation()),
             is_connected: AtomicFlag::new(false),
             has_news: AtomicFlag::new(false),
             completed,
@@ -105,6 +103,16 @@ impl Common {
 
     pub(crate) fn set_negotiates_checksums(&self, negotiates: bool) {
         self.negotiates_checksums.store(negotiates, Relaxed);
+    }
+
+    /// Whether the moderation of receive interrupts follows the load.
+    #[inline]
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.is_adaptive.load(Relaxed)
+    }
+
+    pub(crate) fn set_adaptive(&self, is_adaptive: bool) {
+        self.is_adaptive.store(is_adaptive, Relaxed);
     }
 
     /// Whether anything has notified since the last call.

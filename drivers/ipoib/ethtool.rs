@@ -45,6 +45,7 @@ impl ethtool::Operations for Interface {
         Coalescing {
             microseconds: moderation.period_us.into(),
             frames: moderation.count.into(),
+            is_adaptive: self.common.is_adaptive(),
         }
     }
 
@@ -57,7 +58,11 @@ impl ethtool::Operations for Interface {
             ));
         };
         self.reconfigure(rtnl, |control| {
-            control.moderate(Moderation { count, period_us })
+            let moderation = Moderation { count, period_us };
+            // A script that was written for `ib_ipoib` sets only the values, and means them.
+            let overrides =
+                self.common.is_adaptive() && moderation != control.hardware().moderation();
+            control.moderate(moderation, wish.is_adaptive && !overrides)
         })
         .map_err(|error| Rejection(error, c"The adapter has refused these values"))
     }

@@ -16,7 +16,10 @@ use ipoib_proto::{
     wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
 };
 use kernel::{prelude::*, sync::atomic::Relaxed};
-use net::{netdev_log, Addresses, Device, Napi, Rtnl, SendOffloads, Skb, Stats, TxQueue};
+use net::{
+    ethtool::Coalescing, netdev_log, Addresses, Device, Napi, Rtnl, SendOffloads, Skb, Stats,
+    TxQueue,
+};
 use sync_ext::{NoIo, Notify, RateLimit, ReadSection};
 
 #[inline]
@@ -128,8 +131,17 @@ impl net::Operations for Interface {
 
     #[inline]
     fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
-        let link = self.link.get(napi.section());
-        link.map_or(0, |link| link.poll(napi, budget))
+        let (link, lane) = (self.link.get(napi.section()), napi.index());
+        let done = link.map_or(0, |link| link.poll(napi, budget));
+        if self.common.is_adaptive() {
+            napi.measure_load(|| self.common.statistics.received_by(lane));
+        }
+        done
+    }
+
+    fn adapt(&self, lane: u16, coalescing: Coalescing) {
+        let _noio = NoIo::enter();
+        self.control.lock().adapt(lane, coalescing);
     }
 
     #[inline]

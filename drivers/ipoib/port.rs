@@ -13,7 +13,6 @@ use ipoib_proto::wire::Pkey;
 use kernel::{prelude::*, sync::Arc};
 use net::{link_kind::LinkKind, netdev_log, Family};
 use rdma::{sa, InterfaceQuery, Port};
-use sync_ext::online_cpus;
 
 pub(crate) struct ServedPort {
     /// Dropping it removes the children too.
@@ -30,8 +29,7 @@ impl ServedPort {
     ) -> Result<Self> {
         let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
-        let offloads_sends = port.device().offloads_sends();
-        let common = Common::new(allocation.device().clone(), online_cpus(), offloads_sends)?;
+        let common = Common::new(allocation.device().clone(), port.device())?;
         let family = Family::new()?;
         let hardware = Hardware::for_parent(port.clone(), sa.clone(), family.clone(), common)?;
         let connected_mode = hardware.connected_mode();

@@ -137,6 +137,12 @@ impl Statistics {
         }
     }
 
+    /// A lane's packets and bytes.
+    pub(crate) fn received_by(&self, lane: u16) -> (u64, u64) {
+        let volume = self.received.get(usize::from(lane));
+        volume.map_or((0, 0), |volume| (volume.packets.get(), volume.bytes.get()))
+    }
+
     #[cold]
     pub(crate) fn count(&self, counter: Counter) {
         self.add(counter, 1);

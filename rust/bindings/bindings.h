@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* bindgen's input: the headers that the kernel's own bindings leave out, and our helpers. */
 
+#include <linux/dim.h>
 #include <linux/ethtool.h>
 #include <linux/if_arp.h>
 #include <linux/netdevice.h>
@@ -23,6 +24,7 @@
 
 RS_CONST(u32, ETHTOOL_COALESCE_RX_MAX_FRAMES);
 RS_CONST(u32, ETHTOOL_COALESCE_RX_USECS);
+RS_CONST(u32, ETHTOOL_COALESCE_USE_ADAPTIVE_RX);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_FLOW_LABEL);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_HOP_LIMIT);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_JOIN_STATE);

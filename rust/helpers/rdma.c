@@ -23,6 +23,11 @@ u32 rs_helper_rdma_end_port(const struct ib_device *device)
 	return rdma_end_port(device);
 }
 
+bool rs_helper_ib_device_uses_dim(const struct ib_device *device)
+{
+	return device->use_cq_dim && device->ops.modify_cq;
+}
+
 struct device *rs_helper_ib_device_parent(struct ib_device *device)
 {
 	return device->dev.parent;

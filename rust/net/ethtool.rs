@@ -32,6 +32,8 @@ pub struct Coalescing {
     pub microseconds: u32,
     /// `rx-frames`.
     pub frames: u32,
+    /// `adaptive-rx`.
+    pub is_adaptive: bool,
 }
 
 /// The entries of a device's queues: `ethtool -g`.
@@ -119,7 +121,8 @@ impl<T: Operations> Vtable<T> {
         get_ethtool_stats: Some(Self::values),
         get_link_ksettings: Some(Self::link),
         supported_coalesce_params: bindings::ETHTOOL_COALESCE_RX_USECS
-            | bindings::ETHTOOL_COALESCE_RX_MAX_FRAMES,
+            | bindings::ETHTOOL_COALESCE_RX_MAX_FRAMES
+            | bindings::ETHTOOL_COALESCE_USE_ADAPTIVE_RX,
         get_coalesce: Some(Self::coalescing),
         set_coalesce: Some(Self::set_coalescing),
         get_ringparam: Some(Self::rings),
@@ -244,6 +247,7 @@ impl<T: Operations> Vtable<T> {
         // SAFETY: By the callbacks' contract.
         let (now, out) = unsafe { (driver::<T>(device).coalescing(), &mut *out) };
         (out.rx_coalesce_usecs, out.rx_max_coalesced_frames) = (now.microseconds, now.frames);
+        out.use_adaptive_rx_coalesce = now.is_adaptive.into();
         0
     }
 
@@ -258,6 +262,7 @@ impl<T: Operations> Vtable<T> {
             let wish = Coalescing {
                 microseconds: (*wish).rx_coalesce_usecs,
                 frames: (*wish).rx_max_coalesced_frames,
+                is_adaptive: (*wish).use_adaptive_rx_coalesce != 0,
             };
             Rejection::report(
                 with_rtnl(device, |driver: &T, rtnl| driver.set_coalescing(rtnl, wish)),

@@ -62,7 +62,12 @@ impl Skb {
         let raw = self.as_raw();
         // SAFETY: That many bytes at `data` belong to the packet. Changes need `&mut self`, and a
         // clone's owner must make a copy before it writes to them.
-        unsafe { slice::from_raw_parts((*raw).data, (*raw).len.wrapping_sub((*raw).data_len) as usize) }
+        unsafe {
+            slice::from_raw_parts(
+                (*raw).data,
+                (*raw).len.wrapping_sub((*raw).data_len) as usize,
+            )
+        }
     }
 
     /// Makes [`Skb::linear`] hold `len` bytes, or all the data if there is less.
@@ -204,6 +209,11 @@ impl Drop for Skb {
 // SAFETY: The head is in the linear map, and the packet holds a reference to it and to each page.
 // Only methods on `&mut self` replace them, and orphaning does not.
 unsafe impl Gather for Skb {
+    #[inline]
+    fn contiguous(&self) -> Option<&[u8]> {
+        self.is_linear().then(|| self.linear())
+    }
+
     fn release_sender(&mut self) {
         self.orphan();
     }

@@ -5,6 +5,7 @@
 use crate::{
     bindings,
     sa::{Group, Path},
+    send::INLINE_LIMIT,
     Device, Port,
 };
 use core::ptr;
@@ -12,7 +13,7 @@ use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
     sync::{
-        atomic::{AtomicFlag, Relaxed},
+        atomic::{Atomic, AtomicFlag, Relaxed},
         Arc,
     },
 };
@@ -26,6 +27,8 @@ pub struct Pd {
     raw: *mut bindings::ib_pd,
     pub(crate) lkey: u32,
     port: Port,
+    /// The inline data to ask for. It falls to what the adapter accepts.
+    pub(crate) inline_wish: Atomic<u32>,
     is_abandoned: AtomicFlag,
 }
 
@@ -49,6 +52,7 @@ impl Pd {
                 raw,
                 lkey,
                 port,
+                inline_wish: Atomic::new(INLINE_LIMIT),
                 is_abandoned,
             },
             GFP_KERNEL,

@@ -48,6 +48,7 @@ pub(crate) struct ReceiveSide {
 }
 
 /// What a queue pair is made of.
+#[derive(Clone)]
 pub(crate) struct Parts {
     pub(crate) pd: Arc<Pd>,
     pub(crate) send_cq: Arc<Cq>,
@@ -77,6 +78,8 @@ pub struct Qp {
     raw: *mut bindings::ib_qp,
     context: ManuallyDrop<KBox<Context>>,
     pub(crate) parts: Parts,
+    /// The most bytes of an inline send, as the provider has granted them.
+    pub(crate) max_inline: u32,
 }
 
 // SAFETY: The verbs may be called from any thread.
@@ -108,6 +111,7 @@ impl Qp {
             raw: from_err_ptr(raw)?,
             context: ManuallyDrop::new(context),
             parts,
+            max_inline: attributes.cap.max_inline_data,
         };
         Ok(Arc::new(qp, GFP_KERNEL)?)
     }

@@ -14,6 +14,7 @@ use super::{
     Endpoint, Hardware,
 };
 use crate::{
+    common::UD_LANE,
     datapath::{Link, OutboxHealth, Receiver, SWEEP_INTERVAL},
     settings::Settings,
     statistics::Counter,
@@ -207,6 +208,12 @@ impl Session {
         self.link
             .lanes()
             .filter_map(|lane| self.link.shared_receiver(lane))
+    }
+
+    /// A lane's completion queues, but for those of connections that have no SRQ.
+    pub(super) fn receivers_of(&self, lane: u16) -> impl Iterator<Item = &Receiver> {
+        let datagrams = (lane == UD_LANE).then_some(&self.link.datagrams.receiver);
+        Iterator::chain(datagrams.into_iter(), self.link.shared_receiver(lane))
     }
 
     /// Gives the connections' receive queues the interface's moderation.

@@ -7,7 +7,10 @@ use crate::interface::{Interface, Origin};
 use core::mem;
 use ipoib_proto::wire::{Gid, Guid};
 use kernel::prelude::*;
-use net::{ethtool::Rings, Rtnl};
+use net::{
+    ethtool::{Coalescing, Rings},
+    Rtnl,
+};
 use rdma::Moderation;
 use sync_ext::Notify;
 
@@ -19,13 +22,37 @@ impl Control {
         interface.common.notify();
     }
 
-    pub(crate) fn moderate(&mut self, moderation: Moderation) -> Result {
+    pub(crate) fn moderate(&mut self, moderation: Moderation, is_adaptive: bool) -> Result {
+        if let Some(endpoint) = self.endpoint.as_ref().filter(|_| is_adaptive) {
+            // Here it is an error that the adapter cannot.
+            endpoint.receiver.moderate(self.hardware.moderation)?;
+        }
         let old = mem::replace(&mut self.hardware.moderation, moderation);
         self.apply_moderation().inspect_err(|_| {
             self.hardware.moderation = old;
             // The adapter has accepted this before.
             let _ = self.apply_moderation();
-        })
+        })?;
+        self.hardware.common.set_adaptive(is_adaptive);
+        Ok(())
+    }
+
+    /// Gives a lane the moderation that its load calls for.
+    pub(crate) fn adapt(&self, lane: u16, wish: Coalescing) {
+        let session = self.session.as_ref();
+        let session = session.filter(|_| self.hardware.common.is_adaptive());
+        for receiver in session
+            .into_iter()
+            .flat_map(|session| session.receivers_of(lane))
+        {
+            // The queue must not run dry while its interrupt is put off.
+            let count = wish.frames.min(receiver.queue().count() / 8).max(1);
+            // After a failure the last setting stays, which does as well.
+            let _ = receiver.moderate(Moderation {
+                count: count as u16,
+                period_us: wish.microseconds as u16,
+            });
+        }
     }
 
     fn apply_moderation(&self) -> Result {

@@ -2,7 +2,10 @@
 
 //! A device that is never registered, so that the stack never calls it.
 
-use crate::{Addresses, Device, Napi, Operations, Rtnl, SendOffloads, Skb, Stats, TxQueue};
+use crate::{
+    ethtool::Coalescing, Addresses, Device, Napi, Operations, Rtnl, SendOffloads, Skb, Stats,
+    TxQueue,
+};
 use dma_ext::VirtualFunctions;
 use kernel::{prelude::*, sync::Arc};
 use sync_ext::ReadSection;
@@ -44,6 +47,7 @@ impl Operations for NoDriver {
         fn transmit(Skb, &TxQueue<'_>, bool);
         fn poll(&mut Napi<'_>, u32) -> u32;
         fn enable_interrupts(u16, ReadSection<'_>) -> bool;
+        fn adapt(u16, Coalescing);
         fn change_mtu(&Rtnl, u32) -> Result;
         fn set_multicast(&Rtnl, Addresses<'_>) -> Result;
         fn work(&Rtnl);

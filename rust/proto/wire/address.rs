@@ -174,5 +174,4 @@ impl LinkAddress {
             u32::from_be_bytes([e, f, g, h]),
         ]
     }
-
 }

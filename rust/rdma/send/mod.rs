@@ -37,6 +37,32 @@ const MODEST_DEPTH: u32 = 128;
 /// unused pieces make the room.
 const HEADER_SEGMENTS: u32 = 8;
 
+/// Up to this size, a copy costs less than a mapping and the adapter's read across the bus.
+pub(crate) const INLINE_LIMIT: u32 = 256;
+
+/// Creates a queue pair with room for inline data, if the adapter has any. No attribute says how
+/// much that is, so the first queue pair finds out by trial.
+///
+/// # Safety
+///
+/// As for [`Qp::new`].
+unsafe fn create_with_inline(
+    parts: Parts,
+    mut attributes: bindings::ib_qp_init_attr,
+    events: &Arc<dyn Notify>,
+) -> Result<Arc<Qp>> {
+    const LEAST: u32 = 64;
+    let mut wish = parts.pd.inline_wish.load(Relaxed);
+    loop {
+        attributes.cap.max_inline_data = wish;
+        // SAFETY: By the function's contract.
+        match unsafe { Qp::new(parts.clone(), attributes, events.clone()) } {
+            Err(EINVAL) if wish != 0 => wish = if wish > LEAST { wish / 2 } else { 0 },
+            result => return result.inspect(|_| parts.pd.inline_wish.store(wish, Relaxed)),
+        }
+    }
+}
+
 mod private {
     pub trait Sealed {}
 }
@@ -113,6 +139,8 @@ pub struct SendQueue<B: Gather, A: Addressing> {
     cq: Arc<Cq>,
     ring: Arc<SharedRing<B, A>>,
     segments: u32,
+    /// The longest message that is copied into its request.
+    inline_limit: usize,
     qkey: u32,
 }
 
@@ -221,9 +249,10 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
             };
             attributes.cap.max_send_wr = depth;
             // SAFETY: By the function's contract.
-            match unsafe { Qp::new(parts, attributes, config.events.clone()) } {
+            match unsafe { create_with_inline(parts, attributes, &config.events) } {
                 Ok(qp) => {
                     return Ok(Self {
+                        inline_limit: qp.max_inline.min(INLINE_LIMIT) as usize,
                         qp,
                         cq,
                         ring,
@@ -315,7 +344,10 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         if u64::from(self.unposted() + 1) % SIGNAL_INTERVAL == 0 {
             flags |= SendFlag::Signalled;
         }
-        let request = self.ring().stage(message, destination, flags, offload)?;
+        let limit = self.inline_limit;
+        let request = self
+            .ring()
+            .stage(message, destination, flags, offload, limit)?;
         if let Some(target) = target {
             (request.ah, request.remote_qpn, request.remote_qkey) = target;
         }

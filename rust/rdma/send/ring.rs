@@ -8,6 +8,8 @@ use core::{mem, ptr, slice};
 use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
+const INLINE: c_int = bindings::ib_send_flags_IB_SEND_INLINE as c_int;
+
 /// mlx4 leaves this much room in a request for the header of its segments, and does not check.
 const MAX_SEGMENT_HEADER: u16 = 124;
 
@@ -23,7 +25,7 @@ struct Slot<M> {
 /// - The number of slots is a power of two, and each has `max_segments` entries of `segments`.
 /// - `finished <= posted <= staged <= finished + slots.len()`.
 /// - The slots of the messages from `finished` to `staged` hold them, and their requests list
-///   their mappings. The adapter may be using those before `posted`, and no others.
+///   their mappings, unless they are [`INLINE`]. The adapter may be using those before `posted`, and no others.
 pub(super) struct Ring<B, A> {
     slots: KVVec<Slot<(B, A)>>,
     segments: KVVec<bindings::ib_sge>,
@@ -89,7 +91,8 @@ impl<B, A> Ring<B, A> {
         self.request(number).wr.send_flags & flag as c_int != 0
     }
 
-    /// Maps `message` and adds its request to the chain that is not yet posted.
+    /// Maps `message`, unless it is within `inline_limit`, and adds its request to the chain that is
+    /// not yet posted.
     #[inline]
     pub(super) fn stage(
         &mut self,
@@ -97,6 +100,7 @@ impl<B, A> Ring<B, A> {
         target: A,
         flags: SendFlags,
         offload: Offload,
+        inline_limit: usize,
     ) -> Result<&mut bindings::ib_ud_wr>
     where
         B: Gather,
@@ -107,57 +111,18 @@ impl<B, A> Ring<B, A> {
         let index = self.index(self.staged);
         let device = self.pd.device().as_raw();
         let entries = &mut self.segments[index * self.max_segments..][..self.max_segments];
-        let (mut count, mut header) = (0, ptr::null_mut::<u8>());
-        let mapped = message.segments(|mut segment| {
-            // The provider copies the header of the segments, so that is not mapped.
-            if let (Offload::Segmentation { header_len, .. }, true) = (offload, header.is_null()) {
-                let Segment::Linear { start, len } = &mut segment else {
-                    return Err(EINVAL);
-                };
-                *len = len.checked_sub(header_len.into()).ok_or(EINVAL)?;
-                header = start.as_ptr();
-                if *len == 0 {
-                    return Ok(());
-                }
-                // SAFETY: The segment is longer than that.
-                *start = unsafe { start.add(header_len.into()) };
+        let mut flags = u32::from(flags) as c_int;
+        let inline = message.contiguous().filter(|_| offload == Offload::None);
+        let (count, header) = match inline {
+            // The provider copies it, by its kernel address.
+            Some(bytes) if (1..=inline_limit).contains(&bytes.len()) => {
+                (entries[0].addr, entries[0].length) = (bytes.as_ptr() as u64, bytes.len() as u32);
+                flags |= INLINE;
+                (1, ptr::null_mut())
             }
-            let entry = entries.get_mut(count).ok_or(EMSGSIZE)?;
-            // SAFETY: By `Gather`'s contract, and the message stays in its slot until it is unmapped.
-            to_result(unsafe {
-                match segment {
-                    Segment::Linear { start, len } => {
-                        entry.length = len;
-                        let start = start.as_ptr().cast();
-                        bindings::ib_dma_map_single_out(
-                            device,
-                            start,
-                            len as usize,
-                            &mut entry.addr,
-                        )
-                    }
-                    Segment::Paged { page, offset, len } => {
-                        entry.length = len;
-                        let (page, offset, len) = (page.as_ptr(), offset as usize, len as usize);
-                        bindings::ib_dma_map_page_out(device, page, offset, len, &mut entry.addr)
-                    }
-                }
-            })?;
-            count += 1;
-            Ok(())
-        });
-        let is_sound = match offload {
-            Offload::Segmentation {
-                header_len,
-                payload_len,
-            } => (1..=MAX_SEGMENT_HEADER).contains(&header_len) && payload_len != 0 && count != 0,
-            _ => true,
+            // SAFETY: The message stays in its slot until it is unmapped.
+            _ => unsafe { map(device, &message, offload, entries) }?,
         };
-        if let Err(error) = mapped.and(is_sound.then_some(()).ok_or(EINVAL)) {
-            // SAFETY: These were just mapped, and the adapter has not heard of them.
-            unsafe { unmap(device, &entries[..count]) };
-            return Err(error);
-        }
 
         let slot = &mut self.slots[index];
         slot.held = Some((message, target));
@@ -167,7 +132,7 @@ impl<B, A> Ring<B, A> {
         request.sg_list = entries.as_mut_ptr();
         request.num_sge = count as c_int;
         request.opcode = bindings::ib_wr_opcode_IB_WR_SEND;
-        request.send_flags = u32::from(flags) as c_int;
+        request.send_flags = flags;
         if let Offload::Segmentation {
             header_len,
             payload_len,
@@ -194,6 +159,9 @@ impl<B, A> Ring<B, A> {
         let slot = &mut self.slots[index];
         let held = slot.held.take()?;
         let request = &slot.request.wr;
+        if request.send_flags & INLINE != 0 {
+            return Some(held);
+        }
         // SAFETY: The request lists the message's mappings, which are no longer in use.
         unsafe {
             unmap(
@@ -282,6 +250,67 @@ impl<B, A> Drop for Ring<B, A> {
         // SAFETY: The queue pair holds the ring until it is destroyed.
         unsafe { self.clear(|_, _, _| {}) };
     }
+}
+
+/// Maps `message` into the first of `entries`. Returns how many, and the header of any segments.
+///
+/// # Safety
+///
+/// `device` is valid. The message is neither dropped nor changed until the entries are unmapped.
+#[inline]
+unsafe fn map(
+    device: *mut bindings::ib_device,
+    message: &impl Gather,
+    offload: Offload,
+    entries: &mut [bindings::ib_sge],
+) -> Result<(usize, *mut u8)> {
+    let (mut count, mut header) = (0, ptr::null_mut::<u8>());
+    let mapped = message.segments(|mut segment| {
+        // The provider copies the header of the segments, so that is not mapped.
+        if let (Offload::Segmentation { header_len, .. }, true) = (offload, header.is_null()) {
+            let Segment::Linear { start, len } = &mut segment else {
+                return Err(EINVAL);
+            };
+            *len = len.checked_sub(header_len.into()).ok_or(EINVAL)?;
+            header = start.as_ptr();
+            if *len == 0 {
+                return Ok(());
+            }
+            // SAFETY: The segment is longer than that.
+            *start = unsafe { start.add(header_len.into()) };
+        }
+        let entry = entries.get_mut(count).ok_or(EMSGSIZE)?;
+        // SAFETY: By `Gather`'s contract and the function's.
+        to_result(unsafe {
+            match segment {
+                Segment::Linear { start, len } => {
+                    entry.length = len;
+                    let start = start.as_ptr().cast();
+                    bindings::ib_dma_map_single_out(device, start, len as usize, &mut entry.addr)
+                }
+                Segment::Paged { page, offset, len } => {
+                    entry.length = len;
+                    let (page, offset, len) = (page.as_ptr(), offset as usize, len as usize);
+                    bindings::ib_dma_map_page_out(device, page, offset, len, &mut entry.addr)
+                }
+            }
+        })?;
+        count += 1;
+        Ok(())
+    });
+    let is_sound = match offload {
+        Offload::Segmentation {
+            header_len,
+            payload_len,
+        } => (1..=MAX_SEGMENT_HEADER).contains(&header_len) && payload_len != 0 && count != 0,
+        _ => true,
+    };
+    if let Err(error) = mapped.and(is_sound.then_some(()).ok_or(EINVAL)) {
+        // SAFETY: These were just mapped, and the adapter has not heard of them.
+        unsafe { unmap(device, &entries[..count]) };
+        return Err(error);
+    }
+    Ok((count, header))
 }
 
 /// # Safety

@@ -53,6 +53,10 @@ unsafe impl Gather for Letter {
             .try_for_each(visit)
     }
 
+    fn contiguous(&self) -> Option<&[u8]> {
+        Some(&self.bytes)
+    }
+
     fn release_sender(&mut self) {
         self.sender_is_free = true;
     }

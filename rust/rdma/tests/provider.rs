@@ -42,6 +42,8 @@ pub(super) struct Script {
     pub(super) fails_vaguely: bool,
     /// Creating a queue pair with a deeper send queue fails.
     pub(super) deepest_send_queue: Option<u32>,
+    /// Each queue pair gets this much inline data, and asking for more fails.
+    pub(super) max_inline: u32,
     /// What arming returns.
     pub(super) missed: c_int,
     /// Destroying a queue pair or a shared receive queue fails.
@@ -228,10 +230,13 @@ unsafe extern "C" fn create_qp(
     _: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: Both are valid.
-    let (mut script, depth) = unsafe { (script((*qp).device), (*attributes).cap.max_send_wr) };
+    let (mut script, cap) = unsafe { (script((*qp).device), &mut (*attributes).cap) };
+    if mem::replace(&mut cap.max_inline_data, script.max_inline) > script.max_inline {
+        return EINVAL.to_errno();
+    }
     if script
         .deepest_send_queue
-        .is_some_and(|deepest| depth > deepest)
+        .is_some_and(|deepest| cap.max_send_wr > deepest)
     {
         return ENOMEM.to_errno();
     }

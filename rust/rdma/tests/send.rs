@@ -26,8 +26,12 @@ impl Rig {
     }
 
     fn with_deepest(depth: u32, deepest: Option<u32>) -> Result<Self> {
+        Self::with_script(depth, |script| script.deepest_send_queue = deepest)
+    }
+
+    fn with_script(depth: u32, change: impl FnOnce(&mut Script)) -> Result<Self> {
         let ((adapter, pd), bell) = (Adapter::new()?, Bell::new()?);
-        adapter.script().deepest_send_queue = deepest;
+        change(&mut adapter.script());
         let config = SendConfig {
             depth,
             segments: u32::MAX,
@@ -163,6 +167,21 @@ mod suite {
         rig.send(2..3)?.0?;
         let pieces = [(start, len), (start + u64::from(len), len), (0, 0)];
         assert_eq!(rig.adapter.request(0)?.entries[..3], pieces);
+        Ok(())
+    }
+
+    #[test]
+    fn message_is_inline_up_to_what_the_adapter_has_granted() -> Result {
+        const INLINE: u32 = bindings::ib_send_flags_IB_SEND_INLINE as u32;
+        let mut rig = Rig::with_script(4, |script| script.max_inline = 2 * PIECE_LEN as u32)?;
+        rig.push(0, 2)?;
+        rig.push(1, 3)?;
+        rig.send(0..0)?.0?;
+        let shape = |request: Request| (request.flags & INLINE, request.entries[0].1 as usize);
+        assert_eq!(shape(rig.adapter.request(0)?), (INLINE, 2 * PIECE_LEN));
+        assert_eq!(shape(rig.adapter.request(1)?), (0, PIECE_LEN));
+        rig.complete(1, SUCCESS)?;
+        assert!(rig.reaps_as_sent(0..2));
         Ok(())
     }
 

@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Interrupt moderation that follows the load.
+//!
+//! C header: [`include/linux/dim.h`](srctree/include/linux/dim.h)
+
+use crate::{bindings, ethtool::Coalescing, napi::NapiSlot, operations::driver, Operations};
+use kernel::{container_of, types::Opaque};
+
+/// The state of one NAPI instance's algorithm.
+pub(crate) struct Dim {
+    raw: Opaque<bindings::dim>,
+    /// Only the instance's poll uses it.
+    polls: Opaque<u16>,
+}
+
+impl Dim {
+    pub(crate) fn zeroed() -> Self {
+        Self {
+            raw: Opaque::zeroed(),
+            polls: Opaque::zeroed(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// It is new, is part of `slot`, and does not move again. `slot` is added with the same `T`.
+    pub(crate) unsafe fn init<T: Operations>(&self, slot: &NapiSlot) {
+        let raw = self.raw.get();
+        // SAFETY: By the function's contract nobody else uses it yet.
+        unsafe {
+            (*raw).priv_ = core::ptr::from_ref(slot).cast_mut().cast();
+            bindings::INIT_WORK(&raw mut (*raw).work, Some(Self::apply::<T>));
+        }
+    }
+
+    /// Counts a poll. `totals` gives the packets and the bytes so far.
+    ///
+    /// # Safety
+    ///
+    /// The caller is polling its NAPI instance.
+    #[inline]
+    pub(crate) unsafe fn sample(&self, totals: impl FnOnce() -> (u64, u64)) {
+        // SAFETY: By the function's contract, and `init` came before the instance was enabled.
+        unsafe {
+            let polls = (*self.polls.get()).wrapping_add(1);
+            *self.polls.get() = polls;
+            // The algorithm decides no more often than this, and each sample reads the clock.
+            if u32::from(polls) % bindings::DIM_NEVENTS == 0 {
+                let (packets, bytes) = totals();
+                bindings::net_dim_sample(self.raw.get(), polls, packets, bytes);
+            }
+        }
+    }
+
+    /// Waits for a change that is being applied, and forgets what was measured.
+    ///
+    /// # Safety
+    ///
+    /// It is initialised, and its NAPI instance is disabled.
+    pub(crate) unsafe fn stop(&self) {
+        let raw = self.raw.get();
+        // SAFETY: By the function's contract nothing else uses it once the work has ended.
+        unsafe {
+            bindings::cancel_work_sync(&raw mut (*raw).work);
+            (*raw).state = bindings::dim_state_DIM_START_MEASURE as u8;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only the workqueue calls this, for the work of [`Dim::init`].
+    unsafe extern "C" fn apply<T: Operations>(work: *mut bindings::work_struct) {
+        // SAFETY: Only a poll queues the work, and taking the interface down waits for it. The
+        // algorithm writes nothing until its state is set again.
+        unsafe {
+            let raw = container_of!(work, bindings::dim, work);
+            let slot = &*(*raw).priv_.cast::<NapiSlot>();
+            let profile =
+                bindings::net_dim_get_rx_moderation((*raw).mode, (*raw).profile_ix.into());
+            let coalescing = Coalescing {
+                microseconds: profile.usec.into(),
+                frames: profile.pkts.into(),
+                is_adaptive: true,
+            };
+            driver::<T>((*slot.as_raw()).dev).adapt(slot.index(), coalescing);
+            (&raw mut (*raw).state).write_volatile(bindings::dim_state_DIM_START_MEASURE as u8);
+        }
+    }
+}
