@@ -45,6 +45,14 @@ const UMCAST: Attribute<Interface> = Attribute(
     ),
 );
 
+const LINK_STATE_REASON: Attribute<Interface> = Attribute(
+    c"link_state_reason",
+    Access::Read(|interface, out| {
+        let reason = interface.control.lock().explain();
+        writeln!(out, "{}", reason.name())
+    }),
+);
+
 const PARENT: Attribute<Interface> = Attribute(
     c"parent",
     Access::Read(|child, out| {
@@ -68,11 +76,13 @@ pub(crate) const PARENT_FILES: &[Attribute<Interface>] = &[
     MODE,
     PKEY,
     UMCAST,
+    LINK_STATE_REASON,
     Attribute(c"create_child", Access::Command(Interface::create_child)),
     Attribute(c"delete_child", Access::Command(Interface::delete_child)),
 ];
 
-pub(crate) const CHILD_FILES: &[Attribute<Interface>] = &[MODE, PKEY, UMCAST, PARENT];
+pub(crate) const CHILD_FILES: &[Attribute<Interface>] =
+    &[MODE, PKEY, UMCAST, LINK_STATE_REASON, PARENT];
 
 fn requested_mode(request: &Request<'_>) -> Result<Option<Mode>, Rejection> {
     match request.get(ipoib::MODE) {

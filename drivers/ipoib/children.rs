@@ -40,7 +40,7 @@ impl Interface {
         let common = Common::new(child.device().clone(), self.port.device())?;
         common.set_umcast(has_umcast);
         let hardware = self.control.lock().hardware().for_child(common);
-        let interface = Self::new(hardware, plan)?;
+        let interface = Self::new(hardware, plan, self.debugfs.clone())?;
         interface.register(attributes::CHILD_FILES, |config| {
             child.register(config, interface.clone())
         })

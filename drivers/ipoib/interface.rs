@@ -9,6 +9,7 @@ use crate::{
     parameters,
     settings::Settings,
 };
+use debugfs_ext::{Folder, Root};
 use ipoib_proto::{
     mtu::{Mode, MtuPolicy, MIN_MTU},
     wire::{Guid, LinkAddress},
@@ -71,6 +72,10 @@ pub(crate) struct Interface {
     pub(crate) has_timed_out: AtomicFlag,
     #[pin]
     pub(crate) control: Mutex<Control>,
+    /// The driver's folder, unless the kernel has no debugfs.
+    pub(crate) debugfs: Option<Arc<Root>>,
+    #[pin]
+    pub(crate) folder: Mutex<Option<Folder<Interface>>>,
 }
 
 impl Job for Interface {
@@ -80,7 +85,11 @@ impl Job for Interface {
 }
 
 impl Interface {
-    pub(crate) fn new(hardware: Hardware, plan: Plan) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        hardware: Hardware,
+        plan: Plan,
+        debugfs: Option<Arc<Root>>,
+    ) -> Result<Arc<Self>> {
         let (common, port, family) = (
             hardware.common.clone(),
             hardware.port().clone(),
@@ -107,6 +116,8 @@ impl Interface {
                 link: RcuCell::empty(),
                 has_timed_out: AtomicFlag::new(false),
                 control <- new_mutex!(control),
+                debugfs,
+                folder <- new_mutex!(None),
             }),
             GFP_KERNEL,
         )

@@ -18,6 +18,7 @@ mod children;
 mod common;
 mod control;
 mod datapath;
+mod debugfs;
 mod ethtool;
 mod interface;
 mod netdev;
@@ -26,10 +27,11 @@ mod port;
 mod settings;
 mod statistics;
 
+use debugfs_ext::Root;
 use dma_ext::HeldNetdev;
 use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
-use net::link_kind::LinkKind;
+use net::{link_kind::LinkKind, NameWatch};
 use port::ServedPort;
 use rdma::{sa, ClientSlot, InterfaceQuery};
 
@@ -51,6 +53,8 @@ impl kernel::Module for Module {
         let client = Client {
             kind: register_kind()?,
             sa: sa::Client::new()?,
+            debugfs: Root::new(c"ib_ipoib_rs").ok(),
+            _names: NameWatch::new::<Interface>()?,
         };
         Ok(Self {
             _client: rdma::Registration::new(client)?,
@@ -76,6 +80,8 @@ fn register_kind() -> Result<Option<Arc<LinkKind<Interface>>>> {
 struct Client {
     kind: Option<Arc<LinkKind<Interface>>>,
     sa: Arc<sa::Client>,
+    debugfs: Option<Arc<Root>>,
+    _names: NameWatch,
 }
 
 impl rdma::Client for Client {
@@ -98,13 +104,17 @@ impl rdma::Client for Client {
         let mut served = KVec::new();
         for port in rdma::Port::all_of(&adapter) {
             let number = port.number();
-            let result = ServedPort::new(port, &self.sa, self.kind.clone())
+            let result = ServedPort::new(port, &self.sa, self.kind.clone(), self.debugfs.clone())
                 .and_then(|port| Ok(served.push(port, GFP_KERNEL)?));
             if let Err(error) = result {
                 pr_err!("cannot serve {} port {}: {:?}\n", &*name, number, error);
             }
         }
         Ok(served)
+    }
+
+    fn renamed(ports: &Self::Data) {
+        ports.iter().for_each(ServedPort::follow_adapters_name);
     }
 
     fn find_interface(ports: &Self::Data, query: &InterfaceQuery) -> Option<HeldNetdev> {

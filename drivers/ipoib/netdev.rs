@@ -6,7 +6,7 @@ use crate::{
     common::MAX_LANES,
     datapath::{Burst, Packet},
     interface::Interface,
-    statistics::Counter,
+    statistics::{or_discard, Counter},
 };
 use dma_ext::VirtualFunctions;
 use ipoib_proto::{
@@ -15,10 +15,13 @@ use ipoib_proto::{
     route::{heralds_rc, may_connect, prefers_rc},
     wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 use net::{
     ethtool::Coalescing, netdev_log, Addresses, Device, Napi, Rtnl, SendOffloads, Skb, Stats,
-    TxQueue,
+    TxQueue, Volume,
 };
 use sync_ext::{NoIo, Notify, RateLimit, ReadSection};
 
@@ -52,7 +55,7 @@ fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
 impl Interface {
     #[inline]
     fn submit(&self, mut skb: Skb, burst: &Burst<'_>) -> Result<(), Counter> {
-        let (address, traffic) = classify(&mut skb)?;
+        let (address, traffic) = or_discard!(classify(&mut skb), skb);
         let mode = self.common.mode();
         // The stack may have prepared it for datagram mode, and RC has no large sends.
         let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_segmentation();
@@ -98,7 +101,12 @@ impl net::Operations for Interface {
         self.control.lock().close(self);
     }
 
+    fn named(this: &Arc<Self>, rtnl: &Rtnl) {
+        this.name_folder(rtnl);
+    }
+
     fn unregistered(&self, _: &Rtnl) {
+        self.remove_folder();
         self.common.worker.stop();
     }
 
@@ -121,7 +129,10 @@ impl net::Operations for Interface {
     fn transmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
         let link = self.link.get(queue.section());
         let Some(burst) = link.and_then(|link| Burst::new(link, queue, more)) else {
-            return self.common.statistics.count(Counter::DropLinkDown);
+            return self
+                .common
+                .statistics
+                .count_drop(Counter::DropLinkDown, skb);
         };
         if let Err(reason) = self.submit(skb, &burst) {
             self.common.statistics.count(reason);
@@ -209,5 +220,13 @@ impl net::Operations for Interface {
 
     fn stats(&self) -> Stats {
         self.common.statistics.summary()
+    }
+
+    fn received_by(&self, lane: u16) -> Volume {
+        self.common.statistics.received_by(lane)
+    }
+
+    fn sent_by(&self, lane: u16) -> Volume {
+        self.common.statistics.sent_by(lane)
     }
 }

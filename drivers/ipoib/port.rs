@@ -8,10 +8,11 @@ use crate::{
     control::{Hardware, Wishes},
     interface::{Interface, Origin, Plan},
 };
+use debugfs_ext::Root;
 use dma_ext::{Adapter, HeldNetdev};
 use ipoib_proto::wire::Pkey;
 use kernel::{prelude::*, sync::Arc};
-use net::{link_kind::LinkKind, netdev_log, Family};
+use net::{link_kind::LinkKind, netdev_log, Family, Rtnl};
 use rdma::{sa, InterfaceQuery, Port};
 
 pub(crate) struct ServedPort {
@@ -26,6 +27,7 @@ impl ServedPort {
         port: Port,
         sa: &Arc<sa::Client>,
         kind: Option<Arc<LinkKind<Interface>>>,
+        debugfs: Option<Arc<Root>>,
     ) -> Result<Self> {
         let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
@@ -33,7 +35,11 @@ impl ServedPort {
         let family = Family::new()?;
         let hardware = Hardware::for_parent(port.clone(), sa.clone(), family.clone(), common)?;
         let connected_mode = hardware.connected_mode();
-        let interface = Interface::new(hardware, Plan::new(Origin::Port, Wishes::default()))?;
+        let interface = Interface::new(
+            hardware,
+            Plan::new(Origin::Port, Wishes::default()),
+            debugfs,
+        )?;
 
         let place: (&dyn Adapter, u16) = (&**port.device(), port.number().saturating_sub(1) as u16);
         let registration = interface.register(attributes::PARENT_FILES, |config| {
@@ -45,6 +51,14 @@ impl ServedPort {
             family,
             number: port.number(),
         })
+    }
+
+    pub(crate) fn follow_adapters_name(&self) {
+        Rtnl::with(|rtnl| {
+            self.family
+                .members(rtnl)
+                .for_each(|member| member.name_folder(rtnl))
+        });
     }
 
     /// The interface, or the bond over it, that has the query's partition and GID. Where several

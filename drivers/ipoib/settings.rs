@@ -134,7 +134,11 @@ impl Settings {
         let result = self.apply_mtu(rtnl);
 
         let mut state = self.state.lock();
-        device.set_carrier(state.has_carrier);
+        if state.has_carrier != device.has_carrier() {
+            device.set_carrier(state.has_carrier);
+            // It logs the change.
+            self.common.worker.wake();
+        }
         let should_announce = mem::take(&mut state.should_announce) && state.has_carrier;
         drop(state);
         if should_announce {

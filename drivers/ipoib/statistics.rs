@@ -4,6 +4,7 @@
 
 use crate::common::MAX_LANES;
 use kernel::sync::atomic::{Atomic, Relaxed};
+use net::{DropReason, Skb};
 
 macro_rules! counters {
     ($($counter:ident = $name:literal,)*) => {
@@ -55,7 +56,42 @@ counters! {
     RefillFailure = "refill_failures",
     DrainTimeout = "drain_timeouts",
     LaneShared = "cm_shared_lanes",
+    Fragments = "tx_fragments",
+    ReceiveLinkDown = "rx_drop_link_down",
+    OwnMulticast = "rx_own_multicast",
 }
+
+impl Counter {
+    /// Frees a packet that is lost for this cause, with the closest of the kernel's reasons. The
+    /// caller, or one of its own, counts the result.
+    #[cold]
+    #[must_use]
+    pub(crate) fn discard(self, skb: Skb) -> Self {
+        skb.discard(match self {
+            Self::DropMalformed => DropReason::BadHeader,
+            Self::DropProtocol => DropReason::UnhandledProtocol,
+            Self::DropNoMemory => DropReason::NoMemory,
+            Self::DropQueueFull => DropReason::FullRing,
+            Self::DropExpired => DropReason::NeighbourFailed,
+            Self::DropUnreachable => DropReason::NoTarget,
+            Self::DropTooBig => DropReason::TooBig,
+            Self::DropTableFull => DropReason::NeighbourNotCreated,
+            _ => DropReason::NotReady,
+        });
+        self
+    }
+}
+
+/// As `?`, for a step that has only borrowed `$skb`, which is discarded after a failure.
+macro_rules! or_discard {
+    ($step:expr, $skb:expr) => {
+        match $step {
+            Ok(value) => value,
+            Err(cause) => return Err($crate::statistics::Counter::discard(cause, $skb)),
+        }
+    };
+}
+pub(crate) use or_discard;
 
 /// A count with one writer at a time, which needs no atomic addition.
 struct Tally(Atomic<u64>);
@@ -98,6 +134,14 @@ impl Volume {
         self.packets.add(1);
         self.bytes.add(bytes);
     }
+
+    fn read(lanes: &[Self], lane: u16) -> net::Volume {
+        let read = |volume: &Self| net::Volume {
+            packets: volume.packets.get(),
+            bytes: volume.bytes.get(),
+        };
+        lanes.get(usize::from(lane)).map(read).unwrap_or_default()
+    }
 }
 
 pub(crate) struct Statistics {
@@ -137,10 +181,17 @@ impl Statistics {
         }
     }
 
-    /// A lane's packets and bytes.
-    pub(crate) fn received_by(&self, lane: u16) -> (u64, u64) {
-        let volume = self.received.get(usize::from(lane));
-        volume.map_or((0, 0), |volume| (volume.packets.get(), volume.bytes.get()))
+    pub(crate) fn received_by(&self, lane: u16) -> net::Volume {
+        Volume::read(&self.received, lane)
+    }
+
+    pub(crate) fn sent_by(&self, lane: u16) -> net::Volume {
+        Volume::read(&self.sent, lane)
+    }
+
+    #[cold]
+    pub(crate) fn count_drop(&self, cause: Counter, skb: Skb) {
+        self.count(cause.discard(skb));
     }
 
     #[cold]
@@ -152,6 +203,10 @@ impl Statistics {
         if let Some(count) = self.counters.get(counter as usize) {
             count.add(amount, Relaxed);
         }
+    }
+
+    fn get(&self, counter: Counter) -> u64 {
+        self.sum(counter, counter)
     }
 
     /// The sum of the counters from `first` to `last`.
@@ -168,7 +223,9 @@ impl Statistics {
             tx_bytes: total(&self.sent, |lane| lane.bytes.get()),
             rx_errors: self.sum(Counter::ReceiveLengthError, Counter::ReceiveError),
             tx_errors: self.sum(Counter::PostError, Counter::SendError),
-            rx_dropped: self.sum(Counter::ReceiveNoMemory, Counter::ReceiveNoMemory),
+            rx_dropped: self
+                .get(Counter::ReceiveNoMemory)
+                .wrapping_add(self.get(Counter::ReceiveLinkDown)),
             tx_dropped: self.sum(Counter::DropMalformed, Counter::DropTableFull),
             multicast: total(&self.received, |lane| lane.multicast.get()),
         }
@@ -190,7 +247,7 @@ impl Statistics {
         let own = COUNTERS.iter();
         standard
             .into_iter()
-            .chain(own.map(|&(name, counter)| (name, self.sum(counter, counter))))
+            .chain(own.map(|&(name, counter)| (name, self.get(counter))))
     }
 }
 

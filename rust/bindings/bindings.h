@@ -8,6 +8,7 @@
 #include <net/gso.h>
 #include <net/ip.h>
 #include <net/ipv6.h>
+#include <net/netdev_queues.h>
 #include <net/page_pool/helpers.h>
 #include <net/pkt_sched.h>
 #include <net/rtnetlink.h>
@@ -18,6 +19,7 @@
 
 #include "provider.h"
 #include "../helpers/helpers.c"
+#include "../trace/trace.h"
 
 /* Macros that bindgen cannot evaluate. Kbuild removes the prefix. */
 #define RS_CONST(type, name) const type RS_CONST_##name = name

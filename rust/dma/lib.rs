@@ -71,7 +71,7 @@ pub enum Offload {
 /// The segments may be mapped for DMA, and stay allocated and in place until the value is dropped
 /// or borrowed mutably. So does the result of [`Gather::contiguous`]. Neither moving the value nor
 /// [`Gather::release_sender`] affects them.
-pub unsafe trait Gather: Send + 'static {
+pub unsafe trait Gather: Send + Sized + 'static {
     /// Passes the segments to `visit` in order, and stops at the first error.
     fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result;
 
@@ -80,6 +80,9 @@ pub unsafe trait Gather: Send + 'static {
     fn contiguous(&self) -> Option<&[u8]> {
         None
     }
+
+    /// Ends a message that will not be sent. `ENODEV` says that its queue has ended.
+    fn refuse(self, _error: Error) {}
 
     /// Stops holding up whoever made the message, since the device may keep it for long.
     fn release_sender(&mut self) {}

@@ -4,7 +4,9 @@
 //!
 //! C header: [`include/linux/dim.h`](srctree/include/linux/dim.h)
 
-use crate::{bindings, ethtool::Coalescing, napi::NapiSlot, operations::driver, Operations};
+use crate::{
+    bindings, ethtool::Coalescing, napi::NapiSlot, operations::driver, Operations, Volume,
+};
 use kernel::{container_of, types::Opaque};
 
 /// The state of one NAPI instance's algorithm.
@@ -40,14 +42,14 @@ impl Dim {
     ///
     /// The caller is polling its NAPI instance.
     #[inline]
-    pub(crate) unsafe fn sample(&self, totals: impl FnOnce() -> (u64, u64)) {
+    pub(crate) unsafe fn sample(&self, totals: impl FnOnce() -> Volume) {
         // SAFETY: By the function's contract, and `init` came before the instance was enabled.
         unsafe {
             let polls = (*self.polls.get()).wrapping_add(1);
             *self.polls.get() = polls;
             // The algorithm decides no more often than this, and each sample reads the clock.
             if u32::from(polls) % bindings::DIM_NEVENTS == 0 {
-                let (packets, bytes) = totals();
+                let Volume { packets, bytes } = totals();
                 bindings::net_dim_sample(self.raw.get(), polls, packets, bytes);
             }
         }

@@ -69,11 +69,16 @@ impl<T: 'static> Family<T> {
         self.members.lock().list.get(index).cloned()
     }
 
-    /// The children, with no lock held but RTNL.
-    pub fn children<'a>(&'a self, _: &'a Rtnl) -> impl Iterator<Item = Arc<T>> + 'a {
-        (1..)
+    /// The registered members, the parent first, with no lock held but RTNL.
+    pub fn members<'a>(&'a self, _: &'a Rtnl) -> impl Iterator<Item = Arc<T>> + 'a {
+        (0..)
             .map_while(|index| self.member(index))
             .map(|(_, driver)| driver)
+    }
+
+    /// The same without the parent.
+    pub fn children<'a>(&'a self, rtnl: &'a Rtnl) -> impl Iterator<Item = Arc<T>> + 'a {
+        self.members(rtnl).skip(1)
     }
 
     /// Unregisters a child.

@@ -9,7 +9,7 @@ use crate::{
     family::Presence,
     link_kind::{self, LinkKind},
     operations::{header_ops, SEND_OFFLOADS},
-    sysfs, Device, Family, Operations, Rtnl,
+    queue_stats, sysfs, Device, Family, Operations, Rtnl,
 };
 use core::{
     marker::PhantomData,
@@ -157,6 +157,7 @@ impl<T: Driver> Tenancy<T> {
         unsafe {
             (*raw).header_ops = header_ops::<T>();
             (*raw).ethtool_ops = ethtool::ops::<T>();
+            (*raw).stat_ops = queue_stats::ops::<T>();
             (*raw).sysfs_groups[0] = self.attributes.as_raw();
             (*raw).type_ = config.hardware_type;
             (*raw).addr_assign_type = bindings::NET_ADDR_PERM as u8;

@@ -4,12 +4,13 @@
 //!
 //! C header: [`include/linux/skbuff.h`](srctree/include/linux/skbuff.h)
 
-use crate::bindings;
+use crate::{bindings, DropReason};
 use core::{mem::ManuallyDrop, ptr::NonNull, slice};
 use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*};
 
-/// An owned packet. Dropping it counts as a packet drop; see [`Skb::consume`].
+/// An owned packet. It should end with [`Skb::consume`] or [`Skb::discard`], since dropping it
+/// gives no reason.
 ///
 /// # Invariants
 ///
@@ -192,6 +193,12 @@ impl Skb {
         self.free(bindings::skb_drop_reason_SKB_CONSUMED);
     }
 
+    /// Frees a packet that has not.
+    #[inline]
+    pub fn discard(self, reason: DropReason) {
+        self.free(reason as bindings::skb_drop_reason);
+    }
+
     #[inline]
     fn free(self, reason: bindings::skb_drop_reason) {
         // SAFETY: We give up the only reference. The call works in any context.
@@ -212,6 +219,10 @@ unsafe impl Gather for Skb {
     #[inline]
     fn contiguous(&self) -> Option<&[u8]> {
         self.is_linear().then(|| self.linear())
+    }
+
+    fn refuse(self, error: Error) {
+        self.discard(error.into());
     }
 
     fn release_sender(&mut self) {

@@ -29,6 +29,9 @@ pub trait Client: Send + Sync + Sized + 'static {
     /// Takes up a device, or declines it with an error.
     fn add(&self, device: Arc<Device>) -> Result<Self::Data>;
 
+    /// Follows a change of the device's name.
+    fn renamed(data: &Self::Data);
+
     /// The network device that a peer's rdma_cm request is meant for, if it is this client's. May
     /// sleep, but must not wait for RTNL.
     fn find_interface(data: &Self::Data, query: &InterfaceQuery) -> Option<HeldNetdev>;
@@ -115,6 +118,7 @@ impl<T: Client> Registration<T> {
             name: T::NAME.as_char_ptr(),
             add: Some(Self::add),
             remove: Some(Self::remove),
+            rename: Some(Self::rename),
             get_net_dev_by_params: Some(Self::find_interface),
             ..pin_init::zeroed()
         });
@@ -164,6 +168,14 @@ impl<T: Client> Registration<T> {
         let PerDevice { data, released } = KBox::into_inner(per_device);
         drop(data);
         released.wait_for_completion();
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this, between a successful `add` and its `remove`.
+    unsafe extern "C" fn rename(_raw: *mut bindings::ib_device, per_device: *mut c_void) {
+        // SAFETY: `add` made the pointer from this type.
+        T::renamed(unsafe { &(*per_device.cast::<PerDevice<T>>()).data });
     }
 
     /// # Safety

@@ -27,6 +27,10 @@ pub struct Port {
 pub struct PortState {
     /// Whether it carries traffic.
     pub active: bool,
+    /// Whether its link is up. Only a subnet manager can then make it active.
+    pub has_link: bool,
+    /// The largest message that its link carries, in bytes.
+    pub active_mtu: u32,
     /// The largest message that it can send on UD, in bytes.
     pub max_mtu: u32,
     /// Its local identifier.
@@ -76,6 +80,8 @@ impl Port {
         }
         Ok(PortState {
             active: attributes.state == bindings::ib_port_state_IB_PORT_ACTIVE,
+            has_link: attributes.state > bindings::ib_port_state_IB_PORT_DOWN,
+            active_mtu: mtu_bytes(attributes.active_mtu),
             max_mtu: mtu_bytes(attributes.max_mtu),
             lid: attributes.lid,
             gid: gid_from_raw(&gid),

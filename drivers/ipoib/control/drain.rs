@@ -12,7 +12,7 @@ use super::{
     shared_queue::Lease,
 };
 use crate::{
-    datapath::{Destination, Link, Sender, MAX_CONNECTIONS},
+    datapath::{discard_receives, Destination, Link, Sender, MAX_CONNECTIONS},
     statistics::Counter,
 };
 use core::mem;
@@ -255,8 +255,7 @@ impl Drains {
 /// Throws away the receives that NAPI has left, since other interfaces still need their buffers.
 fn return_buffers(link: &Link, lease: &Lease) {
     for receiver in link.lanes().filter_map(|lane| link.shared_receiver(lane)) {
-        receiver.disarm();
-        let polled = receiver.poll(lease.srq.count(), |_| {});
+        let polled = discard_receives(receiver, &link.common);
         if receiver.has_lost_cq() {
             return lease.give_up();
         }

@@ -5,11 +5,12 @@
 use super::{identity::Identity, Hardware};
 use crate::{
     common::{Common, Interrupt, Source, UD_LANE},
-    datapath::{Receiver, UdPipe},
+    datapath::{discard_receives, Receiver, UdPipe},
     statistics::Counter,
 };
 use ipoib_proto::wire::{Grh, Header, LinkAddress, Qpn};
 use kernel::{prelude::*, sync::Arc};
+use net::DropReason;
 use rdma::{BufferConfig, PortState, Qp, SendQueue};
 
 pub(super) struct Endpoint {
@@ -74,8 +75,15 @@ impl Endpoint {
         common
             .statistics
             .add(Counter::DropLinkDown, pipe.stranded());
+        self.receiver.queue().pause();
+        discard_receives(&self.receiver, common);
         let mut queue = pipe.into_queue();
-        if queue.reset(&self.receiver, |_, _, _| {}).is_ok() {
+        if queue
+            .reset(&self.receiver, |skb, _, _| {
+                skb.discard(DropReason::QueuePurged)
+            })
+            .is_ok()
+        {
             self.pipe = Some(UdPipe::new(queue, self.interrupt.clone()));
         }
     }

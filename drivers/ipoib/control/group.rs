@@ -3,8 +3,13 @@
 //! One multicast group: its join, its attachment and its address handle.
 
 use super::{
+    journal::NO_CAUSE,
+    listing::GroupRow,
     pass::{Pass, NEVER, RETRY_INTERVAL},
+    reason::Reason,
+    refusal::Refusal,
     subnet::Subnet,
+    trouble::Trouble,
 };
 use crate::{
     datapath::{Destination, UdRoute},
@@ -40,6 +45,9 @@ pub(super) struct Group {
     pub(super) used_at: Millis,
     /// When the lanes must next be visited.
     visit_at: Millis,
+    made_at: Millis,
+    joins: u32,
+    trouble: Option<Trouble>,
 }
 
 impl Group {
@@ -61,6 +69,9 @@ impl Group {
             generation: 0,
             used_at: now,
             visit_at: 0,
+            made_at: now,
+            joins: 0,
+            trouble: None,
         }
     }
 
@@ -74,6 +85,40 @@ impl Group {
 
     pub(super) fn has_waiting_packets(&self) -> bool {
         self.visit_at != NEVER
+    }
+
+    pub(super) fn row(&self) -> GroupRow<'_> {
+        GroupRow {
+            destination: &self.destination,
+            lid: self.lid(),
+            listens: self.listens(),
+            state: match (
+                self.machine.is_joining(),
+                self.machine.is_due_to_join(),
+                &self.route,
+            ) {
+                (false, false, _) => "joined",
+                (.., UdRoute::Down) => "refused",
+                _ => "joining",
+            },
+            made_at: self.made_at,
+            rejoins: self.joins.saturating_sub(1),
+            trouble: self.trouble,
+        }
+    }
+
+    fn lid(&self) -> u16 {
+        self.target.as_ref().map_or(0, |(lid, _)| *lid)
+    }
+
+    pub(super) fn note(&self, event: &str, cause: &str, pass: &Pass<'_>) {
+        pass.note_group(&self.destination.address, self.lid(), event, cause);
+    }
+
+    fn fail(&mut self, trouble: Trouble, pass: &Pass<'_>) {
+        self.trouble = Some(trouble);
+        pass.count(Counter::JoinFailure);
+        self.note("failed", trouble.name(), pass);
     }
 
     /// Turns a send-only membership into a full one.
@@ -127,20 +172,34 @@ impl Group {
     }
 
     fn take_answer(&mut self, answer: JoinEvent, subnet: &mut Subnet, pass: &mut Pass<'_>) {
-        let event = match answer {
-            JoinEvent::Lost => return self.lose(subnet, pass.now),
+        let trouble = match answer {
+            JoinEvent::Lost => {
+                self.note("lost", NO_CAUSE, pass);
+                return self.lose(subnet, pass.now);
+            }
             // The answer to a join that was superseded.
             _ if !self.is_joining() => return,
             JoinEvent::Joined(group) => self
                 .adopt(&group, subnet, pass)
-                .map_or(Event::Failed, |()| Event::Joined),
-            JoinEvent::Refused => Event::Refused,
-            JoinEvent::Failed => Event::Failed,
+                .err()
+                .map(|_| Trouble::LocalError),
+            JoinEvent::Refused => Some(Trouble::SaRefused),
+            JoinEvent::Unanswered => Some(Trouble::SaSilent),
+            JoinEvent::Failed => Some(Trouble::LocalError),
         };
-        pass.log(&self.destination.address, fmt!("join: {:?}", event));
-        if event != Event::Joined {
-            pass.count(Counter::JoinFailure);
+        let Some(trouble) = trouble else {
+            self.joins = self.joins.saturating_add(1);
+            self.note("joined", NO_CAUSE, pass);
+            return self.handle(Event::Joined, subnet, pass);
+        };
+        self.fail(trouble, pass);
+        if self.is_broadcast && trouble == Trouble::SaSilent {
+            subnet.refusal = Refusal::known(Reason::NoSubnetManager);
         }
+        let event = match trouble {
+            Trouble::SaRefused => Event::Refused,
+            _ => Event::Failed,
+        };
         self.handle(event, subnet, pass);
     }
 
@@ -164,8 +223,9 @@ impl Group {
     fn handle(&mut self, event: Event, subnet: &mut Subnet, pass: &mut Pass<'_>) {
         match self.machine.handle(event, pass.now) {
             Some(Action::Join(state)) => {
+                self.note("joining", NO_CAUSE, pass);
                 if self.join(state, subnet, pass).is_err() {
-                    pass.count(Counter::JoinFailure);
+                    self.fail(Trouble::LocalError, pass);
                     self.machine.handle(Event::Failed, pass.now);
                 }
             }

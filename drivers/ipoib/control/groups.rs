@@ -5,6 +5,8 @@
 use super::{
     group::Group,
     pass::{Pass, RETRY_INTERVAL},
+    reason::Reason,
+    refusal::Refusal,
     subnet::Subnet,
 };
 use crate::{interface::Interface, statistics::Counter};
@@ -41,7 +43,7 @@ fn is_foreign(gid: &Gid, pass: &Pass<'_>) -> bool {
 }
 
 pub(super) struct Groups {
-    list: KVVec<Group>,
+    pub(super) list: KVVec<Group>,
     subnet: Subnet,
     /// The host's list has changed.
     has_new_list: bool,
@@ -70,12 +72,19 @@ impl Groups {
             .map(|model| model.traffic_class())
     }
 
+    pub(super) fn obstacle(&self) -> Reason {
+        self.subnet.refusal.reason
+    }
+
     pub(super) fn note_new_list(&mut self) {
         self.has_new_list = true;
     }
 
     pub(super) fn follow_port(&mut self, is_active: bool) {
         let now = now_ms();
+        if !is_active {
+            self.subnet.refusal = Refusal::NONE;
+        }
         for group in self.list.iter_mut() {
             group.follow_port(is_active, &mut self.subnet, now);
         }
@@ -124,11 +133,16 @@ impl Groups {
                 joins = joins.saturating_add(group.is_joining().into());
                 return true;
             }
-            pass.log(&group.destination.address, fmt!("left"));
+            group.note(
+                "left",
+                if group.listens() { "unwanted" } else { "idle" },
+                pass,
+            );
             pass.link.retire(&group.destination);
             false
         });
         self.has_foreign |= has_foreign.get();
+        self.subnet.refusal.take_answer(pass);
         self.subnet.announce(pass);
     }
 
@@ -168,6 +182,7 @@ impl Groups {
     /// Leaves every group.
     pub(super) fn stop(&mut self, pass: &Pass<'_>) {
         for group in self.list.drain_all() {
+            group.note("left", "link-down", pass);
             pass.link.purge(&group.destination);
         }
         while let Some(destination) = pass.link.groups.take_arrival() {

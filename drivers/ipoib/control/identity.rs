@@ -2,6 +2,7 @@
 
 //! Who an interface is on the fabric, which follows from its port's tables.
 
+use super::reason::Reason;
 use ipoib_proto::wire::{Gid, Guid, Pkey};
 use rdma::{Port, PortState};
 
@@ -38,10 +39,10 @@ impl Identity {
     }
 
     /// Where the port has the partition, or else what keeps the interface off the fabric.
-    pub(super) fn pkey_index(&self) -> Result<u16, &'static str> {
+    pub(super) fn pkey_index(&self) -> Result<u16, Reason> {
         match (self.pkey_index, self.is_ports_gid) {
-            (None, _) => Err("the port is not in the interface's partition"),
-            (_, false) => Err("the port does not have the GID in the interface's address"),
+            (None, _) => Err(Reason::NoPkey),
+            (_, false) => Err(Reason::NoGid),
             (Some(index), true) => Ok(index),
         }
     }

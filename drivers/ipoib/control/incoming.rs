@@ -2,7 +2,7 @@
 
 //! A connection that a peer has opened. We only receive on it.
 
-use super::{drain::Role, hardware::TUNING, pass::Pass};
+use super::{drain::Role, hardware::TUNING, journal::NO_CAUSE, pass::Pass};
 use crate::{
     datapath::{Inlet, OwnReceiver, Receiver},
     statistics::Counter,
@@ -63,7 +63,6 @@ impl Socket {
                 inlet,
             })
         })?;
-        link.forget_last_heard();
         if let Some((place, own)) = &socket.own {
             if let Some(cell) = link.own_receivers(lane).get(*place) {
                 drop(cell.replace(Some(own.clone())));
@@ -111,11 +110,15 @@ pub(super) struct Incoming {
     /// By its own word.
     pub(super) peer: LinkAddress,
     pub(super) heard_at: Millis,
+    /// The packets that had come by then.
+    heard_packets: u64,
     has_heard_in_rtr: bool,
+    pub(super) made_at: Millis,
+    pub(super) lid: u32,
 }
 
 impl Incoming {
-    pub(super) fn new(id: Id, socket: Socket, peer: LinkAddress, now: Millis) -> Self {
+    pub(super) fn new(id: Id, socket: Socket, peer: LinkAddress, lid: u32, now: Millis) -> Self {
         Self {
             id,
             socket,
@@ -123,6 +126,9 @@ impl Incoming {
             peer,
             heard_at: now,
             has_heard_in_rtr: false,
+            heard_packets: 0,
+            made_at: now,
+            lid,
         }
     }
 
@@ -130,54 +136,69 @@ impl Incoming {
         self.machine.is_half_open()
     }
 
-    /// Returns false once the connection must be closed.
-    pub(super) fn advance(&mut self, pass: &mut Pass<'_>) -> bool {
+    pub(super) fn packets(&self) -> u64 {
+        self.socket.inlet.packets()
+    }
+
+    pub(super) fn note(&self, event: &str, cause: &str, pass: &Pass<'_>) {
+        pass.note_connection(&self.peer, Some(self.socket.lane), event, cause);
+    }
+
+    pub(super) fn close(&self, cause: &str, pass: &mut Pass<'_>) {
+        self.note("ended", cause, pass);
+        self.socket.close(pass);
+    }
+
+    /// Fails, with the cause, once the connection must be closed.
+    pub(super) fn advance(&mut self, pass: &mut Pass<'_>) -> Result<(), &'static str> {
         while let Some(event) = self.id.take_event() {
             let event = match event {
                 cm::Event::Established => Event::Established,
                 _ => Event::Ended,
             };
-            if !self.handle(event, pass) {
-                return false;
-            }
+            self.handle(event, pass)?;
         }
         if self.socket.has_failed() {
             pass.count(Counter::ConnectionFailed);
-            return false;
+            return Err("error");
         }
         if !self.is_half_open() && !pass.is_thorough {
-            return true;
+            return Ok(());
         }
         // The adapter's event and the first completion each prove that the peer has our REP.
         let has_event =
             self.socket.qp.has_heard_peer() && !mem::replace(&mut self.has_heard_in_rtr, true);
-        if self.socket.inlet.take_activity() || has_event {
+        let packets = self.packets();
+        if mem::replace(&mut self.heard_packets, packets) != packets || has_event {
             self.heard_at = pass.now;
-            self.handle(Event::Data, pass);
+            self.handle(Event::Data, pass)?;
         }
         let idle_limit = pass.idle_limit.saturating_mul(IDLE_FACTOR);
-        let is_open = self.handle(Event::Tick { idle_limit }, pass);
+        self.handle(Event::Tick { idle_limit }, pass)?;
         pass.wake_at(self.machine.deadline());
-        is_open
+        Ok(())
     }
 
-    fn handle(&mut self, event: Event, pass: &Pass<'_>) -> bool {
+    fn handle(&mut self, event: Event, pass: &Pass<'_>) -> Result<(), &'static str> {
         match self.machine.handle(event, pass.now) {
             // After a failure the machine asks again.
             Some(Action::Notify) => {
                 if self.id.notify_established() == Ok(true) {
                     pass.count(Counter::EstablishedByData);
+                    self.note("first-data", NO_CAUSE, pass);
                 }
-                true
             }
             Some(Action::Activate) => {
-                let result = self.id.prepare_to_send(&self.socket.qp, &TUNING);
-                result
-                    .inspect_err(|_| pass.count(Counter::ConnectionFailed))
-                    .is_ok()
+                if self.id.prepare_to_send(&self.socket.qp, &TUNING).is_err() {
+                    pass.count(Counter::ConnectionFailed);
+                    return Err("error");
+                }
+                self.note("established", NO_CAUSE, pass);
             }
-            Some(Action::Close) => false,
-            None => true,
+            Some(Action::Close) if event == Event::Ended => return Err("peer"),
+            Some(Action::Close) => return Err("idle"),
+            None => {}
         }
+        Ok(())
     }
 }

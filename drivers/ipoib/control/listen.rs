@@ -4,6 +4,7 @@
 
 use super::{
     incoming::{Incoming, Socket},
+    journal::NO_CAUSE,
     pass::Pass,
     Hardware,
 };
@@ -14,7 +15,7 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
-    wire::{Gid, Greeting, Hello, LinkAddress, Pkey, ServiceForm},
+    wire::{Gid, Hello, LinkAddress, Pkey, Qpn, ServiceForm},
     Millis,
 };
 use kernel::prelude::*;
@@ -35,7 +36,7 @@ const MAX_PER_PEER: usize = 16;
 
 pub(super) struct Listeners {
     listeners: KVec<Listener>,
-    connections: KVVec<Incoming>,
+    pub(super) connections: KVVec<Incoming>,
     next_lane: u16,
     window_end: Millis,
     /// The answers that are left of this window.
@@ -98,17 +99,15 @@ impl Listeners {
     }
 
     pub(super) fn advance(&mut self, pass: &mut Pass<'_>) {
-        if pass.is_thorough {
-            pass.link.forget_last_heard();
-        }
         let should_close = mem::take(&mut self.should_close_all);
         self.connections.retain(|connection| {
-            let is_open = !should_close && connection.advance(pass);
-            if !is_open {
-                pass.log(&connection.peer, fmt!("its connection is closed"));
-                connection.socket.close(pass);
-            }
-            is_open
+            let result = match should_close {
+                true => Err("new-lid"),
+                false => connection.advance(pass),
+            };
+            result
+                .inspect_err(|cause| connection.close(cause, pass))
+                .is_ok()
         });
         let turned_away = self.listeners.iter().map(Listener::take_turned_away);
         turned_away.for_each(|count| pass.link.common.statistics.add(Counter::Refused, count));
@@ -138,14 +137,21 @@ impl Listeners {
         match outcome {
             Ok((socket, peer)) => {
                 pass.count(Counter::Accepted);
-                pass.log(&peer, fmt!("connection accepted"));
+                let connection =
+                    Incoming::new(request.id, socket, peer, request.remote_lid, pass.now);
+                connection.note("accepted", NO_CAUSE, pass);
                 // `accept` has made room.
-                let _ = self
-                    .connections
-                    .push_within_capacity(Incoming::new(request.id, socket, peer, pass.now));
+                let _ = self.connections.push_within_capacity(connection);
             }
             Err(reason) => {
                 pass.count(Counter::Refused);
+                let peer = LinkAddress::new(Qpn::new(0), Gid(request.remote_gid), false);
+                let cause = if reason == Reject::CONSUMER {
+                    "bad-request"
+                } else {
+                    "no-resources"
+                };
+                pass.note_connection(&peer, None, "refused", cause);
                 // Dropping the ID sends a REJ too.
                 let _ = request.id.reject(reason, pass.hello().as_bytes());
             }
@@ -174,9 +180,7 @@ impl Listeners {
             return Err(ENOSPC);
         }
         self.connections.reserve(1, GFP_KERNEL)?;
-        let leaves_checksums =
-            pass.link.common.negotiates_checksums() && Greeting::offers_checksums(&request.private);
-        let socket = self.new_socket(leaves_checksums, pass)?;
+        let socket = self.new_socket(pass.agrees_on_checksums(&request.private), pass)?;
         socket
             .accept(&request.id, pass)
             .inspect_err(|_| socket.close(pass))?;
@@ -201,7 +205,7 @@ impl Listeners {
             .map(|index| self.connections.remove(index))
         {
             pass.count(Counter::Evicted);
-            connection.socket.close(pass);
+            connection.close("evicted", pass);
         }
     }
 
@@ -223,7 +227,7 @@ impl Listeners {
     pub(super) fn stop(&mut self, pass: &mut Pass<'_>) {
         self.listeners.clear();
         for connection in self.connections.drain_all() {
-            connection.socket.close(pass);
+            connection.close("link-down", pass);
         }
     }
 }

@@ -12,14 +12,19 @@ mod groups;
 mod hardware;
 mod identity;
 mod incoming;
+mod journal;
 mod listen;
+mod listing;
 mod outgoing;
 mod pass;
 mod peers;
+mod reason;
 mod refill;
+mod refusal;
 mod session;
 mod shared_queue;
 mod subnet;
+mod trouble;
 mod tuning;
 
 pub(crate) use hardware::Hardware;
@@ -40,11 +45,15 @@ use kernel::{
 use net::netdev_log;
 use pass::{NEVER, RETRY_INTERVAL};
 use rdma::{PortEvents, PortState};
+use reason::Reason;
 use session::{Fault, Session};
 use sync_ext::{now_ms, random_u32, Notify, RateLimit};
 
 /// How often the port is read with no event, since the core may lose one.
 const PORT_CHECK_INTERVAL: Millis = 5000;
+
+/// The same while it is not active, since a link that comes up raises no event until then.
+const INACTIVE_CHECK_INTERVAL: Millis = 500;
 
 /// A session that has lasted this long is replaced without delay.
 const STABLE_AGE: Millis = 2000;
@@ -78,6 +87,9 @@ pub(crate) struct Control {
     has_port_event: bool,
     check_port_at: Millis,
     log: RateLimit,
+    /// As it was last told.
+    reason: Reason,
+    reason_log: RateLimit,
     events: Pin<KBox<PortEvents>>,
     hardware: Hardware,
 }
@@ -101,6 +113,8 @@ impl Control {
             has_port_event: false,
             check_port_at: NEVER,
             log: RateLimit::new(60_000, 10),
+            reason: Reason::InterfaceDown,
+            reason_log: RateLimit::new(10_000, 50),
             events,
             hardware,
         })
@@ -135,8 +149,8 @@ impl Control {
         self.follow_identity(interface);
         self.start(interface)?;
         self.is_up = true;
-        self.explain_absence(interface);
-        self.check_port_at = now_ms().saturating_add(PORT_CHECK_INTERVAL);
+        self.explain();
+        self.plan_port_check();
         interface.common.notify();
         Ok(())
     }
@@ -151,17 +165,21 @@ impl Control {
         self.is_up = false;
         self.stop(interface);
         self.groups = KVVec::new();
+        self.explain();
     }
 
     /// Does what is due, and returns how long it may sleep.
     pub(crate) fn run(&mut self, interface: &Interface) -> Option<u32> {
+        let next = self.advance(interface);
+        self.explain();
+        delay_until(next)
+    }
+
+    fn advance(&mut self, interface: &Interface) -> Millis {
         let has_news = interface.common.take_news();
         if self.events.is_fatal() {
-            if self.session.is_some() {
-                netdev_log!(interface.common.device, Warning, "the adapter has failed\n");
-            }
             self.stop(interface);
-            return None;
+            return NEVER;
         }
         if !self.is_up {
             self.stop(interface);
@@ -174,10 +192,8 @@ impl Control {
             self.groups = groups;
             self.adopt_groups();
         }
-        let next = self
-            .run_session(interface, has_news)
-            .min(self.check_port_at);
-        delay_until(next)
+        self.run_session(interface, has_news)
+            .min(self.check_port_at)
     }
 
     fn run_session(&mut self, interface: &Interface, has_news: bool) -> Millis {
@@ -227,16 +243,24 @@ impl Control {
             self.check_port_at = now_ms().saturating_add(RETRY_INTERVAL);
             return;
         };
-        self.check_port_at = match self.is_up {
-            true => now_ms().saturating_add(PORT_CHECK_INTERVAL),
-            false => NEVER,
-        };
         let old = core::mem::replace(&mut self.port, port);
+        self.plan_port_check();
+        if (old.active, old.lid) != (port.active, port.lid) {
+            self.trace(if port.active { "active" } else { "inactive" }, "none");
+        }
         let had_event = core::mem::take(&mut self.has_port_event);
         self.follow_identity(interface);
         if let Some(session) = self.session.as_mut().filter(|_| had_event || old != port) {
             session.follow_port(&old, &port, &interface.settings);
         }
+    }
+
+    fn plan_port_check(&mut self) {
+        self.check_port_at = match (self.is_up, self.port.active) {
+            (true, true) => now_ms().saturating_add(PORT_CHECK_INTERVAL),
+            (true, false) => now_ms().saturating_add(INACTIVE_CHECK_INTERVAL),
+            (false, _) => NEVER,
+        };
     }
 
     /// Ends the session if the interface is no longer who it was.
@@ -247,16 +271,6 @@ impl Control {
                 self.restart(interface, Fault::NewIdentity);
             }
             self.publish_identity(interface);
-            self.explain_absence(interface);
-        }
-    }
-
-    fn explain_absence(&self, interface: &Interface) {
-        match self.identity.pkey_index() {
-            Err(reason) if self.is_up && self.log.allow() => {
-                netdev_log!(interface.common.device, Info, "no carrier: {}\n", reason);
-            }
-            _ => {}
         }
     }
 
@@ -322,6 +336,7 @@ impl Control {
     fn restart(&mut self, interface: &Interface, fault: Fault) -> Millis {
         let statistics = &interface.common.statistics;
         statistics.count(Counter::Restart);
+        self.trace("restart", fault.describe());
         match fault {
             Fault::CompletionQueue => statistics.count(Counter::CqError),
             Fault::Stall => statistics.count(Counter::TxTimeout),

@@ -5,8 +5,10 @@
 use super::{
     drain::Role,
     hardware::TUNING,
+    journal::NO_CAUSE,
     pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     peers::Route,
+    trouble::Trouble,
 };
 use crate::{
     datapath::{Destination, Health, Report, Sender, UdRoute},
@@ -40,6 +42,7 @@ enum Stage {
     Open {
         id: Id,
         qp: Arc<Qp>,
+        mtu: u32,
     },
 }
 
@@ -68,6 +71,12 @@ pub(super) struct Outgoing {
     rc_used_at: Millis,
     has_waiting_packets: bool,
     visit_at: Millis,
+    /// How many connections it has had.
+    opened: u32,
+    /// What has gone wrong since it last had one.
+    pub(super) trouble: Option<Trouble>,
+    /// What has gone wrong since the peer last asked.
+    news: Option<Trouble>,
 }
 
 impl Outgoing {
@@ -85,6 +94,9 @@ impl Outgoing {
             rc_used_at: now,
             has_waiting_packets: false,
             visit_at: now,
+            opened: 0,
+            trouble: None,
+            news: None,
         }
     }
 
@@ -101,9 +113,55 @@ impl Outgoing {
         }
     }
 
+    /// The largest packet of its connection, if it has one.
+    pub(super) fn mtu(&self) -> Option<u32> {
+        match self.stage {
+            Stage::Open { mtu, .. } => Some(mtu),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_dialing(&self) -> bool {
+        matches!(self.stage, Stage::Dialing { .. })
+    }
+
+    pub(super) fn reconnects(&self) -> u32 {
+        self.opened.saturating_sub(1)
+    }
+
+    /// Its latest trouble, once.
+    pub(super) fn take_trouble(&mut self) -> Option<Trouble> {
+        self.news.take()
+    }
+
+    fn note(&self, event: &str, cause: &str, pass: &Pass<'_>) {
+        pass.note_connection(&self.destination.address, Some(self.lane), event, cause);
+    }
+
+    /// Counts and tells of `trouble`, and returns it as the machine knows it.
+    fn suffer(&mut self, trouble: Trouble, pass: &Pass<'_>) -> Event {
+        (self.trouble, self.news) = (Some(trouble), Some(trouble));
+        self.note("failed", trouble.name(), pass);
+        let (counter, event) = match trouble {
+            Trouble::NoListener => (Counter::Rejected, Event::Refused(Refusal::NoListener)),
+            Trouble::Stale => (Counter::Rejected, Event::Refused(Refusal::Stale)),
+            Trouble::PeerFull | Trouble::Rejected => {
+                (Counter::Rejected, Event::Refused(Refusal::Other))
+            }
+            Trouble::BadReply | Trouble::OwnLimit => {
+                (Counter::Refused, Event::Refused(Refusal::Other))
+            }
+            // As if its DREQ had reached us.
+            Trouble::Forgotten => (Counter::ConnectionFailed, Event::Disconnected),
+            _ => (Counter::ConnectionFailed, Event::Failed),
+        };
+        pass.count(counter);
+        event
+    }
+
     /// Closes what there is, and forgets earlier failures.
-    pub(super) fn start_over(&mut self, pass: &mut Pass<'_>) {
-        self.close(pass);
+    pub(super) fn start_over(&mut self, cause: &str, pass: &mut Pass<'_>) {
+        self.close(cause, pass);
         self.machine = Machine::new(random_u32());
     }
 
@@ -117,7 +175,7 @@ impl Outgoing {
                     });
             }
             RcStatus::Coming => {}
-            RcStatus::Doubtful | RcStatus::Down => self.start_over(pass),
+            RcStatus::Doubtful | RcStatus::Down => self.start_over("peer-changed", pass),
         }
     }
 
@@ -125,10 +183,6 @@ impl Outgoing {
     pub(super) fn advance(&mut self, mut is_due: bool, peer: &Peering<'_>, pass: &mut Pass<'_>) {
         while let Some(event) = self.id().and_then(Id::take_event) {
             if let Some(event) = self.interpret(event, pass) {
-                pass.log(
-                    &self.destination.address,
-                    fmt!("our connection: {:?}", event),
-                );
                 self.handle(event, peer.route, pass);
                 if matches!(
                     (event, &self.stage),
@@ -216,8 +270,9 @@ impl Outgoing {
 
     /// A lane that shares never connects again, so no packet can be passed round in a circle.
     fn share(&mut self, lane: u16, pass: &mut Pass<'_>) {
-        self.start_over(pass);
+        self.start_over("shared", pass);
         self.is_sharing = true;
+        self.note("shared", NO_CAUSE, pass);
         pass.count(Counter::LaneShared);
         let to = &*self.destination;
         pass.link
@@ -231,38 +286,25 @@ impl Outgoing {
         if report.used_rc || report.wants_rc {
             self.rc_used_at = pass.now;
         }
-        let event = match report.sender {
+        let trouble = match report.sender {
             None | Some(Health::Busy) => return,
             Some(Health::Idle) => return self.handle(Event::Flushed, route, pass),
-            // As if its DREQ had reached us.
-            Some(Health::Forgotten) => Event::Disconnected,
-            Some(Health::Failed) => Event::Failed,
+            Some(Health::Forgotten) => Trouble::Forgotten,
+            Some(Health::Failed(status)) => Trouble::of_send(status),
         };
-        pass.count(Counter::ConnectionFailed);
-        pass.log(
-            &self.destination.address,
-            fmt!("our connection: {:?}", event),
-        );
         self.doubts_path = true;
+        let event = self.suffer(trouble, pass);
         self.handle(event, route, pass);
     }
 
     fn interpret(&mut self, event: cm::Event, pass: &mut Pass<'_>) -> Option<Event> {
         Some(match event {
             cm::Event::Reply(private) => self.confirm(&private, pass),
-            cm::Event::Rejected(reason) => {
-                pass.count(Counter::Rejected);
-                Event::Refused(match reason {
-                    Reject::INVALID_SERVICE_ID => Refusal::NoListener,
-                    Reject::STALE => Refusal::Stale,
-                    _ => Refusal::Other,
-                })
-            }
+            cm::Event::Rejected(reason) => self.suffer(Trouble::of_reject(reason), pass),
             cm::Event::Disconnected => Event::Disconnected,
             cm::Event::Unanswered => {
-                pass.count(Counter::ConnectionFailed);
                 self.doubts_path = true;
-                Event::Failed
+                self.suffer(Trouble::NoAnswer, pass)
             }
             cm::Event::Established => return None,
         })
@@ -279,29 +321,32 @@ impl Outgoing {
             hello.qpn() == self.destination.address.qpn && hello.mtu() >= pass.link.ud_mtu()
         };
         let Some(theirs) = Hello::parse(private).ok().filter(is_sound) else {
-            pass.count(Counter::Refused);
             // Dropping the ID sends a REJ too.
             let _ = id.reject(Reject::CONSUMER, ours.as_bytes());
-            return Event::Refused(Refusal::Other);
+            return self.suffer(Trouble::BadReply, pass);
         };
         if id
             .confirm(sender.pipe.qp(), &TUNING, ours.as_bytes())
             .is_err()
         {
-            pass.count(Counter::ConnectionFailed);
-            return Event::Failed;
+            return self.suffer(Trouble::LocalError, pass);
         }
         sender.mtu = theirs.mtu();
-        sender.leaves_checksums =
-            pass.link.common.negotiates_checksums() && Greeting::offers_checksums(private);
+        sender.leaves_checksums = pass.agrees_on_checksums(private);
         if let Stage::Dialing { id, sender } = mem::replace(&mut self.stage, Stage::Closed) {
             let qp = sender.pipe.qp().clone();
             if let Some(sender) = pass.link.attach(&self.destination, self.lane, sender) {
                 self.stage = Stage::Dialing { id, sender };
-                return Event::Failed;
+                return self.suffer(Trouble::LocalError, pass);
             }
-            self.stage = Stage::Open { id, qp };
+            self.stage = Stage::Open {
+                id,
+                qp,
+                mtu: theirs.mtu(),
+            };
         }
+        (self.opened, self.trouble) = (self.opened.saturating_add(1), None);
+        self.note("opened", NO_CAUSE, pass);
         pass.count(Counter::Opened);
         self.rc_used_at = pass.now;
         Event::Connected
@@ -309,21 +354,28 @@ impl Outgoing {
 
     fn handle(&mut self, event: Event, route: Option<&Route>, pass: &mut Pass<'_>) {
         self.was_denied |= event == Event::Refused(Refusal::Other);
+        let cause = match event {
+            Event::Disconnected => "peer",
+            Event::Failed | Event::Refused(_) => "error",
+            Event::Tick if self.is_dialing() => "error",
+            _ => "unwanted",
+        };
         match self.machine.handle(event, pass.now) {
             Some(Action::Dial(form)) => {
-                self.close(pass);
-                let (counter, event) = match route
+                self.close(cause, pass);
+                self.note("dialing", NO_CAUSE, pass);
+                let trouble = match route
                     .ok_or(EHOSTUNREACH)
                     .and_then(|route| self.dial(form, route, pass))
                 {
                     Ok(()) => return,
-                    Err(ENOSPC) => (Counter::Refused, Event::Refused(Refusal::Other)),
-                    Err(_) => (Counter::ConnectionFailed, Event::Failed),
+                    Err(ENOSPC) => Trouble::OwnLimit,
+                    Err(_) => Trouble::LocalError,
                 };
-                pass.count(counter);
+                let event = self.suffer(trouble, pass);
                 self.handle(event, route, pass);
             }
-            Some(Action::Close) => self.close(pass),
+            Some(Action::Close) => self.close(cause, pass),
             // The lane learns of it from the new status.
             Some(Action::Finish) | None => {}
         }
@@ -356,11 +408,12 @@ impl Outgoing {
         }
     }
 
-    fn close(&mut self, pass: &mut Pass<'_>) {
+    fn close(&mut self, cause: &str, pass: &mut Pass<'_>) {
         match mem::replace(&mut self.stage, Stage::Closed) {
             Stage::Closed => {}
             Stage::Dialing { sender, .. } => self.drain(sender, false, pass),
             Stage::Open { id, .. } => {
+                self.note("closed", cause, pass);
                 // The queue pair stops first, or the peer would be told while we still send.
                 if let Some(mut sender) = pass.link.detach(&self.destination, self.lane) {
                     sender.pipe.reap(&pass.link.common.statistics);

@@ -5,16 +5,14 @@
 use super::{drain::Drains, shared_queue::Lease, Hardware};
 use crate::{
     datapath::{Destination, Directory, Link},
-    parameters,
     settings::Settings,
     statistics::Counter,
 };
 use ipoib_proto::{
-    wire::{Hello, LinkAddress},
+    wire::{Greeting, Hello},
     Millis,
 };
-use kernel::{fmt, prelude::*, sync::Arc};
-use net::netdev_log;
+use kernel::{prelude::*, sync::Arc};
 
 /// A time that never comes.
 pub(super) const NEVER: Millis = Millis::MAX;
@@ -128,19 +126,9 @@ impl<'a> Pass<'a> {
         self.link.common.statistics.count(counter);
     }
 
-    /// Logs what has happened to a peer or a group, if a module parameter asks for that.
-    pub(super) fn log(&self, subject: &LinkAddress, event: fmt::Arguments<'_>) {
-        if parameters::wants_log(subject.is_multicast()) {
-            let gid = core::net::Ipv6Addr::from(subject.gid.0);
-            netdev_log!(
-                self.link.common.device,
-                Debug,
-                "{:?} QP {:#08x}: {}\n",
-                gid,
-                subject.qpn.get(),
-                event
-            );
-        }
+    /// Whether a connection may leave checksums unfinished, given the peer's private data.
+    pub(super) fn agrees_on_checksums(&self, private: &[u8]) -> bool {
+        self.link.common.negotiates_checksums() && Greeting::offers_checksums(private)
     }
 
     /// Our private data.

@@ -3,8 +3,11 @@
 //! Unicast destinations: their paths, and the connections that we open to them.
 
 use super::{
+    journal::NO_CAUSE,
+    listing::PeerRow,
     outgoing::{Outgoing, Peering},
     pass::{Pass, NEVER, RETRY_INTERVAL},
+    trouble::Trouble,
 };
 use crate::{
     datapath::{Destination, News, UdRoute},
@@ -58,9 +61,27 @@ struct Peer {
     /// One for each lane that has had a packet for it.
     lanes: KVec<Outgoing>,
     used_at: Millis,
+    made_at: Millis,
+    trouble: Option<Trouble>,
 }
 
 impl Peer {
+    fn row(&self) -> PeerRow<'_> {
+        PeerRow {
+            destination: &self.destination,
+            lid: self.route.as_ref().map(|route| route.path.lid()),
+            is_unreachable: matches!(self.ud_route(), UdRoute::Down),
+            lanes: &self.lanes,
+            made_at: self.made_at,
+            trouble: self.trouble,
+        }
+    }
+
+    fn note(&self, event: &str, cause: &str, pass: &Pass<'_>) {
+        let lid = self.route.as_ref().map_or(0, |route| route.path.lid());
+        pass.note_path(&self.destination.address, lid, event, cause);
+    }
+
     fn ud_route(&self) -> UdRoute {
         match &self.route {
             Some(route) => UdRoute::Up(route.target.clone()),
@@ -104,11 +125,13 @@ impl Peer {
             if mem::take(&mut lane.doubts_path) {
                 self.machine.handle(Event::Outdated, pass.now);
             }
+            self.trouble = lane.take_trouble().or(self.trouble);
             self.used_at = self.used_at.max(lane.used_at);
             is_busy |= lane.is_busy();
         }
         if !is_busy && pass.is_thorough && pass.is_idle(self.used_at) {
             self.end_query(queries);
+            self.note("forgotten", "idle", pass);
             pass.link.retire(&self.destination);
             return false;
         }
@@ -150,18 +173,18 @@ impl Peer {
         }
         if self.machine.handle(Event::Needed, pass.now) == Some(Action::Query) {
             let request = PathRequest {
-                source: pass.link.address.gid.0,
+                source: Some((pass.link.address.gid.0, traffic_class)),
                 destination: self.destination.address.gid.0,
                 pkey: pass.link.pkey.get(),
-                traffic_class,
                 timeout_ms: self.timeout_ms,
             };
+            self.note("querying", NO_CAUSE, pass);
             let hardware = pass.hardware;
             self.query =
                 PathQuery::new(&hardware.sa, hardware.port(), &request, hardware.alarm()).ok();
             match self.query {
                 Some(_) => queries.in_flight = queries.in_flight.saturating_add(1),
-                None => self.fail(pass),
+                None => self.fail(Trouble::LocalError, pass),
             }
         }
         pass.wake_at(self.machine.deadline());
@@ -173,9 +196,10 @@ impl Peer {
         }
     }
 
-    fn fail(&mut self, pass: &Pass<'_>) {
+    fn fail(&mut self, trouble: Trouble, pass: &Pass<'_>) {
+        self.trouble = Some(trouble);
         pass.count(Counter::PathFailure);
-        pass.log(&self.destination.address, fmt!("path query failed"));
+        self.note("failed", trouble.name(), pass);
         self.machine.handle(Event::Failed, pass.now);
     }
 
@@ -191,29 +215,38 @@ impl Peer {
         self.refusals = self
             .refusals
             .saturating_add(matches!(answer, Err(EINVAL)).into());
+        let answer = answer.map_err(|error| match error {
+            EINVAL => Trouble::SaRefused,
+            ETIMEDOUT => Trouble::SaSilent,
+            _ => Trouble::LocalError,
+        });
         match answer.and_then(|path| self.adopt(path, pass)) {
             Ok(()) => drop(self.machine.handle(Event::Resolved, pass.now)),
-            Err(_) => self.fail(pass),
+            Err(trouble) => self.fail(trouble, pass),
         }
         true
     }
 
-    fn adopt(&mut self, path: Path, pass: &mut Pass<'_>) -> Result {
+    fn adopt(&mut self, path: Path, pass: &mut Pass<'_>) -> Result<(), Trouble> {
         let address = &self.destination.address;
         if path.destination() != address.gid.0 {
-            return Err(EPROTO);
+            return Err(Trouble::BadReply);
         }
         if self
             .route
             .as_ref()
             .is_some_and(|route| route.path.is_same_route(&path))
         {
+            self.note("confirmed", NO_CAUSE, pass);
             return Ok(());
         }
-        let target = UdTarget::unicast(&pass.hardware.pd, &path, address.qpn.get())?;
-        pass.log(address, fmt!("new path"));
+        let target = UdTarget::unicast(&pass.hardware.pd, &path, address.qpn.get());
+        let target = target.map_err(|_| Trouble::LocalError)?;
         self.route = Some(Route { path, target });
-        self.lanes.iter_mut().for_each(|lane| lane.start_over(pass));
+        self.note("resolved", NO_CAUSE, pass);
+        self.lanes
+            .iter_mut()
+            .for_each(|lane| lane.start_over("new-path", pass));
         Ok(())
     }
 }
@@ -236,6 +269,10 @@ impl Peers {
         }
     }
 
+    pub(super) fn rows(&self) -> impl Iterator<Item = PeerRow<'_>> {
+        self.list.iter().map(Peer::row)
+    }
+
     /// Has every path asked for again, and every connection prove itself.
     pub(super) fn doubt_all(&mut self) {
         self.is_doubted = true;
@@ -252,6 +289,8 @@ impl Peers {
             refusals: 0,
             lanes: KVec::new(),
             used_at: pass.now,
+            made_at: pass.now,
+            trouble: None,
         });
         self.queries.traffic_class = traffic_class;
         let is_doubted = mem::take(&mut self.is_doubted);
@@ -262,7 +301,9 @@ impl Peers {
     /// Closes every connection.
     pub(super) fn stop(&mut self, pass: &mut Pass<'_>) {
         for mut peer in self.list.drain_all() {
-            peer.lanes.iter_mut().for_each(|lane| lane.start_over(pass));
+            peer.lanes
+                .iter_mut()
+                .for_each(|lane| lane.start_over("link-down", pass));
             pass.link.purge(&peer.destination);
         }
         while let Some(destination) = pass.link.peers.take_arrival() {

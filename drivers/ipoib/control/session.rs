@@ -9,6 +9,7 @@ use super::{
     listen::Listeners,
     pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     peers::Peers,
+    reason::Reason,
     refill::Refill,
     shared_queue::Lease,
     Endpoint, Hardware,
@@ -57,13 +58,13 @@ impl Fault {
 }
 
 pub(super) struct Session {
-    listeners: Listeners,
-    groups: Groups,
-    peers: Peers,
+    pub(super) listeners: Listeners,
+    pub(super) groups: Groups,
+    pub(super) peers: Peers,
     drains: Drains,
     refill: Refill,
     ud_qp: Arc<Qp>,
-    link: Arc<Link>,
+    pub(super) link: Arc<Link>,
     lease: Option<Lease>,
     is_online: bool,
     mode: Mode,
@@ -143,10 +144,16 @@ impl Session {
         self.peers.stop(&mut pass);
         self.drains.finish(&self.link, lease);
         self.link.purge_passed();
+        self.link.complaints.send(&hardware.common.device);
     }
 
     pub(super) fn address(&self) -> LinkAddress {
         self.link.address
+    }
+
+    /// What keeps it out of the broadcast group, if it is out.
+    pub(super) fn obstacle(&self) -> Reason {
+        self.groups.obstacle()
     }
 
     pub(super) fn note_new_groups(&mut self) {

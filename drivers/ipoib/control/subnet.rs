@@ -2,12 +2,13 @@
 
 //! What the broadcast group means for the whole link: its parameters, and its carrier.
 
-use super::pass::{Pass, NEVER};
+use super::{
+    pass::{Pass, NEVER},
+    refusal::Refusal,
+};
 use ipoib_proto::{wire::Header, Millis};
 use kernel::{prelude::*, sync::Arc};
-use net::netdev_log;
 use rdma::{sa, Qp};
-use sync_ext::RateLimit;
 
 /// The pause before each announcement of ourselves. The first lets the stack start its queues, and
 /// the others are for peers that rejoin later than we do.
@@ -28,7 +29,7 @@ pub(super) struct Subnet {
     paused_until: Millis,
     announcements: usize,
     announce_at: Millis,
-    log: RateLimit,
+    pub(super) refusal: Refusal,
 }
 
 impl Subnet {
@@ -42,7 +43,7 @@ impl Subnet {
             paused_until: 0,
             announcements: 0,
             announce_at: NEVER,
-            log: RateLimit::new(600_000, 1),
+            refusal: Refusal::NONE,
         }
     }
 
@@ -73,7 +74,7 @@ impl Subnet {
         {
             self.generation = self.generation.wrapping_add(1);
         }
-        self.is_joined = true;
+        (self.is_joined, self.refusal) = (true, Refusal::NONE);
         pass.wake_after(0);
         Ok(())
     }
@@ -88,14 +89,7 @@ impl Subnet {
     /// The subnet administrator will not have us in the broadcast group.
     pub(super) fn shut(&mut self, pass: &Pass<'_>) {
         pass.settings.lower_carrier();
-        if self.log.allow() {
-            netdev_log!(
-                pass.link.common.device,
-                Warning,
-                "cannot join the broadcast group of P_Key {:#06x}: it is missing, or its rate or MTU is too high\n",
-                pass.link.pkey.get()
-            );
-        }
+        self.refusal.inquire(pass);
     }
 
     fn plan_announcement(&mut self, pass: &Pass<'_>) {

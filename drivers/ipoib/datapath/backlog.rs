@@ -90,12 +90,12 @@ impl Backlog {
         let charge = packet.skb.footprint() as usize;
         let bytes = self.bytes.saturating_add(charge);
         if bytes > BACKLOG_LIMIT.min(TOTAL_LIMIT.saturating_sub(total.0.load(Relaxed))) {
-            return Err(Counter::DropQueueFull);
+            return Err(Counter::DropQueueFull.discard(packet.skb));
         }
         packet.held_since.get_or_insert_with(now_ms);
         self.packets
             .push((packet, charge))
-            .map_err(|_| Counter::DropNoMemory)?;
+            .map_err(|(packet, _)| Counter::DropNoMemory.discard(packet.skb))?;
         self.bytes = bytes;
         total.0.add(charge, Relaxed);
         Ok(())

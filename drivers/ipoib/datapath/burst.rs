@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     common::Common,
-    statistics::{Counter, Statistics},
+    statistics::{or_discard, Counter, Statistics},
 };
 use core::cell::Cell;
 use ipoib_proto::wire::LinkAddress;
@@ -67,12 +67,21 @@ impl<'a> Burst<'a> {
             .ok_or(Counter::DropNoMemory)
     }
 
-    /// Sends a packet, or keeps it until it can be sent.
+    /// Sends a packet from the stack, or keeps it until it can be sent.
     #[inline]
     pub(crate) fn submit(&self, address: &LinkAddress, packet: Packet) -> Result<(), Counter> {
-        let destination = self.destination(address)?;
-        let mut way = destination.way(self.queue).ok_or(Counter::DropLinkDown)?;
-        way.submit(packet, destination, self)
+        let to = or_discard!(self.destination(address), packet.skb);
+        to.note_flags(address);
+        let mut way = or_discard!(to.way(self.queue).ok_or(Counter::DropLinkDown), packet.skb);
+        way.count_packet();
+        way.submit(packet, to, self)
+    }
+
+    /// The same for one that another lane, or a destination that is gone, has had.
+    pub(super) fn resubmit(&self, address: &LinkAddress, packet: Packet) -> Result<(), Counter> {
+        let to = or_discard!(self.destination(address), packet.skb);
+        let mut way = or_discard!(to.way(self.queue).ok_or(Counter::DropLinkDown), packet.skb);
+        way.submit(packet, to, self)
     }
 
     /// Notes unicast ARP, neighbour discovery or DHCP. If it `heralds_rc`, a connection is begun.
@@ -98,7 +107,7 @@ impl<'a> Burst<'a> {
         is_last: bool,
     ) -> Result<(), Counter> {
         let (common, size) = (self.common(), skb.size());
-        checksum::prepare_for_ud(&mut skb, common)?;
+        or_discard!(checksum::prepare_for_ud(&mut skb, common), skb);
         let mut outbox = self.link.outbox.lock();
         let result = outbox.push(skb, target.clone(), common);
         if !stands_in && outbox.push_back_on(self.queue) {

@@ -67,6 +67,8 @@ pub(crate) struct Destination {
     is_on_demand: bool,
     /// The interface has joined this group in order to receive, or is about to.
     pub(crate) is_listened_to: AtomicFlag,
+    /// The stack's latest packet for it had an address with the RC flag.
+    accepts_rc: AtomicFlag,
 }
 
 impl Destination {
@@ -74,6 +76,18 @@ impl Destination {
     #[inline]
     pub(super) fn way<'a>(&'a self, queue: &'a TxQueue<'_>) -> Option<RefMut<'a, Way>> {
         self.ways.get(usize::from(queue.index()))?.get(queue)
+    }
+
+    #[inline]
+    pub(super) fn note_flags(&self, address: &LinkAddress) {
+        if self.accepts_rc() != address.accepts_rc() {
+            self.accepts_rc.store(address.accepts_rc(), Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn accepts_rc(&self) -> bool {
+        self.accepts_rc.load(Relaxed)
     }
 
     #[cold]
@@ -190,9 +204,10 @@ impl Directory {
             announced_at: Atomic::new(0),
             is_on_demand,
             is_listened_to: AtomicFlag::new(!is_on_demand),
+            accepts_rc: AtomicFlag::new(true),
         };
         let destination = Arc::new(destination, flags)?;
-        let arrival = Node::new(destination.clone())?;
+        let arrival = Node::new(destination.clone()).map_err(|_| ENOMEM)?;
         self.table.insert(destination, flags)?;
         self.arrivals.lock().push_node(arrival);
         common.notify();

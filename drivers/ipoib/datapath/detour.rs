@@ -5,7 +5,7 @@
 //! No lane may take another's transmit lock while it holds its own, so the other's NAPI sends them.
 
 use super::{backlog::Packet, fifo::Fifo, link::Link};
-use crate::statistics::Counter;
+use crate::statistics::{or_discard, Counter};
 use core::mem;
 use ipoib_proto::{mtu::Mode, wire::LinkAddress};
 use kernel::{
@@ -53,14 +53,14 @@ impl Link {
         address: LinkAddress,
         packet: Packet,
     ) -> Result<(), Counter> {
-        let detour = &self.lane(lane).ok_or(Counter::DropLinkDown)?.detour;
+        let detour = &or_discard!(self.lane(lane).ok_or(Counter::DropLinkDown), packet.skb).detour;
         let mut waiting = detour.waiting.lock();
         let bytes = waiting.1.saturating_add(packet.skb.footprint() as usize);
         if bytes > DETOUR_LIMIT {
-            return Err(Counter::DropQueueFull);
+            return Err(Counter::DropQueueFull.discard(packet.skb));
         }
         let pushed = waiting.0.push((address, packet));
-        pushed.map_err(|_| Counter::DropNoMemory)?;
+        pushed.map_err(|(_, packet)| Counter::DropNoMemory.discard(packet.skb))?;
         waiting.1 = bytes;
         detour.is_used.store(true, Relaxed);
         drop(waiting);
@@ -71,10 +71,9 @@ impl Link {
     #[cold]
     pub(super) fn send_passed(&self, lane: u16) {
         self.with_burst(lane, |burst| {
-            let mut packets = burst.lane.detour.take();
-            while let Some((address, mut packet)) = packets.pop() {
+            for (address, mut packet) in burst.lane.detour.take().drain() {
                 packet.prefers_rc &= self.common.mode() == Mode::Connected;
-                if let Err(reason) = burst.submit(&address, packet) {
+                if let Err(reason) = burst.resubmit(&address, packet) {
                     self.common.statistics.count(reason);
                 }
             }
@@ -85,8 +84,11 @@ impl Link {
     /// Drops what no poll will send, once the link is no longer published.
     pub(crate) fn purge_passed(&self) {
         for lane in self.lanes().filter_map(|lane| self.lane(lane)) {
-            let dropped = lane.detour.take().len() as u64;
-            self.common.statistics.add(Counter::DropLinkDown, dropped);
+            for (_, packet) in lane.detour.take().drain() {
+                self.common
+                    .statistics
+                    .count_drop(Counter::DropLinkDown, packet.skb);
+            }
         }
     }
 }

@@ -15,9 +15,12 @@ pub(super) struct Node<T> {
 }
 
 impl<T> Node<T> {
-    /// On failure `value` is dropped.
-    pub(super) fn new(value: T) -> Result<KBox<Self>, AllocError> {
-        KBox::new(Self { value, next: None }, GFP_ATOMIC | __GFP_NOWARN)
+    /// Gives `value` back if there is no memory.
+    pub(super) fn new(value: T) -> Result<KBox<Self>, T> {
+        match KBox::new_uninit(GFP_ATOMIC | __GFP_NOWARN) {
+            Ok(place) => Ok(place.write(Self { value, next: None })),
+            Err(AllocError) => Err(value),
+        }
     }
 }
 
@@ -58,8 +61,8 @@ impl<T> Fifo<T> {
         self.len == 0
     }
 
-    /// On failure `value` is dropped.
-    pub(super) fn push(&mut self, value: T) -> Result<(), AllocError> {
+    /// Gives `value` back if there is no memory.
+    pub(super) fn push(&mut self, value: T) -> Result<(), T> {
         Node::new(value).map(|node| self.push_node(node))
     }
 
@@ -102,6 +105,11 @@ impl<T> Fifo<T> {
 
     pub(super) fn take(&mut self) -> Self {
         mem::replace(self, Self::new())
+    }
+
+    /// Takes the entries out, oldest first.
+    pub(super) fn drain(mut self) -> impl Iterator<Item = T> {
+        iter::from_fn(move || self.pop())
     }
 
     /// Visits the entries in no particular order.

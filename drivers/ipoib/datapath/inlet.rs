@@ -3,7 +3,7 @@
 //! What NAPI tells the worker about the connections that peers have opened.
 
 use super::Receiver;
-use kernel::sync::atomic::{AtomicFlag, Full, Relaxed};
+use kernel::sync::atomic::{Atomic, AtomicFlag, Relaxed};
 use rdma::QpKey;
 use sync_ext::{Keyed, Notify};
 
@@ -12,9 +12,8 @@ pub(crate) struct Inlet {
     qp: QpKey,
     /// Both ends have agreed that checksums may stay unfinished.
     pub(crate) leaves_checksums: bool,
-    has_received: AtomicFlag,
-    /// No packet has come yet, and the first may have to establish the connection.
-    is_new: AtomicFlag,
+    /// Written by its lane's NAPI.
+    packets: Atomic<u64>,
 }
 
 impl Inlet {
@@ -22,21 +21,23 @@ impl Inlet {
         Self {
             qp,
             leaves_checksums,
-            has_received: AtomicFlag::new(false),
-            is_new: AtomicFlag::new(true),
+            packets: Atomic::new(0),
         }
     }
 
-    pub(super) fn note_packet(&self, worker: &dyn Notify) {
-        self.has_received.store(true, Relaxed);
-        if self.is_new.load(Relaxed) && self.is_new.xchg(false, Full) {
+    /// The worker is told of the first, which may have to establish the connection.
+    #[inline]
+    pub(super) fn note_packet(&self, worker: &impl Notify) {
+        let before = self.packets();
+        self.packets.store(before.wrapping_add(1), Relaxed);
+        if before == 0 {
             worker.notify();
         }
     }
 
-    /// Whether a packet has come since the last call.
-    pub(crate) fn take_activity(&self) -> bool {
-        self.has_received.load(Relaxed) && self.has_received.xchg(false, Full)
+    #[inline]
+    pub(crate) fn packets(&self) -> u64 {
+        self.packets.load(Relaxed)
     }
 }
 

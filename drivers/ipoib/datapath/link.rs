@@ -49,8 +49,6 @@ pub(super) struct Lane {
     pub(super) own_receivers: KVec<RcuCell<OwnReceiver>>,
     /// Which of those is polled first.
     pub(super) rotation: Atomic<usize>,
-    /// The queue pair that last received, whose [`Inlet`] need not be told again.
-    pub(super) last_heard: Atomic<u64>,
     /// The worker waits until NAPI has handled this many completions, or all that there are.
     pub(super) owed: Atomic<u32>,
 }
@@ -105,7 +103,6 @@ impl Lane {
             receiver: receivers.shared.get(usize::from(index)).cloned(),
             own_receivers,
             rotation: Atomic::new(0),
-            last_heard: Atomic::new(0),
             owed: Atomic::new(0),
         })
     }
@@ -201,6 +198,14 @@ impl Link {
         })
     }
 
+    /// How many packets the stack has sent to a destination.
+    pub(crate) fn packets_for(&self, to: &Destination) -> u64 {
+        let counts = self
+            .lanes()
+            .filter_map(|lane| self.with_way(to, lane, |way, _| way.packets()));
+        counts.fold(0, u64::wrapping_add)
+    }
+
     /// Gives a lane a connection. Whatever comes back must be closed by the caller.
     pub(crate) fn attach(
         &self,
@@ -240,7 +245,7 @@ impl Link {
             self.with_burst(lane, |burst| {
                 let mut backlog = destination.way(burst.queue)?.take_backlog();
                 while let Some(packet) = backlog.pop(&self.backlog_total) {
-                    if let Err(reason) = burst.submit(&destination.address, packet) {
+                    if let Err(reason) = burst.resubmit(&destination.address, packet) {
                         self.common.statistics.count(reason);
                     }
                 }
@@ -254,8 +259,10 @@ impl Link {
         for lane in self.lanes() {
             self.with_way(destination, lane, |way, _| {
                 let mut backlog = way.take_backlog();
-                while backlog.pop(&self.backlog_total).is_some() {
-                    self.common.statistics.count(Counter::DropLinkDown);
+                while let Some(packet) = backlog.pop(&self.backlog_total) {
+                    self.common
+                        .statistics
+                        .count_drop(Counter::DropLinkDown, packet.skb);
                 }
             });
         }
@@ -300,13 +307,6 @@ impl Link {
 
     pub(crate) fn own_receivers(&self, lane: u16) -> &[RcuCell<OwnReceiver>] {
         self.lane(lane).map_or(&[], |lane| &lane.own_receivers)
-    }
-
-    /// Makes the next packet on any connection reach its [`Inlet`].
-    pub(crate) fn forget_last_heard(&self) {
-        self.lanes
-            .iter()
-            .for_each(|lane| lane.last_heard.store(0, Relaxed));
     }
 
     /// Whether NAPI has done what [`Link::flush_receives`] asked of it.

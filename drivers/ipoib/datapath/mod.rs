@@ -25,6 +25,7 @@ pub(crate) use inlet::{Inlet, OwnReceiver};
 pub(crate) use link::{Link, Receivers, MAX_CONNECTIONS};
 pub(crate) use outbox::{OutboxHealth, UdPipe};
 pub(crate) use pipe::{Pipe, SWEEP_INTERVAL};
+pub(crate) use receive::discard_receives;
 pub(crate) use sender::{Health, Sender};
 pub(crate) use way::{Report, UdRoute};
 

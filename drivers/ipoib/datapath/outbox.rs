@@ -6,7 +6,10 @@ use super::{
     fifo::Fifo,
     pipe::{Pipe, SWEEP_INTERVAL},
 };
-use crate::{common::Common, statistics::Counter};
+use crate::{
+    common::Common,
+    statistics::{or_discard, Counter},
+};
 use core::mem;
 use kernel::sync::Arc;
 use net::{Skb, TxQueue};
@@ -57,8 +60,9 @@ impl Outbox {
 
     /// Gives the pipe back, drops what waits, and lets the transmit queues go.
     pub(crate) fn remove(&mut self, common: &Common) -> Option<UdPipe> {
-        let dropped = self.overflow.take().len() as u64;
-        common.statistics.add(Counter::DropLinkDown, dropped);
+        for (skb, _) in self.overflow.take().drain() {
+            common.statistics.count_drop(Counter::DropLinkDown, skb);
+        }
         self.wake_lanes(common);
         self.pipe.take()
     }
@@ -77,18 +81,18 @@ impl Outbox {
         target: Arc<UdTarget>,
         common: &Common,
     ) -> Result<(), Counter> {
-        let pipe = self.pipe.as_mut().ok_or(Counter::DropLinkDown)?;
+        let pipe = or_discard!(self.pipe.as_mut().ok_or(Counter::DropLinkDown), skb);
         if self.overflow.is_empty() && pipe.make_room(&common.statistics) {
             return pipe.push(skb, target);
         }
         pipe.await_all();
         let bytes = self.overflow_bytes.saturating_add(skb.footprint() as usize);
         if bytes > OVERFLOW_LIMIT {
-            return Err(Counter::DropQueueFull);
+            return Err(Counter::DropQueueFull.discard(skb));
         }
         self.overflow
             .push((skb, target))
-            .map_err(|_| Counter::DropNoMemory)?;
+            .map_err(|(skb, _)| Counter::DropNoMemory.discard(skb))?;
         self.overflow_bytes = bytes;
         Ok(())
     }

@@ -3,7 +3,10 @@
 //! Packets that are larger than their destination can receive.
 
 use super::fifo::Fifo;
-use crate::{common::Common, statistics::Counter};
+use crate::{
+    common::Common,
+    statistics::{or_discard, Counter, Statistics},
+};
 use ipoib_proto::wire::Header;
 use kernel::prelude::*;
 use net::{ip, Device, Skb};
@@ -19,6 +22,11 @@ fn reason(error: Error) -> Counter {
     }
 }
 
+fn with_header(mut skb: Skb, header: Header) -> Result<Skb, Counter> {
+    or_discard!(skb.prepend(header.as_bytes()).map_err(reason), skb);
+    Ok(skb)
+}
+
 /// An IP packet with its link header set aside.
 pub(super) struct Oversize<'a> {
     header: Header,
@@ -28,9 +36,9 @@ pub(super) struct Oversize<'a> {
 impl<'a> Oversize<'a> {
     /// Fails for anything but well-formed IP.
     pub(super) fn new(mut skb: Skb, device: &'a Device) -> Result<Self, Counter> {
-        let (header, _) =
-            Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
-        skb.strip(Header::LEN).map_err(reason)?;
+        let header = Header::read_from_prefix(skb.linear()).map(|(header, _)| header);
+        let header = or_discard!(header.map_err(|_| Counter::DropMalformed), skb);
+        or_discard!(skb.strip(Header::LEN).map_err(reason), skb);
         let packet = ip::Packet::new(skb, header.ether_type(), device).map_err(reason)?;
         Ok(Self { header, packet })
     }
@@ -43,22 +51,27 @@ impl<'a> Oversize<'a> {
     pub(super) fn split(
         self,
         mtu: u32,
+        statistics: &Statistics,
         mut emit: impl FnMut(Skb) -> Result<(), Counter>,
     ) -> Result<(), Counter> {
-        let mut refusal = None;
-        let result = self.packet.split(mtu, |mut piece| {
-            piece.prepend(self.header.as_bytes())?;
-            refusal = emit(piece).err();
-            refusal.map_or(Ok(()), |_| Err(ENOSPC))
+        let (mut refusal, mut pieces) = (None, 0u64);
+        let result = self.packet.split(mtu, |piece| {
+            refusal = with_header(piece, self.header).and_then(&mut emit).err();
+            pieces = pieces.saturating_add(refusal.is_none().into());
+            match refusal {
+                None => Ok(()),
+                Some(Counter::DropNoMemory) => Err(ENOMEM),
+                Some(_) => Err(ENOSPC),
+            }
         });
+        statistics.count(Counter::Split);
+        statistics.add(Counter::Fragments, pieces);
         result.map_err(|error| refusal.unwrap_or(reason(error)))
     }
 
     /// The packet as it was.
     pub(super) fn into_skb(self) -> Result<Skb, Counter> {
-        let mut skb = self.packet.into_skb();
-        skb.prepend(self.header.as_bytes()).map_err(reason)?;
-        Ok(skb)
+        with_header(self.packet.into_skb(), self.header)
     }
 }
 
@@ -76,18 +89,24 @@ impl Complaints {
 
     /// Has the sender of `packet` told that the MTU is `mtu`. Returns the reason for the drop.
     pub(super) fn add(&self, packet: Oversize<'_>, mtu: u32, common: &Common) -> Counter {
-        if let Ok(skb) = packet.into_skb() {
-            let mut queue = self.queue.lock();
-            if queue.len() < COMPLAINT_LIMIT && queue.push((skb, mtu)).is_ok() {
-                common.notify();
-            }
+        let skb = match packet.into_skb() {
+            Ok(skb) => skb,
+            Err(cause) => return cause,
+        };
+        let mut queue = self.queue.lock();
+        if queue.len() >= COMPLAINT_LIMIT {
+            return Counter::DropTooBig.discard(skb);
         }
+        if let Err((skb, _)) = queue.push((skb, mtu)) {
+            return Counter::DropTooBig.discard(skb);
+        }
+        common.notify();
         Counter::DropTooBig
     }
 
     pub(crate) fn send(&self, device: &Device) {
-        let mut queue = self.queue.lock().take();
-        while let Some((skb, mtu)) = queue.pop() {
+        let queue = self.queue.lock().take();
+        for (skb, mtu) in queue.drain() {
             if let Ok(oversize) = Oversize::new(skb, device) {
                 oversize.packet.report_too_big(mtu);
             }

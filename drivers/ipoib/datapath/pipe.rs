@@ -9,11 +9,11 @@
 use super::fifo::Fifo;
 use crate::{
     common::Interrupt,
-    statistics::{Counter, Statistics},
+    statistics::{or_discard, Counter, Statistics},
 };
 use ipoib_proto::Millis;
 use kernel::{prelude::*, sync::Arc};
-use net::Skb;
+use net::{DropReason, Skb};
 use rdma::{Addressing, Qp, SendQueue, Status};
 use sync_ext::Notify;
 
@@ -36,7 +36,8 @@ struct Ledger<A> {
     /// The sweeps that have found packets outstanding since the last completion.
     silent_sweeps: u32,
     delivered: u64,
-    has_failed: bool,
+    /// How the first send ended that failed.
+    failure: Option<Status>,
     /// The packets that came back through no fault of their own, oldest first.
     unsent: Fifo<(Skb, A)>,
 }
@@ -56,17 +57,25 @@ impl<A> Ledger<A> {
 
     #[cold]
     fn record_failure(&mut self, skb: Skb, target: A, status: Status, statistics: &Statistics) {
-        self.has_failed = true;
+        self.failure.get_or_insert(status);
         match status {
             Status::RetriesExceeded => statistics.count(Counter::RetryError),
             Status::RnrRetriesExceeded => statistics.count(Counter::RnrError),
             // The packet itself may be the cause, and would fail again.
-            Status::Failed => return statistics.count(Counter::SendError),
+            Status::Failed => return statistics.count_drop(Counter::SendError, skb),
             Status::Flushed | Status::Success => {}
         }
-        if self.unsent.push((skb, target)).is_err() {
-            statistics.count(Counter::DropNoMemory);
+        if let Err((skb, _)) = self.unsent.push((skb, target)) {
+            statistics.count_drop(Counter::DropNoMemory, skb);
         }
+    }
+}
+
+impl<A> Drop for Ledger<A> {
+    /// They were counted as [`Pipe::stranded`].
+    fn drop(&mut self) {
+        let unsent = self.unsent.take().drain();
+        unsent.for_each(|(skb, _)| skb.discard(DropReason::QueuePurged));
     }
 }
 
@@ -77,7 +86,7 @@ impl<A: Addressing> Pipe<A> {
             awaited: 0,
             silent_sweeps: 0,
             delivered: 0,
-            has_failed: false,
+            failure: None,
             unsent: Fifo::new(),
         };
         Self {
@@ -103,7 +112,11 @@ impl<A: Addressing> Pipe<A> {
     /// Whether a send has failed, after which the adapter flushes the others.
     #[inline]
     pub(super) fn has_failed(&self) -> bool {
-        self.ledger.has_failed
+        self.ledger.failure.is_some()
+    }
+
+    pub(super) fn failure(&self) -> Option<Status> {
+        self.ledger.failure
     }
 
     /// How many packets the adapter has sent.
@@ -123,14 +136,14 @@ impl<A: Addressing> Pipe<A> {
         if is_lazy && (self.queue.outstanding() >= LAZY_LIMIT || self.queue.is_full()) {
             self.reap(statistics);
         }
-        !self.queue.is_full() && !self.ledger.has_failed
+        !self.queue.is_full() && !self.has_failed()
     }
 
     /// Chains a packet for the next [`Pipe::post`].
     #[inline]
     pub(super) fn push(&mut self, mut skb: Skb, target: A) -> Result<(), Counter> {
-        skb.limit_segments(self.queue.segments())
-            .map_err(|_| Counter::DropNoMemory)?;
+        let limited = skb.limit_segments(self.queue.segments());
+        or_discard!(limited.map_err(|_| Counter::DropNoMemory), skb);
         skb.timestamp();
         let is_awaited = self.queue.outstanding() >= LAZY_LIMIT || skb.is_zerocopy();
         if !is_awaited {
@@ -155,9 +168,9 @@ impl<A: Addressing> Pipe<A> {
     /// Rings the doorbell, if there is anything to send, and arms the queue if somebody waits.
     #[inline]
     pub(super) fn post(&mut self, statistics: &Statistics) {
-        let refused = |_, _, _| statistics.count(Counter::PostError);
+        let refused = |skb, _, _| statistics.count_drop(Counter::PostError, skb);
         if self.queue.post(refused).is_err() {
-            self.ledger.has_failed = true;
+            self.ledger.failure.get_or_insert(Status::Failed);
             self.ledger.awaited = self.ledger.awaited.min(self.queue.outstanding());
             // The chain's last request was the signalled one, so those before it may stay for long.
             self.queue.release_senders();
@@ -187,7 +200,7 @@ impl<A: Addressing> Pipe<A> {
 
     /// Forgets a failure, and returns the packets that it left unsent.
     pub(super) fn recover(&mut self) -> Fifo<(Skb, A)> {
-        self.ledger.has_failed = false;
+        self.ledger.failure = None;
         self.ledger.unsent.take()
     }
 

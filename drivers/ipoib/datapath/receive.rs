@@ -7,7 +7,11 @@ use super::{
     link::{Lane, Link},
     Receiver,
 };
-use crate::{common::UD_LANE, statistics::Counter};
+use crate::{
+    common::{Common, UD_LANE},
+    statistics::Counter,
+};
+use core::mem;
 use ipoib_proto::wire::{
     headers_len, is_announcement, ChecksumPlace, Delivery, Grh, HardHeader, Header, LinkAddress,
     Qpn,
@@ -16,8 +20,8 @@ use kernel::{
     prelude::*,
     sync::atomic::{Acquire, Relaxed, Release},
 };
-use net::{Napi, PacketType, PagePool};
-use rdma::Status;
+use net::{DropReason, Napi, PacketType, PagePool};
+use rdma::{Polled, Status};
 use sync_ext::{Notify, ReadSection};
 
 /// A packet up to this size is copied, which costs less than replacing its page.
@@ -34,7 +38,7 @@ fn deliver(
     message: Message<'_>,
     offset: usize,
     packet_type: PacketType,
-    leaves_checksums: impl FnOnce() -> bool,
+    leaves_checksums: bool,
 ) -> Result<usize, Counter> {
     let frame = message.head().get(offset..).unwrap_or_default();
     let (header, head) =
@@ -43,7 +47,7 @@ fn deliver(
     let size = message.size().saturating_sub(start);
     // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
     let skips_gro = message.is_alone && head.len() == size;
-    let place = match header.has_unfinished_checksum() && leaves_checksums() {
+    let place = match leaves_checksums && header.has_unfinished_checksum() {
         true => ChecksumPlace::of(header.ether_type(), head),
         false => None,
     };
@@ -59,24 +63,33 @@ fn deliver(
     let mut packet = napi
         .start_packet(HardHeader::received(header).as_bytes(), copied)
         .map_err(|_| Counter::ReceiveNoMemory)?;
+    let (mut start, has_rest) = (start.saturating_add(copied.len()), copied.len() < size);
+    let mut result = Ok(());
     if let Some(place) = place {
-        packet
-            .leave_checksum(place.start, place.offset)
-            .map_err(|_| Counter::ReceiveLengthError)?;
+        result = packet.leave_checksum(place.start, place.offset);
     } else if message.has_good_checksums {
         packet.trust_checksums();
     }
-    if copied.len() < size {
-        let mut start = start.saturating_add(copied.len());
-        for (page, end) in message.into_pages() {
-            packet
-                .add_page(page, start, end)
-                .map_err(|_| Counter::ReceiveLengthError)?;
-            start = 0;
-        }
+    if has_rest && result.is_ok() {
+        let add = |(page, end)| packet.add_page(page, mem::take(&mut start), end);
+        result = message.into_pages().try_for_each(add);
+    }
+    if result.is_err() {
+        packet.discard(DropReason::BadHeader);
+        return Err(Counter::ReceiveLengthError);
     }
     packet.deliver(header.ether_type(), packet_type, skips_gro);
     Ok(size)
+}
+
+/// Drops the messages that have come since NAPI's last poll of a link that is no longer published.
+pub(crate) fn discard_receives(receiver: &Receiver, common: &Common) -> Polled {
+    receiver.disarm();
+    receiver.poll(receiver.queue().count(), |message| {
+        common
+            .statistics
+            .add(Counter::ReceiveLinkDown, message.is_ok().into());
+    })
 }
 
 impl Link {
@@ -130,7 +143,7 @@ impl Link {
                 receiver.disarm();
             }
             self.poll_queue(receiver, own, budget, |message| {
-                self.receive_connected(napi, lane, message)
+                self.receive_connected(napi, message)
             })
         };
         let mut done = 0;
@@ -194,23 +207,13 @@ impl Link {
     }
 
     #[inline]
-    fn receive_connected(
-        &self,
-        napi: &mut Napi<'_>,
-        lane: &Lane,
-        message: Message<'_>,
-    ) -> Result<(), Counter> {
-        if lane.last_heard.load(Relaxed) != message.qp.get() {
-            lane.last_heard.store(message.qp.get(), Relaxed);
-            if let Some(inlet) = self.inlets.get(&message.qp, napi.section()) {
-                inlet.note_packet(&*self.common);
-            }
+    fn receive_connected(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
+        let inlet = self.inlets.get(&message.qp, napi.section());
+        if let Some(inlet) = inlet {
+            inlet.note_packet(&*self.common);
         }
-        let (qp, section) = (message.qp, napi.section());
-        let size = deliver(napi, message, 0, PacketType::Host, || {
-            let inlet = self.inlets.get(&qp, section);
-            inlet.is_some_and(|inlet| inlet.leaves_checksums)
-        })?;
+        let leaves_checksums = inlet.is_some_and(|inlet| inlet.leaves_checksums);
+        let size = deliver(napi, message, 0, PacketType::Host, leaves_checksums)?;
         self.common
             .statistics
             .count_received(napi.index(), size, false);
@@ -226,7 +229,7 @@ impl Link {
             false => Delivery::Unicast,
         };
         let packet_type = match delivery {
-            Delivery::Echo => return Ok(()),
+            Delivery::Echo => return Err(Counter::OwnMulticast),
             Delivery::Unicast => PacketType::Host,
             Delivery::Broadcast => PacketType::Broadcast,
             Delivery::Multicast => PacketType::Multicast,
@@ -236,7 +239,7 @@ impl Link {
             let frame = message.head().get(offset..).unwrap_or_default();
             self.look_for_announcement(&source, frame, napi.section());
         }
-        let size = deliver(napi, message, offset, packet_type, || false)?;
+        let size = deliver(napi, message, offset, packet_type, false)?;
         let is_multicast = packet_type == PacketType::Multicast;
         self.common
             .statistics

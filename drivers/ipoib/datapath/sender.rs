@@ -5,6 +5,7 @@
 use super::pipe::{Pipe, SWEEP_INTERVAL};
 use crate::statistics::Statistics;
 use ipoib_proto::machine::outgoing::PATIENCE;
+use rdma::Status;
 
 /// From this silence on, the peer's packets no longer count against their sockets.
 const STALL_SWEEPS: u32 = 2;
@@ -23,7 +24,8 @@ pub(crate) enum Health {
     Busy,
     /// It was on probation, and the peer does not answer.
     Forgotten,
-    Failed,
+    /// With the end of the send that failed, if one has.
+    Failed(Option<Status>),
 }
 
 pub(crate) struct Sender {
@@ -72,7 +74,7 @@ impl Sender {
     pub(super) fn health(&self) -> Health {
         let silence = self.pipe.silent_sweeps();
         if self.pipe.has_failed() || self.pipe.qp().has_failed() || silence > DEAD_SWEEPS {
-            Health::Failed
+            Health::Failed(self.pipe.failure())
         } else if silence >= PROBATION_SWEEPS && self.probation == Some(self.pipe.delivered()) {
             Health::Forgotten
         } else if self.pipe.outstanding() == 0 {

@@ -10,7 +10,7 @@ use super::{
     oversize::Oversize,
     sender::{Health, Sender},
 };
-use crate::statistics::Counter;
+use crate::statistics::{or_discard, Counter};
 use core::{mem, ops::Range};
 use ipoib_proto::{
     machine::outgoing::PATIENCE,
@@ -73,7 +73,9 @@ pub(crate) struct Way {
     backlog: Backlog,
     /// The backlog is stuck, so its packets no longer count against their sockets.
     has_released_senders: bool,
-    was_used: bool,
+    /// How many packets the stack has given it, now and at the last report.
+    packets: u64,
+    reported_packets: u64,
     /// A connection is wanted, and the worker has been told.
     wants_rc: bool,
     discovery_at: Millis,
@@ -91,10 +93,16 @@ impl Way {
             shared_lane: None,
             backlog: Backlog::new(),
             has_released_senders: false,
-            was_used: false,
+            packets: 0,
+            reported_packets: 0,
             wants_rc: false,
             discovery_at: 0,
         }
+    }
+
+    #[inline]
+    pub(super) fn count_packet(&mut self) {
+        self.packets = self.packets.wrapping_add(1);
     }
 
     #[inline]
@@ -104,7 +112,6 @@ impl Way {
         to: &Destination,
         burst: &Burst<'_>,
     ) -> Result<(), Counter> {
-        self.was_used = true;
         let result = self.dispatch(packet, to, burst);
         match &mut self.sender {
             Some(sender) if burst.has_more() => {
@@ -150,7 +157,10 @@ impl Way {
             return self.hold(packet, to, burst);
         }
         let (size, mut skb) = (packet.skb.size(), packet.skb);
-        checksum::prepare_for_rc(&mut skb, sender.leaves_checksums)?;
+        or_discard!(
+            checksum::prepare_for_rc(&mut skb, sender.leaves_checksums),
+            skb
+        );
         sender.pipe.push(skb, ())?;
         sender.was_used = true;
         if !mem::replace(&mut sender.is_listed, true) {
@@ -173,8 +183,7 @@ impl Way {
         if !oversize.may_split(mtu) {
             return Err(burst.link.complaints.add(oversize, mtu, burst.common()));
         }
-        burst.statistics().count(Counter::Split);
-        oversize.split(mtu, |piece| {
+        oversize.split(mtu, burst.statistics(), |piece| {
             self.send_connected(Packet::new(piece, true), to, burst)
         })
     }
@@ -202,7 +211,7 @@ impl Way {
             (Route::Ud, UdRoute::Up(target)) => {
                 self.send_datagram_in_pieces(packet, target.clone(), to, burst)
             }
-            _ => Err(Counter::DropUnreachable),
+            _ => Err(Counter::DropUnreachable.discard(packet.skb)),
         }
     }
 
@@ -221,11 +230,10 @@ impl Way {
             oversize.may_split(mtu),
         ) {
             Route::Ud => {
-                burst.statistics().count(Counter::Split);
                 burst
                     .statistics()
                     .add(Counter::UdFallback, stands_in.into());
-                oversize.split(mtu, |piece| {
+                oversize.split(mtu, burst.statistics(), |piece| {
                     burst.send_datagram(piece, &target, stands_in, false)
                 })
             }
@@ -329,7 +337,7 @@ impl Way {
         let Some(sender) = &mut self.sender else {
             return;
         };
-        if matches!(sender.health(), Health::Failed | Health::Forgotten) {
+        if matches!(sender.health(), Health::Failed(_) | Health::Forgotten) {
             to.tell_worker(News::lane(burst.queue.index()), burst.common());
         }
         if is_sweep {
@@ -356,11 +364,15 @@ impl Way {
     pub(crate) fn report(&mut self) -> Report {
         let sender = self.sender.as_mut();
         Report {
-            was_used: mem::take(&mut self.was_used),
+            was_used: mem::replace(&mut self.reported_packets, self.packets) != self.packets,
             wants_rc: self.wants_rc,
             sender: sender.as_ref().map(|sender| sender.health()),
             used_rc: sender.is_some_and(|sender| mem::take(&mut sender.was_used)),
         }
+    }
+
+    pub(super) fn packets(&self) -> u64 {
+        self.packets
     }
 
     pub(crate) fn wants_rc(&self) -> bool {
@@ -426,7 +438,7 @@ impl Way {
                     |packet| burst.link.complaints.add(packet, mtu, common),
                 )
             }
-            _ => Counter::DropExpired,
+            _ => Counter::DropExpired.discard(packet.skb),
         };
         common.statistics.count(reason);
     }
@@ -460,15 +472,17 @@ impl Way {
         if self.returning == 0 {
             self.rc = self.next_rc;
         }
-        let mut unsent = closed.pipe.recover();
+        let unsent = closed.pipe.recover();
         burst
             .statistics()
             .add(Counter::Requeued, unsent.len() as u64);
         let later = self.backlog.take();
         let prefers_rc = burst.common().mode() == Mode::Connected;
-        while let Some((mut skb, ())) = unsent.pop() {
-            let result = checksum::withdraw(&mut skb)
-                .and_then(|()| self.dispatch(Packet::new(skb, prefers_rc), to, burst));
+        for (mut skb, ()) in unsent.drain() {
+            let result = match checksum::withdraw(&mut skb) {
+                Ok(()) => self.dispatch(Packet::new(skb, prefers_rc), to, burst),
+                Err(cause) => Err(cause.discard(skb)),
+            };
             if let Err(reason) = result {
                 burst.statistics().count(reason);
             }

@@ -10,7 +10,7 @@ mod v4;
 #[cfg(CONFIG_IPV6)]
 mod v6;
 
-use crate::{bindings, Device, Skb};
+use crate::{bindings, Device, DropReason, Skb};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
@@ -58,7 +58,22 @@ impl<'a> Packet<'a> {
     ///
     /// One that the device was to cut into segments is refused.
     pub fn new(mut skb: Skb, protocol: u16, device: &'a Device) -> Result<Self> {
-        if skb.segment_payload() != 0 {
+        match Self::examine(&mut skb, protocol, device) {
+            Ok(layout) => Ok(Self {
+                skb,
+                layout,
+                device,
+            }),
+            Err(error) => {
+                skb.discard(drop_reason(error));
+                Err(error)
+            }
+        }
+    }
+
+    /// Establishes the type's invariants.
+    fn examine(skb: &mut Skb, protocol: u16, device: &Device) -> Result<Layout> {
+        if skb.needs_segmentation() {
             return Err(EMSGSIZE);
         }
         skb.pull_up(HEADERS_LEN)?;
@@ -74,16 +89,12 @@ impl<'a> Packet<'a> {
             }
         }
         let layout = match protocol.into() {
-            bindings::ETH_P_IP => v4::layout(&skb),
+            bindings::ETH_P_IP => v4::layout(skb),
             #[cfg(CONFIG_IPV6)]
-            bindings::ETH_P_IPV6 if crate::has_ipv6() => v6::layout(&skb),
+            bindings::ETH_P_IPV6 if crate::has_ipv6() => v6::layout(skb),
             _ => None,
         };
-        Ok(Self {
-            layout: layout.ok_or(EPROTO)?,
-            skb,
-            device,
-        })
+        layout.ok_or(EPROTO)
     }
 
     /// Gives the packet back.
@@ -112,19 +123,21 @@ impl<'a> Packet<'a> {
 
     /// Cuts the packet into pieces of at most `mtu` bytes, and passes them to `emit` in order.
     pub fn split(mut self, mtu: u32, emit: impl FnMut(Skb) -> Result) -> Result {
-        let method = self
-            .method(mtu)
-            .filter(|_| self.skb.size() > mtu)
-            .ok_or(EMSGSIZE)?;
         let _for_the_namespace = rcu::read_lock();
-        match method {
-            Method::Segment { headers_len } => tcp::segment(&mut self, headers_len, mtu, emit),
+        let result = match self.method(mtu).filter(|_| self.skb.size() > mtu) {
+            None => Err(EMSGSIZE),
+            Some(Method::Segment { headers_len }) => {
+                tcp::segment(&mut self, headers_len, mtu, emit)
+            }
             #[cfg(CONFIG_IPV6)]
-            Method::Fragment if self.layout.is_v6 => v6::fragment(&mut self, mtu, emit),
-            Method::Fragment => v4::fragment(&mut self, mtu, emit),
-        }?;
-        self.skb.consume();
-        Ok(())
+            Some(Method::Fragment) if self.layout.is_v6 => v6::fragment(&mut self, mtu, emit),
+            Some(Method::Fragment) => v4::fragment(&mut self, mtu, emit),
+        };
+        match result {
+            Ok(()) => self.skb.consume(),
+            Err(error) => self.skb.discard(drop_reason(error)),
+        }
+        result
     }
 
     /// Tells the sender and the route that the path's MTU is `mtu`, and drops the packet.
@@ -145,6 +158,15 @@ impl<'a> Packet<'a> {
             }
             bindings::bh_enable();
         }
+        self.skb.discard(DropReason::TooBig);
+    }
+}
+
+/// Whatever keeps a packet from being cut up leaves it too big, unless that is a shortage.
+fn drop_reason(error: Error) -> DropReason {
+    match error {
+        ENOMEM | ENOSPC => error.into(),
+        _ => DropReason::TooBig,
     }
 }
 

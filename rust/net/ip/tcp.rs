@@ -2,7 +2,7 @@
 
 //! Cutting a TCP segment into smaller ones, with the stack's GSO.
 
-use super::{Layout, Packet};
+use super::{drop_reason, Layout, Packet};
 use crate::{bindings, Skb};
 use core::{mem, ptr};
 use kernel::{error::from_err_ptr, prelude::*};
@@ -70,7 +70,10 @@ pub(super) fn segment(
             let after = mem::replace(&mut *bindings::skb_next(next), ptr::null_mut());
             Skb::from_raw(mem::replace(&mut next, after))
         };
-        result = result.and_then(|()| emit(piece));
+        match result {
+            Ok(()) => result = emit(piece),
+            Err(error) => piece.discard(drop_reason(error)),
+        }
     }
     result
 }

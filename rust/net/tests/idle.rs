@@ -4,7 +4,7 @@
 
 use crate::{
     ethtool::Coalescing, Addresses, Device, Napi, Operations, Rtnl, SendOffloads, Skb, Stats,
-    TxQueue,
+    TxQueue, Volume,
 };
 use dma_ext::VirtualFunctions;
 use kernel::{prelude::*, sync::Arc};
@@ -34,6 +34,8 @@ impl Operations for NoDriver {
 
     fn write_header(_: &mut [u8], _: u16, _: &[u8]) {}
 
+    fn named(_: &Arc<Self>, _: &Rtnl) {}
+
     uncallable! {
         fn device() -> &Device;
         fn open(&Rtnl) -> Result;
@@ -53,5 +55,7 @@ impl Operations for NoDriver {
         fn work(&Rtnl);
         fn transmit_timeout();
         fn stats() -> Stats;
+        fn received_by(u16) -> Volume;
+        fn sent_by(u16) -> Volume;
     }
 }

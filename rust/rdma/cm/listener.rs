@@ -3,7 +3,7 @@
 //! Waiting for connection requests.
 
 use super::id::{private_data, send_reject, Id, News, PrivateData, Reject};
-use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, Device, Gid};
+use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, sa::Path, Device, Gid};
 use core::ptr;
 use kernel::{
     error::{from_err_ptr, from_result, to_result},
@@ -32,6 +32,8 @@ pub struct Request {
     pub local_gid: Gid,
     /// The other end, by the peer's own word.
     pub remote_gid: Gid,
+    /// Its LID, likewise.
+    pub remote_lid: u32,
     /// The peer's private data.
     pub private: PrivateData,
 }
@@ -141,6 +143,7 @@ impl Listener {
                         path_pkey: u16::from_be(path.pkey),
                         local_gid: gid_from_raw(&path.sgid),
                         remote_gid: gid_from_raw(&path.dgid),
+                        remote_lid: Path(*path).lid(),
                         private: private_data(event),
                     }
                 };

@@ -74,7 +74,9 @@ pub enum JoinEvent {
     Joined(Group),
     /// The subnet administrator said no.
     Refused,
-    /// There was no answer, or no subnet manager to ask.
+    /// There was no answer.
+    Unanswered,
+    /// The request could not be sent, for one because no subnet manager is known.
     Failed,
     /// The port or the subnet manager has changed, and the membership is void.
     Lost,
@@ -167,6 +169,7 @@ impl Membership {
         let event = match to_result(status) {
             Ok(()) => JoinEvent::Joined(Group(record)),
             Err(EINVAL) => JoinEvent::Refused,
+            Err(ETIMEDOUT) => JoinEvent::Unanswered,
             Err(ENETRESET) => JoinEvent::Lost,
             Err(_) => JoinEvent::Failed,
         };

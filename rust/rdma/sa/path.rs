@@ -3,7 +3,7 @@
 //! Path records.
 
 use super::Client;
-use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, Gid, Port};
+use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, mtu_bytes, Gid, Port};
 use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::Arc};
 use sync_ext::Notify;
@@ -16,6 +16,26 @@ impl Path {
     /// The port at the far end.
     pub fn destination(&self) -> Gid {
         gid_from_raw(&self.0.dgid)
+    }
+
+    /// That port's LID.
+    pub fn lid(&self) -> u32 {
+        let mut record = self.0;
+        // SAFETY: The record is valid.
+        u32::from_be(unsafe { bindings::sa_path_get_dlid(&mut record) })
+    }
+
+    /// The size of its largest packet, in bytes.
+    pub fn mtu(&self) -> u32 {
+        mtu_bytes(self.0.mtu.into())
+    }
+
+    /// Its rate in Mb/s, if the kernel knows the code.
+    pub fn speed(&self) -> Option<u32> {
+        // SAFETY: The call takes any value.
+        unsafe { bindings::ib_rate_to_mbps(self.0.rate.into()) }
+            .try_into()
+            .ok()
     }
 
     /// Whether a queue pair or an address handle made for `other` also follows this path.
@@ -33,14 +53,12 @@ impl Path {
 
 /// Which path is wanted.
 pub struct PathRequest {
-    /// Our port.
-    pub source: Gid,
-    /// The other port.
+    /// Our port, and the traffic class. With none, the answer only describes a group.
+    pub source: Option<(Gid, u8)>,
+    /// The other port, or the group.
     pub destination: Gid,
     /// The partition.
     pub pkey: u16,
-    /// The traffic class.
-    pub traffic_class: u8,
     /// How long to wait for the answer, retries included.
     pub timeout_ms: u32,
 }
@@ -63,21 +81,21 @@ impl PathQuery {
     ) -> Result<Self> {
         let device = port.device().as_raw();
         let mut record: bindings::sa_path_rec = pin_init::zeroed();
-        record.sgid.raw = request.source;
         record.dgid.raw = request.destination;
         record.pkey = request.pkey.to_be();
-        record.traffic_class = request.traffic_class;
         record.numb_path = 1;
         // SAFETY: The device has the port.
         record.rec_type = match unsafe { bindings::rdma_cap_opa_ah(device, port.number()) } {
             true => bindings::sa_path_rec_type_SA_PATH_REC_TYPE_OPA,
             false => bindings::sa_path_rec_type_SA_PATH_REC_TYPE_IB,
         };
-        let mask = bindings::IB_SA_PATH_REC_SGID
-            | bindings::IB_SA_PATH_REC_DGID
+        let mut mask = bindings::IB_SA_PATH_REC_DGID
             | bindings::IB_SA_PATH_REC_PKEY
-            | bindings::IB_SA_PATH_REC_TRAFFIC_CLASS
             | bindings::IB_SA_PATH_REC_NUMB_PATH;
+        if let Some(source) = request.source {
+            (record.sgid.raw, record.traffic_class) = source;
+            mask |= bindings::IB_SA_PATH_REC_SGID | bindings::IB_SA_PATH_REC_TRAFFIC_CLASS;
+        }
 
         let answer = Mailbox::new(None, notify)?;
         let context = answer.clone().into_raw();

@@ -24,7 +24,7 @@ use kernel::{
         Arc,
     },
 };
-use ring::Ring;
+use ring::{refuse, Ring};
 use sync_ext::Notify;
 
 /// The longest run of a chain that has one completion.
@@ -102,18 +102,18 @@ pub struct SendConfig {
 }
 
 /// A ring that its queue pair keeps alive and only its [`SendQueue`] opens.
-struct SharedRing<B, A> {
+struct SharedRing<B: Gather, A> {
     ring: UnsafeCell<Ring<B, A>>,
     is_abandoned: AtomicFlag,
 }
 
-impl<B: Send, A: Send> Lent for SharedRing<B, A> {
+impl<B: Gather, A: Send> Lent for SharedRing<B, A> {
     fn abandon(&self) {
         self.is_abandoned.store(true, Relaxed);
     }
 }
 
-impl<B, A> Drop for SharedRing<B, A> {
+impl<B: Gather, A> Drop for SharedRing<B, A> {
     fn drop(&mut self) {
         if self.is_abandoned.load(Relaxed) {
             self.ring.get_mut().abandon();
@@ -122,9 +122,9 @@ impl<B, A> Drop for SharedRing<B, A> {
 }
 
 // SAFETY: The ring's pointers lead into itself or to what it holds, and the messages are `Send`.
-unsafe impl<B: Send, A: Send> Send for SharedRing<B, A> {}
+unsafe impl<B: Gather, A: Send> Send for SharedRing<B, A> {}
 // SAFETY: Only the one `SendQueue` reaches inside, and it changes the ring only through `&mut`.
-unsafe impl<B: Send, A: Send> Sync for SharedRing<B, A> {}
+unsafe impl<B: Gather, A: Send> Sync for SharedRing<B, A> {}
 
 /// The sending side of a queue pair, for messages of type `B`. No method sleeps unless it says so.
 ///
@@ -316,7 +316,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         u64::from(self.outstanding()) == self.counts().depth()
     }
 
-    /// Maps `message` and chains it for the next [`SendQueue::post`]. On failure it is dropped.
+    /// Maps `message` and chains it for the next [`SendQueue::post`]. On failure it goes to
+    /// [`Gather::refuse`].
     ///
     /// On UD its [`Gather::offload`] is carried out, or else refused. On RC it is sent as it is.
     #[inline]
@@ -329,7 +330,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     pub fn push_with(&mut self, message: B, destination: A, mut flags: SendFlags) -> Result {
         let pd = &self.qp.parts.pd;
         let (target, offload) = match destination.target() {
-            Some(target) if !Arc::ptr_eq(&target.pd, pd) => return Err(EINVAL),
+            Some(target) if !Arc::ptr_eq(&target.pd, pd) => return Err(refuse(message, EINVAL)),
             Some(target) => (Some((target.ah, target.qpn, self.qkey)), message.offload()),
             None => (None, Offload::None),
         };
@@ -339,7 +340,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         if flags.contains(SendFlag::IpChecksum)
             && !(target.is_some() && pd.device().offloads_sends())
         {
-            return Err(EOPNOTSUPP);
+            return Err(refuse(message, EOPNOTSUPP));
         }
         if u64::from(self.unposted() + 1) % SIGNAL_INTERVAL == 0 {
             flags |= SendFlag::Signalled;

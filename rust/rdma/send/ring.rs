@@ -25,8 +25,9 @@ struct Slot<M> {
 /// - The number of slots is a power of two, and each has `max_segments` entries of `segments`.
 /// - `finished <= posted <= staged <= finished + slots.len()`.
 /// - The slots of the messages from `finished` to `staged` hold them, and their requests list
-///   their mappings, unless they are [`INLINE`]. The adapter may be using those before `posted`, and no others.
-pub(super) struct Ring<B, A> {
+///   their mappings, unless they are [`INLINE`]. The adapter may be using those before `posted`,
+///   and no others.
+pub(super) struct Ring<B: Gather, A> {
     slots: KVVec<Slot<(B, A)>>,
     segments: KVVec<bindings::ib_sge>,
     max_segments: usize,
@@ -38,7 +39,7 @@ pub(super) struct Ring<B, A> {
     pd: Arc<Pd>,
 }
 
-impl<B, A> Ring<B, A> {
+impl<B: Gather, A> Ring<B, A> {
     pub(super) fn new(pd: &Arc<Pd>, depth: u32, max_segments: u32) -> Result<Self> {
         let (depth, max_segments) = (depth as usize, max_segments as usize);
         if !depth.is_power_of_two() {
@@ -101,12 +102,9 @@ impl<B, A> Ring<B, A> {
         flags: SendFlags,
         offload: Offload,
         inline_limit: usize,
-    ) -> Result<&mut bindings::ib_ud_wr>
-    where
-        B: Gather,
-    {
+    ) -> Result<&mut bindings::ib_ud_wr> {
         if self.staged - self.finished == self.depth() {
-            return Err(ENOSPC);
+            return Err(refuse(message, ENOSPC));
         }
         let index = self.index(self.staged);
         let device = self.pd.device().as_raw();
@@ -121,7 +119,10 @@ impl<B, A> Ring<B, A> {
                 (1, ptr::null_mut())
             }
             // SAFETY: The message stays in its slot until it is unmapped.
-            _ => unsafe { map(device, &message, offload, entries) }?,
+            _ => match unsafe { map(device, &message, offload, entries) } {
+                Ok(mapped) => mapped,
+                Err(error) => return Err(refuse(message, error)),
+            },
         };
 
         let slot = &mut self.slots[index];
@@ -172,10 +173,7 @@ impl<B, A> Ring<B, A> {
         Some(held)
     }
 
-    pub(super) fn release_senders(&mut self)
-    where
-        B: Gather,
-    {
+    pub(super) fn release_senders(&mut self) {
         let held = self.slots.iter_mut().filter_map(|slot| slot.held.as_mut());
         held.for_each(|(message, _)| message.release_sender());
     }
@@ -245,11 +243,17 @@ impl<B, A> Ring<B, A> {
     }
 }
 
-impl<B, A> Drop for Ring<B, A> {
+impl<B: Gather, A> Drop for Ring<B, A> {
     fn drop(&mut self) {
         // SAFETY: The queue pair holds the ring until it is destroyed.
-        unsafe { self.clear(|_, _, _| {}) };
+        unsafe { self.clear(|message, _, _| message.refuse(ENODEV)) };
     }
+}
+
+#[cold]
+pub(super) fn refuse(message: impl Gather, error: Error) -> Error {
+    message.refuse(error);
+    error
 }
 
 /// Maps `message` into the first of `entries`. Returns how many, and the header of any segments.

@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface's folder in debugfs, whose name follows those of the adapter and the interface.
+
+use crate::interface::Interface;
+use debugfs_ext::{File, Folder};
+use kernel::{prelude::*, str::CString, sync::Arc};
+use net::Rtnl;
+
+static FILES: [File<Interface>; 2] = [
+    File(c"peers", |interface, out| {
+        interface.control.lock().list_peers(out)
+    }),
+    File(c"groups", |interface, out| {
+        interface.control.lock().list_groups(out)
+    }),
+];
+
+impl Interface {
+    /// `adapter-port-interface`, and then `suffix`. The names are bytes, which may be no text.
+    fn folder_name(&self, suffix: &CStr) -> Result<KVec<u8>> {
+        let (adapter, own) = (self.port.device().name()?, self.common.device.name()?);
+        let port = CString::try_from_fmt(fmt!("-{}-", self.port.number()))?;
+        let mut name = KVec::new();
+        for part in [
+            adapter.to_bytes(),
+            port.to_bytes(),
+            own.to_bytes(),
+            suffix.to_bytes_with_nul(),
+        ] {
+            name.extend_from_slice(part, GFP_KERNEL)?;
+        }
+        Ok(name)
+    }
+
+    fn claim_folder(self: &Arc<Self>, suffix: &CStr) -> Result {
+        let root = self.debugfs.as_ref().ok_or(ENODEV)?;
+        let name = self.folder_name(suffix)?;
+        let name = CStr::from_bytes_with_nul(&name).map_err(|_| EINVAL)?;
+        match &mut *self.folder.lock() {
+            Some(folder) => folder.rename(name),
+            place => Folder::new(root, name, self, &FILES).map(|folder| *place = Some(folder)),
+        }
+    }
+
+    /// Makes the folder or renames it. If its name is taken, the namespace's number is added.
+    pub(crate) fn name_folder(self: &Arc<Self>, rtnl: &Rtnl) {
+        let claim_apart = || {
+            let number = self.common.device.namespace_number(rtnl)?;
+            self.claim_folder(&CString::try_from_fmt(fmt!("@{}", number))?)
+        };
+        let result = match self.claim_folder(c"") {
+            Err(EEXIST) => claim_apart(),
+            result => result,
+        };
+        // The interface works without one, and a wrong name would mislead.
+        if result.is_err() {
+            self.remove_folder();
+        }
+    }
+
+    /// The folder holds the interface until this is called.
+    pub(crate) fn remove_folder(&self) {
+        let folder = self.folder.lock().take();
+        drop(folder);
+    }
+}

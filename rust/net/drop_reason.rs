@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why a packet is dropped, as the `skb:kfree_skb` tracepoint and the drop monitor show it.
+//!
+//! C header: [`include/net/dropreason-core.h`](srctree/include/net/dropreason-core.h)
+
+use crate::bindings;
+use kernel::prelude::*;
+
+/// The kernel's reasons that suit a driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum DropReason {
+    /// Its link header, or what it asks of the device, is not valid.
+    BadHeader = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_HDR,
+    /// The link does not carry its protocol.
+    UnhandledProtocol = bindings::skb_drop_reason_SKB_DROP_REASON_UNHANDLED_PROTO,
+    /// The device cannot send.
+    NotReady = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_READY,
+    /// An allocation or a DMA mapping failed.
+    NoMemory = bindings::skb_drop_reason_SKB_DROP_REASON_NOMEM,
+    /// A queue is full.
+    FullRing = bindings::skb_drop_reason_SKB_DROP_REASON_FULL_RING,
+    /// Its destination could not be reached in time.
+    NeighbourFailed = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_FAILED,
+    /// There is no room to remember its destination.
+    NeighbourNotCreated = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_CREATEFAIL,
+    /// There is no such destination.
+    NoTarget = bindings::skb_drop_reason_SKB_DROP_REASON_NO_TX_TARGET,
+    /// It is too large, and may not be cut up.
+    TooBig = bindings::skb_drop_reason_SKB_DROP_REASON_PKT_TOO_BIG,
+    /// It was on a queue that has ended.
+    QueuePurged = bindings::skb_drop_reason_SKB_DROP_REASON_QUEUE_PURGE,
+}
+
+impl From<Error> for DropReason {
+    fn from(error: Error) -> Self {
+        match error {
+            EINVAL | EOPNOTSUPP => Self::BadHeader,
+            EMSGSIZE => Self::TooBig,
+            ENOSPC => Self::FullRing,
+            ENODEV => Self::QueuePurged,
+            _ => Self::NoMemory,
+        }
+    }
+}

@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The tracepoints of the system `ipoib_rs`, which only C can define.
+
+use ffi_ext as bindings;
+
+/// What has changed, and so which tracepoint tells of it.
+#[derive(Clone, Copy)]
+pub enum Subject {
+    /// A connection to or from a peer, on a lane unless it was refused.
+    Connection(Option<u16>),
+    /// The path to a peer.
+    Path,
+    /// The membership of a group.
+    Group,
+    /// The interface's own port.
+    Port,
+}
+
+/// One transition. Nothing is copied or formatted unless its tracepoint is on.
+pub struct Change<'a> {
+    /// What has changed.
+    pub subject: Subject,
+    /// The GID of the peer, the group or the port.
+    pub gid: &'a rdma::Gid,
+    /// A peer's UD queue pair.
+    pub qpn: u32,
+    /// The LID, or 0 if it is not known.
+    pub lid: u32,
+    /// What has happened.
+    pub event: &'a str,
+    /// Why.
+    pub cause: &'a str,
+}
+
+impl Change<'_> {
+    /// Passes it to its tracepoint, as one of `device` on `port`.
+    #[inline]
+    pub fn trace(&self, port: &rdma::Port, device: &net::Device) {
+        let change = bindings::ipoib_rs_change {
+            adapter: port.device().as_raw(),
+            dev: device.as_raw(),
+            gid: self.gid.as_ptr(),
+            event: self.event.as_ptr(),
+            cause: self.cause.as_ptr(),
+            event_len: self.event.len(),
+            cause_len: self.cause.len(),
+            port: port.number(),
+            qpn: self.qpn,
+            lid: self.lid,
+            lane: match self.subject {
+                Subject::Connection(Some(lane)) => lane.into(),
+                _ => -1,
+            },
+        };
+        // SAFETY: Each pointer is borrowed for the call, and each text has its length.
+        unsafe {
+            match self.subject {
+                Subject::Connection(_) => bindings::trace_connection(&change),
+                Subject::Path => bindings::trace_path(&change),
+                Subject::Group => bindings::trace_group(&change),
+                Subject::Port => bindings::trace_port(&change),
+            }
+        }
+    }
+}
