@@ -9,11 +9,11 @@ use ipoib_proto::mtu::Mode;
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Atomic, AtomicFlag, Full, Relaxed},
+        atomic::{Full, Relaxed},
         Arc,
     },
 };
-use sync_ext::{online_cpus, Notify, PendingSet, Worker};
+use sync_ext::{online_cpus, InlineAtomic, Notify, PendingSet, Worker};
 
 /// The most transmit queues, and NAPI instances, of an interface.
 pub(crate) const MAX_LANES: usize = 8;
@@ -29,17 +29,17 @@ pub(crate) struct Common {
     /// The UD queue pair computes checksums and cuts TCP into segments.
     pub(crate) offloads_sends: bool,
     /// How many of the device's queues are in use. It changes only while there is no link.
-    lanes: Atomic<u32>,
-    is_connected: AtomicFlag,
-    has_umcast: AtomicFlag,
+    lanes: InlineAtomic<u32>,
+    is_connected: InlineAtomic<bool>,
+    has_umcast: InlineAtomic<bool>,
     /// It changes only while there is no link.
-    negotiates_checksums: AtomicFlag,
+    negotiates_checksums: InlineAtomic<bool>,
     /// It changes under the control mutex.
-    is_adaptive: AtomicFlag,
-    has_news: AtomicFlag,
+    is_adaptive: InlineAtomic<bool>,
+    has_news: InlineAtomic<bool>,
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
-    ud_completed: AtomicFlag,
+    ud_completed: InlineAtomic<bool>,
 }
 
 impl Common {
@@ -49,18 +49,18 @@ impl Common {
             completed.push(PendingSet::empty(), GFP_KERNEL)?;
         }
         let common = Self {
-            lanes: Atomic::new(online_cpus().min(device.queues().into())),
-            has_umcast: AtomicFlag::new(false),
-            negotiates_checksums: AtomicFlag::new(false),
+            lanes: InlineAtomic::new(online_cpus().min(device.queues().into())),
+            has_umcast: InlineAtomic::new(false),
+            negotiates_checksums: InlineAtomic::new(false),
             device,
             worker: Worker::new(c"ipoib_rs")?,
             statistics: Statistics::zero(),
             offloads_sends: adapter.offloads_sends(),
-            is_adaptive: AtomicFlag::new(adapter.prefers_adaptive_moderation()),
-            is_connected: AtomicFlag::new(false),
-            has_news: AtomicFlag::new(false),
+            is_adaptive: InlineAtomic::new(adapter.prefers_adaptive_moderation()),
+            is_connected: InlineAtomic::new(false),
+            has_news: InlineAtomic::new(false),
             completed,
-            ud_completed: AtomicFlag::new(false),
+            ud_completed: InlineAtomic::new(false),
         };
         Ok(Arc::new(common, GFP_KERNEL)?)
     }
@@ -165,14 +165,20 @@ impl Interrupt {
             GFP_KERNEL,
         )?)
     }
+
+    #[inline(never)]
+    fn note_sends(&self) {
+        match (self.source, self.common.completed(self.lane)) {
+            (Source::RcSends { slot }, Some(completed)) => completed.insert(slot),
+            _ => self.common.ud_completed.store(true, Relaxed),
+        }
+    }
 }
 
 impl Notify for Interrupt {
     fn notify(&self) {
-        match (self.source, self.common.completed(self.lane)) {
-            (Source::UdSends, _) => self.common.ud_completed.store(true, Relaxed),
-            (Source::RcSends { slot }, Some(completed)) => completed.insert(slot),
-            _ => {}
+        if !matches!(self.source, Source::Receives) {
+            self.note_sends();
         }
         self.common.device.schedule_poll(self.lane);
     }

@@ -25,35 +25,38 @@ use net::{
 };
 use sync_ext::{NoIo, Notify, RateLimit, ReadSection};
 
-#[inline]
-fn read_headers(frame: &[u8]) -> Result<(LinkAddress, Traffic), Unclassified> {
+#[inline(always)]
+fn read_traffic(frame: &[u8]) -> Result<Traffic, Unclassified> {
     let (link, packet) = HardHeader::ref_from_prefix(frame).map_err(|_| Unclassified::Truncated)?;
-    let traffic = Traffic::of(link.header.ether_type(), packet)?;
-    Ok((link.destination, traffic))
+    Traffic::of(link.header.ether_type(), packet)
 }
 
 /// Takes the address off the front of a frame, and says what the rest is.
-#[inline]
+#[inline(always)]
 fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
-    let mut headers = read_headers(skb.linear());
-    if matches!(headers, Err(Unclassified::Truncated)) {
-        skb.pull_up(HardHeader::LEN + Traffic::LOOKAHEAD)
-            .map_err(|_| Counter::DropNoMemory)?;
-        headers = read_headers(skb.linear());
-    }
-    match headers {
-        Ok((address, traffic)) if address.is_deliverable() => {
+    let traffic = read_traffic(skb.linear()).or_else(|_| pull_up_and_read(skb))?;
+    match LinkAddress::read_from_prefix(skb.linear()) {
+        Ok((address, _)) if address.is_deliverable() => {
             skb.strip(LinkAddress::LEN)
                 .map_err(|_| Counter::DropMalformed)?;
             Ok((address, traffic))
         }
-        Err(Unclassified::ForeignProtocol) => Err(Counter::DropProtocol),
         _ => Err(Counter::DropMalformed),
     }
 }
 
+#[cold]
+fn pull_up_and_read(skb: &mut Skb) -> Result<Traffic, Counter> {
+    skb.pull_up(HardHeader::LEN + Traffic::LOOKAHEAD)
+        .map_err(|_| Counter::DropNoMemory)?;
+    read_traffic(skb.linear()).map_err(|error| match error {
+        Unclassified::ForeignProtocol => Counter::DropProtocol,
+        Unclassified::Truncated => Counter::DropMalformed,
+    })
+}
+
 impl Interface {
-    #[inline]
+    #[inline(always)]
     fn submit(&self, mut skb: Skb, burst: &Burst<'_>) -> Result<(), Counter> {
         let (address, traffic) = or_discard!(classify(&mut skb), skb);
         let mode = self.common.mode();
@@ -61,7 +64,7 @@ impl Interface {
         let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_segmentation();
         let packet = Packet::new(skb, prefers_rc);
         if traffic != Traffic::Data && !address.is_multicast() {
-            burst.note_discovery(&address, heralds_rc(mode, &address, traffic));
+            burst.note_discovery(address, heralds_rc(mode, &address, traffic));
         }
         burst.submit(&address, packet)
     }
@@ -125,7 +128,7 @@ impl net::Operations for Interface {
         lane(&link.destination, flow, self.common.lanes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
         let link = self.link.get(queue.section());
         let Some(burst) = link.and_then(|link| Burst::new(link, queue, more)) else {
@@ -140,7 +143,7 @@ impl net::Operations for Interface {
         burst.finish();
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
         let (link, lane) = (self.link.get(napi.section()), napi.index());
         let done = link.map_or(0, |link| link.poll(napi, budget));

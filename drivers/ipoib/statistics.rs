@@ -3,8 +3,9 @@
 //! An interface's counters.
 
 use crate::common::MAX_LANES;
-use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::atomic::Relaxed;
 use net::{DropReason, Skb};
+use sync_ext::InlineAtomic;
 
 macro_rules! counters {
     ($($counter:ident = $name:literal,)*) => {
@@ -94,11 +95,11 @@ macro_rules! or_discard {
 pub(crate) use or_discard;
 
 /// A count with one writer at a time, which needs no atomic addition.
-struct Tally(Atomic<u64>);
+struct Tally(InlineAtomic<u64>);
 
 impl Tally {
     const fn zero() -> Self {
-        Self(Atomic::new(0))
+        Self(InlineAtomic::new(0))
     }
 
     #[inline]
@@ -149,7 +150,7 @@ pub(crate) struct Statistics {
     sent: [Volume; MAX_LANES],
     /// Written by each lane's NAPI.
     received: [Volume; MAX_LANES],
-    counters: [Atomic<u64>; COUNTERS.len()],
+    counters: [InlineAtomic<u64>; COUNTERS.len()],
 }
 
 impl Statistics {
@@ -160,7 +161,7 @@ impl Statistics {
         Self {
             sent: [const { Volume::zero() }; MAX_LANES],
             received: [const { Volume::zero() }; MAX_LANES],
-            counters: [const { Atomic::new(0) }; COUNTERS.len()],
+            counters: [const { InlineAtomic::new(0) }; COUNTERS.len()],
         }
     }
 

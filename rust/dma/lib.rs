@@ -69,13 +69,13 @@ pub enum Offload {
 /// # Safety
 ///
 /// The segments may be mapped for DMA, and stay allocated and in place until the value is dropped
-/// or borrowed mutably. So does the result of [`Gather::contiguous`]. Neither moving the value nor
-/// [`Gather::release_sender`] affects them.
+/// or borrowed mutably. The same holds for the result of [`Gather::contiguous`]. Neither moving the
+/// value nor [`Gather::release_sender`] affects them.
 pub unsafe trait Gather: Send + Sized + 'static {
     /// Passes the segments to `visit` in order, and stops at the first error.
     fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result;
 
-    /// All of the message, if it is in one piece that the CPU can read.
+    /// All of the message, if it is one [`Segment::Linear`].
     #[inline]
     fn contiguous(&self) -> Option<&[u8]> {
         None

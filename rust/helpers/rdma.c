@@ -48,10 +48,11 @@ struct ib_pd *rs_helper_ib_alloc_pd(struct ib_device *device, const char *owner)
 	return __ib_alloc_pd(device, 0, owner);
 }
 
+/* ib_post_send(), without the stack variable that stands in for a null @bad_wr. */
 int rs_helper_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
 			   const struct ib_send_wr **bad_wr)
 {
-	return ib_post_send(qp, wr, bad_wr);
+	return qp->device->ops.post_send(qp, wr, bad_wr);
 }
 
 int rs_helper_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,

@@ -2,7 +2,6 @@
 
 #include <linux/cpumask.h>
 #include <linux/sched/mm.h>
-#include <linux/siphash.h>
 #include <linux/spinlock.h>
 #include <linux/workqueue.h>
 

@@ -273,8 +273,6 @@ impl<T: Driver> Child<'_, T> {
     unsafe extern "C" fn destroy(device: *mut bindings::net_device) {
         // SAFETY: The tenancy came from a box, and nothing uses it any more. That may free the device,
         // whose memory the core holds until it has finished.
-        drop(unsafe {
-            KBox::from_raw((*bindings::netdev_priv(device).cast::<Private<T>>()).tenancy)
-        });
+        drop(unsafe { KBox::from_raw((*Private::<T>::of(device)).tenancy) });
     }
 }

@@ -63,6 +63,17 @@ pub(crate) struct Private<T: 'static> {
     pub(crate) tenancy: *mut Tenancy<T>,
 }
 
+impl<T> Private<T> {
+    /// # Safety
+    ///
+    /// `device` is allocated, and was made for a `T`.
+    #[inline(always)]
+    pub(crate) unsafe fn of(device: *const bindings::net_device) -> *mut Self {
+        // SAFETY: By the function's contract.
+        unsafe { &raw const (*device).priv_ }.cast_mut().cast()
+    }
+}
+
 /// What a device needs from just before it is registered until the core has released it.
 pub(crate) struct Tenancy<T: 'static> {
     pub(crate) driver: Arc<T>,
@@ -79,7 +90,7 @@ impl<T: 'static> Tenancy<T> {
     /// As for [`driver`](crate::operations::driver).
     pub(crate) unsafe fn of<'a>(device: *const bindings::net_device) -> &'a Self {
         // SAFETY: By the function's contract.
-        unsafe { &*(*bindings::netdev_priv(device).cast::<Private<T>>()).tenancy }
+        unsafe { &*(*Private::<T>::of(device)).tenancy }
     }
 
     /// The parent, or else the device itself.
@@ -129,9 +140,7 @@ impl<T: Driver> Tenancy<T> {
         // SAFETY: The private area has this type, and RTNL is held. After a failure the core has
         // removed the files and makes no more calls, so the tenancy is ours again.
         unsafe {
-            bindings::netdev_priv(raw)
-                .cast::<Private<T>>()
-                .write(Private { driver, tenancy });
+            Private::of(raw).write(Private { driver, tenancy });
             to_result(bindings::register_netdevice(raw))
                 .inspect_err(|_| drop(KBox::from_raw(tenancy)))?;
             (*tenancy).join_family();

@@ -89,7 +89,7 @@ impl Skb {
         }
         // SAFETY: By the type invariants, and the bytes are in the linear part.
         unsafe {
-            (*self.as_raw()).len -= len as c_uint;
+            (*self.as_raw()).len = self.size().wrapping_sub(len as c_uint);
             (*self.as_raw()).data = (*self.as_raw()).data.add(len);
         }
         Ok(())
@@ -116,7 +116,8 @@ impl Skb {
 
     #[inline]
     fn is_linear(&self) -> bool {
-        self.linear().len() == self.size() as usize
+        // SAFETY: By the type invariants.
+        unsafe { (*self.as_raw()).data_len == 0 }
     }
 
     /// Copies the data into one piece, unless it is in `limit` or fewer.
@@ -190,7 +191,8 @@ impl Skb {
     /// Frees a packet that has served its purpose.
     #[inline]
     pub fn consume(self) {
-        self.free(bindings::skb_drop_reason_SKB_CONSUMED);
+        // SAFETY: We give up the only reference. The call works in any context.
+        unsafe { bindings::skb_consume_any(self.into_raw()) }
     }
 
     /// Frees a packet that has not.

@@ -20,7 +20,11 @@ fn scale(mixed: u32, lanes: u16) -> u16 {
 /// The lane, below `lanes`, of a flow to `destination`. Flow 0 is all that belongs to no other.
 #[inline]
 pub fn lane(destination: &LinkAddress, flow: u32, lanes: u16) -> u16 {
-    let home = scale(mix(destination.distinguishing_words()), lanes);
+    // GUIDs and queue pair numbers count up in their last bytes, which must be the low bits here.
+    let home = scale(
+        mix(destination.distinguishing_words().map(u32::swap_bytes)),
+        lanes,
+    );
     let lane = home.wrapping_add(scale(mix([flow]), lanes));
     lane.checked_sub(lanes).unwrap_or(lane)
 }

@@ -12,11 +12,11 @@ use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
     sync::{
-        atomic::{AtomicFlag, Full, Relaxed},
+        atomic::{Full, Relaxed},
         Arc,
     },
 };
-use sync_ext::Notify;
+use sync_ext::{InlineAtomic, Notify};
 
 /// How a queue reports its completions.
 #[derive(Clone)]
@@ -85,6 +85,13 @@ impl Completion {
         // SAFETY: Every completion has this field.
         match unsafe { (*self.0.as_ptr()).status } {
             bindings::ib_wc_status_IB_WC_SUCCESS => Status::Success,
+            failure => Self::failure(failure),
+        }
+    }
+
+    #[cold]
+    fn failure(status: bindings::ib_wc_status) -> Status {
+        match status {
             bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR => Status::Flushed,
             bindings::ib_wc_status_IB_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
             bindings::ib_wc_status_IB_WC_RNR_RETRY_EXC_ERR => Status::RnrRetriesExceeded,
@@ -93,32 +100,32 @@ impl Completion {
     }
 
     /// The details of a plain receive, on a UD queue pair if `is_ud`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn arrival(&self, is_ud: bool) -> Result<Arrival, Status> {
         let raw = self.0.as_ptr();
         // SAFETY: A successful completion has an opcode, a receive has a length and flags, and one
         // on UD has a source.
         unsafe {
-            match self.status() {
-                Status::Success if (*raw).opcode == bindings::ib_wc_opcode_IB_WC_RECV => {
-                    let flags = if is_ud { (*raw).wc_flags as u32 } else { 0 };
-                    Ok(Arrival {
-                        len: (*raw).byte_len,
-                        has_grh: flags & bindings::ib_wc_flags_IB_WC_GRH != 0,
-                        has_good_checksums: flags & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0,
-                        source_qpn: if is_ud { (*raw).src_qp } else { 0 },
-                    })
-                }
-                Status::Success => Err(Status::Failed),
-                status => Err(status),
+            if (*raw).status != bindings::ib_wc_status_IB_WC_SUCCESS {
+                return Err(Self::failure((*raw).status));
             }
+            if (*raw).opcode != bindings::ib_wc_opcode_IB_WC_RECV {
+                return Err(Status::Failed);
+            }
+            let flags = if is_ud { (*raw).wc_flags as u32 } else { 0 };
+            Ok(Arrival {
+                len: (*raw).byte_len,
+                has_grh: flags & bindings::ib_wc_flags_IB_WC_GRH != 0,
+                has_good_checksums: flags & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0,
+                source_qpn: if is_ud { (*raw).src_qp } else { 0 },
+            })
         }
     }
 }
 
 struct Context {
-    armed: AtomicFlag,
-    failed: AtomicFlag,
+    armed: InlineAtomic<bool>,
+    failed: InlineAtomic<bool>,
     alarm: Alarm,
 }
 
@@ -140,8 +147,8 @@ impl Cq {
     pub(crate) fn new(pd: &Arc<Pd>, depth: u32, config: CqConfig) -> Result<Arc<Self>> {
         let device = pd.device();
         let context = Context {
-            armed: AtomicFlag::new(false),
-            failed: AtomicFlag::new(false),
+            armed: InlineAtomic::new(false),
+            failed: InlineAtomic::new(false),
             alarm: Alarm::new(config.notify)?,
         };
         let context = KBox::new(context, GFP_KERNEL)?;
@@ -217,7 +224,7 @@ impl Cq {
 
     /// Passes at most `limit`, and at most `N`, completions to `visit`, each with the size of the
     /// batch. Returns that size.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<const N: usize>(
         &self,
         limit: usize,
@@ -232,10 +239,9 @@ impl Cq {
         let count =
             unsafe { bindings::ib_poll_cq(self.raw, limit as c_int, entries.as_mut_ptr().cast()) };
         let count = usize::try_from(count).unwrap_or(0).min(limit);
-        entries
-            .iter()
-            .take(count)
-            .for_each(|entry| visit(entry, count));
+        for entry in &entries[..count] {
+            visit(entry, count);
+        }
         count
     }
 

@@ -2,16 +2,17 @@
 
 //! Sets of pending events that interrupt handlers add to and one consumer empties.
 
+use crate::InlineAtomic;
 use core::iter;
-use kernel::sync::atomic::{Atomic, Full, Relaxed};
+use kernel::sync::atomic::{Full, Relaxed};
 
 /// A word of flags. What was written before [`Bits::set`] is seen after [`Bits::take`].
-pub struct Bits(Atomic<u64>);
+pub struct Bits(InlineAtomic<u64>);
 
 impl Bits {
     /// No flags.
     pub const fn empty() -> Self {
-        Self(Atomic::new(0))
+        Self(InlineAtomic::new(0))
     }
 
     /// Sets the flags in `mask`. Returns whether any of them was clear.

@@ -4,6 +4,7 @@
 
 mod bh_lock;
 mod bits;
+mod inline_atomic;
 mod rate_limit;
 mod rcu;
 mod rcu_table;
@@ -13,6 +14,7 @@ mod worker;
 
 pub use bh_lock::{SpinLockBh, SpinLockBhBackend, SpinLockBhGuard};
 pub use bits::{ones, Bits, PendingSet};
+pub use inline_atomic::InlineAtomic;
 pub use rate_limit::RateLimit;
 pub use rcu::{RcuCell, ReadSection};
 pub use rcu_table::{Keyed, RcuTable};

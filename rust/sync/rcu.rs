@@ -2,11 +2,11 @@
 
 //! Proof of an RCU read-side section, and a pointer that is read under one.
 
-use crate::bindings;
+use crate::{bindings, InlineAtomic};
 use core::{marker::PhantomData, ptr};
 use kernel::{
     sync::{
-        atomic::{Acquire, Atomic, Full},
+        atomic::{Acquire, Full},
         rcu::Guard,
         Arc,
     },
@@ -40,7 +40,7 @@ impl<'a> ReadSection<'a> {
 /// # Invariants
 ///
 /// The pointer is null or came from [`Arc::into_raw`], and the cell owns that reference.
-pub struct RcuCell<T>(Atomic<*const T>, PhantomData<Arc<T>>);
+pub struct RcuCell<T>(InlineAtomic<*const T>, PhantomData<Arc<T>>);
 
 // SAFETY: The cell acts as an `Arc<T>`, which has the same bounds.
 unsafe impl<T: Send + Sync> Send for RcuCell<T> {}
@@ -50,7 +50,7 @@ unsafe impl<T: Send + Sync> Sync for RcuCell<T> {}
 impl<T> RcuCell<T> {
     /// A cell that holds nothing.
     pub const fn empty() -> Self {
-        Self(Atomic::new(ptr::null()), PhantomData)
+        Self(InlineAtomic::new(ptr::null()), PhantomData)
     }
 
     /// Borrows the value.

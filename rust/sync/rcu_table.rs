@@ -2,13 +2,13 @@
 
 //! A bounded hash table that is read under RCU.
 
-use crate::{bindings, new_spinlock_bh, ReadSection, SpinLockBh};
+use crate::{bindings, new_spinlock_bh, InlineAtomic, ReadSection, SpinLockBh};
 use core::{iter, marker::PhantomData, mem, ptr};
 use kernel::{
     alloc::Flags,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
+        atomic::{Acquire, Relaxed, Release},
         Arc,
     },
 };
@@ -21,11 +21,17 @@ pub trait Keyed: Send + Sync {
     /// Its key, which never changes.
     fn key(&self) -> &Self::Key;
 
-    /// The part of a key that is hashed.
+    /// Whether `key` finds it. Its own must.
+    #[inline]
+    fn has_key(&self, key: &Self::Key) -> bool {
+        self.key() == key
+    }
+
+    /// The part of a key that is hashed. It is the same for all keys that find one value.
     fn hash_input(key: &Self::Key) -> [u32; 3];
 }
 
-type Link<T> = Atomic<*mut Node<T>>;
+type Link<T> = InlineAtomic<*mut Node<T>>;
 
 struct Node<T> {
     next: Link<T>,
@@ -33,7 +39,7 @@ struct Node<T> {
     /// Once the node is unlinked: the next such node. Readers may still follow `next`.
     next_retired: Link<T>,
     /// Once the node is unlinked: the grace period after which it has no readers.
-    grace_period: Atomic<c_ulong>,
+    grace_period: InlineAtomic<c_ulong>,
 }
 
 struct Writer<T> {
@@ -48,12 +54,14 @@ struct Writer<T> {
 ///
 /// # Invariants
 ///
+/// The number of buckets is a power of two.
 /// Every node came from [`KBox::into_raw`] and is either in one bucket or on the retired list.
 /// Links change only under `writer`. A retired node is freed only after its grace period.
 #[pin_data(PinnedDrop)]
 pub struct RcuTable<T: Keyed> {
     buckets: KVVec<Link<T>>,
-    secret: bindings::hsiphash_key_t,
+    /// A factor for each word of a key, and a summand.
+    secret: [u64; 4],
     capacity: usize,
     #[pin]
     writer: SpinLockBh<Writer<T>>,
@@ -76,29 +84,29 @@ impl<T: Keyed> RcuTable<T> {
                 let count = (capacity / Self::LOAD).next_power_of_two();
                 let mut buckets = KVVec::with_capacity(count, GFP_KERNEL)?;
                 for _ in 0..count {
-                    buckets.push(Atomic::new(ptr::null_mut()), GFP_KERNEL)?;
+                    buckets.push(InlineAtomic::new(ptr::null_mut()), GFP_KERNEL)?;
                 }
                 buckets
             },
-            secret: bindings::hsiphash_key_t {
-                key: [(); 2].map(|()| {
-                    // SAFETY: The call has no precondition.
-                    let word = unsafe { bindings::get_random_u64() };
-                    word as c_ulong
-                }),
-            },
+            // SAFETY: The call has no precondition.
+            secret: [(); 4].map(|()| unsafe { bindings::get_random_u64() }),
             capacity,
             writer <- new_spinlock_bh!(Writer { len: 0, retired: ptr::null_mut() }),
             _values: PhantomData,
         })
     }
 
-    #[inline]
+    /// Multiply-shift hashing, as in the neighbour tables: two keys that were chosen without the
+    /// secret share a bucket only by chance.
+    #[inline(always)]
     fn bucket(&self, key: &T::Key) -> &Link<T> {
-        let [a, b, c] = T::hash_input(key);
-        // SAFETY: The key is valid for reads.
-        let hash = unsafe { bindings::hsiphash_3u32(a, b, c, &self.secret) };
-        &self.buckets[hash as usize & (self.buckets.len() - 1)]
+        let terms = T::hash_input(key).into_iter().zip(self.secret);
+        let sum = terms.fold(self.secret[3], |sum, (word, factor)| {
+            sum.wrapping_add(factor.wrapping_mul(word.into()))
+        });
+        let index = (sum >> u32::BITS) as usize & self.buckets.len().wrapping_sub(1);
+        // SAFETY: The number of buckets is a power of two.
+        unsafe { self.buckets.get_unchecked(index) }
     }
 
     /// Finds the node with `key`, and the link that points to it.
@@ -106,13 +114,13 @@ impl<T: Keyed> RcuTable<T> {
     /// # Safety
     ///
     /// The caller is an RCU reader or holds `writer` while it uses the result.
-    #[inline]
+    #[inline(always)]
     unsafe fn find(&self, key: &T::Key) -> Option<(&Link<T>, &Node<T>)> {
         let mut link = self.bucket(key);
         loop {
             // SAFETY: The node was linked during the caller's section, so it is not yet freed.
             let node = unsafe { link.load(Acquire).as_ref() }?;
-            if node.value.key() == key {
+            if node.value.has_key(key) {
                 return Some((link, node));
             }
             link = &node.next;
@@ -120,7 +128,7 @@ impl<T: Keyed> RcuTable<T> {
     }
 
     /// Looks up `key`.
-    #[inline]
+    #[inline(always)]
     pub fn get<'a>(&'a self, key: &T::Key, _section: ReadSection<'a>) -> Option<&'a T> {
         // SAFETY: `_section` lasts as long as the result.
         unsafe { self.find(key) }.map(|(_, node)| &*node.value)
@@ -129,10 +137,10 @@ impl<T: Keyed> RcuTable<T> {
     /// Adds `value`. Fails with `EEXIST` if its key is taken and `ENOSPC` if the table is full.
     pub fn insert(&self, value: Arc<T>, flags: Flags) -> Result {
         let node = Node {
-            next: Atomic::new(ptr::null_mut()),
+            next: InlineAtomic::new(ptr::null_mut()),
             value,
-            next_retired: Atomic::new(ptr::null_mut()),
-            grace_period: Atomic::new(0),
+            next_retired: InlineAtomic::new(ptr::null_mut()),
+            grace_period: InlineAtomic::new(0),
         };
         let node = KBox::new(node, flags)?;
         let mut writer = self.writer.lock();

@@ -54,8 +54,17 @@ impl<'a> Burst<'a> {
         self.more.get()
     }
 
-    #[inline]
+    #[inline(always)]
     fn destination(&self, address: &LinkAddress) -> Result<&'a Destination, Counter> {
+        // A peer's address is in its canonical form but for the flags.
+        match self.link.peers.get(address, self.queue.section()) {
+            Some(peer) => Ok(peer),
+            None => self.find_or_add(*address),
+        }
+    }
+
+    #[inline(never)]
+    fn find_or_add(&self, address: LinkAddress) -> Result<&'a Destination, Counter> {
         let address = address.canonical(self.link.pkey);
         let directory = self.link.directory(&address);
         if let Some(destination) = directory.get(&address, self.queue.section()) {
@@ -68,7 +77,7 @@ impl<'a> Burst<'a> {
     }
 
     /// Sends a packet from the stack, or keeps it until it can be sent.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(&self, address: &LinkAddress, packet: Packet) -> Result<(), Counter> {
         let to = or_discard!(self.destination(address), packet.skb);
         to.note_flags(address);
@@ -86,9 +95,9 @@ impl<'a> Burst<'a> {
 
     /// Notes unicast ARP, neighbour discovery or DHCP. If it `heralds_rc`, a connection is begun.
     #[cold]
-    pub(crate) fn note_discovery(&self, address: &LinkAddress, heralds_rc: bool) {
+    pub(crate) fn note_discovery(&self, address: LinkAddress, heralds_rc: bool) {
         // On failure, so does the packet itself, and is counted.
-        if let Ok(destination) = self.destination(address) {
+        if let Ok(destination) = self.find_or_add(address) {
             if let Some(mut way) = destination.way(self.queue) {
                 way.note_discovery(heralds_rc, destination, self);
             }
@@ -138,16 +147,19 @@ impl<'a> Burst<'a> {
     }
 
     /// Rings the doorbells that were put off, unless another packet follows.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(self) {
-        if self.has_more() {
-            return;
+        let owes = !self.lane.deferred.is_empty() || self.lane.has_deferred_datagrams.load(Relaxed);
+        if owes && !self.has_more() {
+            self.post_deferred();
         }
-        if !self.lane.deferred.is_empty() {
-            self.drain(&self.lane.deferred, |way, destination| {
-                way.post(destination, &self)
-            });
-        }
+    }
+
+    #[inline(never)]
+    fn post_deferred(&self) {
+        self.drain(&self.lane.deferred, |way, destination| {
+            way.post(destination, self)
+        });
         if self.lane.has_deferred_datagrams.load(Relaxed) {
             self.lane.has_deferred_datagrams.store(false, Relaxed);
             self.link.outbox.lock().post(self.common());

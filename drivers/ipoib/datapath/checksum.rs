@@ -34,7 +34,7 @@ pub(super) fn prepare_for_ud(skb: &mut Skb, common: &Common) -> Result<(), Count
 }
 
 /// Finishes it, unless the connection `has_agreement` and this host has made the packet.
-#[inline]
+#[inline(always)]
 pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), Counter> {
     let stays_unfinished = has_agreement && skb.is_local() && plain_kind(skb).is_some();
     if !stays_unfinished {

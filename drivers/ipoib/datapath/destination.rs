@@ -14,14 +14,12 @@ use core::cell::RefMut;
 use ipoib_proto::{wire::LinkAddress, Millis};
 use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Atomic, AtomicFlag, Relaxed},
-        Arc,
-    },
+    sync::{atomic::Relaxed, Arc},
 };
 use net::{TxCell, TxQueue};
 use sync_ext::{
-    new_spinlock_bh, now_ms, ones, Bits, Keyed, Notify, RcuTable, ReadSection, SpinLockBh,
+    new_spinlock_bh, now_ms, ones, Bits, InlineAtomic, Keyed, Notify, RcuTable, ReadSection,
+    SpinLockBh,
 };
 
 /// The least time between two announcements that are both acted on.
@@ -62,13 +60,13 @@ pub(crate) struct Destination {
     /// One for each lane.
     ways: KVec<TxCell<Way>>,
     news: Bits,
-    announced_at: Atomic<Millis>,
+    announced_at: InlineAtomic<Millis>,
     /// It was made for a packet, and not because the host listens to it.
     is_on_demand: bool,
     /// The interface has joined this group in order to receive, or is about to.
-    pub(crate) is_listened_to: AtomicFlag,
+    pub(crate) is_listened_to: InlineAtomic<bool>,
     /// The stack's latest packet for it had an address with the RC flag.
-    accepts_rc: AtomicFlag,
+    accepts_rc: InlineAtomic<bool>,
 }
 
 impl Destination {
@@ -128,7 +126,12 @@ impl Keyed for Destination {
         &self.address
     }
 
-    #[inline]
+    #[inline(always)]
+    fn has_key(&self, address: &LinkAddress) -> bool {
+        self.address.is_like(address)
+    }
+
+    #[inline(always)]
     fn hash_input(address: &LinkAddress) -> [u32; 3] {
         address.distinguishing_words()
     }
@@ -142,7 +145,7 @@ pub(crate) struct Directory {
     /// Those that the worker has not heard of yet.
     #[pin]
     arrivals: SpinLockBh<Fifo<Arc<Destination>>>,
-    on_demand: Atomic<usize>,
+    on_demand: InlineAtomic<usize>,
     on_demand_limit: usize,
 }
 
@@ -152,12 +155,12 @@ impl Directory {
         try_pin_init!(Self {
             table <- RcuTable::new(capacity),
             arrivals <- new_spinlock_bh!(Fifo::new()),
-            on_demand: Atomic::new(0),
+            on_demand: InlineAtomic::new(0),
             on_demand_limit,
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get<'a>(
         &'a self,
         address: &LinkAddress,
@@ -201,10 +204,10 @@ impl Directory {
             address,
             ways,
             news: Bits::empty(),
-            announced_at: Atomic::new(0),
+            announced_at: InlineAtomic::new(0),
             is_on_demand,
-            is_listened_to: AtomicFlag::new(!is_on_demand),
-            accepts_rc: AtomicFlag::new(true),
+            is_listened_to: InlineAtomic::new(!is_on_demand),
+            accepts_rc: InlineAtomic::new(true),
         };
         let destination = Arc::new(destination, flags)?;
         let arrival = Node::new(destination.clone()).map_err(|_| ENOMEM)?;

@@ -8,11 +8,8 @@ use super::{backlog::Packet, fifo::Fifo, link::Link};
 use crate::statistics::{or_discard, Counter};
 use core::mem;
 use ipoib_proto::{mtu::Mode, wire::LinkAddress};
-use kernel::{
-    prelude::*,
-    sync::atomic::{AtomicFlag, Relaxed},
-};
-use sync_ext::{new_spinlock_bh, SpinLockBh};
+use kernel::{prelude::*, sync::atomic::Relaxed};
+use sync_ext::{new_spinlock_bh, InlineAtomic, SpinLockBh};
 
 /// The memory that may wait for one lane's next poll.
 const DETOUR_LIMIT: usize = 16 << 20;
@@ -20,7 +17,7 @@ const DETOUR_LIMIT: usize = 16 << 20;
 /// What other lanes have passed to one.
 #[pin_data]
 pub(super) struct Detour {
-    is_used: AtomicFlag,
+    is_used: InlineAtomic<bool>,
     /// The packets, and the memory that they take.
     #[pin]
     waiting: SpinLockBh<(Fifo<(LinkAddress, Packet)>, usize)>,
@@ -29,7 +26,7 @@ pub(super) struct Detour {
 impl Detour {
     pub(super) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            is_used: AtomicFlag::new(false),
+            is_used: InlineAtomic::new(false),
             waiting <- new_spinlock_bh!((Fifo::new(), 0)),
         })
     }

@@ -3,9 +3,9 @@
 //! What NAPI tells the worker about the connections that peers have opened.
 
 use super::Receiver;
-use kernel::sync::atomic::{Atomic, AtomicFlag, Relaxed};
+use kernel::sync::atomic::Relaxed;
 use rdma::QpKey;
-use sync_ext::{Keyed, Notify};
+use sync_ext::{InlineAtomic, Keyed, Notify};
 
 /// Whether a queue pair is receiving.
 pub(crate) struct Inlet {
@@ -13,7 +13,7 @@ pub(crate) struct Inlet {
     /// Both ends have agreed that checksums may stay unfinished.
     pub(crate) leaves_checksums: bool,
     /// Written by its lane's NAPI.
-    packets: Atomic<u64>,
+    packets: InlineAtomic<u64>,
 }
 
 impl Inlet {
@@ -21,7 +21,7 @@ impl Inlet {
         Self {
             qp,
             leaves_checksums,
-            packets: Atomic::new(0),
+            packets: InlineAtomic::new(0),
         }
     }
 
@@ -59,14 +59,14 @@ impl Keyed for Inlet {
 pub(crate) struct OwnReceiver {
     pub(crate) receiver: Receiver,
     /// Not every error raises an event, so a flushed receive may be the only sign of one.
-    pub(super) was_flushed: AtomicFlag,
+    pub(super) was_flushed: InlineAtomic<bool>,
 }
 
 impl OwnReceiver {
     pub(crate) fn new(receiver: Receiver) -> Self {
         Self {
             receiver,
-            was_flushed: AtomicFlag::new(false),
+            was_flushed: InlineAtomic::new(false),
         }
     }
 

@@ -20,12 +20,12 @@ use ipoib_proto::wire::{Gid, LinkAddress, Pkey};
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, AtomicFlag, Full, Relaxed, Release},
+        atomic::{Acquire, Full, Relaxed, Release},
         Arc,
     },
 };
 use net::TxCell;
-use sync_ext::{new_spinlock_bh, PendingSet, RcuCell, RcuTable, SpinLockBh};
+use sync_ext::{new_spinlock_bh, InlineAtomic, PendingSet, RcuCell, RcuTable, SpinLockBh};
 
 /// The most connections in each direction.
 pub(crate) const MAX_CONNECTIONS: usize = PendingSet::CAPACITY;
@@ -39,7 +39,7 @@ pub(super) struct Lane {
     pub(super) slots: TxCell<KVVec<Option<Arc<Destination>>>>,
     /// The connections whose doorbell waits for the end of the burst.
     pub(super) deferred: PendingSet,
-    pub(super) has_deferred_datagrams: AtomicFlag,
+    pub(super) has_deferred_datagrams: InlineAtomic<bool>,
     /// The connections that may have packets outstanding.
     pub(super) busy: PendingSet,
     pub(super) detour: Pin<KBox<Detour>>,
@@ -48,9 +48,9 @@ pub(super) struct Lane {
     /// With no SRQ: a place for each connection that the lane may accept.
     pub(super) own_receivers: KVec<RcuCell<OwnReceiver>>,
     /// Which of those is polled first.
-    pub(super) rotation: Atomic<usize>,
+    pub(super) rotation: InlineAtomic<usize>,
     /// The worker waits until NAPI has handled this many completions, or all that there are.
-    pub(super) owed: Atomic<u32>,
+    pub(super) owed: InlineAtomic<u32>,
 }
 
 /// The receive queues of a new link.
@@ -68,11 +68,11 @@ pub(crate) struct Link {
     pub(crate) address: LinkAddress,
     pub(crate) pkey: Pkey,
     pub(super) broadcast: Gid,
-    ud_mtu: Atomic<u32>,
+    ud_mtu: InlineAtomic<u32>,
     lanes: KVec<Lane>,
     pub(crate) datagrams: OwnReceiver,
     /// A receive queue could not be refilled in the softirq.
-    pub(super) is_starved: AtomicFlag,
+    pub(super) is_starved: InlineAtomic<bool>,
     pub(crate) pulse: Pulse,
     pub(super) backlog_total: Total,
     #[pin]
@@ -97,13 +97,13 @@ impl Lane {
         Ok(Self {
             slots: TxCell::new(&common.device, index, slots).ok_or(EINVAL)?,
             deferred: PendingSet::empty(),
-            has_deferred_datagrams: AtomicFlag::new(false),
+            has_deferred_datagrams: InlineAtomic::new(false),
             busy: PendingSet::empty(),
             detour: KBox::pin_init(Detour::new(), GFP_KERNEL)?,
             receiver: receivers.shared.get(usize::from(index)).cloned(),
             own_receivers,
-            rotation: Atomic::new(0),
-            owed: Atomic::new(0),
+            rotation: InlineAtomic::new(0),
+            owed: InlineAtomic::new(0),
         })
     }
 }
@@ -125,10 +125,10 @@ impl Link {
                 address,
                 pkey,
                 broadcast: LinkAddress::broadcast(*pkey).gid,
-                ud_mtu: Atomic::new(0),
+                ud_mtu: InlineAtomic::new(0),
                 lanes,
                 datagrams: OwnReceiver::new(receivers.datagrams),
-                is_starved: AtomicFlag::new(false),
+                is_starved: InlineAtomic::new(false),
                 pulse: Pulse::asleep(),
                 backlog_total: Total::zero(),
                 peers <- Directory::new(MAX_PEERS, MAX_PEERS),

@@ -130,7 +130,7 @@ impl<A: Addressing> Pipe<A> {
     }
 
     /// Whether [`Pipe::push`] may be called.
-    #[inline]
+    #[inline(always)]
     pub(super) fn make_room(&mut self, statistics: &Statistics) -> bool {
         let is_lazy = self.ledger.awaited == 0 && self.queue.unposted() == 0;
         if is_lazy && (self.queue.outstanding() >= LAZY_LIMIT || self.queue.is_full()) {
@@ -140,7 +140,7 @@ impl<A: Addressing> Pipe<A> {
     }
 
     /// Chains a packet for the next [`Pipe::post`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, mut skb: Skb, target: A) -> Result<(), Counter> {
         let limited = skb.limit_segments(self.queue.segments());
         or_discard!(limited.map_err(|_| Counter::DropNoMemory), skb);
@@ -151,6 +151,7 @@ impl<A: Addressing> Pipe<A> {
         }
         self.queue.push(skb, target).map_err(|error| match error {
             EINVAL | EOPNOTSUPP => Counter::DropMalformed,
+            EMSGSIZE => Counter::DropTooBig,
             _ => Counter::DropNoMemory,
         })?;
         if is_awaited {
@@ -166,7 +167,7 @@ impl<A: Addressing> Pipe<A> {
     }
 
     /// Rings the doorbell, if there is anything to send, and arms the queue if somebody waits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, statistics: &Statistics) {
         let refused = |skb, _, _| statistics.count_drop(Counter::PostError, skb);
         if self.queue.post(refused).is_err() {
@@ -180,6 +181,7 @@ impl<A: Addressing> Pipe<A> {
         }
     }
 
+    #[inline(never)]
     pub(crate) fn reap(&mut self, statistics: &Statistics) {
         let ledger = &mut self.ledger;
         self.queue

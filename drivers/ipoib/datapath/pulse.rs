@@ -2,8 +2,8 @@
 
 //! Keeps the worker sweeping the send queues for as long as they are in use, and no longer.
 
-use kernel::sync::atomic::{Atomic, Full, Relaxed};
-use sync_ext::Worker;
+use kernel::sync::atomic::{Full, Relaxed};
+use sync_ext::{InlineAtomic, Worker};
 
 const ASLEEP: u32 = 0;
 /// Nothing was sent since the last sweep began.
@@ -12,11 +12,11 @@ const ACTIVE: u32 = 2;
 
 /// A sweep takes the lock of each queue after [`Pulse::begin_sweep`], and a sender beats under that
 /// lock. So either the sweep sees the packet, or the sender sees that it must beat again.
-pub(crate) struct Pulse(Atomic<u32>);
+pub(crate) struct Pulse(InlineAtomic<u32>);
 
 impl Pulse {
     pub(super) const fn asleep() -> Self {
-        Self(Atomic::new(ASLEEP))
+        Self(InlineAtomic::new(ASLEEP))
     }
 
     #[inline]

@@ -22,7 +22,7 @@ use kernel::{
 };
 use net::{DropReason, Napi, PacketType, PagePool};
 use rdma::{Polled, Status};
-use sync_ext::{Notify, ReadSection};
+use sync_ext::{Notify, PendingSet, ReadSection};
 
 /// A packet up to this size is copied, which costs less than replacing its page.
 const COPY_LIMIT: usize = 256;
@@ -32,7 +32,7 @@ type Message<'a> = rdma::Message<'a, PagePool>;
 /// Hands the packet that starts at `offset` of `message` to the stack, and returns its size.
 ///
 /// `leaves_checksums` says whether its header may tell of an unfinished checksum.
-#[inline]
+#[inline(always)]
 fn deliver(
     napi: &mut Napi<'_>,
     message: Message<'_>,
@@ -43,8 +43,9 @@ fn deliver(
     let frame = message.head().get(offset..).unwrap_or_default();
     let (header, head) =
         Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
-    let start = offset.saturating_add(Header::LEN);
-    let size = message.size().saturating_sub(start);
+    // The header is there, so neither wraps.
+    let start = offset.wrapping_add(Header::LEN);
+    let size = message.size().wrapping_sub(start);
     // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
     let skips_gro = message.is_alone && head.len() == size;
     let place = match leaves_checksums && header.has_unfinished_checksum() {
@@ -63,7 +64,7 @@ fn deliver(
     let mut packet = napi
         .start_packet(HardHeader::received(header).as_bytes(), copied)
         .map_err(|_| Counter::ReceiveNoMemory)?;
-    let (mut start, has_rest) = (start.saturating_add(copied.len()), copied.len() < size);
+    let (mut start, has_rest) = (start.wrapping_add(copied.len()), copied.len() < size);
     let mut result = Ok(());
     if let Some(place) = place {
         result = packet.leave_checksum(place.start, place.offset);
@@ -93,80 +94,115 @@ pub(crate) fn discard_receives(receiver: &Receiver, common: &Common) -> Polled {
 }
 
 impl Link {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
         let index = napi.index();
         let Some(lane) = self.lane(index) else {
             return 0;
         };
-        self.complete_sends(index);
+        let completed = self.common.completed(index).filter(|set| !set.is_empty());
+        if let Some(completed) = completed {
+            self.complete_sends(index, completed);
+        }
         if lane.detour.is_used() {
             self.send_passed(index);
         }
-        if index != UD_LANE {
-            return self.poll_connections(napi, lane, budget);
+        if index == UD_LANE && self.common.take_ud_completed() {
+            self.complete_datagrams();
         }
         // Neither transport may starve the other.
         let share = budget.div_ceil(2);
-        let datagrams = self.poll_queue(
-            &self.datagrams.receiver,
-            Some(&self.datagrams),
-            share,
-            |message| self.receive_datagram(napi, message),
-        );
-        let connected = self.poll_connections(napi, lane, budget.saturating_sub(datagrams));
+        let datagrams = match index == UD_LANE && !self.datagrams.receiver.is_armed() {
+            true => self.poll_datagrams(napi, share),
+            false => 0,
+        };
+        let connected = self.poll_connections(napi, lane, budget.wrapping_sub(datagrams));
         match datagrams < share {
-            true => datagrams.saturating_add(connected),
+            true => datagrams.wrapping_add(connected),
             false => budget,
         }
     }
 
-    #[inline]
-    fn complete_sends(&self, lane: u16) {
-        if let Some(completed) = self.common.completed(lane).filter(|set| !set.is_empty()) {
-            self.with_burst(lane, |burst| {
-                burst.drain(completed, |way, to| way.complete(false, to, burst));
-                Some(())
-            });
-        }
-        if lane == UD_LANE && self.common.take_ud_completed() {
-            self.outbox.lock().complete(&self.common);
-        }
+    #[inline(never)]
+    fn complete_sends(&self, lane: u16, completed: &PendingSet) {
+        self.with_burst(lane, |burst| {
+            burst.drain(completed, |way, to| way.complete(false, to, burst));
+            Some(())
+        });
     }
 
-    #[inline]
+    #[inline(never)]
+    fn complete_datagrams(&self) {
+        self.outbox.lock().complete(&self.common);
+    }
+
+    #[inline(never)]
+    fn poll_datagrams(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
+        let own = &self.datagrams;
+        self.poll_queue(
+            &own.receiver,
+            Some(own),
+            budget,
+            #[inline(always)]
+            |message| self.receive_datagram(napi, message),
+        )
+    }
+
+    #[inline(never)]
+    fn poll_receiver(
+        &self,
+        napi: &mut Napi<'_>,
+        receiver: &Receiver,
+        own: Option<&OwnReceiver>,
+        budget: u32,
+    ) -> u32 {
+        self.poll_queue(
+            receiver,
+            own,
+            budget,
+            #[inline(always)]
+            |message| self.receive_connected(napi, message),
+        )
+    }
+
+    /// They take turns at being first.
+    #[inline(never)]
+    fn poll_own_receivers(
+        &self,
+        napi: &mut Napi<'_>,
+        lane: &Lane,
+        budget: u32,
+        is_forced: bool,
+    ) -> u32 {
+        let (cells, section) = (&lane.own_receivers, napi.section());
+        let first = lane.rotation.load(Relaxed).wrapping_add(1);
+        let first = first.checked_rem(cells.len()).unwrap_or(0);
+        lane.rotation.store(first, Relaxed);
+        let cells = cells.iter().cycle().skip(first).take(cells.len());
+        cells
+            .filter_map(|cell| cell.get(section))
+            .fold(0, |done, own| {
+                if is_forced {
+                    own.receiver.disarm();
+                }
+                let left = budget.saturating_sub(done);
+                done.saturating_add(self.poll_receiver(napi, &own.receiver, Some(own), left))
+            })
+    }
+
+    #[inline(always)]
     fn poll_connections(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32) -> u32 {
         let owed = lane.owed.load(Acquire);
-        let section = napi.section();
-        let mut poll = |receiver: &Receiver, own, budget| {
-            if owed != 0 {
-                receiver.disarm();
+        let done = match &lane.receiver {
+            Some(receiver) if owed == 0 && receiver.is_armed() => 0,
+            Some(receiver) => {
+                if owed != 0 {
+                    receiver.disarm();
+                }
+                self.poll_receiver(napi, receiver, None, budget)
             }
-            self.poll_queue(receiver, own, budget, |message| {
-                self.receive_connected(napi, message)
-            })
+            None => self.poll_own_receivers(napi, lane, budget, owed != 0),
         };
-        let mut done = 0;
-        if let Some(receiver) = &lane.receiver {
-            done = poll(receiver, None, budget);
-        } else {
-            let first = lane.rotation.load(Relaxed).wrapping_add(1);
-            let first = first.checked_rem(lane.own_receivers.len()).unwrap_or(0);
-            lane.rotation.store(first, Relaxed);
-            let cells = lane
-                .own_receivers
-                .iter()
-                .cycle()
-                .skip(first)
-                .take(lane.own_receivers.len());
-            for own in cells.filter_map(|cell| cell.get(section)) {
-                done = done.saturating_add(poll(
-                    &own.receiver,
-                    Some(own),
-                    budget.saturating_sub(done),
-                ));
-            }
-        }
         if owed != 0 {
             let left = if done < budget {
                 0
@@ -182,7 +218,7 @@ impl Link {
     }
 
     /// `own` is `receiver`'s owner, unless that is the SRQ.
-    #[inline]
+    #[inline(always)]
     fn poll_queue(
         &self,
         receiver: &Receiver,
@@ -190,15 +226,16 @@ impl Link {
         budget: u32,
         mut receive: impl FnMut(Message<'_>) -> Result<(), Counter>,
     ) -> u32 {
-        let polled = receiver.poll(budget, |message| match (message.map(&mut receive), own) {
-            (Ok(Ok(())), _) | (Err(Status::Flushed), None) => {}
-            (Ok(Err(reason)), _) => self.common.statistics.count(reason),
-            (Err(Status::Flushed), Some(own)) => {
-                own.was_flushed.store(true, Relaxed);
-                self.common.notify();
-            }
-            (Err(_), _) => self.common.statistics.count(Counter::ReceiveError),
-        });
+        let polled = receiver.poll(
+            budget,
+            #[inline(always)]
+            |message| match message {
+                Ok(message) => {
+                    receive(message).unwrap_or_else(|cause| self.common.statistics.count(cause))
+                }
+                Err(status) => self.note_failure(status, own),
+            },
+        );
         if polled.needs_repair {
             self.is_starved.store(true, Relaxed);
             self.common.notify();
@@ -206,7 +243,19 @@ impl Link {
         polled.count
     }
 
-    #[inline]
+    #[cold]
+    fn note_failure(&self, status: Status, own: Option<&OwnReceiver>) {
+        match (status, own) {
+            (Status::Flushed, None) => {}
+            (Status::Flushed, Some(own)) => {
+                own.was_flushed.store(true, Relaxed);
+                self.common.notify();
+            }
+            _ => self.common.statistics.count(Counter::ReceiveError),
+        }
+    }
+
+    #[inline(always)]
     fn receive_connected(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
         let inlet = self.inlets.get(&message.qp, napi.section());
         if let Some(inlet) = inlet {
@@ -220,7 +269,7 @@ impl Link {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_datagram(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
         let (grh, offset) = message.grh().ok_or(Counter::ReceiveLengthError)?;
         let grh = Grh::ref_from_bytes(grh).map_err(|_| Counter::ReceiveLengthError)?;

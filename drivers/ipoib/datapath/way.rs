@@ -105,14 +105,17 @@ impl Way {
         self.packets = self.packets.wrapping_add(1);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(
         &mut self,
         packet: Packet,
         to: &Destination,
         burst: &Burst<'_>,
     ) -> Result<(), Counter> {
-        let result = self.dispatch(packet, to, burst);
+        let result = match self.route(&packet) {
+            Route::Rc => self.send_connected(packet, to, burst),
+            route => self.dispatch_unconnected(route, packet, to, burst),
+        };
         match &mut self.sender {
             Some(sender) if burst.has_more() => {
                 if !mem::replace(&mut sender.is_deferred, true) {
@@ -124,21 +127,25 @@ impl Way {
         result
     }
 
-    #[inline]
+    #[inline(always)]
+    fn route(&self, packet: &Packet) -> Route {
+        route(packet.prefers_rc.then_some(self.rc), self.ud.status(), true)
+    }
+
+    /// The first half of [`Way::submit`], out of line, for packets that have been here before.
     fn dispatch(
         &mut self,
         packet: Packet,
         to: &Destination,
         burst: &Burst<'_>,
     ) -> Result<(), Counter> {
-        let rc = packet.prefers_rc.then_some(self.rc);
-        match route(rc, self.ud.status(), true) {
+        match self.route(&packet) {
             Route::Rc => self.send_connected(packet, to, burst),
             route => self.dispatch_unconnected(route, packet, to, burst),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_connected(
         &mut self,
         packet: Packet,
@@ -184,7 +191,7 @@ impl Way {
             return Err(burst.link.complaints.add(oversize, mtu, burst.common()));
         }
         oversize.split(mtu, burst.statistics(), |piece| {
-            self.send_connected(Packet::new(piece, true), to, burst)
+            self.dispatch(Packet::new(piece, true), to, burst)
         })
     }
 
@@ -245,6 +252,7 @@ impl Way {
         }
     }
 
+    #[inline(never)]
     fn hold(
         &mut self,
         mut packet: Packet,
@@ -283,7 +291,7 @@ impl Way {
     }
 
     /// Rings the connection's doorbell.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, to: &Destination, burst: &Burst<'_>) {
         if let Some(sender) = &mut self.sender {
             sender.is_deferred = false;

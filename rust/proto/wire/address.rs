@@ -2,6 +2,8 @@
 
 //! Link addresses and their parts (RFC 4391 sections 4 and 9.1.1, RFC 4755 section 3.1).
 
+use core::ops::Range;
+use zerocopy::byteorder::little_endian;
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The global identifier of a port or of a multicast group.
@@ -79,6 +81,9 @@ impl Qpn {
     /// The number that every multicast packet is sent to.
     pub const MULTICAST: Self = Self([0xff; 3]);
 
+    /// 0 and 1 belong to management.
+    const UNICAST: Range<u32> = 2..Self::MULTICAST.get();
+
     /// The low 24 bits of `number`.
     pub const fn new(number: u32) -> Self {
         let [_, high, middle, low] = number.to_be_bytes();
@@ -91,10 +96,10 @@ impl Qpn {
         u32::from_be_bytes([0, self.0[0], self.0[1], self.0[2]])
     }
 
-    /// Whether an interface can have this number. 0 and 1 belong to management.
+    /// Whether an interface can have this number.
     #[inline]
-    pub const fn is_unicast(self) -> bool {
-        matches!(self.get(), 2..0xff_ffff)
+    pub fn is_unicast(self) -> bool {
+        Self::UNICAST.contains(&self.get())
     }
 }
 
@@ -132,16 +137,31 @@ impl LinkAddress {
         Self::new(Qpn::MULTICAST, Gid(gid), false)
     }
 
+    /// The flags and the queue pair, and the two halves of the GID. What runs for each packet reads
+    /// these, or the compiler would take the address apart into bytes.
+    #[inline(always)]
+    fn words(&self) -> (u32, u64, u64) {
+        let Words { head, prefix, guid } = zerocopy::transmute!(*self);
+        (head.get(), prefix.get(), guid.get())
+    }
+
     /// Whether the interface advertises RC.
-    #[inline]
-    pub const fn accepts_rc(&self) -> bool {
-        self.flags & Self::FLAG_RC != 0
+    #[inline(always)]
+    pub fn accepts_rc(&self) -> bool {
+        self.words().0 as u8 & Self::FLAG_RC != 0
     }
 
     /// Whether this names a group.
-    #[inline]
-    pub const fn is_multicast(&self) -> bool {
-        self.gid.is_multicast()
+    #[inline(always)]
+    pub fn is_multicast(&self) -> bool {
+        self.words().1 as u8 == 0xff
+    }
+
+    /// Whether the two differ in nothing but their flags.
+    #[inline(always)]
+    pub fn is_like(&self, other: &Self) -> bool {
+        let (own, other) = (self.words(), other.words());
+        (own.0 ^ other.0) >> 8 == 0 && own.1 == other.1 && own.2 == other.2
     }
 
     /// The form under which the destination is known on a link in partition `pkey`.
@@ -149,7 +169,7 @@ impl LinkAddress {
     /// Flags are no part of a peer's identity. A group's P_Key is filled in: programs that write
     /// their own headers leave it out, and the stack's copies outlive a change of partition.
     #[inline]
-    pub const fn canonical(mut self, pkey: Pkey) -> Self {
+    pub fn canonical(mut self, pkey: Pkey) -> Self {
         self.flags = 0;
         if self.is_multicast() {
             self.qpn = Qpn::MULTICAST;
@@ -159,19 +179,24 @@ impl LinkAddress {
     }
 
     /// Whether a packet can be sent here: to a group, or to a queue pair that may carry IP.
-    #[inline]
-    pub const fn is_deliverable(&self) -> bool {
-        self.is_multicast() || self.qpn.is_unicast()
+    #[inline(always)]
+    pub fn is_deliverable(&self) -> bool {
+        let qpn = self.words().0.swap_bytes() & Qpn::MULTICAST.get();
+        Qpn::UNICAST.contains(&qpn) || self.is_multicast()
     }
 
     /// The bytes that tell the destinations of one subnet apart, for hashing.
-    #[inline]
-    pub const fn distinguishing_words(&self) -> [u32; 3] {
-        let [.., a, b, c, d, e, f, g, h] = self.gid.0;
-        [
-            self.qpn.get(),
-            u32::from_be_bytes([a, b, c, d]),
-            u32::from_be_bytes([e, f, g, h]),
-        ]
+    #[inline(always)]
+    pub fn distinguishing_words(&self) -> [u32; 3] {
+        let (head, _, guid) = self.words();
+        [head >> 8, guid as u32, (guid >> 32) as u32]
     }
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Words {
+    head: little_endian::U32,
+    prefix: little_endian::U64,
+    guid: little_endian::U64,
 }

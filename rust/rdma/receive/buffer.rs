@@ -169,13 +169,19 @@ impl<Page> Buffer<Page> {
     ///
     /// The buffer was posted to a queue of `pd` with this `shape`, and the adapter has finished with
     /// it. The pool that it was filled from outlives `'a`, and the buffer is not posted during it.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
         let device = pd.device().as_raw();
         self.touched = shape.size.min((len as usize).saturating_sub(shape.apart));
-        for (_, entry, used) in self.touched_pages() {
-            // SAFETY: The entry is a mapping of at least that size.
-            unsafe { bindings::ib_dma_sync_in_for_cpu(device, entry.addr, used) };
+        // SAFETY: An entry is a mapping of at least the size that is used.
+        let sync =
+            |address, used| unsafe { bindings::ib_dma_sync_in_for_cpu(device, address, used) };
+        match self.touched {
+            0 => {}
+            1..=PAGE_SIZE => sync(self.entries[1].addr, self.touched),
+            _ => self
+                .touched_pages()
+                .for_each(|(_, entry, used)| sync(entry.addr, used)),
         }
         if shape.apart == 0 {
             return &[];
@@ -207,8 +213,32 @@ impl<Page> Buffer<Page> {
     }
 
     /// Replaces the pages that were taken, and gives the others back to the adapter.
-    #[inline]
+    #[inline(always)]
     pub(super) fn replenish<P: PageSource<Page = Page>>(
+        &mut self,
+        pd: &Pd,
+        shape: Shape,
+        pool: &mut Pool<P>,
+        uses_reserves: bool,
+    ) -> Result {
+        let (first, entry) = (&mut self.pages[0], &mut self.entries[1]);
+        match (self.touched, &first) {
+            // SAFETY: The entry is this page's mapping, of at least that size.
+            (1..=PAGE_SIZE, Some(_)) => unsafe {
+                bindings::ib_dma_sync_in_for_device(pd.device().as_raw(), entry.addr, self.touched)
+            },
+            (1..=PAGE_SIZE, None) => {
+                let (page, address) = pool.alloc(PAGE_SIZE, uses_reserves).ok_or(ENOMEM)?;
+                (*first, entry.addr) = (Some(page), address);
+            }
+            _ => self.replenish_several(pd, shape, pool, uses_reserves)?,
+        }
+        self.touched = 0;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn replenish_several<P: PageSource<Page = Page>>(
         &mut self,
         pd: &Pd,
         shape: Shape,
@@ -233,13 +263,11 @@ impl<Page> Buffer<Page> {
                 Ok(())
             });
             match lack {
-                Ok(()) => break,
+                Ok(()) => return Ok(()),
                 Err(..=PAGE_SIZE) => return Err(ENOMEM),
                 Err(_) => self.clear(shape, true),
             }
         }
-        self.touched = 0;
-        Ok(())
     }
 
     /// Gives buffer number `index` the room for a header that is kept apart.

@@ -14,11 +14,11 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, AtomicFlag, Relaxed, Release},
+        atomic::{Acquire, Relaxed, Release},
         Arc, Mutex,
     },
 };
-use sync_ext::{new_spinlock_bh, SpinLockBh, SpinLockBhGuard};
+use sync_ext::{new_spinlock_bh, InlineAtomic, SpinLockBh, SpinLockBhGuard};
 
 /// The room for a global route header, with which every UD buffer begins.
 pub(super) const GRH_SIZE: usize = 40;
@@ -44,9 +44,9 @@ pub(super) type Post<'a> =
 
 struct Slot<Page> {
     /// The `wr_id` while the buffer is posted, and otherwise 0.
-    ticket: Atomic<u64>,
+    ticket: InlineAtomic<u64>,
     /// The next buffer on the pile, while this one is there.
-    below: Atomic<u32>,
+    below: InlineAtomic<u32>,
     buffer: UnsafeCell<Buffer<Page>>,
 }
 
@@ -66,11 +66,13 @@ pub(super) struct Buffers<P: PageSource> {
     /// Comes first so that its pages are freed before the allocator.
     slots: KVVec<Slot<P::Page>>,
     shape: Shape,
+    /// How many idle buffers are worth posting.
+    batch: u64,
     /// The buffers that polls have given back, without a lock: how many, above the top one's index.
-    pile: Atomic<u64>,
+    pile: InlineAtomic<u64>,
     /// How many buffers `fill` has not come to yet. Written under `parked`.
-    unused: Atomic<usize>,
-    is_abandoned: AtomicFlag,
+    unused: InlineAtomic<usize>,
+    is_abandoned: InlineAtomic<bool>,
     #[pin]
     live: SpinLockBh<Stock<P>>,
     #[pin]
@@ -110,8 +112,8 @@ impl<P: PageSource> Buffers<P> {
         let spare = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         for index in 0..count {
             let slot = Slot {
-                ticket: Atomic::new(0),
-                below: Atomic::new(0),
+                ticket: InlineAtomic::new(0),
+                below: InlineAtomic::new(0),
                 buffer: UnsafeCell::new(Buffer::new(pd, shape)),
             };
             slots.push(slot, GFP_KERNEL)?;
@@ -119,11 +121,12 @@ impl<P: PageSource> Buffers<P> {
         }
         Arc::pin_init(
             pin_init!(Self {
-                unused: Atomic::new(slots.len()),
-                is_abandoned: AtomicFlag::new(false),
+                unused: InlineAtomic::new(slots.len()),
+                is_abandoned: InlineAtomic::new(false),
+                batch: (slots.len() / 8).min(REFILL_BATCH) as u64,
                 slots,
                 shape,
-                pile: Atomic::new(0),
+                pile: InlineAtomic::new(0),
                 live <- new_spinlock_bh!(Stock { idle, pool: None }),
                 parked <- new_mutex!(Stock { idle: spare, pool: None }),
                 pd: pd.clone(),
@@ -162,30 +165,31 @@ impl<P: PageSource> Buffers<P> {
         live
     }
 
-    /// Takes the buffer that a completion names, if it is posted, and opens its message of `len`
-    /// bytes. Returns the header too, if that is kept apart.
+    /// Takes the buffer that a completion names, if it is posted.
     ///
     /// # Safety
     ///
-    /// A completion of this queue gave `ticket`. The caller ends its use of the results before it
+    /// A completion of this queue gave `ticket`. The caller ends its use of the result before it
     /// passes the ticket to [`Buffers::recycle`].
-    #[inline]
+    #[inline(always)]
     #[allow(clippy::mut_from_ref)]
-    pub(super) unsafe fn claim(
-        &self,
-        ticket: u64,
-        len: u32,
-    ) -> Option<(&mut Buffer<P::Page>, &[u8])> {
+    pub(super) unsafe fn claim(&self, ticket: u64) -> Option<&mut Buffer<P::Page>> {
         let slot = self.slots.get(ticket as u32 as usize);
         let slot = slot.filter(|_| ticket != 0)?;
         slot.ticket.cmpxchg(ticket, 0, Acquire).ok()?;
-        // SAFETY: We cleared the ticket, and the completion says that the adapter is done. The pool
-        // lasts while a buffer is claimed.
-        unsafe {
-            let buffer = &mut *slot.buffer.get();
-            let header = buffer.open(&self.pd, self.shape, len);
-            Some((buffer, header))
-        }
+        // SAFETY: We cleared the ticket, and the completion says that the adapter is done.
+        Some(unsafe { &mut *slot.buffer.get() })
+    }
+
+    /// Opens a message of `len` bytes. Returns its header, if that is kept apart.
+    ///
+    /// # Safety
+    ///
+    /// The caller has claimed `buffer` here, and ends its use of the result before it recycles it.
+    #[inline(always)]
+    pub(super) unsafe fn open(&self, buffer: &mut Buffer<P::Page>, len: u32) -> &[u8] {
+        // SAFETY: By the function's contract. The pool lasts while a buffer is claimed.
+        unsafe { buffer.open(&self.pd, self.shape, len) }
     }
 
     /// Makes a claimed buffer idle. Returns whether enough are for [`Buffers::refill`].
@@ -193,7 +197,7 @@ impl<P: PageSource> Buffers<P> {
     /// # Safety
     ///
     /// The caller claimed the buffer with `ticket`, and gives it up.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn recycle(&self, ticket: u64) -> bool {
         let index = ticket as u32;
         let below = &self.slots[index as usize].below;
@@ -203,7 +207,7 @@ impl<P: PageSource> Buffers<P> {
             let height = (pile >> u32::BITS) + 1;
             let higher = (height << u32::BITS) | u64::from(index);
             match self.pile.cmpxchg(pile, higher, Release) {
-                Ok(_) => return height as usize >= (self.slots.len() / 8).min(REFILL_BATCH),
+                Ok(_) => return height >= self.batch,
                 Err(now) => pile = now,
             }
         }

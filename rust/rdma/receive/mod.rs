@@ -239,7 +239,7 @@ impl<P: PageSource> Receiver<P> {
     /// Handles at most `budget` completions, and posts their buffers again. Not for hard interrupts.
     ///
     /// A queue that is armed and has not notified is taken to be empty, and costs nothing.
-    #[inline]
+    #[inline(always)]
     pub fn poll(
         &self,
         budget: u32,
@@ -254,25 +254,32 @@ impl<P: PageSource> Receiver<P> {
         while polled.count < budget {
             let mut is_refill_due = false;
             let limit = (budget - polled.count) as usize;
-            let count = self.cq.poll::<BATCH>(limit, |completion, batch| {
-                let arrival = completion.arrival(self.is_ud);
-                let len = arrival.as_ref().map_or(0, |arrival| arrival.len);
-                // SAFETY: By the type invariants, and `handle` cannot keep the message.
-                let Some((buffer, apart)) = (unsafe { buffers.claim(completion.id(), len) }) else {
-                    return;
-                };
-                handle(arrival.map(|arrival| Message {
-                    buffer,
-                    apart,
-                    qp: completion.qp(),
-                    is_alone: batch == 1 && polled.count == 0,
-                    has_grh: arrival.has_grh,
-                    has_good_checksums: arrival.has_good_checksums,
-                    source_qpn: arrival.source_qpn,
-                }));
-                // SAFETY: We claimed it, and have finished with it.
-                is_refill_due = unsafe { buffers.recycle(completion.id()) };
-            });
+            let count = self.cq.poll::<BATCH>(
+                limit,
+                #[inline(always)]
+                |completion, batch| {
+                    let ticket = completion.id();
+                    // SAFETY: By the type invariants, and `handle` cannot keep the message.
+                    let Some(buffer) = (unsafe { buffers.claim(ticket) }) else {
+                        return;
+                    };
+                    match completion.arrival(self.is_ud) {
+                        Ok(arrival) => handle(Ok(Message {
+                            // SAFETY: It is claimed, until after `handle`.
+                            apart: unsafe { buffers.open(buffer, arrival.len) },
+                            buffer,
+                            qp: completion.qp(),
+                            is_alone: batch == 1 && polled.count == 0,
+                            has_grh: arrival.has_grh,
+                            has_good_checksums: arrival.has_good_checksums,
+                            source_qpn: arrival.source_qpn,
+                        })),
+                        Err(status) => handle(Err(status)),
+                    }
+                    // SAFETY: We claimed it, and have finished with it.
+                    is_refill_due = unsafe { buffers.recycle(ticket) };
+                },
+            );
             if count == 0 {
                 polled.needs_repair |= self.cq.has_failed();
                 break;
@@ -281,12 +288,18 @@ impl<P: PageSource> Receiver<P> {
                 let post = |chain, refused: &mut _| self.queue.post(chain, refused);
                 polled.needs_repair |= buffers.refill(&post).is_err();
             }
-            polled.count += count as u32;
+            polled.count = polled.count.wrapping_add(count as u32);
             if count < BATCH {
                 break;
             }
         }
         polled
+    }
+
+    /// Whether it waits for a notification, so that a poll would find nothing.
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.cq.is_armed()
     }
 
     /// Asks to be notified of the next completion. Returns false if it must be polled again first.

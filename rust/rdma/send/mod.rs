@@ -28,7 +28,7 @@ use ring::{refuse, Ring};
 use sync_ext::Notify;
 
 /// The longest run of a chain that has one completion.
-const SIGNAL_INTERVAL: u64 = 16;
+const SIGNAL_INTERVAL: u32 = 16;
 
 /// Below this, a failure to create a queue pair is not put down to its depth.
 const MODEST_DEPTH: u32 = 128;
@@ -294,7 +294,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     /// The messages that were pushed and have not come back.
     #[inline]
     pub fn outstanding(&self) -> u32 {
-        (self.counts().staged - self.counts().finished) as u32
+        self.counts().outstanding()
     }
 
     /// Whether a completion is to come. After a refusal, messages may be outstanding with none: they
@@ -307,26 +307,26 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     /// The outstanding messages that wait for [`SendQueue::post`].
     #[inline]
     pub fn unposted(&self) -> u32 {
-        (self.counts().staged - self.counts().posted) as u32
+        self.counts().staged.wrapping_sub(self.counts().posted) as u32
     }
 
     /// Whether [`SendQueue::push`] would fail for lack of room.
     #[inline]
     pub fn is_full(&self) -> bool {
-        u64::from(self.outstanding()) == self.counts().depth()
+        self.counts().is_full()
     }
 
     /// Maps `message` and chains it for the next [`SendQueue::post`]. On failure it goes to
     /// [`Gather::refuse`].
     ///
     /// On UD its [`Gather::offload`] is carried out, or else refused. On RC it is sent as it is.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, message: B, destination: A) -> Result {
         self.push_with(message, destination, SendFlags::empty())
     }
 
     /// As [`SendQueue::push`], with flags for this request alone.
-    #[inline]
+    #[inline(always)]
     pub fn push_with(&mut self, message: B, destination: A, mut flags: SendFlags) -> Result {
         let pd = &self.qp.parts.pd;
         let (target, offload) = match destination.target() {
@@ -342,7 +342,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         {
             return Err(refuse(message, EOPNOTSUPP));
         }
-        if u64::from(self.unposted() + 1) % SIGNAL_INTERVAL == 0 {
+        if self.unposted() % SIGNAL_INTERVAL == SIGNAL_INTERVAL - 1 {
             flags |= SendFlag::Signalled;
         }
         let limit = self.inline_limit;
@@ -359,33 +359,28 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     /// `refused`.
     ///
     /// The last one is signalled, so that all of them can be reaped without a further send.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, refused: impl FnMut(B, A, Status)) -> Result {
         let qp = self.qp.as_raw();
         let ring = self.ring();
         if ring.staged == ring.posted {
             return Ok(());
         }
-        ring.add_flag(ring.staged - 1, SendFlag::Signalled);
+        ring.add_flag(ring.staged.wrapping_sub(1), SendFlag::Signalled);
         let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();
         let mut bad: *const bindings::ib_send_wr = ptr::null();
         // SAFETY: The requests suit the queue pair's type, and their slots hold what they name until
         // they complete or the queue pair is reset or destroyed.
-        let result = to_result(unsafe { bindings::ib_post_send(qp, first, &mut bad) });
-        if result.is_ok() {
-            (ring.posted, ring.signalled) = (ring.staged, ring.staged);
-            return Ok(());
-        }
-        // A provider that names no request may have taken them all.
-        while ring.posted != ring.staged && !ptr::eq(&ring.request(ring.posted).wr, bad) {
-            let is_signalled = ring.has_flag(ring.posted, SendFlag::Signalled);
-            ring.posted += 1;
-            if is_signalled {
-                ring.signalled = ring.posted;
+        match unsafe { bindings::ib_post_send(qp, first, &mut bad) } {
+            0 => {
+                (ring.posted, ring.signalled) = (ring.staged, ring.staged);
+                Ok(())
+            }
+            status => {
+                ring.take_refusal(bad, refused);
+                to_result(status)
             }
         }
-        ring.unstage(refused);
-        result
     }
 
     /// Passes the messages that have completed to `done`, oldest first.

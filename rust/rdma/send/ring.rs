@@ -4,9 +4,13 @@
 
 use super::{SendFlag, SendFlags};
 use crate::{bindings, Pd, Status};
-use core::{mem, ptr, slice};
+use core::{
+    mem,
+    ptr::{self, NonNull},
+    slice,
+};
 use dma_ext::{Gather, Offload, Segment};
-use kernel::{error::to_result, prelude::*, sync::Arc};
+use kernel::{prelude::*, sync::Arc};
 
 const INLINE: c_int = bindings::ib_send_flags_IB_SEND_INLINE as c_int;
 
@@ -22,65 +26,78 @@ struct Slot<M> {
 ///
 /// # Invariants
 ///
-/// - The number of slots is a power of two, and each has `max_segments` entries of `segments`.
+/// - The number of slots is a power of two. Each one's request points to `max_segments` entries of
+///   `segments` that are its own, and to at least one. `segments` is reached in no other way.
+/// - `device` is `pd`'s.
 /// - `finished <= posted <= staged <= finished + slots.len()`.
 /// - The slots of the messages from `finished` to `staged` hold them, and their requests list
 ///   their mappings, unless they are [`INLINE`]. The adapter may be using those before `posted`,
 ///   and no others.
 pub(super) struct Ring<B: Gather, A> {
     slots: KVVec<Slot<(B, A)>>,
-    segments: KVVec<bindings::ib_sge>,
+    _segments: KVVec<bindings::ib_sge>,
     max_segments: usize,
     pub(super) finished: u64,
     pub(super) posted: u64,
     pub(super) staged: u64,
     /// One more than the number of the last signalled message that was posted.
     pub(super) signalled: u64,
-    pd: Arc<Pd>,
+    device: *mut bindings::ib_device,
+    _pd: Arc<Pd>,
 }
 
 impl<B: Gather, A> Ring<B, A> {
     pub(super) fn new(pd: &Arc<Pd>, depth: u32, max_segments: u32) -> Result<Self> {
         let (depth, max_segments) = (depth as usize, max_segments as usize);
-        if !depth.is_power_of_two() {
+        if !depth.is_power_of_two() || max_segments == 0 {
             return Err(EINVAL);
-        }
-        let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
-        for _ in 0..depth {
-            let (request, held) = (pin_init::zeroed(), None);
-            slots.push(Slot { request, held }, GFP_KERNEL)?;
         }
         let segment = bindings::ib_sge {
             lkey: pd.lkey,
             ..pin_init::zeroed()
         };
         let count = depth.checked_mul(max_segments).ok_or(EINVAL)?;
+        let mut segments = KVVec::from_elem(segment, count, GFP_KERNEL)?;
+        let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
+        for index in 0..depth {
+            let (mut request, held) = (pin_init::zeroed::<bindings::ib_ud_wr>(), None);
+            request.wr.sg_list = segments.as_mut_ptr().wrapping_add(index * max_segments);
+            slots.push(Slot { request, held }, GFP_KERNEL)?;
+        }
         Ok(Self {
             slots,
-            segments: KVVec::from_elem(segment, count, GFP_KERNEL)?,
+            _segments: segments,
             max_segments,
             finished: 0,
             posted: 0,
             staged: 0,
             signalled: 0,
-            pd: pd.clone(),
+            device: pd.device().as_raw(),
+            _pd: pd.clone(),
         })
     }
 
-    #[inline]
-    pub(super) fn depth(&self) -> u64 {
-        self.slots.len() as u64
+    /// The messages that were staged and have not come back.
+    #[inline(always)]
+    pub(super) fn outstanding(&self) -> u32 {
+        self.staged.wrapping_sub(self.finished) as u32
     }
 
-    #[inline]
-    fn index(&self, number: u64) -> usize {
-        number as usize & (self.slots.len() - 1)
+    #[inline(always)]
+    pub(super) fn is_full(&self) -> bool {
+        self.outstanding() == self.slots.len() as u32
     }
 
-    #[inline]
+    #[inline(always)]
+    fn slot(&mut self, number: u64) -> &mut Slot<(B, A)> {
+        let index = number as usize & self.slots.len().wrapping_sub(1);
+        // SAFETY: The number of slots is a power of two.
+        unsafe { self.slots.get_unchecked_mut(index) }
+    }
+
+    #[inline(always)]
     pub(super) fn request(&mut self, number: u64) -> &mut bindings::ib_ud_wr {
-        let index = self.index(number);
-        &mut self.slots[index].request
+        &mut self.slot(number).request
     }
 
     #[inline]
@@ -88,13 +105,13 @@ impl<B: Gather, A> Ring<B, A> {
         self.request(number).wr.send_flags |= flag as c_int;
     }
 
-    pub(super) fn has_flag(&mut self, number: u64, flag: SendFlag) -> bool {
+    fn has_flag(&mut self, number: u64, flag: SendFlag) -> bool {
         self.request(number).wr.send_flags & flag as c_int != 0
     }
 
     /// Maps `message`, unless it is within `inline_limit`, and adds its request to the chain that is
     /// not yet posted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stage(
         &mut self,
         message: B,
@@ -103,52 +120,49 @@ impl<B: Gather, A> Ring<B, A> {
         offload: Offload,
         inline_limit: usize,
     ) -> Result<&mut bindings::ib_ud_wr> {
-        if self.staged - self.finished == self.depth() {
+        if self.is_full() {
             return Err(refuse(message, ENOSPC));
         }
-        let index = self.index(self.staged);
-        let device = self.pd.device().as_raw();
-        let entries = &mut self.segments[index * self.max_segments..][..self.max_segments];
-        let mut flags = u32::from(flags) as c_int;
-        let inline = message.contiguous().filter(|_| offload == Offload::None);
-        let (count, header) = match inline {
-            // The provider copies it, by its kernel address.
-            Some(bytes) if (1..=inline_limit).contains(&bytes.len()) => {
-                (entries[0].addr, entries[0].length) = (bytes.as_ptr() as u64, bytes.len() as u32);
-                flags |= INLINE;
-                (1, ptr::null_mut())
-            }
-            // SAFETY: The message stays in its slot until it is unmapped.
-            _ => match unsafe { map(device, &message, offload, entries) } {
-                Ok(mapped) => mapped,
-                Err(error) => return Err(refuse(message, error)),
-            },
-        };
-
-        let slot = &mut self.slots[index];
-        slot.held = Some((message, target));
-        let request = &mut slot.request.wr;
-        request.next = ptr::null_mut();
-        request.__bindgen_anon_1.wr_id = self.staged;
-        request.sg_list = entries.as_mut_ptr();
-        request.num_sge = count as c_int;
-        request.opcode = bindings::ib_wr_opcode_IB_WR_SEND;
-        request.send_flags = flags;
-        if let Offload::Segmentation {
-            header_len,
-            payload_len,
-        } = offload
+        let (number, device, max_segments) = (self.staged, self.device, self.max_segments);
+        let slot = self.slot(number);
+        let request = &mut slot.request;
+        // SAFETY: By the type invariants, and the adapter is not using this slot.
+        let first = unsafe { &mut *request.wr.sg_list };
+        request.wr.next = ptr::null_mut();
+        request.wr.__bindgen_anon_1.wr_id = number;
+        request.wr.num_sge = 1;
+        request.wr.opcode = bindings::ib_wr_opcode_IB_WR_SEND;
+        request.wr.send_flags = u32::from(flags) as c_int;
+        let is_plain = !matches!(offload, Offload::Segmentation { .. });
+        let mapped = match message
+            .contiguous()
+            .filter(|bytes| is_plain && !bytes.is_empty())
         {
-            request.opcode = bindings::ib_wr_opcode_IB_WR_LSO;
-            slot.request.header = header.cast();
-            (slot.request.hlen, slot.request.mss) = (header_len.into(), payload_len.into());
+            // The provider copies it, by its kernel address.
+            Some(bytes) if bytes.len() <= inline_limit && offload == Offload::None => {
+                (first.addr, first.length) = (bytes.as_ptr() as u64, bytes.len() as u32);
+                request.wr.send_flags |= INLINE;
+                Ok(())
+            }
+            Some(bytes) => {
+                let (start, len) = (NonNull::from(bytes).cast(), bytes.len() as u32);
+                // SAFETY: The message stays in its slot until it is unmapped.
+                unsafe { map_segment(device, Segment::Linear { start, len }, first) }
+            }
+            // SAFETY: As above, and the request has that many entries.
+            None => unsafe { map(device, &message, offload, request, max_segments) },
+        };
+        if let Err(error) = mapped {
+            return Err(refuse(message, error));
         }
+        // The slot is empty, which this saves looking at.
+        mem::forget(slot.held.replace((message, target)));
         let request = ptr::from_mut(&mut slot.request).cast();
-        if self.staged != self.posted {
-            self.request(self.staged - 1).wr.next = request;
+        if number != self.posted {
+            self.request(number.wrapping_sub(1)).wr.next = request;
         }
-        self.staged += 1;
-        Ok(&mut self.slots[index].request)
+        self.staged = number.wrapping_add(1);
+        Ok(self.request(number))
     }
 
     /// # Safety
@@ -156,8 +170,8 @@ impl<B: Gather, A> Ring<B, A> {
     /// The adapter is not using the message, and its number is about to leave the ring.
     #[inline]
     unsafe fn release(&mut self, number: u64) -> Option<(B, A)> {
-        let (index, device) = (self.index(number), self.pd.device().as_raw());
-        let slot = &mut self.slots[index];
+        let device = self.device;
+        let slot = self.slot(number);
         let held = slot.held.take()?;
         let request = &slot.request.wr;
         if request.send_flags & INLINE != 0 {
@@ -184,8 +198,26 @@ impl<B: Gather, A> Ring<B, A> {
         held.for_each(|(message, _)| mem::forget(message));
     }
 
+    /// Follows a post that has failed at request `bad`. A provider that names none may have taken
+    /// them all.
+    #[cold]
+    pub(super) fn take_refusal(
+        &mut self,
+        bad: *const bindings::ib_send_wr,
+        refused: impl FnMut(B, A, Status),
+    ) {
+        while self.posted != self.staged && !ptr::eq(&self.request(self.posted).wr, bad) {
+            let is_signalled = self.has_flag(self.posted, SendFlag::Signalled);
+            self.posted += 1;
+            if is_signalled {
+                self.signalled = self.posted;
+            }
+        }
+        self.unstage(refused);
+    }
+
     /// Takes back the messages that were staged and not posted.
-    pub(super) fn unstage(&mut self, mut done: impl FnMut(B, A, Status)) {
+    fn unstage(&mut self, mut done: impl FnMut(B, A, Status)) {
         while self.staged != self.posted {
             self.staged -= 1;
             // SAFETY: The adapter does not have it.
@@ -210,7 +242,7 @@ impl<B: Gather, A> Ring<B, A> {
     ) {
         while self.finished <= number && number < self.posted {
             let oldest = self.finished;
-            self.finished += 1;
+            self.finished = oldest.wrapping_add(1);
             // SAFETY: A queue completes in order, so the adapter has finished with this one too.
             if let Some((message, target)) = unsafe { self.release(oldest) } {
                 done(
@@ -256,20 +288,55 @@ pub(super) fn refuse(message: impl Gather, error: Error) -> Error {
     error
 }
 
-/// Maps `message` into the first of `entries`. Returns how many, and the header of any segments.
+/// # Safety
+///
+/// `device` is valid, and `segment` is of a [`Gather`] that stays as it is until it is unmapped.
+#[inline(always)]
+unsafe fn map_segment(
+    device: *mut bindings::ib_device,
+    segment: Segment,
+    entry: &mut bindings::ib_sge,
+) -> Result {
+    // SAFETY: By the function's contract.
+    let status = unsafe {
+        match segment {
+            Segment::Linear { start, len } => {
+                entry.length = len;
+                bindings::ib_dma_map_single_out(
+                    device,
+                    start.as_ptr().cast(),
+                    len as usize,
+                    &mut entry.addr,
+                )
+            }
+            Segment::Paged { page, offset, len } => {
+                entry.length = len;
+                let (page, offset, len) = (page.as_ptr(), offset as usize, len as usize);
+                bindings::ib_dma_map_page_out(device, page, offset, len, &mut entry.addr)
+            }
+        }
+    };
+    (status == 0).then_some(()).ok_or(ENOMEM)
+}
+
+/// Maps `message` into the entries of `request`, and makes that a large send if `offload` says so.
 ///
 /// # Safety
 ///
-/// `device` is valid. The message is neither dropped nor changed until the entries are unmapped.
-#[inline]
+/// `device` is valid, and the request has `max_segments` entries that nothing else uses. The message
+/// is neither dropped nor changed until they are unmapped.
+#[inline(never)]
 unsafe fn map(
     device: *mut bindings::ib_device,
     message: &impl Gather,
     offload: Offload,
-    entries: &mut [bindings::ib_sge],
-) -> Result<(usize, *mut u8)> {
+    request: &mut bindings::ib_ud_wr,
+    max_segments: usize,
+) -> Result {
+    // SAFETY: By the function's contract.
+    let entries = unsafe { slice::from_raw_parts_mut(request.wr.sg_list, max_segments) };
     let (mut count, mut header) = (0, ptr::null_mut::<u8>());
-    let mapped = message.segments(|mut segment| {
+    let mut result = message.segments(|mut segment| {
         // The provider copies the header of the segments, so that is not mapped.
         if let (Offload::Segmentation { header_len, .. }, true) = (offload, header.is_null()) {
             let Segment::Linear { start, len } = &mut segment else {
@@ -283,38 +350,26 @@ unsafe fn map(
             // SAFETY: The segment is longer than that.
             *start = unsafe { start.add(header_len.into()) };
         }
-        let entry = entries.get_mut(count).ok_or(EMSGSIZE)?;
-        // SAFETY: By `Gather`'s contract and the function's.
-        to_result(unsafe {
-            match segment {
-                Segment::Linear { start, len } => {
-                    entry.length = len;
-                    let start = start.as_ptr().cast();
-                    bindings::ib_dma_map_single_out(device, start, len as usize, &mut entry.addr)
-                }
-                Segment::Paged { page, offset, len } => {
-                    entry.length = len;
-                    let (page, offset, len) = (page.as_ptr(), offset as usize, len as usize);
-                    bindings::ib_dma_map_page_out(device, page, offset, len, &mut entry.addr)
-                }
-            }
-        })?;
+        // SAFETY: By the function's contract.
+        unsafe { map_segment(device, segment, entries.get_mut(count).ok_or(EMSGSIZE)?) }?;
         count += 1;
         Ok(())
     });
-    let is_sound = match offload {
-        Offload::Segmentation {
-            header_len,
-            payload_len,
-        } => (1..=MAX_SEGMENT_HEADER).contains(&header_len) && payload_len != 0 && count != 0,
-        _ => true,
-    };
-    if let Err(error) = mapped.and(is_sound.then_some(()).ok_or(EINVAL)) {
-        // SAFETY: These were just mapped, and the adapter has not heard of them.
-        unsafe { unmap(device, &entries[..count]) };
-        return Err(error);
+    request.wr.num_sge = count as c_int;
+    if let Offload::Segmentation {
+        header_len,
+        payload_len,
+    } = offload
+    {
+        let is_sound =
+            (1..=MAX_SEGMENT_HEADER).contains(&header_len) && payload_len != 0 && count != 0;
+        result = result.and(is_sound.then_some(()).ok_or(EINVAL));
+        request.wr.opcode = bindings::ib_wr_opcode_IB_WR_LSO;
+        request.header = header.cast();
+        (request.hlen, request.mss) = (header_len.into(), payload_len.into());
     }
-    Ok((count, header))
+    // SAFETY: These were just mapped, and the adapter has not heard of them.
+    result.inspect_err(|_| unsafe { unmap(device, &entries[..count]) })
 }
 
 /// # Safety
