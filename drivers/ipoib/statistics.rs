@@ -9,7 +9,7 @@ use sync_ext::InlineAtomic;
 
 macro_rules! counters {
     ($($counter:ident = $name:literal,)*) => {
-        /// Something that is rare, or is no part of the fast path. `Documentation/usage.md` says
+        /// Something that is rare, or is no part of the fast path. `Documentation/diagnostics.md` says
         /// what each means.
         #[derive(Clone, Copy, PartialEq, Eq)]
         pub(crate) enum Counter {

@@ -35,6 +35,8 @@ pub struct PortState {
     pub max_mtu: u32,
     /// Its local identifier.
     pub lid: u32,
+    /// That of its subnet manager.
+    pub manager_lid: u32,
     /// The first entry of its GID table.
     pub gid: Gid,
     /// The first entry of its P_Key table.
@@ -84,6 +86,7 @@ impl Port {
             active_mtu: mtu_bytes(attributes.active_mtu),
             max_mtu: mtu_bytes(attributes.max_mtu),
             lid: attributes.lid,
+            manager_lid: attributes.sm_lid,
             gid: gid_from_raw(&gid),
             pkey,
         })

@@ -275,7 +275,7 @@ impl Group {
         let (to, mut is_waiting) = (&*self.destination, false);
         for lane in pass.link.lanes() {
             pass.link.with_way(to, lane, |way, burst| {
-                if way.report().was_used {
+                if way.report(burst).was_used {
                     self.used_at = pass.now;
                 }
                 is_waiting |= way.update(RcStatus::Down, self.route.clone(), pass.now, to, burst);

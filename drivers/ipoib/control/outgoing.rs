@@ -32,6 +32,10 @@ use sync_ext::random_u32;
 /// The connections in a row that may deliver nothing before their packets are given up.
 const FRUITLESS_LIMIT: u8 = 3;
 
+/// How long a lane tries for a connection of its own while another has one. It allows for a lost
+/// message, and ends before packets are given up. Linux ignores a request when it is short of memory.
+const SHARING_PATIENCE: Millis = 2000;
+
 enum Stage {
     Closed,
     Dialing {
@@ -46,12 +50,19 @@ enum Stage {
     },
 }
 
+/// How fit a lane is for others to share.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fitness {
+    Dialing,
+    Open,
+}
+
 /// What a peer's lanes have in common.
 pub(super) struct Peering<'a> {
     pub(super) route: Option<&'a Route>,
     pub(super) ud: &'a UdRoute,
-    /// Another lane that has a connection to the peer, or is making one.
-    pub(super) sibling: Option<u16>,
+    /// The fittest other lane that has a connection to the peer, or is making one.
+    pub(super) sibling: Option<(Fitness, u16)>,
 }
 
 pub(super) struct Outgoing {
@@ -59,10 +70,12 @@ pub(super) struct Outgoing {
     pub(super) lane: u16,
     machine: Machine,
     stage: Stage,
-    /// It could have no connection of its own, and uses another lane's from then on.
+    /// It could have no connection of its own, and uses another lane's while there is any.
     is_sharing: bool,
     /// Since the last visit, the peer or our own limits have denied it a connection.
     was_denied: bool,
+    /// When it began to try for the connection that it still lacks.
+    trying_since: Option<Millis>,
     fruitless: u8,
     /// The peer has stopped answering on this path.
     pub(super) doubts_path: bool,
@@ -88,6 +101,7 @@ impl Outgoing {
             stage: Stage::Closed,
             is_sharing: false,
             was_denied: false,
+            trying_since: None,
             fruitless: 0,
             doubts_path: false,
             used_at: now,
@@ -104,12 +118,11 @@ impl Outgoing {
         self.has_waiting_packets || !matches!(self.stage, Stage::Closed)
     }
 
-    /// How fit it is for other lanes to share, if it is at all.
-    pub(super) fn fitness(&self) -> Option<u8> {
+    pub(super) fn fitness(&self) -> Option<Fitness> {
         match self.stage {
             Stage::Closed => None,
-            Stage::Dialing { .. } => Some(0),
-            Stage::Open { .. } => Some(1),
+            Stage::Dialing { .. } => Some(Fitness::Dialing),
+            Stage::Open { .. } => Some(Fitness::Open),
         }
     }
 
@@ -162,7 +175,7 @@ impl Outgoing {
     /// Closes what there is, and forgets earlier failures.
     pub(super) fn start_over(&mut self, cause: &str, pass: &mut Pass<'_>) {
         self.close(cause, pass);
-        self.machine = Machine::new(random_u32());
+        (self.machine, self.trying_since) = (Machine::new(random_u32()), None);
     }
 
     /// Takes a sign that the peer or the fabric has changed.
@@ -221,26 +234,36 @@ impl Outgoing {
         let route = peer.route;
         let report = pass
             .link
-            .with_way(&self.destination, self.lane, |way, _| way.report());
+            .with_way(&self.destination, self.lane, |way, burst| way.report(burst));
         let report = report.unwrap_or_default();
         self.follow_report(&report, route, pass);
         self.handle(Event::Tick, route, pass);
 
+        if self.is_sharing && peer.sibling.is_none() {
+            self.share(None, pass);
+        }
         let uses_rc = pass.link.common.mode() == Mode::Connected && !self.is_sharing;
         if !uses_rc || pass.is_idle(self.rc_used_at) {
+            self.trying_since = None;
             self.handle(Event::Unwanted, route, pass);
         }
         let is_wanted = report.wants_rc && uses_rc && route.is_some() && pass.is_online;
         let is_heard = is_wanted && self.machine.is_idle() && pass.spend_effort();
         if is_heard {
             self.rc_used_at = pass.now;
+            self.trying_since.get_or_insert(pass.now);
             match peer.sibling.is_some() && pass.drains.has_plenty() {
                 true => self.was_denied = true,
                 false => self.handle(Event::Wanted, route, pass),
             }
         }
-        if let (true, Some(lane)) = (mem::take(&mut self.was_denied), peer.sibling) {
-            self.share(lane, pass);
+        let is_late = self
+            .trying_since
+            .is_some_and(|since| pass.now.saturating_sub(since) >= SHARING_PATIENCE);
+        match (mem::take(&mut self.was_denied), peer.sibling) {
+            (true, Some((_, lane))) => self.share(Some(lane), pass),
+            (_, Some((Fitness::Open, lane))) if is_late => self.share(Some(lane), pass),
+            _ => {}
         }
 
         let (to, status) = (&*self.destination, self.machine.status(pass.now));
@@ -268,12 +291,15 @@ impl Outgoing {
         self.visit_at = visit_at.min(self.machine.deadline(pass.now).unwrap_or(NEVER));
     }
 
-    /// A lane that shares never connects again, so no packet can be passed round in a circle.
-    fn share(&mut self, lane: u16, pass: &mut Pass<'_>) {
+    /// Starts or stops using another lane's connection. A lane that shares has none to offer, so no
+    /// packet can be passed round in a circle.
+    fn share(&mut self, lane: Option<u16>, pass: &mut Pass<'_>) {
         self.start_over("shared", pass);
-        self.is_sharing = true;
-        self.note("shared", NO_CAUSE, pass);
-        pass.count(Counter::LaneShared);
+        self.is_sharing = lane.is_some();
+        if self.is_sharing {
+            self.note("shared", NO_CAUSE, pass);
+            pass.count(Counter::LaneShared);
+        }
         let to = &*self.destination;
         pass.link
             .with_way(to, self.lane, |way, burst| way.share(lane, to, burst));
@@ -346,6 +372,7 @@ impl Outgoing {
             };
         }
         (self.opened, self.trouble) = (self.opened.saturating_add(1), None);
+        self.trying_since = None;
         self.note("opened", NO_CAUSE, pass);
         pass.count(Counter::Opened);
         self.rc_used_at = pass.now;
@@ -354,10 +381,10 @@ impl Outgoing {
 
     fn handle(&mut self, event: Event, route: Option<&Route>, pass: &mut Pass<'_>) {
         self.was_denied |= event == Event::Refused(Refusal::Other);
+        let has_timed_out = event == Event::Tick && self.is_dialing();
         let cause = match event {
             Event::Disconnected => "peer",
             Event::Failed | Event::Refused(_) => "error",
-            Event::Tick if self.is_dialing() => "error",
             _ => "unwanted",
         };
         match self.machine.handle(event, pass.now) {
@@ -375,7 +402,12 @@ impl Outgoing {
                 let event = self.suffer(trouble, pass);
                 self.handle(event, route, pass);
             }
-            Some(Action::Close) => self.close(cause, pass),
+            Some(Action::Close) => {
+                if has_timed_out {
+                    self.suffer(Trouble::NoAnswer, pass);
+                }
+                self.close(cause, pass);
+            }
             // The lane learns of it from the new status.
             Some(Action::Finish) | None => {}
         }

@@ -13,6 +13,7 @@ use ipoib_proto::{
     Millis,
 };
 use kernel::{prelude::*, sync::Arc};
+use rdma::sa::{PathQuery, PathRequest};
 
 /// A time that never comes.
 pub(super) const NEVER: Millis = Millis::MAX;
@@ -124,6 +125,19 @@ impl<'a> Pass<'a> {
 
     pub(super) fn count(&self, counter: Counter) {
         self.link.common.statistics.count(counter);
+    }
+
+    /// Sends a path query, if it can.
+    pub(super) fn ask(&self, request: PathRequest, timeout_ms: u32) -> Option<PathQuery> {
+        let hardware = self.hardware;
+        PathQuery::new(
+            &hardware.sa,
+            hardware.port(),
+            request,
+            timeout_ms,
+            hardware.alarm(),
+        )
+        .ok()
     }
 
     /// Whether a connection may leave checksums unfinished, given the peer's private data.

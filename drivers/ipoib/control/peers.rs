@@ -5,7 +5,7 @@
 use super::{
     journal::NO_CAUSE,
     listing::PeerRow,
-    outgoing::{Outgoing, Peering},
+    outgoing::{Fitness, Outgoing, Peering},
     pass::{Pass, NEVER, RETRY_INTERVAL},
     trouble::Trouble,
 };
@@ -139,10 +139,10 @@ impl Peer {
         true
     }
 
-    fn sibling_of(&self, index: usize) -> Option<u16> {
+    fn sibling_of(&self, index: usize) -> Option<(Fitness, u16)> {
         let others = self.lanes.iter().enumerate().filter(|&(at, _)| at != index);
         let fit = others.filter_map(|(_, other)| Some((other.fitness()?, other.lane)));
-        fit.max().map(|(_, lane)| lane)
+        fit.max()
     }
 
     fn add_lanes(&mut self, news: News, pass: &mut Pass<'_>) {
@@ -172,16 +172,14 @@ impl Peer {
             return pass.wake_after(RETRY_INTERVAL);
         }
         if self.machine.handle(Event::Needed, pass.now) == Some(Action::Query) {
-            let request = PathRequest {
-                source: Some((pass.link.address.gid.0, traffic_class)),
+            let request = PathRequest::Unicast {
+                source: pass.link.address.gid.0,
                 destination: self.destination.address.gid.0,
                 pkey: pass.link.pkey.get(),
-                timeout_ms: self.timeout_ms,
+                traffic_class,
             };
             self.note("querying", NO_CAUSE, pass);
-            let hardware = pass.hardware;
-            self.query =
-                PathQuery::new(&hardware.sa, hardware.port(), &request, hardware.alarm()).ok();
+            self.query = pass.ask(request, self.timeout_ms);
             match self.query {
                 Some(_) => queries.in_flight = queries.in_flight.saturating_add(1),
                 None => self.fail(Trouble::LocalError, pass),

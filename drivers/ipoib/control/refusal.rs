@@ -3,7 +3,9 @@
 //! Finding out why the broadcast join fails.
 //!
 //! The IB core does not pass on the status of a refusal, and opensm has one for all causes. But a
-//! path query for a group tells whether that exists, and its rate and MTU.
+//! path query for a group tells whether that exists, and its rate and MTU. If that is
+//! refused too, one for the way to the subnet manager follows: a host whose subnet manager has ended
+//! refuses every question.
 
 use super::{pass::Pass, reason::Reason};
 use ipoib_proto::wire::LinkAddress;
@@ -18,7 +20,7 @@ const SPEED_TOLERANCE_PERCENT: u32 = 110;
 pub(super) struct Refusal {
     /// It stands while joins are repeated, so that each is not a change.
     pub(super) reason: Reason,
-    query: Option<PathQuery>,
+    query: Option<(PathRequest, PathQuery)>,
 }
 
 impl Refusal {
@@ -33,28 +35,40 @@ impl Refusal {
 
     /// Follows a refusal.
     pub(super) fn inquire(&mut self, pass: &Pass<'_>) {
-        let request = PathRequest {
-            source: None,
-            destination: LinkAddress::broadcast(pass.link.pkey).gid.0,
-            pkey: pass.link.pkey.get(),
-            timeout_ms: QUERY_TIMEOUT_MS,
-        };
-        let hardware = pass.hardware;
         if self.query.is_none() {
-            self.query =
-                PathQuery::new(&hardware.sa, hardware.port(), &request, hardware.alarm()).ok();
+            let group = LinkAddress::broadcast(pass.link.pkey).gid;
+            self.ask(PathRequest::Group(group.0), pass);
         }
     }
 
+    fn ask(&mut self, request: PathRequest, pass: &Pass<'_>) {
+        self.query = pass
+            .ask(request, QUERY_TIMEOUT_MS)
+            .map(|query| (request, query));
+    }
+
     pub(super) fn take_answer(&mut self, pass: &Pass<'_>) {
-        let Some(answer) = self.query.as_ref().and_then(PathQuery::take_answer) else {
-            return;
+        let answer = self
+            .query
+            .as_ref()
+            .and_then(|(request, query)| Some((*request, query.take_answer()?)));
+        let reason = match answer {
+            None => return,
+            Some((PathRequest::Group(_), Ok(group))) if exceeds_port(&group, pass) => {
+                Reason::Mismatch
+            }
+            Some((PathRequest::Group(_), Ok(_))) => Reason::JoinRefused,
+            Some((PathRequest::Group(_), Err(EINVAL))) => match pass.hardware.port().state() {
+                Ok(port) => {
+                    return self.ask(PathRequest::Between(port.lid, port.manager_lid), pass)
+                }
+                Err(_) => self.reason,
+            },
+            Some((_, Ok(_))) => Reason::NoBroadcastGroup,
+            Some((_, Err(EINVAL | ETIMEDOUT))) => Reason::NoSubnetManager,
+            Some((_, Err(_))) => self.reason,
         };
-        *self = Self::known(match answer {
-            Err(EINVAL) => Reason::NoBroadcastGroup,
-            Ok(group) if exceeds_port(&group, pass) => Reason::Mismatch,
-            _ => Reason::JoinRefused,
-        });
+        *self = Self::known(reason);
     }
 }
 

@@ -68,7 +68,7 @@ pub(crate) struct Way {
     returning: u32,
     /// What `rc` becomes when they are back.
     next_rc: RcStatus,
-    /// The lane whose connection it uses, for good, so that each flow stays in order.
+    /// The lane whose connection it uses.
     shared_lane: Option<u16>,
     backlog: Backlog,
     /// The backlog is stuck, so its packets no longer count against their sockets.
@@ -369,8 +369,15 @@ impl Way {
 
 /// The worker's side.
 impl Way {
-    pub(crate) fn report(&mut self) -> Report {
-        let sender = self.sender.as_mut();
+    pub(crate) fn report(&mut self, burst: &Burst<'_>) -> Report {
+        let mut sender = self.sender.as_mut();
+        // A completion says more than the event.
+        if let Some(sender) = sender
+            .as_mut()
+            .filter(|sender| sender.pipe.qp().has_failed())
+        {
+            sender.pipe.reap(burst.statistics());
+        }
         Report {
             was_used: mem::replace(&mut self.reported_packets, self.packets) != self.packets,
             wants_rc: self.wants_rc,
@@ -392,9 +399,9 @@ impl Way {
         self.wants_rc = false;
     }
 
-    /// Passes all packets for RC to `lane`, beginning with those that wait.
-    pub(crate) fn share(&mut self, lane: u16, to: &Destination, burst: &Burst<'_>) {
-        self.shared_lane = Some(lane);
+    /// Passes all packets for RC to `lane`, beginning with those that wait, or stops doing so.
+    pub(crate) fn share(&mut self, lane: Option<u16>, to: &Destination, burst: &Burst<'_>) {
+        self.shared_lane = lane;
         self.pump(to, burst);
     }
 

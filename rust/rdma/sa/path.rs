@@ -52,15 +52,55 @@ impl Path {
 }
 
 /// Which path is wanted.
-pub struct PathRequest {
-    /// Our port, and the traffic class. With none, the answer only describes a group.
-    pub source: Option<(Gid, u8)>,
-    /// The other port, or the group.
-    pub destination: Gid,
-    /// The partition.
-    pub pkey: u16,
-    /// How long to wait for the answer, retries included.
-    pub timeout_ms: u32,
+#[derive(Clone, Copy)]
+pub enum PathRequest {
+    /// That from our port to another.
+    Unicast {
+        /// Our port.
+        source: Gid,
+        /// The other port.
+        destination: Gid,
+        /// The partition.
+        pkey: u16,
+        /// The traffic class.
+        traffic_class: u8,
+    },
+    /// One that describes a group, whether or not our port could join it.
+    Group(Gid),
+    /// Any from the first LID to the second.
+    Between(u32, u32),
+}
+
+impl PathRequest {
+    /// Fills in a record whose type is set. Returns the mask of the fields that count.
+    fn write(self, record: &mut bindings::sa_path_rec) -> u64 {
+        record.numb_path = 1;
+        let mask = match self {
+            Self::Unicast {
+                source,
+                destination,
+                pkey,
+                traffic_class,
+            } => {
+                (record.sgid.raw, record.dgid.raw) = (source, destination);
+                (record.pkey, record.traffic_class) = (pkey.to_be(), traffic_class);
+                bindings::IB_SA_PATH_REC_SGID
+                    | bindings::IB_SA_PATH_REC_DGID
+                    | bindings::IB_SA_PATH_REC_PKEY
+                    | bindings::IB_SA_PATH_REC_TRAFFIC_CLASS
+            }
+            Self::Group(group) => {
+                record.dgid.raw = group;
+                bindings::IB_SA_PATH_REC_DGID
+            }
+            Self::Between(source, destination) => {
+                // SAFETY: The record is valid for writes.
+                unsafe { bindings::sa_path_set_lids(record, source, destination) };
+                bindings::IB_SA_PATH_REC_SLID | bindings::IB_SA_PATH_REC_DLID
+            }
+        };
+        mask | bindings::IB_SA_PATH_REC_NUMB_PATH
+    }
 }
 
 type Answer = Mailbox<Option<Result<Path>>>;
@@ -72,30 +112,23 @@ type Answer = Mailbox<Option<Result<Path>>>;
 pub struct PathQuery(Arc<Answer>);
 
 impl PathQuery {
-    /// Sends the query. `EAGAIN` means that the port knows of no subnet manager yet.
+    /// Sends the query. The timeout includes retries. `EAGAIN` means that the port knows of no subnet
+    /// manager yet.
     pub fn new(
         client: &Client,
         port: &Port,
-        request: &PathRequest,
+        request: PathRequest,
+        timeout_ms: u32,
         notify: Arc<dyn Notify>,
     ) -> Result<Self> {
         let device = port.device().as_raw();
         let mut record: bindings::sa_path_rec = pin_init::zeroed();
-        record.dgid.raw = request.destination;
-        record.pkey = request.pkey.to_be();
-        record.numb_path = 1;
         // SAFETY: The device has the port.
         record.rec_type = match unsafe { bindings::rdma_cap_opa_ah(device, port.number()) } {
             true => bindings::sa_path_rec_type_SA_PATH_REC_TYPE_OPA,
             false => bindings::sa_path_rec_type_SA_PATH_REC_TYPE_IB,
         };
-        let mut mask = bindings::IB_SA_PATH_REC_DGID
-            | bindings::IB_SA_PATH_REC_PKEY
-            | bindings::IB_SA_PATH_REC_NUMB_PATH;
-        if let Some(source) = request.source {
-            (record.sgid.raw, record.traffic_class) = source;
-            mask |= bindings::IB_SA_PATH_REC_SGID | bindings::IB_SA_PATH_REC_TRAFFIC_CLASS;
-        }
+        let mask = request.write(&mut record);
 
         let answer = Mailbox::new(None, notify)?;
         let context = answer.clone().into_raw();
@@ -109,7 +142,7 @@ impl PathQuery {
                 port.number(),
                 &mut record,
                 mask,
-                request.timeout_ms.max(1) as c_ulong,
+                timeout_ms.max(1) as c_ulong,
                 bindings::GFP_KERNEL,
                 Some(Self::on_answer),
                 context.cast_mut().cast(),
