@@ -15,6 +15,7 @@ from lib.traffic import (
     RC,
     SIZES,
     UD,
+    UDP_HEADERS,
     Flow,
     Stream,
     carried_by,
@@ -27,7 +28,10 @@ from lib.wait import wait_for
 VIRTUAL_DMA = "ours:dma=virtual ours:dma=virtual intree:dma=virtual"
 # The MAD layer itself needs two gather entries.
 SMALL_ADAPTERS = "ours:vectors=1,max_send_sge=3 ours:vectors=1,max_send_sge=2 intree"
+MAX_INLINE = 128
+INLINE = f"ours:max_inline={MAX_INLINE} ours intree"
 
+IPOIB_HEADER = 4
 VECTORS = 4
 UDP_SEGMENT = 103
 UDP_GRO = 104
@@ -121,6 +125,17 @@ def large_packet_is_gathered(sender, receiver):
     flow.check(RC, [60000] * 8)
     counts = sent.read()
     ksft_ge(counts["send_sges"], counts["send_wrs"] + 8)
+
+
+@case(FROM_OURS, TRANSPORTS, layout=INLINE)
+def small_packets_go_inline_within_the_adapters_limit(sender, receiver, transport):
+    flow = flow_by(transport, sender, receiver)
+    largest = MAX_INLINE - UDP_HEADERS[4] - IPOIB_HEADER
+    for size, is_inline in (1, True), (largest, True), (largest + 1, False):
+        sent = sender.port.tally()
+        flow.check(transport, [size] * 40)
+        # ARP goes inline too.
+        ksft_eq(sent["send_wrs_inline"] >= 40, is_inline, f"{size} bytes")
 
 
 def queues(host):

@@ -12,19 +12,16 @@ from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_pr
 from lib.load import Pulse
-from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
+from lib.packets import nobody_at, phantom, send_to
 from lib.scenarios import OTHER_PKEY
 from lib.traffic import (
-    BUFFER_BYTES,
     MULTICAST,
     RC,
-    SO_SNDBUFFORCE,
     UD,
     Flow,
     check_both_ways,
     join,
     new_group,
-    payload,
 )
 from lib.vhca import Port
 from lib.wait import settle, wait_for
@@ -207,20 +204,6 @@ def adapter_without_srq_caps_its_connections(first, other, ours):
         Flow(other, ours).check(UD, [1400, 20000])
         ksft_gt(counts["cm_refused"], 0)
         ksft_eq(ours.adapter.objects()["qp_rc"], 3)
-
-
-def send_to(ours, peer, addresses, size=64):
-    packet = udp_packet(Flow(ours, peer), payload(size))
-    sock = Tap(ours, 0).sock
-    sock.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 4 * BUFFER_BYTES)
-    for address in addresses:
-        with contextlib.suppress(BlockingIOError):
-            sock.send(header(address, ETH_P_IP) + packet)
-
-
-def nobody_at(peer, number):
-    """An address with the RC flag, to which there is a path, and at which nothing listens."""
-    return (0x80E00000 + number).to_bytes(4) + peer.port.gid()
 
 
 def check_in_flight(fault, cap, repeat_after):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lib import ethtool, links, mad
 from lib.cases import FROM_OURS, case, main
-from lib.fabric import MODULE, fabric
+from lib.fabric import MODULE, fabric, run
 from lib.kernel import Log
 from lib.kselftest import defer, deferring, ksft_eq, ksft_in, ksft_ne, ksft_true
 from lib.traffic import RC, Background, Flow, Stream, check_both_ways, check_recovery, new_group
@@ -94,6 +94,43 @@ def coalescing_is_stored_where_the_adapter_has_none(peer, ours, _intree):
     ours.restart()
     ksft_eq((ethtool.coalescing(ours), ours.adapter.moderation()), ((65535, 65535), []))
     check_recovery(ours, peer)
+
+
+def is_adaptive(host):
+    return "Adaptive RX: on" in tune(host, "-c", "").stdout
+
+
+def moderated_queues(host):
+    return [setting for setting in host.adapter.moderation() if setting[1]]
+
+
+@case(layout=LAYOUT)
+def adaptive_coalescing_follows_the_load_until_values_are_set(ours, peer, _intree):
+    def moderation_changes():
+        flow.check(RC, [1400] * 128)
+        seen.update(moderated_queues(ours))
+        return len(seen) > 1
+
+    restore_afterwards(ours)
+    defer(tune, ours, "-C", "adaptive-rx off rx-frames 0 rx-usecs 0")
+    ksft_eq((is_adaptive(ours), moderated_queues(ours)), (False, []))
+    tune(ours, "-C", "adaptive-rx on")
+    ours.restart()
+    flow, seen = Flow(peer, ours).warm(RC), set()
+    wait_for("two settings of the moderation", moderation_changes)
+    ksft_true(is_adaptive(ours))
+    tune(ours, "-C", "rx-frames 3 rx-usecs 7")
+    flow.check(RC, [1400] * 256)
+    ksft_eq((is_adaptive(ours), set(moderated_queues(ours))), (False, {(3, 7)}))
+
+
+@case(layout=LAYOUT)
+def adaptive_coalescing_is_the_adapters_default_and_needs_its_help(ours, plain, _intree):
+    defer(run, "rdma", "dev", "set", ours.adapter.name, "adaptive-moderation", "off")
+    run("rdma", "dev", "set", ours.adapter.name, "adaptive-moderation", "on")
+    ksft_true(is_adaptive(links.by_sysfs(ours, links.RED)))
+    ksft_in("not supported", tune(plain, "-C", "adaptive-rx on", fail=False).stderr)
+    ksft_eq(is_adaptive(plain), False)
 
 
 @case(FROM_OURS, layout=LAYOUT)
@@ -222,7 +259,7 @@ def link_outlives_a_change_that_the_adapter_refuses(peer, ours, _intree, change)
 
 @case(
     (),
-    {"debug_level": ("debug_level", "path"), "mcast_debug_level": ("mcast_debug_level", "join")},
+    {"debug_level": ("debug_level", "path resolved"), "mcast_debug_level": ("mcast_debug_level", "group joined")},
     layout=LAYOUT,
 )
 def debug_level_makes_it_talk(ours, peer, _intree, setting):
@@ -237,7 +274,7 @@ def debug_level_makes_it_talk(ours, peer, _intree, setting):
         return log.lines_with(word)
 
     defer((PARAMETERS / parameter).write_text, "0")
-    ksft_true(lines_at(1), f"a line about a {word}")
+    ksft_true(lines_at(1), f"a line with: {word}")
     ksft_eq(lines_at(0), [])
 
 

@@ -30,6 +30,7 @@ TOO_LARGE = ["netlink error: rx-usecs and rx-frames are at most 65535"]
 
 MTU_RANGE = ['"min_mtu": 0,', '"max_mtu": 65520,'], ['"min_mtu": 68,', '"max_mtu": 4092,']
 GATHERING = ["tx-scatter-gather: on [fixed]"], ["tx-scatter-gather: on"]
+REASON = ["link_state_reason 444"]
 FLAGS = ["supports-priv-flags: no"], ["supports-priv-flags: yes"]
 SPEED = ["Speed: 40000Mb/s", "Duplex: Full", "Auto-negotiation: on", "Port: Other", "PHYAD: 255"]
 NO_SPEED = [
@@ -69,6 +70,8 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
         ["ib0_mcg", "ib0_path", "ib1_mcg", "ib1_path"],
         ["ls: cannot access '/sys/kernel/debug/ipoib': No such file or directory", "failed"],
     ),
+    ("reason", "parent", "stat -c", [], REASON),
+    ("reason", "sysfs_children", "stat -c", [], REASON),
     ("typing", "mode_and_mtu", "mode 'datagram'", [INVALID, "failed"], []),
     ("typing", "mode_and_mtu", "DATAGRAM", [INVALID, "failed"], []),
     ("garbage", "mode_and_mtu", "maybe", [], [INVALID, "failed"]),
@@ -83,7 +86,7 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
         "netlink_children",
         "stat -c",
         [],
-        ["mode 644", "parent 444", "pkey 444", "umcast 644"],
+        ["mode 644", "parent 444", "pkey 444", "umcast 644", *REASON],
     ),
     ("child-mtu", "netlink_children", "small", [r"small/mtu: 4092\n"], [r"small/mtu: 1500\n"]),
     ("child-address", "netlink_children", "odd", ["02"], ["01"]),

@@ -40,6 +40,10 @@ def joined_by(host: FabricHost) -> set[str]:
     return {record["MGID"] for record in records if int(record["JoinState"], 16) & 1}
 
 
+def lid(group_gid: str) -> str:
+    return _records("--mgid", group_gid)[0]["mlid"].lower()
+
+
 def settings(group_gid: str) -> dict[str, str]:
     record = _records("--mgid", group_gid)[0]
     return {name: record[name] for name in ("qkey", "pkey", "mtu", "SL", "HopLimit")}

@@ -65,7 +65,7 @@ def attribute(kind: int, value: bytes) -> bytes:
     return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def _parse(attributes: bytes) -> dict[int, bytes]:
+def parse(attributes: bytes) -> dict[int, bytes]:
     found = {}
     while attributes:
         length, kind = struct.unpack_from("HH", attributes)
@@ -81,12 +81,12 @@ def request(host: Host, kind: int, flags: int, body: bytes) -> Answer:
         sock.send(struct.pack("IHH8x", 16 + len(body), kind, NLM_F_REQUEST_ACK | flags) + body)
         reply = sock.recv(4096)
     (status,) = struct.unpack_from("16xi", reply)
-    message = _parse(reply[ERROR_HEADER_BYTES:]).get(NLMSGERR_ATTR_MSG, b"")
+    message = parse(reply[ERROR_HEADER_BYTES:]).get(NLMSGERR_ATTR_MSG, b"")
     return Answer(-status, message.rstrip(b"\0").decode())
 
 
-def _dump(host: Host, kind: int, body: bytes) -> Iterator[bytes]:
-    with host.new_socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
+def dump(host: Host, kind: int, body: bytes, family: int = socket.NETLINK_ROUTE) -> Iterator[bytes]:
+    with host.new_socket(socket.AF_NETLINK, socket.SOCK_RAW, family) as sock:
         sock.send(struct.pack("IHH8x", 16 + len(body), kind, NLM_F_REQUEST_DUMP) + body)
         rest = b""
         while True:
@@ -101,8 +101,8 @@ def _dump(host: Host, kind: int, body: bytes) -> Iterator[bytes]:
 def addresses(host: Host) -> set[str]:
     index = host.index()
     return {
-        str(ipaddress.ip_address(_parse(entry[8:])[IFA_ADDRESS]))
-        for entry in _dump(host, RTM_GETADDR, bytes(8))
+        str(ipaddress.ip_address(parse(entry[8:])[IFA_ADDRESS]))
+        for entry in dump(host, RTM_GETADDR, bytes(8))
         if struct.unpack_from("4xi", entry) == (index,)
     }
 

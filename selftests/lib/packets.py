@@ -1,14 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0
 """Frames as AF_PACKET sockets see them: a 20-byte link address, an EtherType, two zero bytes."""
 
+import contextlib
 import socket
 import struct
 import time
+from collections.abc import Iterable
 from typing import Any
 
-from .host import Host
+from .host import FabricHost, Host
 from .kselftest import KsftFailEx
-from .traffic import BUFFER_BYTES, SO_RCVBUFFORCE, Flow, receive_within
+from .traffic import BUFFER_BYTES, SO_RCVBUFFORCE, SO_SNDBUFFORCE, Flow, payload, receive_within
 from .wait import DEADLINE, wait_for
 
 ETH_P_ALL = 0x0003
@@ -104,3 +106,18 @@ class ArpExchange:
             return self.tap.find(self.reply, 0.2) is not None
 
         wait_for("an ARP reply", answered)
+
+
+def nobody_at(peer: FabricHost, number: int) -> bytes:
+    """An address with the RC flag, to which there is a path, and at which nothing listens."""
+    return (0x80E00000 + number).to_bytes(4) + peer.port.gid()
+
+
+def send_to(ours: Host, peer: Host, addresses: Iterable[bytes], size: int = 64) -> None:
+    """Sends a packet for `peer` to each link address."""
+    packet = udp_packet(Flow(ours, peer), payload(size))
+    sock = Tap(ours, 0).sock
+    sock.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 4 * BUFFER_BYTES)
+    for address in addresses:
+        with contextlib.suppress(BlockingIOError):
+            sock.send(header(address, ETH_P_IP) + packet)

@@ -13,7 +13,7 @@ from random import Random
 from lib.host import FabricHost
 from lib.kselftest import KsftFailEx
 from lib.load import offer
-from lib.traffic import PMTUDISC_PROBE, SIZES, Background, Flow, Stream, check_payload
+from lib.traffic import MAX_LANES, PMTUDISC_PROBE, SIZES, Background, Flow, Stream, check_payload
 from lib.wait import wait_equal
 
 NUMBER = struct.Struct("!I")
@@ -111,9 +111,10 @@ class Traffic(Background):
             shorten_timers(host)
         for one, other in itertools.permutations(hosts, 2):
             for version in 4, 6:
-                flow = Flow(one, other, version)
+                flow = Flow(one, other, version, lane=(rng.randrange(MAX_LANES), MAX_LANES))
                 self._unicast.append(Datagrams(f"IPv{version}", flow, ANY_SIZES, rng))
-            flow = Flow(one, other).discover_mtu(PMTUDISC_PROBE)
+            flow = Flow(one, other, lane=(rng.randrange(MAX_LANES), MAX_LANES))
+            flow.discover_mtu(PMTUDISC_PROBE)
             self._unicast.append(Datagrams("RC", flow, RC_ONLY_SIZES, rng))
         self._streams = [
             Bytes(host, hosts[index - 1], 6 if index % 2 else 4) for index, host in enumerate(hosts)

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The kernel's trace events, in a buffer of the case's own."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from .fabric import run
+from .kselftest import defer
+
+ROOT = Path("/sys/kernel/tracing")
+
+
+class Record(NamedTuple):
+    task: str
+    event: str
+    text: str
+
+    def fields(self) -> dict[str, str]:
+        """A value runs up to the next name."""
+        return dict(re.findall(r"(\w+)=(.*?)(?= \w+=|$)", self.text))
+
+
+def _mount() -> None:
+    if not (ROOT / "instances").exists():
+        run("mount", "-t", "tracefs", "none", str(ROOT))
+
+
+def _edit_probes(line: str) -> None:
+    # Python's own appending seeks, which the file refuses.
+    descriptor = os.open(ROOT / "kprobe_events", os.O_WRONLY | os.O_APPEND)
+    try:
+        os.write(descriptor, line.encode())
+    finally:
+        os.close(descriptor)
+
+
+def add_probe(event: str, definition: str) -> None:
+    """A kprobe, until the case ends."""
+    _mount()
+    _edit_probes(f"p:{event} {definition}")
+    defer(_edit_probes, f"-:{event}")
+
+
+class Trace:
+    """Records `events`, each a system or system/event, until the case ends."""
+
+    def __init__(self, *events: str, condition: str = "") -> None:
+        _mount()
+        self._folder = ROOT / "instances/ipoib"
+        self._folder.mkdir()
+        defer(self._folder.rmdir)
+        defer(self.stop)
+        for event in events:
+            if condition:
+                (self._folder / "events" / event / "filter").write_text(condition)
+            (self._folder / "events" / event / "enable").write_text("1")
+
+    def stop(self) -> None:
+        (self._folder / "events/enable").write_text("0")
+
+    def clear(self) -> None:
+        (self._folder / "trace").write_text("")
+
+    def read(self) -> list[Record]:
+        text = (self._folder / "trace").read_text()
+        found = re.findall(r"^ *(.*)-\d+ +\[\d+\] \S+ +[\d.]+: (\w+): (.*)$", text, re.MULTILINE)
+        return [Record(*record) for record in found]

@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The queue statistics of the netdev netlink family."""
+
+import struct
+from typing import NamedTuple
+
+from . import netlink
+from .host import Host
+
+NETLINK_GENERIC = 16
+CONTROLLER = 0x10
+CTRL_CMD_GETFAMILY = 3
+CTRL_ATTR_FAMILY_ID = 1
+CTRL_ATTR_FAMILY_NAME = 2
+
+NETDEV_CMD_QSTATS_GET = 12
+IFINDEX, QUEUE_TYPE, QUEUE_ID, SCOPE = 1, 2, 3, 4
+SCOPE_QUEUE = 1
+# The queue's type, and its attributes for packets and bytes.
+SIDES = {"rx": (0, 8, 9), "tx": (1, 10, 11)}
+
+
+class Volume(NamedTuple):
+    packets: int
+    bytes: int
+
+
+def _dump(host: Host, family: int, command: int, attributes: bytes) -> list[dict[int, bytes]]:
+    body = struct.pack("BB2x", command, 1) + attributes
+    return [netlink.parse(reply[4:]) for reply in netlink.dump(host, family, body, NETLINK_GENERIC)]
+
+
+def _read(host: Host, scope: int) -> list[dict[int, int]]:
+    families = _dump(host, CONTROLLER, CTRL_CMD_GETFAMILY, b"")
+    (netdev,) = (one for one in families if one[CTRL_ATTR_FAMILY_NAME] == b"netdev\0")
+    (family,) = struct.unpack("H", netdev[CTRL_ATTR_FAMILY_ID])
+    wish = netlink.number(IFINDEX, host.index()) + netlink.number(SCOPE, scope)
+    return [
+        {kind: struct.unpack("I" if len(value) == 4 else "Q", value)[0] for kind, value in reply.items()}
+        for reply in _dump(host, family, NETDEV_CMD_QSTATS_GET, wish)
+    ]
+
+
+def by_queue(host: Host, side: str) -> list[Volume]:
+    kind, packets, size = SIDES[side]
+    queues = [queue for queue in _read(host, SCOPE_QUEUE) if queue[QUEUE_TYPE] == kind]
+    return [Volume(queue[packets], queue[size]) for queue in sorted(queues, key=lambda q: q[QUEUE_ID])]
+
+
+def total(host: Host, side: str) -> Volume:
+    _, packets, size = SIDES[side]
+    (device,) = _read(host, 0)
+    return Volume(device[packets], device[size])
