@@ -190,7 +190,9 @@ if not BRIEF:
         flows = flow_on_each(sender, receiver)[:2]
         for name in "_raw_spin_lock", "_raw_spin_lock_bh", "_raw_spin_lock_irqsave":
             ftrace.add_probe(f"ipoib_locks/{name}", f"{name} lock=$arg1 caller=$stack0")
-        trace = ftrace.Trace("ipoib_locks", condition="caller >= {} && caller < {}".format(*module_text()))
+        trace = ftrace.Trace(
+            "ipoib_locks", condition="caller >= {} && caller < {}".format(*module_text())
+        )
 
         def busy_locks(flow):
             trace.clear()

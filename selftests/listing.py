@@ -41,10 +41,11 @@ def connected_peer_has_its_line(ours, peer):
     ksft_in(rises["tx_packets"], range(100, 105))
     ksft_eq(rises["rx_packets"], 50)
     ksft_in(int(row.pop("age")), range(2, int(time.monotonic() - start) + 2))
-    expected = debugfs.identity(peer.link_address()) | debugfs.parse(
+    (expected,) = debugfs.parse(
         f"lid={lid_of(peer)} transport=rc state=connected mtu={CONNECTED_MTU} lanes=1 accepted=1 "
         "reconnects=0 last_error=none ud_reason=none"
-    )[0]
+    )
+    expected |= debugfs.identity(peer.link_address())
     ksft_eq(row, expected)
 
 
@@ -52,7 +53,9 @@ def connected_peer_has_its_line(ours, peer):
 def peer_that_only_sends_has_a_line(peer, ours):
     fabric.restart_links()
     first_flow(peer, ours).forbid_fragments().check(RC, [9000] * 3)
-    wait_peer(ours, peer.link_address(), lid=lid_of(peer), state="receiving", accepted=1, rx_packets=3)
+    wait_peer(
+        ours, peer.link_address(), lid=lid_of(peer), state="receiving", accepted=1, rx_packets=3
+    )
 
 
 def use_datagram_mode(ours, _peer):
@@ -77,7 +80,15 @@ def peer_on_ud_says_why(ours, peer, reason):
     cause(ours, peer)
     flow.check(UD, [1400])
     Pulse([flow], 0.2)
-    wait_peer(ours, peer.link_address(), transport="ud", mtu=UD_MTU, lanes=0, ud_reason=reason, last_error=error)
+    wait_peer(
+        ours,
+        peer.link_address(),
+        transport="ud",
+        mtu=UD_MTU,
+        lanes=0,
+        ud_reason=reason,
+        last_error=error,
+    )
 
 
 @case([OURS_TO_OURS])
@@ -127,8 +138,12 @@ def groups_have_their_lines(ours, peer):
     flow = Flow(ours, peer, to=told).warm()
     before = debugfs.group(ours, groups.mgid(told))
     flow.check(MULTICAST, [64] * 10)
-    wait_group(ours, groups.mgid(heard), membership="full", state="joined", tx_packets=0, mtu=UD_MTU)
-    wait_group(ours, groups.mgid(told), membership="send-only", tx_packets=int(before["tx_packets"]) + 10)
+    wait_group(
+        ours, groups.mgid(heard), membership="full", state="joined", tx_packets=0, mtu=UD_MTU
+    )
+    wait_group(
+        ours, groups.mgid(told), membership="send-only", tx_packets=int(before["tx_packets"]) + 10
+    )
     ksft_eq(before["lid"], groups.lid(groups.mgid(told)))
     full = {row["gid"] for row in debugfs.rows(ours, "groups") if row["membership"] == "full"}
     ksft_eq(full, groups.joined_by(ours))
@@ -152,7 +167,9 @@ def tables_hold_many(ours, peer):
         return sorted(row["qpn"] for row in read("peers") if row["last_error"] == "no-listener")
 
     def listed_groups():
-        return sorted(row["gid"] for row in read("groups") if row["gid"] in gids and row["state"] == "joined")
+        return sorted(
+            row["gid"] for row in read("groups") if row["gid"] in gids and row["state"] == "joined"
+        )
 
     defer(fabric.restart_links)
     addresses = [nobody_at(peer, number) for number in range(MANY)]
@@ -178,7 +195,11 @@ def rename(link, name):
 
 def partition_of(name):
     """The broadcast group has its P_Key."""
-    (row,) = (row for row in debugfs.parse((ROOT / name / "groups").read_text()) if row["gid"].endswith(":ffff:ffff"))
+    (row,) = (
+        row
+        for row in debugfs.parse((ROOT / name / "groups").read_text())
+        if row["gid"].endswith(":ffff:ffff")
+    )
     return int(row["gid"].split(":")[2], 16)
 
 
@@ -192,7 +213,9 @@ def folder_follows_the_names(_manager, _other):
     child.move(links.new_namespace())
     rename(child, "red")
     run("rdma", "dev", "set", "vhca9", "name", "spare")
-    ksft_eq((folders("vhca9"), folders("spare")), ([], ["spare-1-left", "spare-1-red", "spare-2-right"]))
+    ksft_eq(
+        (folders("vhca9"), folders("spare")), ([], ["spare-1-left", "spare-1-red", "spare-2-right"])
+    )
     first.write("delete_child", f"{links.RED:#x}")
     ksft_eq(folders("spare"), ["spare-1-left", "spare-2-right"])
     first.adapter.remove()

@@ -23,7 +23,9 @@ def story(trace, host, event, **key):
     """What one tracepoint has said of one subject."""
     records = trace.read()
     place = f"{debugfs.folder(host).name} "
-    all_fields = [r.fields() for r in records if r.event == f"ipoib_rs_{event}" and r.text.startswith(place)]
+    all_fields = [
+        r.fields() for r in records if r.event == f"ipoib_rs_{event}" and r.text.startswith(place)
+    ]
     told = [fields for fields in all_fields if key.items() <= fields.items()]
     return [f"{fields['event']} {fields['cause']}".removesuffix(" none") for fields in told]
 
@@ -52,7 +54,14 @@ def connection_and_its_path_are_traced(ours, peer):
     ours.port.wreck("rc_qp")
     flow.warm(RC)
     ours.restart()
-    steps = ["dialing", "opened", "failed queue-failed", "closed error", "opened", "closed link-down"]
+    steps = [
+        "dialing",
+        "opened",
+        "failed queue-failed",
+        "closed error",
+        "opened",
+        "closed link-down",
+    ]
     wait_story(trace, ours, "connection", steps, **far)
     wait_story(trace, peer, "connection", ["accepted", "established", "ended peer"], **near)
 
@@ -65,7 +74,9 @@ def refusal_and_first_data_are_traced(ours, peer):
     ours.port.drop("rtu")
     flow.warm(RC)
     wait_story(trace, ours, "connection", ["dialing", "failed peer-full", "dialing", "opened"])
-    wait_story(trace, peer, "connection", ["refused no-resources", "accepted", "first-data", "established"])
+    wait_story(
+        trace, peer, "connection", ["refused no-resources", "accepted", "first-data", "established"]
+    )
     ksft_eq({record.event for record in trace.read()}, {"ipoib_rs_connection"})
 
 
@@ -85,7 +96,13 @@ def port_is_traced(_manager, ours):
     ours.port.set_cable("up")
     ours.wait_carrier()
     ours.port.wreck("ud_qp")
-    steps = ["inactive", "no-carrier port down", "active", "carrier", "restart the UD queue pair has failed"]
+    steps = [
+        "inactive",
+        "no-carrier port down",
+        "active",
+        "carrier",
+        "restart the UD queue pair has failed",
+    ]
     wait_story(trace, ours, "port", [*steps, "no-carrier joining", "carrier"])
 
 
@@ -98,7 +115,9 @@ def steady_traffic_is_not_traced(ours, peer):
 
 
 def send_raw(address, ethertype):
-    return lambda ours, peer: Tap(ours, 0).sock.send(header(address(peer), ethertype) + payload(100))
+    return lambda ours, peer: Tap(ours, 0).sock.send(
+        header(address(peer), ethertype) + payload(100)
+    )
 
 
 def find_no_path(ours, peer, count=1, size=64):
@@ -139,17 +158,37 @@ def meet(fault):
 
 
 DROPS = {
-    "malformed": ("tx_drop_malformed", "DEV_HDR", send_raw(lambda peer: bytes(4) + peer.port.gid(), ETH_P_IP)),
-    "protocol": ("tx_drop_protocol", "UNHANDLED_PROTO", send_raw(lambda peer: peer.link_address(), 0x88B5)),
-    "unreachable": ("tx_drop_unreachable", "NO_TX_TARGET", lambda *hosts: send_to(*hosts, [phantom(0)])),
+    "malformed": (
+        "tx_drop_malformed",
+        "DEV_HDR",
+        send_raw(lambda peer: bytes(4) + peer.port.gid(), ETH_P_IP),
+    ),
+    "protocol": (
+        "tx_drop_protocol",
+        "UNHANDLED_PROTO",
+        send_raw(lambda peer: peer.link_address(), 0x88B5),
+    ),
+    "unreachable": (
+        "tx_drop_unreachable",
+        "NO_TX_TARGET",
+        lambda *hosts: send_to(*hosts, [phantom(0)]),
+    ),
     "expired": ("tx_drop_expired", "NEIGH_FAILED", find_no_path),
-    "queue_full": ("tx_drop_queue_full", "FULL_RING", lambda *hosts: find_no_path(*hosts, 200, 60000)),
+    "queue_full": (
+        "tx_drop_queue_full",
+        "FULL_RING",
+        lambda *hosts: find_no_path(*hosts, 200, 60000),
+    ),
     "link_down": ("tx_drop_link_down", "DEV_READY", wait_for_a_path_at_link_down),
     "stranded": ("tx_drop_link_down", "QUEUE_PURGE", wait_for_the_adapter_at_link_down),
     "too_big": ("tx_drop_too_big", "PKT_TOO_BIG", exceed_the_mtu),
     "table_full": ("tx_drop_table_full", "NEIGH_CREATEFAIL", fill_the_table),
     "no_memory": ("tx_drop_no_memory", "NOMEM", meet(lambda ours: ours.adapter.refuse("dma_map"))),
-    "refused_post": ("tx_error_post", "DEV_READY", meet(lambda ours: ours.adapter.refuse("post_send", 1))),
+    "refused_post": (
+        "tx_error_post",
+        "DEV_READY",
+        meet(lambda ours: ours.adapter.refuse("post_send", 1)),
+    ),
     "failed_send": ("tx_error_completion", "DEV_READY", meet(lambda ours: ours.port.fail("rc", 1))),
 }
 

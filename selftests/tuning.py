@@ -259,7 +259,10 @@ def link_outlives_a_change_that_the_adapter_refuses(peer, ours, _intree, change)
 
 @case(
     (),
-    {"debug_level": ("debug_level", "path resolved"), "mcast_debug_level": ("mcast_debug_level", "group joined")},
+    {
+        "debug_level": ("debug_level", "path resolved"),
+        "mcast_debug_level": ("mcast_debug_level", "group joined"),
+    },
     layout=LAYOUT,
 )
 def debug_level_makes_it_talk(ours, peer, _intree, setting):

@@ -150,8 +150,8 @@ struct Output {
 impl fmt::Write for Output {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         // SAFETY: By the type invariants, and the call copies the text.
-        self.is_full |=
-            unsafe { bindings::seq_write(self.file, text.as_ptr().cast(), text.len()) } != 0;
+        let status = unsafe { bindings::seq_write(self.file, text.as_ptr().cast(), text.len()) };
+        self.is_full |= status != 0;
         match self.is_full {
             true => Err(fmt::Error),
             false => Ok(()),

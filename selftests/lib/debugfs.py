@@ -26,7 +26,10 @@ def rows(host: FabricHost, table: str) -> list[Row]:
 
 def identity(link_address: bytes) -> Row:
     """The fields that name the owner of a link address."""
-    return {"gid": str(ipaddress.IPv6Address(link_address[4:])), "qpn": f"0x{link_address[1:4].hex()}"}
+    return {
+        "gid": str(ipaddress.IPv6Address(link_address[4:])),
+        "qpn": f"0x{link_address[1:4].hex()}",
+    }
 
 
 def _find(host: FabricHost, table: str, key: Row) -> Row:
@@ -47,7 +50,9 @@ def _wait(host: FabricHost, table: str, key: Row, expected: dict[str, object]) -
         row = _find(host, table, key)
         return {name: row.get(name) for name in expected}
 
-    wait_equal(f"{key} in {host}'s {table}", read, {name: str(value) for name, value in expected.items()})
+    wait_equal(
+        f"{key} in {host}'s {table}", read, {name: str(value) for name, value in expected.items()}
+    )
 
 
 def wait_peer(host: FabricHost, link_address: bytes, **expected: object) -> None:

@@ -36,7 +36,10 @@ def _read(host: Host, scope: int) -> list[dict[int, int]]:
     (family,) = struct.unpack("H", netdev[CTRL_ATTR_FAMILY_ID])
     wish = netlink.number(IFINDEX, host.index()) + netlink.number(SCOPE, scope)
     return [
-        {kind: struct.unpack("I" if len(value) == 4 else "Q", value)[0] for kind, value in reply.items()}
+        {
+            kind: struct.unpack("I" if len(value) == 4 else "Q", value)[0]
+            for kind, value in reply.items()
+        }
         for reply in _dump(host, family, NETDEV_CMD_QSTATS_GET, wish)
     ]
 
@@ -44,7 +47,9 @@ def _read(host: Host, scope: int) -> list[dict[int, int]]:
 def by_queue(host: Host, side: str) -> list[Volume]:
     kind, packets, size = SIDES[side]
     queues = [queue for queue in _read(host, SCOPE_QUEUE) if queue[QUEUE_TYPE] == kind]
-    return [Volume(queue[packets], queue[size]) for queue in sorted(queues, key=lambda q: q[QUEUE_ID])]
+    return [
+        Volume(queue[packets], queue[size]) for queue in sorted(queues, key=lambda q: q[QUEUE_ID])
+    ]
 
 
 def total(host: Host, side: str) -> Volume:

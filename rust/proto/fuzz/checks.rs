@@ -3,6 +3,7 @@
 //! What must hold of each parser for any bytes. The fuzz targets and `cargo test` both run these.
 
 use ipoib_proto::{
+    lane::lane,
     mtu::Mode,
     wire::{
         headers_len, is_announcement, Delivery, Grh, HardHeader, Header, Hello, HelloError,
@@ -25,7 +26,7 @@ pub fn address(input: &[u8]) {
     assert_eq!(known.is_multicast(), input[4] == 0xff);
     assert_eq!(known.is_deliverable(), destination.is_deliverable());
     assert_eq!(known.as_bytes()[10..], input[10..20]);
-    assert!(!known.accepts_rc() && known.home_lane(lanes) < lanes.max(1));
+    assert!(!known.accepts_rc() && lane(&known, 0, lanes) < lanes.max(1));
 
     let Ok((grh, _)) = Grh::read_from_prefix(rest) else {
         return;

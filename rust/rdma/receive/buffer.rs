@@ -3,7 +3,7 @@
 //! One receive buffer: its pages, and the request that names them.
 //!
 //! Each page costs the driver, the stack and the adapter some work, and a page that is partly used
-//! costs a socket its whole size. So a buffer starts with single pages, and then each page doubles
+//! costs a socket its whole size. So a buffer starts with a single page, and each further one doubles
 //! it. When memory is too fragmented for that, it is made of single pages alone.
 
 use crate::{bindings, Pd};
@@ -15,9 +15,6 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 pub const MAX_BUFFER_SIZE: u32 = 65536;
 
 pub(super) const MAX_PAGES: usize = (MAX_BUFFER_SIZE as usize).div_ceil(PAGE_SIZE);
-
-/// The bytes at the start of every buffer that are in single pages.
-const SMALL_PART: usize = 4 * PAGE_SIZE;
 
 const ORDERS: usize = 4;
 
@@ -43,9 +40,9 @@ impl Shape {
     fn lengths(self, is_split: bool) -> impl Iterator<Item = usize> {
         let mut start = 0;
         core::iter::from_fn(move || {
-            let most = match is_split || start < SMALL_PART {
+            let most = match is_split {
                 true => PAGE_SIZE,
-                false => start,
+                false => start.max(PAGE_SIZE),
             };
             let len = most.min(self.size - start);
             start += len;

@@ -202,12 +202,12 @@ mod suite {
     fn large_page_gives_way_to_single_ones_while_there_is_none() -> Result {
         const WHOLE: u32 = 8 * PAGE_SIZE as u32;
         let rig = Rig::filled(1, WHOLE)?;
-        assert!(rig.has_layout(0, &[1, 1, 1, 1, 4])?);
+        assert!(rig.has_layout(0, &[1, 1, 2, 4])?);
         let steps: [(bool, u32, &[u32]); 4] = [
-            (true, WHOLE / 2, &[1, 1, 1, 1, 4]),
+            (true, WHOLE / 2, &[1, 1, 2, 4]),
             (true, WHOLE, &[1; 8]),
             (false, WHOLE / 2, &[1; 8]),
-            (false, WHOLE - 1, &[1, 1, 1, 1, 4]),
+            (false, WHOLE - 1, &[1, 1, 2, 4]),
         ];
         for (index, (is_fragmented, len, next)) in steps.into_iter().enumerate() {
             IS_FRAGMENTED.store(is_fragmented, Relaxed);
