@@ -137,6 +137,22 @@ def broken_connections_cost_no_packet(sender, receiver, shares):
     check_order([flow.warm(RC) for flow in flows], rounds=1)
 
 
+@case([OURS_TO_OURS], brief=False)
+def lanes_have_their_own_connections_again_after_an_outage(sender, receiver):
+    """Neither port has an event, and nobody announces anything."""
+    use_lanes(sender)
+    pulse = Pulse(flow_on_each(sender, receiver), 0.1)
+    sent, silence = sender.port.tally(), sender.port.drop("req")
+    sender.port.wreck("rc_qp")
+    # Each lane has been trying for some seconds by then.
+    sent.wait("cm_tx_req", 8 * LANES)
+    counts = Statistics(sender)
+    silence.end()
+    debugfs.wait_peer(sender, receiver.link_address(), lanes=LANES)
+    pulse.wait_flowing()
+    ksft_eq(counts["cm_shared_lanes"], 0)
+
+
 @case([OURS_TO_OURS])
 def link_goes_down_with_packets_on_a_shared_lane(sender, receiver):
     share_one_connection(sender, receiver).end()
@@ -213,6 +229,15 @@ if not BRIEF:
         ksft_true(first.keys() - shared and second.keys() - shared, "each has a lock of its own")
         for lock in shared:
             ksft_ge(bursts * burst // REFILL_BATCH + 1, first[lock])
+
+
+@case(layout="ours ours:srq=0 intree;max_nonsrq_conn_qp=4", brief=False)
+def lanes_leave_room_for_other_peers(sender, receiver, other):
+    use_lanes(sender)
+    Pulse([flow_on(0, sender, receiver).warm(RC)], 0.1)
+    check_order(flow_on_each(sender, receiver), rounds=1)
+    debugfs.wait_peer(receiver, sender.link_address(), accepted=2)
+    Flow(other, receiver).warm(RC).check(RC, [60000])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Each reason for having no carrier: its word, its one line in the log, and its cure."""
 
+import socket
 import time
 
 from lib import links, netlink, opensm
@@ -9,7 +10,7 @@ from lib.alias import add_alias
 from lib.cases import case, main
 from lib.fabric import OURS_ONLY
 from lib.kernel import Log
-from lib.kselftest import defer, ksft_eq
+from lib.kselftest import defer, ksft_eq, ksft_true
 from lib.scenarios import restart_sm
 from lib.wait import wait_equal
 
@@ -17,6 +18,9 @@ GREEN = 0x8003
 ALIAS = 0x0002C90300004755
 # 100 Gb/s, where the links have 40.
 TOO_FAST = 16
+
+NETLINK_RDMA = 20
+LOCAL_SERVICE_GROUP = 1 << 2
 
 
 class Watch:
@@ -125,6 +129,20 @@ def partition_is_wrong(manager, ours, fault):
     if "rate" in reason:
         restart_sm(manager, ours)
     watch.wait("none")
+
+
+@case(layout=OURS_ONLY, brief=False)
+def missing_group_is_found_beside_a_path_resolver(manager, ours):
+    """The core first asks ibacm, here a silent one, and warns of a query that it cannot pass on."""
+    set_green("Green=0x3")
+    restart_sm(manager, ours)
+    resolver = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA)
+    defer(resolver.close)
+    resolver.bind((0, LOCAL_SERVICE_GROUP))
+    log = Log()
+    Watch(ours, GREEN).start("no broadcast group")
+    ksft_true(resolver.recv(4096, socket.MSG_DONTWAIT))
+    ksft_eq(log.lines_with("WARNING"), [])
 
 
 @case(layout=OURS_ONLY)

@@ -5,7 +5,7 @@
 import re
 
 from lib import debugfs, groups
-from lib.cases import OURS_TO_OURS, case, main
+from lib.cases import OURS_TO_OURS, Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import OURS_ONLY, fabric
 from lib.ftrace import Trace
@@ -17,6 +17,7 @@ from lib.vhca import UD_MTU
 from lib.wait import wait_equal, wait_for
 
 PAIR = [OURS_TO_OURS]
+ODD = "ours:block_loopback=0 ours:srq=0"
 
 
 def story(trace, host, event, **key):
@@ -224,7 +225,7 @@ def fragments_are_counted(ours, peer):
     ksft_eq((counts["tx_split"], counts["tx_fragments"]), (2, 11))
 
 
-@case(PAIR, {"rc": None, "ud": "255.255.255.255"}, layout=OURS_ONLY)
+@case([OURS_TO_OURS, Pair("with_srq", 1, 0)], {"rc": None, "ud": "255.255.255.255"}, layout=ODD)
 def messages_that_link_down_finds_are_counted(peer, ours, destination):
     flow = Flow(peer, ours, to=destination).warm(None if destination else RC)
     defer(ours.restart)
@@ -242,7 +243,7 @@ def messages_that_link_down_finds_are_counted(peer, ours, destination):
     ksft_ge(counts["rx_packets"] + counts["rx_dropped"], 8)
 
 
-@case(PAIR, layout="ours:block_loopback=0 ours")
+@case(PAIR, layout=ODD)
 def own_multicast_is_counted_and_is_no_drop(ours, peer):
     flow = Flow(ours, peer, to="255.255.255.255").warm()
     counts = Statistics(ours)

@@ -116,8 +116,7 @@ __be32 rs_helper_sa_path_get_dlid(struct sa_path_rec *rec)
 	return sa_path_get_dlid(rec);
 }
 
-void rs_helper_sa_path_set_lids(struct sa_path_rec *rec, u32 slid, u32 dlid)
+void rs_helper_sa_path_set_dlid(struct sa_path_rec *rec, u32 dlid)
 {
-	sa_path_set_slid(rec, slid);
 	sa_path_set_dlid(rec, dlid);
 }

@@ -66,6 +66,9 @@ impl Dim {
         unsafe {
             bindings::cancel_work_sync(&raw mut (*raw).work);
             (*raw).state = bindings::dim_state_DIM_START_MEASURE as u8;
+            (*raw).prev_stats = pin_init::zeroed();
+            ((*raw).profile_ix, (*raw).tune_state, (*raw).tired) = (0, 0, 0);
+            ((*raw).steps_left, (*raw).steps_right) = (0, 0);
         }
     }
 

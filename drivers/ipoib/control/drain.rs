@@ -20,11 +20,11 @@ use ipoib_proto::Millis;
 use kernel::{
     id_pool::IdPool,
     prelude::*,
-    sync::Arc,
+    sync::{rcu, Arc},
     time::{delay::fsleep, Delta},
 };
 use rdma::Qp;
-use sync_ext::{now_ms, ones};
+use sync_ext::{now_ms, ones, ReadSection};
 
 /// How long the adapter gets to flush a queue pair.
 const FLUSH_LIMIT: Millis = 500;
@@ -245,6 +245,11 @@ impl Drains {
                 break;
             }
             fsleep(Delta::from_millis(1));
+        }
+        for cell in link.lanes().flat_map(|lane| link.own_receivers(lane)) {
+            if let Some(own) = cell.get(ReadSection::new(&rcu::read_lock())) {
+                discard_receives(&own.receiver, &link.common);
+            }
         }
         for drain in self.list.drain_all() {
             drain.write_off(link, lease, Counter::DropLinkDown);

@@ -26,6 +26,9 @@ use sync_ext::ReadSection;
 /// The opener closes an idle connection. We wait this much longer, in case it has vanished.
 const IDLE_FACTOR: Millis = 4;
 
+/// No host restarts within this, and each thorough pass is a chance to hear a connection.
+const LIVELY_SILENCE: Millis = 5000;
+
 /// A queue pair for a peer's connection, known to NAPI.
 pub(super) struct Socket {
     qp: Arc<Qp>,
@@ -138,6 +141,10 @@ impl Incoming {
 
     pub(super) fn packets(&self) -> u64 {
         self.socket.inlet.packets()
+    }
+
+    pub(super) fn is_lively(&self, now: Millis) -> bool {
+        now.saturating_sub(self.heard_at) < LIVELY_SILENCE || self.packets() != self.heard_packets
     }
 
     pub(super) fn note(&self, event: &str, cause: &str, pass: &Pass<'_>) {

@@ -176,7 +176,13 @@ impl Listeners {
             Some(_) => MAX_CONNECTIONS,
             None => parameters::max_connections_without_srq(),
         };
-        if self.connections.len() >= limit {
+        // The second half is kept for peers that have no connection. One that is refused shares the
+        // one that it has, unless it has restarted, in which case that one is silent.
+        let is_served =
+            |connection: &Incoming| connection.peer == *peer && connection.is_lively(pass.now);
+        let count = self.connections.len();
+        if count >= limit || (count >= limit.div_ceil(2) && self.connections.iter().any(is_served))
+        {
             return Err(ENOSPC);
         }
         self.connections.reserve(1, GFP_KERNEL)?;

@@ -74,8 +74,9 @@ pub(super) struct Outgoing {
     is_sharing: bool,
     /// Since the last visit, the peer or our own limits have denied it a connection.
     was_denied: bool,
-    /// When it began to try for the connection that it still lacks.
+    /// Since when it has tried for a connection, and another lane has had one.
     trying_since: Option<Millis>,
+    had_open_sibling: bool,
     fruitless: u8,
     /// The peer has stopped answering on this path.
     pub(super) doubts_path: bool,
@@ -102,6 +103,7 @@ impl Outgoing {
             is_sharing: false,
             was_denied: false,
             trying_since: None,
+            had_open_sibling: false,
             fruitless: 0,
             doubts_path: false,
             used_at: now,
@@ -257,14 +259,7 @@ impl Outgoing {
                 false => self.handle(Event::Wanted, route, pass),
             }
         }
-        let is_late = self
-            .trying_since
-            .is_some_and(|since| pass.now.saturating_sub(since) >= SHARING_PATIENCE);
-        match (mem::take(&mut self.was_denied), peer.sibling) {
-            (true, Some((_, lane))) => self.share(Some(lane), pass),
-            (_, Some((Fitness::Open, lane))) if is_late => self.share(Some(lane), pass),
-            _ => {}
-        }
+        self.share_if_denied(peer, pass);
 
         let (to, status) = (&*self.destination, self.machine.status(pass.now));
         let update = pass.link.with_way(to, self.lane, |way, burst| {
@@ -289,6 +284,32 @@ impl Outgoing {
             _ => NEVER,
         };
         self.visit_at = visit_at.min(self.machine.deadline(pass.now).unwrap_or(NEVER));
+    }
+
+    fn share_if_denied(&mut self, peer: &Peering<'_>, pass: &mut Pass<'_>) {
+        let has_open_sibling = matches!(peer.sibling, Some((Fitness::Open, _)));
+        let had_open_sibling = mem::replace(&mut self.had_open_sibling, has_open_sibling);
+        let is_resting = matches!(self.stage, Stage::Closed) && !self.machine.is_idle();
+        let has_failed = self.trouble.is_some_and(|trouble| !trouble.is_refusal());
+        if has_open_sibling && !had_open_sibling && is_resting && has_failed {
+            // The peer is back, so the rest of the pause would only make this lane late.
+            self.start_over("peer-changed", pass);
+        }
+        // Until then the peer or the fabric may be down for all.
+        if let Some(since) = self
+            .trying_since
+            .as_mut()
+            .filter(|_| !(had_open_sibling && has_open_sibling))
+        {
+            *since = pass.now;
+        }
+        let waited = self
+            .trying_since
+            .map(|since| pass.now.saturating_sub(since));
+        let is_denied = mem::take(&mut self.was_denied) || waited >= Some(SHARING_PATIENCE);
+        if let Some((_, lane)) = peer.sibling.filter(|_| is_denied) {
+            self.share(Some(lane), pass);
+        }
     }
 
     /// Starts or stops using another lane's connection. A lane that shares has none to offer, so no

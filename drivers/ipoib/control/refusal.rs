@@ -59,9 +59,7 @@ impl Refusal {
             }
             Some((PathRequest::Group(_), Ok(_))) => Reason::JoinRefused,
             Some((PathRequest::Group(_), Err(EINVAL))) => match pass.hardware.port().state() {
-                Ok(port) => {
-                    return self.ask(PathRequest::Between(port.lid, port.manager_lid), pass)
-                }
+                Ok(port) => return self.ask(PathRequest::ToLid(port.gid, port.manager_lid), pass),
                 Err(_) => self.reason,
             },
             Some((_, Ok(_))) => Reason::NoBroadcastGroup,

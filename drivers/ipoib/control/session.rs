@@ -82,6 +82,10 @@ impl Session {
         identity: &Identity,
         published: &RcuCell<Link>,
     ) -> Result<Self> {
+        if hardware.common.is_adaptive() {
+            // It still has the setting for the last session's load.
+            hardware.moderate(&endpoint.receiver)?;
+        }
         let lease = hardware.lease()?;
         let receivers = hardware.new_receivers(endpoint.receiver.clone(), lease.as_ref())?;
         let address = endpoint.address(hardware, identity);

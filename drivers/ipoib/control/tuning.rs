@@ -45,8 +45,10 @@ impl Control {
             .into_iter()
             .flat_map(|session| session.receivers_of(lane))
         {
-            // The queue must not run dry while its interrupt is put off.
-            let count = wish.frames.min(receiver.queue().count() / 8).max(1);
+            // The SRQ must not run dry while all lanes put their interrupts off.
+            let share =
+                (receiver.queue().count() / 4).checked_div(self.hardware.common.lanes().into());
+            let count = wish.frames.min(share.unwrap_or(0)).max(1);
             // After a failure the last setting stays, which does as well.
             let _ = receiver.moderate(Moderation {
                 count: count as u16,

@@ -170,9 +170,10 @@ impl<Page> Buffer<Page> {
     pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
         let device = pd.device().as_raw();
         self.touched = shape.size.min((len as usize).saturating_sub(shape.apart));
-        // SAFETY: An entry is a mapping of at least the size that is used.
-        let sync =
-            |address, used| unsafe { bindings::ib_dma_sync_in_for_cpu(device, address, used) };
+        let sync = |address, used| {
+            // SAFETY: An entry is a mapping of at least the size that is used.
+            unsafe { bindings::ib_dma_sync_in_for_cpu(device, address, used) }
+        };
         match self.touched {
             0 => {}
             1..=PAGE_SIZE => sync(self.entries[1].addr, self.touched),

@@ -148,7 +148,9 @@ impl<P: PageSource> Buffers<P> {
     }
 
     pub(super) fn idle(&self) -> u32 {
-        self.lock_live().idle.len() as u32
+        // The pile stays, or it might never grow to a batch.
+        let live = self.live.lock();
+        live.idle.len() as u32 + (self.pile.load(Relaxed) >> u32::BITS) as u32
     }
 
     /// Locks the list of idle buffers, and moves the pile to it.

@@ -67,12 +67,14 @@ pub enum PathRequest {
     },
     /// One that describes a group, whether or not our port could join it.
     Group(Gid),
-    /// Any from the first LID to the second.
-    Between(u32, u32),
+    /// Any from our port to a LID.
+    ToLid(Gid, u32),
 }
 
 impl PathRequest {
     /// Fills in a record whose type is set. Returns the mask of the fields that count.
+    ///
+    /// Each has a GID, since the core warns of a query that it cannot put to ibacm.
     fn write(self, record: &mut bindings::sa_path_rec) -> u64 {
         record.numb_path = 1;
         let mask = match self {
@@ -93,10 +95,11 @@ impl PathRequest {
                 record.dgid.raw = group;
                 bindings::IB_SA_PATH_REC_DGID
             }
-            Self::Between(source, destination) => {
+            Self::ToLid(source, destination) => {
+                record.sgid.raw = source;
                 // SAFETY: The record is valid for writes.
-                unsafe { bindings::sa_path_set_lids(record, source, destination) };
-                bindings::IB_SA_PATH_REC_SLID | bindings::IB_SA_PATH_REC_DLID
+                unsafe { bindings::sa_path_set_dlid(record, destination) };
+                bindings::IB_SA_PATH_REC_SGID | bindings::IB_SA_PATH_REC_DLID
             }
         };
         mask | bindings::IB_SA_PATH_REC_NUMB_PATH

@@ -26,6 +26,8 @@ pub(super) struct Letter {
     pub(super) serial: u32,
     pub(super) sender_is_free: bool,
     pub(super) bytes: KVec<u8>,
+    /// It offers itself as one piece.
+    pub(super) is_whole: bool,
     script: SharedScript,
 }
 
@@ -34,6 +36,7 @@ impl Letter {
         Ok(Self {
             serial,
             sender_is_free: false,
+            is_whole: false,
             bytes: KVec::from_elem(0, pieces * PIECE_LEN, GFP_KERNEL)?,
             script: script.clone(),
         })
@@ -54,7 +57,7 @@ unsafe impl Gather for Letter {
     }
 
     fn contiguous(&self) -> Option<&[u8]> {
-        Some(&self.bytes)
+        self.is_whole.then_some(&self.bytes)
     }
 
     fn release_sender(&mut self) {

@@ -204,7 +204,7 @@ mod suite {
         let rig = Rig::filled(1, WHOLE)?;
         assert!(rig.has_layout(0, &[1, 1, 2, 4])?);
         let steps: [(bool, u32, &[u32]); 4] = [
-            (true, WHOLE / 2, &[1, 1, 2, 4]),
+            (true, WHOLE / 4, &[1, 1, 2, 4]),
             (true, WHOLE, &[1; 8]),
             (false, WHOLE / 2, &[1; 8]),
             (false, WHOLE - 1, &[1, 1, 2, 4]),

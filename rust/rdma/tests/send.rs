@@ -174,12 +174,15 @@ mod suite {
     fn message_is_inline_up_to_what_the_adapter_has_granted() -> Result {
         const INLINE: u32 = bindings::ib_send_flags_IB_SEND_INLINE as u32;
         let mut rig = Rig::with_script(4, |script| script.max_inline = 2 * PIECE_LEN as u32)?;
-        rig.push(0, 2)?;
-        rig.push(1, 3)?;
+        for (serial, pieces) in [(0, 2), (1, 3)] {
+            let mut letter = Letter::new(&rig.adapter.script, serial, pieces)?;
+            letter.is_whole = true;
+            rig.queue.push(letter, ())?;
+        }
         rig.send(0..0)?.0?;
         let shape = |request: Request| (request.flags & INLINE, request.entries[0].1 as usize);
         assert_eq!(shape(rig.adapter.request(0)?), (INLINE, 2 * PIECE_LEN));
-        assert_eq!(shape(rig.adapter.request(1)?), (0, PIECE_LEN));
+        assert_eq!(shape(rig.adapter.request(1)?), (0, 3 * PIECE_LEN));
         rig.complete(1, SUCCESS)?;
         assert!(rig.reaps_as_sent(0..2));
         Ok(())
