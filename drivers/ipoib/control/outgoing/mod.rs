@@ -2,9 +2,13 @@
 
 //! The connection that one lane opens to one peer.
 
+mod handshake;
+mod sharing;
+
+pub(super) use sharing::Fitness;
+
 use super::{
     drain::Role,
-    hardware::TUNING,
     journal::NO_CAUSE,
     pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     peers::Route,
@@ -19,22 +23,15 @@ use ipoib_proto::{
     machine::outgoing::{Action, Event, Machine, Refusal},
     mtu::Mode,
     route::RcStatus,
-    wire::{Greeting, Hello, LinkAddress, ServiceForm},
+    wire::LinkAddress,
     Millis,
 };
 use kernel::{prelude::*, sync::Arc};
-use rdma::{
-    cm::{self, Id, Reject},
-    Qp,
-};
+use rdma::{cm::Id, Qp};
 use sync_ext::random_u32;
 
 /// The connections in a row that may deliver nothing before their packets are given up.
 const FRUITLESS_LIMIT: u8 = 3;
-
-/// How long a lane tries for a connection of its own while another has one. It allows for a lost
-/// message, and ends before packets are given up. Linux ignores a request when it is short of memory.
-const SHARING_PATIENCE: Millis = 2000;
 
 enum Stage {
     Closed,
@@ -48,13 +45,6 @@ enum Stage {
         qp: Arc<Qp>,
         mtu: u32,
     },
-}
-
-/// How fit a lane is for others to share.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Fitness {
-    Dialing,
-    Open,
 }
 
 /// What a peer's lanes have in common.
@@ -118,14 +108,6 @@ impl Outgoing {
 
     pub(super) fn is_busy(&self) -> bool {
         self.has_waiting_packets || !matches!(self.stage, Stage::Closed)
-    }
-
-    pub(super) fn fitness(&self) -> Option<Fitness> {
-        match self.stage {
-            Stage::Closed => None,
-            Stage::Dialing { .. } => Some(Fitness::Dialing),
-            Stage::Open { .. } => Some(Fitness::Open),
-        }
     }
 
     /// The largest packet of its connection, if it has one.
@@ -286,46 +268,6 @@ impl Outgoing {
         self.visit_at = visit_at.min(self.machine.deadline(pass.now).unwrap_or(NEVER));
     }
 
-    fn share_if_denied(&mut self, peer: &Peering<'_>, pass: &mut Pass<'_>) {
-        let has_open_sibling = matches!(peer.sibling, Some((Fitness::Open, _)));
-        let had_open_sibling = mem::replace(&mut self.had_open_sibling, has_open_sibling);
-        let is_resting = matches!(self.stage, Stage::Closed) && !self.machine.is_idle();
-        let has_failed = self.trouble.is_some_and(|trouble| !trouble.is_refusal());
-        if has_open_sibling && !had_open_sibling && is_resting && has_failed {
-            // The peer is back, so the rest of the pause would only make this lane late.
-            self.start_over("peer-changed", pass);
-        }
-        // Until then the peer or the fabric may be down for all.
-        if let Some(since) = self
-            .trying_since
-            .as_mut()
-            .filter(|_| !(had_open_sibling && has_open_sibling))
-        {
-            *since = pass.now;
-        }
-        let waited = self
-            .trying_since
-            .map(|since| pass.now.saturating_sub(since));
-        let is_denied = mem::take(&mut self.was_denied) || waited >= Some(SHARING_PATIENCE);
-        if let Some((_, lane)) = peer.sibling.filter(|_| is_denied) {
-            self.share(Some(lane), pass);
-        }
-    }
-
-    /// Starts or stops using another lane's connection. A lane that shares has none to offer, so no
-    /// packet can be passed round in a circle.
-    fn share(&mut self, lane: Option<u16>, pass: &mut Pass<'_>) {
-        self.start_over("shared", pass);
-        self.is_sharing = lane.is_some();
-        if self.is_sharing {
-            self.note("shared", NO_CAUSE, pass);
-            pass.count(Counter::LaneShared);
-        }
-        let to = &*self.destination;
-        pass.link
-            .with_way(to, self.lane, |way, burst| way.share(lane, to, burst));
-    }
-
     fn follow_report(&mut self, report: &Report, route: Option<&Route>, pass: &mut Pass<'_>) {
         if report.was_used {
             self.used_at = pass.now;
@@ -342,62 +284,6 @@ impl Outgoing {
         self.doubts_path = true;
         let event = self.suffer(trouble, pass);
         self.handle(event, route, pass);
-    }
-
-    fn interpret(&mut self, event: cm::Event, pass: &mut Pass<'_>) -> Option<Event> {
-        Some(match event {
-            cm::Event::Reply(private) => self.confirm(&private, pass),
-            cm::Event::Rejected(reason) => self.suffer(Trouble::of_reject(reason), pass),
-            cm::Event::Disconnected => Event::Disconnected,
-            cm::Event::Unanswered => {
-                self.doubts_path = true;
-                self.suffer(Trouble::NoAnswer, pass)
-            }
-            cm::Event::Established => return None,
-        })
-    }
-
-    /// Answers the REP.
-    fn confirm(&mut self, private: &[u8], pass: &mut Pass<'_>) -> Event {
-        let Stage::Dialing { id, sender } = &mut self.stage else {
-            return Event::Tick;
-        };
-        let ours = pass.hello();
-        // A connection that carries less than UD does is of no use.
-        let is_sound = |hello: &Hello| {
-            hello.qpn() == self.destination.address.qpn && hello.mtu() >= pass.link.ud_mtu()
-        };
-        let Some(theirs) = Hello::parse(private).ok().filter(is_sound) else {
-            // Dropping the ID sends a REJ too.
-            let _ = id.reject(Reject::CONSUMER, ours.as_bytes());
-            return self.suffer(Trouble::BadReply, pass);
-        };
-        if id
-            .confirm(sender.pipe.qp(), &TUNING, ours.as_bytes())
-            .is_err()
-        {
-            return self.suffer(Trouble::LocalError, pass);
-        }
-        sender.mtu = theirs.mtu();
-        sender.leaves_checksums = pass.agrees_on_checksums(private);
-        if let Stage::Dialing { id, sender } = mem::replace(&mut self.stage, Stage::Closed) {
-            let qp = sender.pipe.qp().clone();
-            if let Some(sender) = pass.link.attach(&self.destination, self.lane, sender) {
-                self.stage = Stage::Dialing { id, sender };
-                return self.suffer(Trouble::LocalError, pass);
-            }
-            self.stage = Stage::Open {
-                id,
-                qp,
-                mtu: theirs.mtu(),
-            };
-        }
-        (self.opened, self.trouble) = (self.opened.saturating_add(1), None);
-        self.trying_since = None;
-        self.note("opened", NO_CAUSE, pass);
-        pass.count(Counter::Opened);
-        self.rc_used_at = pass.now;
-        Event::Connected
     }
 
     fn handle(&mut self, event: Event, route: Option<&Route>, pass: &mut Pass<'_>) {
@@ -431,33 +317,6 @@ impl Outgoing {
             }
             // The lane learns of it from the new status.
             Some(Action::Finish) | None => {}
-        }
-    }
-
-    fn dial(&mut self, form: ServiceForm, route: &Route, pass: &mut Pass<'_>) -> Result {
-        let (hardware, receiver) = (pass.hardware, pass.link.shared_receiver(self.lane));
-        let sender = pass.drains.track_sender(|slot| {
-            let pipe = hardware.new_pipe(receiver, self.lane, slot)?;
-            Ok(KBox::new(Sender::new(pipe, slot), GFP_KERNEL)?)
-        })?;
-        let service_id = form.service_id(self.destination.address.qpn);
-        let greeting = Greeting::new(pass.hello(), pass.link.common.negotiates_checksums());
-        match Id::connect(
-            sender.pipe.qp(),
-            &route.path,
-            service_id,
-            &TUNING,
-            greeting.as_bytes(),
-            hardware.alarm(),
-        ) {
-            Ok(id) => {
-                self.stage = Stage::Dialing { id, sender };
-                Ok(())
-            }
-            Err(error) => {
-                self.drain(sender, false, pass);
-                Err(error)
-            }
         }
     }
 

@@ -2,6 +2,10 @@
 
 //! What one lane knows of one destination, and what it does with a packet for it.
 
+mod upkeep;
+
+pub(crate) use upkeep::Report;
+
 use super::{
     backlog::{Backlog, Packet},
     burst::Burst,
@@ -13,7 +17,6 @@ use super::{
 use crate::statistics::{or_discard, Counter};
 use core::{mem, ops::Range};
 use ipoib_proto::{
-    machine::outgoing::PATIENCE,
     mtu::Mode,
     route::{route, RcStatus, Route, UdStatus},
     Millis,
@@ -21,9 +24,6 @@ use ipoib_proto::{
 use kernel::{prelude::*, sync::Arc};
 use rdma::UdTarget;
 use sync_ext::now_ms;
-
-/// How long waiting packets may count against their sockets, which may have other destinations.
-const SOCKET_PATIENCE: Millis = 50;
 
 /// The gaps at which a stack repeats a question that was not answered.
 const REPETITION: Range<Millis> = 200..1500;
@@ -45,17 +45,6 @@ impl UdRoute {
             Self::Down => UdStatus::Down,
         }
     }
-}
-
-/// What the worker reads from a way.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Report {
-    /// There was a packet since the last report.
-    pub(crate) was_used: bool,
-    /// And it went by RC.
-    pub(crate) used_rc: bool,
-    pub(crate) wants_rc: bool,
-    pub(crate) sender: Option<Health>,
 }
 
 pub(crate) struct Way {
@@ -364,149 +353,5 @@ impl Way {
             Some(sender) if is_stuck => sender.pipe.release_senders(),
             _ => {}
         }
-    }
-}
-
-/// The worker's side.
-impl Way {
-    pub(crate) fn report(&mut self, burst: &Burst<'_>) -> Report {
-        let mut sender = self.sender.as_mut();
-        // A completion says more than the event.
-        if let Some(sender) = sender
-            .as_mut()
-            .filter(|sender| sender.pipe.qp().has_failed())
-        {
-            sender.pipe.reap(burst.statistics());
-        }
-        Report {
-            was_used: mem::replace(&mut self.reported_packets, self.packets) != self.packets,
-            wants_rc: self.wants_rc,
-            sender: sender.as_ref().map(|sender| sender.health()),
-            used_rc: sender.is_some_and(|sender| mem::take(&mut sender.was_used)),
-        }
-    }
-
-    pub(super) fn packets(&self) -> u64 {
-        self.packets
-    }
-
-    pub(crate) fn wants_rc(&self) -> bool {
-        self.wants_rc
-    }
-
-    /// Says that the wish for a connection was heard. Waiting packets renew it.
-    pub(crate) fn clear_wish(&mut self) {
-        self.wants_rc = false;
-    }
-
-    /// Passes all packets for RC to `lane`, beginning with those that wait, or stops doing so.
-    pub(crate) fn share(&mut self, lane: Option<u16>, to: &Destination, burst: &Burst<'_>) {
-        self.shared_lane = lane;
-        self.pump(to, burst);
-    }
-
-    /// Takes the state of the routes, sends what can be sent, and drops what has waited too long.
-    ///
-    /// Returns whether packets wait that the worker must come back for.
-    pub(crate) fn update(
-        &mut self,
-        rc: RcStatus,
-        ud: UdRoute,
-        now: Millis,
-        to: &Destination,
-        burst: &Burst<'_>,
-    ) -> bool {
-        self.next_rc = rc;
-        let rc = if self.returning == 0 {
-            rc
-        } else {
-            RcStatus::Coming
-        };
-        let mode = burst.common().mode();
-        let has_changed = (self.rc, self.ud.status(), self.mode) != (rc, ud.status(), mode);
-        (self.rc, self.ud, self.mode) = (rc, ud, mode);
-        if has_changed {
-            self.pump(to, burst);
-        }
-        if rc == RcStatus::Up {
-            self.wants_rc = false;
-            return false;
-        }
-        while self.backlog.age(now) >= Some(PATIENCE) {
-            self.expire(burst);
-        }
-        let age = self.backlog.age(now);
-        self.wants_rc |= age.is_some() && self.ud.status() == UdStatus::Up;
-        self.set_stuck(age >= Some(SOCKET_PATIENCE));
-        age.is_some()
-    }
-
-    fn expire(&mut self, burst: &Burst<'_>) {
-        let Some(packet) = self.backlog.pop(&burst.link.backlog_total) else {
-            return;
-        };
-        let (common, mtu) = (burst.common(), burst.link.ud_mtu());
-        let reason = match self.ud {
-            UdRoute::Up(_) if packet.datagram_size() > mtu => {
-                Oversize::new(packet.skb, &common.device).map_or_else(
-                    |reason| reason,
-                    |packet| burst.link.complaints.add(packet, mtu, common),
-                )
-            }
-            _ => Counter::DropExpired.discard(packet.skb),
-        };
-        common.statistics.count(reason);
-    }
-
-    pub(super) fn attach(&mut self, sender: KBox<Sender>) -> Option<KBox<Sender>> {
-        self.sender.replace(sender)
-    }
-
-    /// Packets wait until the next [`Way::update`].
-    pub(super) fn detach(&mut self, to: &Destination, burst: &Burst<'_>) -> Option<KBox<Sender>> {
-        self.post(to, burst);
-        (self.rc, self.next_rc) = (RcStatus::Coming, RcStatus::Coming);
-        self.wants_rc |= !self.backlog.is_empty();
-        self.sender.take()
-    }
-
-    pub(crate) fn put_on_probation(&mut self, burst: &Burst<'_>) {
-        if let Some(sender) = &mut self.sender {
-            sender.put_on_probation(burst.statistics());
-        }
-    }
-
-    /// Holds back the packets for RC until a call of [`Way::requeue`].
-    pub(crate) fn expect_requeue(&mut self) {
-        self.returning = self.returning.saturating_add(1);
-    }
-
-    /// Sends what a closed connection did not, ahead of what waits.
-    pub(crate) fn requeue(&mut self, closed: &mut Sender, to: &Destination, burst: &Burst<'_>) {
-        self.returning = self.returning.saturating_sub(1);
-        if self.returning == 0 {
-            self.rc = self.next_rc;
-        }
-        let unsent = closed.pipe.recover();
-        burst
-            .statistics()
-            .add(Counter::Requeued, unsent.len() as u64);
-        let later = self.backlog.take();
-        let prefers_rc = burst.common().mode() == Mode::Connected;
-        for (mut skb, ()) in unsent.drain() {
-            let result = match checksum::withdraw(&mut skb) {
-                Ok(()) => self.dispatch(Packet::new(skb, prefers_rc), to, burst),
-                Err(cause) => Err(cause.discard(skb)),
-            };
-            if let Err(reason) = result {
-                burst.statistics().count(reason);
-            }
-        }
-        self.backlog.append(later);
-        self.pump(to, burst);
-    }
-
-    pub(super) fn take_backlog(&mut self) -> Backlog {
-        self.backlog.take()
     }
 }
