@@ -3,17 +3,22 @@
 //! An interface's folder in debugfs, whose name follows those of the adapter and the interface.
 
 use crate::interface::Interface;
-use debugfs_ext::{File, Folder};
+use debugfs_ext::{Folder, Handlers};
 use kernel::{prelude::*, str::CString, sync::Arc};
 use net::Rtnl;
 
-static FILES: [File<Interface>; 2] = [
-    File(c"peers", |interface, out| {
-        interface.control.lock().list_peers(out)
-    }),
-    File(c"groups", |interface, out| {
-        interface.control.lock().list_groups(out)
-    }),
+/// The driver's own folder.
+pub(crate) type Root = Folder<crate::Module>;
+
+static FILES: [(&CStr, Handlers<Arc<Interface>>); 2] = [
+    (
+        c"peers",
+        Handlers::Read(|interface, out| interface.control.lock().list_peers(out)),
+    ),
+    (
+        c"groups",
+        Handlers::Read(|interface, out| interface.control.lock().list_groups(out)),
+    ),
 ];
 
 impl Interface {
@@ -38,8 +43,11 @@ impl Interface {
         let name = self.folder_name(suffix)?;
         let name = CStr::from_bytes_with_nul(&name).map_err(|_| EINVAL)?;
         match &mut *self.folder.lock() {
-            Some(folder) => folder.rename(name),
-            place => Folder::new(root, name, self, &FILES).map(|folder| *place = Some(folder)),
+            Some(files) => files.rename_folder(name),
+            place => {
+                *place = Some(root.folder(name)?.files(self.clone(), &FILES)?);
+                Ok(())
+            }
         }
     }
 

@@ -6,10 +6,11 @@ use crate::{
     common::Common,
     control::{Control, Hardware, Wishes},
     datapath::Link,
+    debugfs::Root,
     parameters,
     settings::Settings,
 };
-use debugfs_ext::{Folder, Root};
+use debugfs_ext::Files;
 use ipoib_proto::{
     mtu::{Mode, MtuPolicy, MIN_MTU},
     wire::{Guid, LinkAddress},
@@ -73,9 +74,9 @@ pub(crate) struct Interface {
     #[pin]
     pub(crate) control: Mutex<Control>,
     /// The driver's folder, unless the kernel has no debugfs.
-    pub(crate) debugfs: Option<Arc<Root>>,
+    pub(crate) debugfs: Option<Root>,
     #[pin]
-    pub(crate) folder: Mutex<Option<Folder<Interface>>>,
+    pub(crate) folder: Mutex<Option<Files<Arc<Interface>>>>,
 }
 
 impl Job for Interface {
@@ -85,11 +86,7 @@ impl Job for Interface {
 }
 
 impl Interface {
-    pub(crate) fn new(
-        hardware: Hardware,
-        plan: Plan,
-        debugfs: Option<Arc<Root>>,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn new(hardware: Hardware, plan: Plan, debugfs: Option<Root>) -> Result<Arc<Self>> {
         let (common, port, family) = (
             hardware.common.clone(),
             hardware.port().clone(),

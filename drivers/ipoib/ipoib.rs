@@ -27,7 +27,7 @@ mod port;
 mod settings;
 mod statistics;
 
-use debugfs_ext::Root;
+use debugfs::Root;
 use dma_ext::HeldNetdev;
 use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
@@ -80,7 +80,7 @@ fn register_kind() -> Result<Option<Arc<LinkKind<Interface>>>> {
 struct Client {
     kind: Option<Arc<LinkKind<Interface>>>,
     sa: Arc<sa::Client>,
-    debugfs: Option<Arc<Root>>,
+    debugfs: Option<Root>,
     _names: NameWatch,
 }
 

@@ -6,9 +6,9 @@ use crate::{
     attributes,
     common::{Common, MAX_LANES},
     control::{Hardware, Wishes},
+    debugfs::Root,
     interface::{Interface, Origin, Plan},
 };
-use debugfs_ext::Root;
 use dma_ext::{Adapter, HeldNetdev};
 use ipoib_proto::wire::Pkey;
 use kernel::{prelude::*, sync::Arc};
@@ -27,7 +27,7 @@ impl ServedPort {
         port: Port,
         sa: &Arc<sa::Client>,
         kind: Option<Arc<LinkKind<Interface>>>,
-        debugfs: Option<Arc<Root>>,
+        debugfs: Option<Root>,
     ) -> Result<Self> {
         let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;

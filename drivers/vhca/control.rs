@@ -13,6 +13,7 @@ use crate::{
     verbs::Hca,
     Vhca,
 };
+use debugfs_ext::{Files, Folder, Handlers, Handlers::*};
 use kernel::{
     fmt::{self, Formatter},
     new_mutex,
@@ -22,10 +23,7 @@ use kernel::{
     time::NSEC_PER_USEC,
     uaccess::UserSliceReader,
 };
-use rdma_provider::{
-    debugfs::{Files, Folder, Handlers, Handlers::*},
-    Registration,
-};
+use rdma_provider::Registration;
 use sync_ext::RateLimit;
 
 const MAX_LINE: usize = 512;

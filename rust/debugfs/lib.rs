@@ -1,156 +1,290 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Folders of read-only text in debugfs.
+//! Files in debugfs that keep their module loaded while they are open.
 //!
-//! Unlike those of [`kernel::debugfs`], they can be renamed, and an open file holds the module.
+//! Those of [`kernel::debugfs`] name no owner. Closing one after its module has gone reads the
+//! module's freed memory. Nor can their folders be renamed.
 //!
 //! C header: [`include/linux/debugfs.h`](srctree/include/linux/debugfs.h)
 
-use core::{fmt, ptr};
-use ffi_ext as bindings;
+use core::{marker::PhantomData, ops::Deref, ptr};
 use kernel::{
+    bindings,
     error::{from_err_ptr, to_result},
+    fmt::{self, Formatter},
+    module::this_module,
     prelude::*,
     sync::Arc,
+    uaccess::{UserSlice, UserSliceReader, UserSliceWriter},
+    ModuleMetadata,
 };
 
-/// A file of a [`Folder`]: its name, and what writes its text. That may sleep, may be called several
-/// times for one reading, and should stop at the first error.
-pub struct File<T>(
-    pub &'static CStr,
-    pub fn(&T, &mut dyn fmt::Write) -> fmt::Result,
-);
+type Show<T> = fn(&T, &mut Formatter<'_>) -> fmt::Result;
+type Store<T> = fn(&T, &mut UserSliceReader) -> Result;
 
-/// A folder that is removed with all that it holds.
-///
+/// What a file does with the `T` that it is about. A write takes all of its bytes or none.
+pub enum Handlers<T> {
+    /// Text that can be read. It may be asked for several times, and should end at the first error.
+    Read(Show<T>),
+    /// A file that can be written.
+    Write(Store<T>),
+    /// Both.
+    ReadWrite(Show<T>, Store<T>),
+    /// Bytes that are read once. A read that is given none has reached the end.
+    Stream(fn(&T, &mut UserSliceWriter) -> Result),
+}
+
 /// # Invariants
 ///
-/// The pointer came from `debugfs_create_dir`, and nothing else removes it or one of its parents.
-struct Dentry(*mut bindings::dentry);
+/// It is a live entry of debugfs, whose parent is not removed before it is dropped.
+struct Entry(*mut ffi_ext::dentry);
 
-// SAFETY: debugfs may be called from any thread.
-unsafe impl Send for Dentry {}
-// SAFETY: debugfs does its own locking.
-unsafe impl Sync for Dentry {}
+// SAFETY: debugfs does its own locking, and an entry may be removed from any thread.
+unsafe impl Send for Entry {}
+// SAFETY: As above.
+unsafe impl Sync for Entry {}
 
-impl Dentry {
-    /// # Safety
-    ///
-    /// `parent` is null, or is a folder that outlives the result.
-    unsafe fn new(name: &CStr, parent: *mut bindings::dentry) -> Result<Self> {
-        // SAFETY: By the function's contract, and the calls copy the name. Looking first keeps a
-        // complaint out of the log.
-        unsafe {
-            if bindings::debugfs_has_entry(name.as_char_ptr(), parent) {
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { ffi_ext::debugfs_remove_entry(self.0) };
+    }
+}
+
+struct Node {
+    entry: Entry,
+    _parent: Option<Arc<Node>>,
+}
+
+/// A folder of module `M`. It stays for as long as this or anything in it does.
+pub struct Folder<M>(Arc<Node>, PhantomData<fn() -> M>);
+
+impl<M> Clone for Folder<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<M: ModuleMetadata> Folder<M> {
+    /// Makes one at the top of debugfs.
+    pub fn new(name: &CStr) -> Result<Self> {
+        Self::under(None, name)
+    }
+
+    /// Makes one in this one. Fails with `EEXIST` if the name is taken.
+    pub fn folder(&self, name: &CStr) -> Result<Self> {
+        Self::under(Some(self.0.clone()), name)
+    }
+
+    fn under(parent: Option<Arc<Node>>, name: &CStr) -> Result<Self> {
+        let above = parent.as_ref().map_or(ptr::null_mut(), |node| node.entry.0);
+        // SAFETY: `above` is null or live, and the name is copied. Looking first keeps a complaint
+        // out of the log.
+        let raw = unsafe {
+            if ffi_ext::debugfs_has_entry(name.as_char_ptr(), above) {
                 return Err(EEXIST);
             }
-            from_err_ptr(bindings::debugfs_make_dir(name.as_char_ptr(), parent)).map(Self)
-        }
-    }
-}
-
-impl Drop for Dentry {
-    fn drop(&mut self) {
-        // SAFETY: By the type invariants.
-        unsafe { bindings::debugfs_remove_tree(self.0) }
-    }
-}
-
-/// A folder at the top of debugfs.
-pub struct Root(Dentry);
-
-impl Root {
-    /// Fails if the kernel has no debugfs, or was told not to use it.
-    pub fn new(name: &CStr) -> Result<Arc<Self>> {
-        // SAFETY: There is no parent.
-        let dentry = unsafe { Dentry::new(name, ptr::null_mut()) }?;
-        Ok(Arc::new(Self(dentry), GFP_KERNEL)?)
-    }
-}
-
-/// What one file reads. It starts with what C's `open` takes from it.
-#[repr(C)]
-struct Source<T: 'static> {
-    raw: bindings::rs_debugfs_source,
-    subject: Arc<T>,
-    file: &'static File<T>,
-}
-
-/// The files about one subject, which only root may read. Dropping it waits for those who are
-/// reading, so the caller must hold no lock that they take.
-pub struct Folder<T: 'static> {
-    /// It comes first, so that the files are gone before what they read.
-    dentry: Dentry,
-    sources: KVec<Source<T>>,
-    _root: Arc<Root>,
-}
-
-impl<T: Send + Sync + 'static> Folder<T> {
-    /// Fails with `EEXIST` if the name is taken.
-    pub fn new(
-        root: &Arc<Root>,
-        name: &CStr,
-        subject: &Arc<T>,
-        files: &'static [File<T>],
-    ) -> Result<Self> {
-        let mut sources = KVec::with_capacity(files.len(), GFP_KERNEL)?;
-        for file in files {
-            let raw = bindings::rs_debugfs_source {
-                show: Some(Self::show),
-            };
-            let subject = subject.clone();
-            sources.push(Source { raw, subject, file }, GFP_KERNEL)?;
-        }
-        let folder = Self {
-            // SAFETY: The folder keeps its parent.
-            dentry: unsafe { Dentry::new(name, root.0 .0) }?,
-            sources,
-            _root: root.clone(),
+            ffi_ext::debugfs_make_folder(name.as_char_ptr(), above)
         };
-        for source in folder.sources.iter() {
-            let (name, raw) = (source.file.0.as_char_ptr(), ptr::from_ref(source).cast());
-            // SAFETY: The parent is valid, and the source stays in place until the file is removed.
-            from_err_ptr(unsafe { bindings::debugfs_make_text(name, folder.dentry.0, raw) })?;
-        }
-        Ok(folder)
+        let node = Node {
+            entry: Entry(from_err_ptr(raw)?),
+            _parent: parent,
+        };
+        Ok(Self(Arc::new(node, GFP_KERNEL)?, PhantomData))
     }
 
-    /// Fails with `EEXIST` if another has the name.
-    pub fn rename(&mut self, name: &CStr) -> Result {
-        // SAFETY: The folder is valid, and the call copies the name.
-        to_result(unsafe { bindings::debugfs_set_name(self.dentry.0, name.as_char_ptr()) })
+    /// Makes a file about `data` for each name in `table`.
+    pub fn files<T: Send + Sync>(
+        &self,
+        data: T,
+        table: &'static [(&'static CStr, Handlers<T>)],
+    ) -> Result<Files<T>> {
+        let mut files = Files {
+            entries: KVec::new(),
+            data: Arc::new(data, GFP_KERNEL)?,
+            folder: self.0.clone(),
+        };
+        for (name, handlers) in table {
+            let (mode, operations) = match handlers {
+                Handlers::Read(_) => (0o400, File::<T>::text::<M>()),
+                Handlers::Write(_) => (0o200, File::<T>::text::<M>()),
+                Handlers::ReadWrite(..) => (0o600, File::<T>::text::<M>()),
+                Handlers::Stream(_) => (0o400, File::<T>::stream::<M>()),
+            };
+            let data = files.data.clone();
+            let file = Arc::new(File { data, handlers }, GFP_KERNEL)?;
+            let private = Arc::as_ptr(&file).cast_mut().cast();
+            // SAFETY: The folder is live and the name is copied. The operations are those of a
+            // `File<T>`, which is dropped after its entry, whose removal waits for them.
+            let raw = unsafe {
+                let (name, folder) = (name.as_char_ptr(), self.0.entry.0);
+                let operations = ptr::from_ref(operations).cast();
+                ffi_ext::debugfs_make_file(name, mode, folder, private, operations)
+            };
+            let entry = Entry(from_err_ptr(raw)?);
+            files.entries.push((entry, file), GFP_KERNEL)?;
+        }
+        Ok(files)
+    }
+}
+
+/// A `T` and its files. Dropping it waits for their handlers, and later reads and writes fail.
+pub struct Files<T: 'static> {
+    entries: KVec<(Entry, Arc<File<T>>)>,
+    data: Arc<T>,
+    folder: Arc<Node>,
+}
+
+impl<T> Files<T> {
+    /// Renames the folder that they are in. Fails with `EEXIST` if another has the name.
+    pub fn rename_folder(&self, name: &CStr) -> Result {
+        // SAFETY: The folder is live, and the name is copied.
+        to_result(unsafe { ffi_ext::debugfs_set_name(self.folder.entry.0, name.as_char_ptr()) })
+    }
+}
+
+impl<T> Deref for Files<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.data
+    }
+}
+
+/// What an inode's private pointer names.
+struct File<T: 'static> {
+    data: Arc<T>,
+    handlers: &'static Handlers<T>,
+}
+
+impl<T> fmt::Display for File<T> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.handlers {
+            Handlers::Read(show) | Handlers::ReadWrite(show, _) => show(&self.data, f),
+            Handlers::Write(_) | Handlers::Stream(_) => Ok(()),
+        }
+    }
+}
+
+impl<T> File<T> {
+    fn text<M: ModuleMetadata>() -> &'static bindings::file_operations {
+        &const {
+            bindings::file_operations {
+                owner: this_module::<M>().as_ptr(),
+                open: Some(Self::open),
+                read: Some(bindings::seq_read),
+                write: Some(Self::write),
+                llseek: Some(bindings::seq_lseek),
+                release: Some(bindings::single_release),
+                ..pin_init::zeroed()
+            }
+        }
+    }
+
+    fn stream<M: ModuleMetadata>() -> &'static bindings::file_operations {
+        &const {
+            bindings::file_operations {
+                owner: this_module::<M>().as_ptr(),
+                open: Some(bindings::nonseekable_open),
+                read: Some(Self::read),
+                ..pin_init::zeroed()
+            }
+        }
     }
 
     /// # Safety
     ///
-    /// Only seq_file calls this, for a file that [`Folder::new`] made with the same `T`.
-    unsafe extern "C" fn show(file: *mut bindings::seq_file, _: *mut c_void) -> c_int {
-        // SAFETY: Opening stored the source, and removing the file waits for this call.
-        let source = unsafe { &*bindings::seq_private(file).cast::<Source<T>>() };
+    /// debugfs must be in a call on `file` throughout `'a`, and the file must be about a `T`.
+    unsafe fn of<'a>(file: *const bindings::file) -> &'a Self {
+        // SAFETY: debugfs calls only while the entry is there, and so while `Files` holds this.
+        unsafe { &*(*(*file).f_inode).i_private.cast() }
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn open(_: *mut bindings::inode, file: *mut bindings::file) -> c_int {
+        // SAFETY: The file is being opened, and `single_release` undoes this.
+        unsafe { bindings::single_open(file, Some(Self::show), ptr::null_mut()) }
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn show(seq: *mut bindings::seq_file, _: *mut c_void) -> c_int {
+        // SAFETY: `seq_read` or `seq_lseek` lends `seq`, within a callback on its file.
+        let this = unsafe { Self::of((*seq).file) };
+        if let Handlers::Write(_) = this.handlers {
+            return EINVAL.to_errno();
+        }
         let mut out = Output {
-            file,
+            seq,
             is_full: false,
         };
-        match (source.file.1)(&source.subject, &mut out) {
+        match fmt::Write::write_fmt(&mut out, fmt!("{}", this)) {
             // If the buffer was too small, seq_file tries again with a larger one.
             Err(_) if !out.is_full => ENOMEM.to_errno(),
             _ => 0,
         }
     }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn write(
+        file: *mut bindings::file,
+        buffer: *const c_char,
+        len: usize,
+        _: *mut bindings::loff_t,
+    ) -> isize {
+        // SAFETY: By the precondition.
+        let this = unsafe { Self::of(file) };
+        let mut reader = UserSlice::new(UserPtr::from_addr(buffer as usize), len).reader();
+        let result = match this.handlers {
+            Handlers::Write(store) | Handlers::ReadWrite(_, store) => {
+                store(&this.data, &mut reader)
+            }
+            Handlers::Read(_) | Handlers::Stream(_) => Err(EINVAL),
+        };
+        count_or_errno(result.map(|()| len))
+    }
+
+    /// # Safety
+    ///
+    /// debugfs must be in a call on the file, which must be about a `T`.
+    unsafe extern "C" fn read(
+        file: *mut bindings::file,
+        buffer: *mut c_char,
+        len: usize,
+        _: *mut bindings::loff_t,
+    ) -> isize {
+        // SAFETY: By the precondition.
+        let this = unsafe { Self::of(file) };
+        let mut writer = UserSlice::new(UserPtr::from_addr(buffer as usize), len).writer();
+        let result = match this.handlers {
+            Handlers::Stream(drain) => drain(&this.data, &mut writer),
+            _ => Err(EINVAL),
+        };
+        count_or_errno(result.map(|()| len.saturating_sub(writer.len())))
+    }
+}
+
+fn count_or_errno(result: Result<usize>) -> isize {
+    result.map_or_else(|error| error.to_errno() as isize, |count| count as isize)
 }
 
 /// # Invariants
 ///
-/// `file` is being shown.
+/// `seq` is being shown.
 struct Output {
-    file: *mut bindings::seq_file,
+    seq: *mut bindings::seq_file,
     is_full: bool,
 }
 
 impl fmt::Write for Output {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        // SAFETY: By the type invariants, and the call copies the text.
-        let status = unsafe { bindings::seq_write(self.file, text.as_ptr().cast(), text.len()) };
+        // SAFETY: By the invariant, and the call copies the text.
+        let status = unsafe { bindings::seq_write(self.seq, text.as_ptr().cast(), text.len()) };
         self.is_full |= status != 0;
         match self.is_full {
             true => Err(fmt::Error),

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 
-#include <linux/debugfs.h>
 #include <linux/dma-direct.h>
 #include <linux/dma-map-ops.h>
 #include <linux/interrupt.h>
@@ -123,22 +122,4 @@ void rs_helper_provider_set_sg_dma(struct scatterlist *sg, u64 address, u32 leng
 {
 	sg_dma_address(sg) = address;
 	sg_dma_len(sg) = length;
-}
-
-/* Without CONFIG_DEBUG_FS, these three are inline. */
-struct dentry *rs_helper_provider_debugfs_folder(const char *name, struct dentry *parent)
-{
-	return debugfs_create_dir(name, parent);
-}
-
-struct dentry *rs_helper_provider_debugfs_file(const char *name, umode_t mode,
-					       struct dentry *parent, void *data,
-					       const struct file_operations *fops)
-{
-	return debugfs_create_file(name, mode, parent, data, fops);
-}
-
-void rs_helper_provider_debugfs_remove(struct dentry *dentry)
-{
-	debugfs_remove(dentry);
 }

@@ -25,7 +25,6 @@ compile_error!("a software adapter needs CONFIG_INFINIBAND_VIRT_DMA");
 
 mod attrs;
 mod cq;
-pub mod debugfs;
 mod device;
 mod dma;
 mod engine;
