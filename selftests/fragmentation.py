@@ -4,6 +4,7 @@
 
 from lib import site
 from lib.cases import FROM_OURS, INTREE_TO_OURS, IP_VERSIONS, case, main
+from lib.ethtool import rings
 from lib.fabric import fabric
 from lib.icmp import check_too_big
 from lib.kselftest import defer
@@ -19,6 +20,8 @@ from lib.traffic import (
     new_group,
 )
 from lib.vhca import UD_MTU
+
+DEFAULT_BUFFERS = 256
 
 
 def large_sizes(version):
@@ -46,9 +49,19 @@ def subnet_broadcast_is_fragmented(sender, receiver):
     Flow(sender, receiver, to="192.0.2.255").warm().check(MULTICAST, large_sizes(4))
 
 
+def make_room_for_a_burst(host):
+    """UD drops what finds no buffer, and all of a burst may come before the receiver's CPU runs."""
+    if not site.CONFIGURED and host.ours and (buffers := rings(host)[0]) < DEFAULT_BUFFERS:
+        defer(fabric.restart_links)
+        defer(host.run, f"ethtool -G {host.interface} rx {buffers}")
+        host.run(f"ethtool -G {host.interface} rx {DEFAULT_BUFFERS}")
+        host.wait_carrier()
+
+
 @case(FROM_OURS, IP_VERSIONS)
 def fragments_of_a_burst_are_all_sent(sender, receiver, version):
     """Together they need more send slots than a default ring has."""
+    make_room_for_a_burst(receiver)
     flow = Flow(sender, receiver, version, to=new_group(version)).warm()
     sizes = [60000] * 6
     with carried_by(MULTICAST, sender, receiver, sum(sizes) // UD_MTU, sum(sizes)):

@@ -9,6 +9,7 @@ import time
 from lib import debugfs, groups, links, netlink
 from lib.cases import FROM_OURS, OURS_TO_OURS, TO_OURS, case, main
 from lib.debugfs import ROOT, wait_group, wait_peer
+from lib.ethtool import Statistics
 from lib.fabric import MODULE, fabric, run
 from lib.host import CONNECTED_MTU
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_in, ksft_ne
@@ -101,23 +102,26 @@ def peer_that_was_only_asked_is_idle(ours, peer):
 @case(
     [OURS_TO_OURS],
     {
-        "qp": (lambda ours, peer: ours.port.wreck("rc_qp"), "queue-failed"),
-        "retries": (lambda ours, peer: ours.port.drop("rc"), "retries-exceeded"),
+        "qp": (lambda ours, peer: ours.port.wreck("rc_qp"), "queue-failed", "cm_failed"),
+        "retries": (lambda ours, peer: ours.port.drop("rc"), "retries-exceeded", "rc_retry_errors"),
+        "rnr": (lambda ours, peer: peer.port.fail("rnr"), "rnr-retries-exceeded", "rc_rnr_errors"),
     },
 )
 def reconnection_is_counted_with_its_cause(ours, peer, fault):
-    strike, error = fault
+    strike, error, counter = fault
     fabric.restart_links()
     # Our announcements are over by then, and the peer's, which would put it on probation.
     time.sleep(4)
     flow = Flow(ours, peer).warm(RC)
-    striking = strike(ours, peer)
+    counts, striking = Statistics(ours), strike(ours, peer)
     flow.send([64])
     wait_peer(ours, peer.link_address(), last_error=error)
     if striking:
         striking.end()
     flow.warm(RC)
-    wait_peer(ours, peer.link_address(), transport="rc", reconnects=1, last_error=error)
+    wait_peer(ours, peer.link_address(), transport="rc", last_error=error)
+    ksft_eq(int(debugfs.peer(ours, peer.link_address())["reconnects"]), counts["cm_opened"])
+    ksft_ge(min(counts["cm_opened"], counts[counter]), 1)
 
 
 @case([OURS_TO_OURS])

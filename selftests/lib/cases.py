@@ -65,6 +65,8 @@ def _describe(hosts: Sequence[FabricHost]) -> None:
         # Its interface may be gone.
         with contextlib.suppress(OSError):
             counts = [f"{name}={n}" for name, n in Statistics(host).totals().items() if n]
+            lost = vhca.read_counts(host.port.controls / "counters").items()
+            counts += [f"vhca:{name}={n}" for name, n in lost if n and name.startswith("drop_")]
             ksft_pr(f"{host} {host.link_address()[:4].hex()} {host.read('operstate')}:", *counts)
 
 

@@ -85,18 +85,13 @@ unsafe impl PageSource for Pages {
         device.is_none().then_some(Self { order }).ok_or(EOPNOTSUPP)
     }
 
-    fn alloc(&mut self, uses_reserves: bool) -> Option<Page> {
+    fn alloc(&mut self, _uses_reserves: bool) -> Option<Page> {
         if LIVE_PAGES.load(Relaxed) >= PAGE_LIMIT.load(Relaxed)
             || (self.order != 0 && IS_FRAGMENTED.load(Relaxed))
         {
             return None;
         }
-        let flags = if uses_reserves {
-            GFP_ATOMIC
-        } else {
-            GFP_KERNEL
-        };
-        let bytes = KVec::from_elem(0, PAGE_SIZE << self.order, flags).ok()?;
+        let bytes = KVec::from_elem(0, PAGE_SIZE << self.order, GFP_ATOMIC).ok()?;
         LIVE_PAGES.fetch_add(1, Relaxed);
         Some(Page(bytes))
     }
