@@ -132,7 +132,9 @@ def stuck_connection_is_closed(ours, peer):
     sent = ours.port.tally()
     stall = ours.port.hold("rc_send_wc")
     flow.send([1400] * 2 * SEND_QUEUE)
-    Flow(ours, peer, to=BROADCAST).warm().check(MULTICAST, [1400])
+    # The adapter may still be sending those, so its counters say nothing of this one.
+    broadcast = Flow(ours, peer, to=BROADCAST).warm()
+    broadcast.expect(broadcast.send([1400]))
     sent.wait("cm_tx_dreq")
     stall.end()
     check_both_ways(ours, peer)

@@ -30,6 +30,7 @@ TOO_LARGE = ["netlink error: rx-usecs and rx-frames are at most 65535"]
 
 MTU_RANGE = ['"min_mtu": 0,', '"max_mtu": 65520,'], ['"min_mtu": 68,', '"max_mtu": 4092,']
 GATHERING = ["tx-scatter-gather: on [fixed]"], ["tx-scatter-gather: on"]
+ADAPTIVE = ["Adaptive RX: n/a TX: n/a"], ["Adaptive RX: off TX: n/a"]
 REASON = ["link_state_reason 444"]
 FLAGS = ["supports-priv-flags: no"], ["supports-priv-flags: yes"]
 SPEED = ["Speed: 40000Mb/s", "Duplex: Full", "Auto-negotiation: on", "Port: Other", "PHYAD: 255"]
@@ -111,6 +112,7 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
         [],
         ["netlink error: The adapter has refused these values"],
     ),
+    ("tuning", "ethtool", "=ethtool -c ib0", *ADAPTIVE),
     ("tuning", "ethtool", "-g", UNSUPPORTED, []),
     ("tuning", "ethtool", "-l", UNSUPPORTED, []),
     ("timestamps", "ethtool", "-T", [], ["software-transmit"]),
