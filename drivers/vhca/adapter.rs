@@ -65,6 +65,9 @@ pub(crate) struct Adapter {
     pub(crate) holds_completions: bool,
     /// It has had a fatal error.
     pub(crate) dead: bool,
+    /// It is being removed, and takes no more SMPs: the IB core frees the agent that answers them
+    /// without waiting for an answer that is under way.
+    pub(crate) is_leaving: bool,
 }
 
 impl Adapter {
@@ -93,6 +96,7 @@ impl Adapter {
             refused: Rules::for_verbs(),
             holds_completions: false,
             dead: false,
+            is_leaving: false,
         });
         KBox::init(adapter, GFP_KERNEL)
     }

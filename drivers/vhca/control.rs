@@ -169,6 +169,17 @@ impl Plugged {
     }
 }
 
+impl Drop for Plugged {
+    fn drop(&mut self) {
+        let hca = self.adapter.hca();
+        hca.fabric.with(|state| {
+            if let Some(adapter) = state.adapters.get_mut(hca.id) {
+                adapter.is_leaving = true;
+            }
+        });
+    }
+}
+
 struct AdapterFiles {
     registration: Registration<Hca>,
 }

@@ -149,7 +149,10 @@ impl Options {
     }
 
     /// The GUID of a port, or of the node for port 0. It is locally administered.
+    ///
+    /// It depends on the number of ports, since opensm crashes if a node that it knows gains one.
     pub(crate) fn guid(&self, port: u8) -> u64 {
+        let port = port + (self.ports - 1) * 0x10;
         let [high, low] = self.number.to_be_bytes();
         u64::from_be_bytes([0x02, b'v', b'h', b'c', b'a', high, low, port])
     }

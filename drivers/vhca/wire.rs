@@ -130,7 +130,8 @@ impl State {
 
     fn arrive(&mut self, to: PortRef, header: &Header, payload: &Payload<'_>) {
         self.shared.capture.see_datagram(header, payload);
-        if let Some(adapter) = self.adapters.get_mut(to.adapter) {
+        let adapter = self.adapters.get_mut(to.adapter);
+        if let Some(adapter) = adapter.filter(|it| header.dest_qpn != 0 || !it.is_leaving) {
             adapter.receive_datagram(&mut self.shared, to.index, header.dest_qpn, header, payload);
         }
     }
