@@ -4,6 +4,7 @@
 
 import collections
 import socket
+import time
 from pathlib import Path
 
 from lib import debugfs, ftrace, qstats
@@ -142,12 +143,13 @@ def lanes_have_their_own_connections_again_after_an_outage(sender, receiver):
     """Neither port has an event, and nobody announces anything."""
     use_lanes(sender)
     pulse = Pulse(flow_on_each(sender, receiver), 0.1)
-    sent, silence = sender.port.tally(), sender.port.drop("req")
+    silence = sender.port.drop("req")
     sender.port.wreck("rc_qp")
-    # Each lane has been trying for some seconds by then.
-    sent.wait("cm_tx_req", 8 * LANES)
+    silence.wait(LANES)
+    time.sleep(3)
     counts = Statistics(sender)
-    silence.end()
+    # One lane gets through two tries before the others, which is over a second.
+    sender.port.drop("req", 2 * (LANES - 1), after=1)
     debugfs.wait_peer(sender, receiver.link_address(), lanes=LANES)
     pulse.wait_flowing()
     ksft_eq(counts["cm_shared_lanes"], 0)

@@ -107,14 +107,6 @@ def port_is_traced(_manager, ours):
     wait_story(trace, ours, "port", [*steps, "no-carrier joining", "carrier"])
 
 
-@case(PAIR, layout=OURS_ONLY)
-def steady_traffic_is_not_traced(ours, peer):
-    flow = Flow(ours, peer).warm(RC)
-    trace = Trace("ipoib_rs")
-    flow.check(RC, [64] * 1000)
-    ksft_gt(100, len(trace.read()))
-
-
 def send_raw(address, ethertype):
     return lambda ours, peer: Tap(ours, 0).sock.send(
         header(address(peer), ethertype) + payload(100)

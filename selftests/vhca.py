@@ -302,10 +302,10 @@ def children_of_one_port_reach_each_other(first, parent, second, pkey, mode):
 @case(layout=PROFILES)
 def adapter_with_more_ports_is_another_node(*_hosts):
     """opensm would write past the end of its record of the first."""
-    adapter, guids = Adapter("vhca9"), set()
+    adapter, guids = vhca.Adapter("vhca9"), set()
     for ports in 1, 2:
         adapter.add(f"intree=0 ports={ports}")
-        guids |= {(adapter.sysfs / "node_guid").read_text(), Port(adapter).guid()}
+        guids |= {(adapter.sysfs / "node_guid").read_text(), vhca.Port(adapter).guid()}
         adapter.remove()
     ksft_eq(len(guids), 4)
 
