@@ -2,8 +2,8 @@
 
 //! The state that the stack and the worker agree on: mode, MTU, addresses, carrier and groups.
 //!
-//! The worker may not take RTNL, since link-down waits for it under RTNL. So it writes here, and the
-//! stack's own work item makes the device follow.
+//! The worker may not take RTNL, since link-down waits for it under RTNL. So it writes here, and
+//! the stack's own work item makes the device follow.
 
 use crate::common::Common;
 use core::mem;

@@ -9,8 +9,8 @@ use sync_ext::InlineAtomic;
 
 macro_rules! counters {
     ($($counter:ident = $name:literal,)*) => {
-        /// Something that is rare, or is no part of the fast path. `Documentation/diagnostics.md` says
-        /// what each means.
+        /// Something that is rare, or is no part of the fast path. `Documentation/diagnostics.md`
+        /// says what each means.
         #[derive(Clone, Copy, PartialEq, Eq)]
         pub(crate) enum Counter {
             $($counter,)*

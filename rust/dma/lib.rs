@@ -110,7 +110,8 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// With no device, a page's DMA address is its kernel address.
     fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self>;
 
-    /// Allocates a page without sleeping. A caller that can try again later leaves the reserves alone.
+    /// Allocates a page without sleeping. A caller that can try again later leaves the reserves
+    /// alone.
     fn alloc(&mut self, uses_reserves: bool) -> Option<Self::Page>;
 
     /// Where the device finds a page of this allocator.

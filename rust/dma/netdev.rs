@@ -18,7 +18,8 @@ impl HeldNetdev {
     ///
     /// # Safety
     ///
-    /// `device` was found registered, or linked to such a one, in the current RCU read-side section.
+    /// `device` was found registered, or linked to such a one, in the current RCU read-side
+    /// section.
     pub unsafe fn new(device: NonNull<bindings::net_device>) -> Self {
         // SAFETY: Unregistering waits for a grace period before it counts the references.
         unsafe { bindings::dev_hold(device.as_ptr()) };

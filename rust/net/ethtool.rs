@@ -108,8 +108,8 @@ fn copy_text(field: &mut [u8], text: &[u8]) {
 struct Vtable<T>(PhantomData<T>);
 
 // Only the ethtool core calls these, under RTNL, for a device that is registered with a `T`. Their
-// arguments are initialised and theirs to write, with room for as many entries as `count` gave. That
-// is their contract.
+// arguments are initialised and theirs to write, with room for as many entries as `count` gave.
+// That is their contract.
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     const OPS: bindings::ethtool_ops = bindings::ethtool_ops {

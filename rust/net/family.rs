@@ -2,7 +2,8 @@
 
 //! A device and its children: those of the same driver that exist only while it does.
 //!
-//! Users can delete a child at any time, so the stack owns it, and frees the driver's state with it.
+//! Users can delete a child at any time, so the stack owns it, and frees the driver's state with
+//! it.
 
 use crate::{
     bindings,
@@ -214,8 +215,8 @@ impl<T: Driver> Child<'_, T> {
     ///
     /// # Safety
     ///
-    /// `raw` is new from [`allocate`] with the same `T` and the most queues. Its namespace is alive,
-    /// and it has the kind of `parent`, which is no child.
+    /// `raw` is new from [`allocate`] with the same `T` and the most queues. Its namespace is
+    /// alive, and it has the kind of `parent`, which is no child.
     pub(crate) unsafe fn offer<E: From<Error>>(
         rtnl: &Rtnl,
         raw: *mut bindings::net_device,
@@ -257,7 +258,8 @@ impl<T: Driver> Child<'_, T> {
             Some((self.parent.device.clone(), presence)),
         );
         // SAFETY: By the type invariants and `offer`'s contract. The core frees only a device that
-        // has failed, and calls the destructor once, after RTNL is released and it has no user left.
+        // has failed, and calls the destructor once, after RTNL is released and it has no user
+        // left.
         unsafe {
             Tenancy::register(self.rtnl, device, config, driver, family, parent)?;
             (*self.device.as_raw()).priv_destructor = Some(Self::destroy);
@@ -271,8 +273,8 @@ impl<T: Driver> Child<'_, T> {
     ///
     /// Only the core calls this, for a child that it has released.
     unsafe extern "C" fn destroy(device: *mut bindings::net_device) {
-        // SAFETY: The tenancy came from a box, and nothing uses it any more. That may free the device,
-        // whose memory the core holds until it has finished.
+        // SAFETY: The tenancy came from a box, and nothing uses it any more. That may free the
+        // device, whose memory the core holds until it has finished.
         drop(unsafe { KBox::from_raw((*Private::<T>::of(device)).tenancy) });
     }
 }

@@ -59,8 +59,9 @@ impl Drop for PoolPage {
     }
 }
 
-// SAFETY: The pool hands out unshared pages of its order, outside high memory as the GFP flags allow
-// none. With a device it maps them until it is destroyed, and synchronises each as it recycles it.
+// SAFETY: The pool hands out unshared pages of its order, outside high memory as the GFP flags
+// allow none. With a device it maps them until it is destroyed, and synchronises each as it
+// recycles it.
 unsafe impl PageSource for PagePool {
     type Page = PoolPage;
 

@@ -162,7 +162,8 @@ impl<T: Driver> Tenancy<T> {
             .iter()
             .filter(|(has, _)| *has)
             .fold(0, |all, (_, feature)| all | feature);
-        // SAFETY: Nothing uses these fields before registration. The tables are static, or are ours.
+        // SAFETY: Nothing uses these fields before registration. The tables are static, or are
+        // ours.
         unsafe {
             (*raw).header_ops = header_ops::<T>();
             (*raw).ethtool_ops = ethtool::ops::<T>();
@@ -280,7 +281,8 @@ fn hold_namespace(adapter: &dyn Adapter) -> Option<NonNull<bindings::net>> {
 
 impl<T: Operations> Drop for Registration<T> {
     fn drop(&mut self) {
-        // SAFETY: By the type invariants. When the device is unregistered, the core has released it.
+        // SAFETY: By the type invariants. When the device is unregistered, the core has released
+        // it.
         unsafe {
             let tenancy = self.tenancy.as_ref();
             tenancy.family.dissolve();

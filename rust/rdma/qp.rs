@@ -190,7 +190,8 @@ impl Qp {
         )
     }
 
-    /// Moves it to the error state, which flushes its work. Fails if it is in RESET, and so has none.
+    /// Moves it to the error state, which flushes its work. Fails if it is in RESET, and so has
+    /// none.
     pub fn stop(&self) -> Result {
         if !self.has_started() {
             return Err(EINVAL);

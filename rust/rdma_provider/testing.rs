@@ -363,7 +363,8 @@ impl<T: Provider> Drop for Consumer<T> {
                 bindings::ib_detach_mcast(self.qps[qp.0], gid, *mlid);
             }
             for &qp in &self.qps {
-                // With a provider that refused to detach it, the QP could still write to the buffer.
+                // With a provider that refused to detach it, the QP could still write to the
+                // buffer.
                 assert!(bindings::ib_destroy_qp_user(qp, udata) == 0);
             }
             for index in 0..self.ahs.len() {

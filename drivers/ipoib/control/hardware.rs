@@ -28,8 +28,8 @@ use sync_ext::Notify;
 pub(super) const TUNING: Tuning = Tuning {
     // 134 ms, which is opensm's default of a second cut down to what a real fabric needs.
     packet_life: 15,
-    // With that, a lost REQ is repeated after 0.8 s, and given up after 12 s. A lost REP is repeated
-    // after 4.3 s, and UD stands in meanwhile.
+    // With that, a lost REQ is repeated after 0.8 s, and given up after 12 s. A lost REP is
+    // repeated after 4.3 s, and UD stands in meanwhile.
     req_timeout: 17,
     rep_timeout: 20,
     cm_retries: 15,

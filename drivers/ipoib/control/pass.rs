@@ -46,7 +46,8 @@ pub(super) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// The queue pairs that one pass may make or destroy, so that link-down never waits long for it.
+    /// The queue pairs that one pass may make or destroy, so that link-down never waits long for
+    /// it.
     const EFFORT: u32 = 16;
 
     pub(super) fn new(

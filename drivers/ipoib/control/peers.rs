@@ -95,7 +95,8 @@ impl Peer {
         let news = self.destination.take_news();
         self.add_lanes(news, pass);
         if is_doubted {
-            // The core would repeat a query to a subnet manager that is gone, for all of its timeout.
+            // The core would repeat a query to a subnet manager that is gone, for all of its
+            // timeout.
             self.end_query(queries);
             self.machine = Machine::new(random_u32());
             self.timeout_ms = QUERY_TIMEOUT_MS;

@@ -4,8 +4,8 @@
 //!
 //! The IB core does not pass on the status of a refusal, and opensm has one for all causes. But a
 //! path query for a group tells whether that exists, and its rate and MTU. If that is
-//! refused too, one for the way to the subnet manager follows: a host whose subnet manager has ended
-//! refuses every question.
+//! refused too, one for the way to the subnet manager follows: a host whose subnet manager has
+//! ended refuses every question.
 
 use super::{pass::Pass, reason::Reason};
 use ipoib_proto::wire::LinkAddress;

@@ -160,7 +160,8 @@ impl<A: Addressing> Pipe<A> {
         Ok(())
     }
 
-    /// Asks for interrupts, from the next [`Pipe::post`] until all that is outstanding has completed.
+    /// Asks for interrupts, from the next [`Pipe::post`] until all that is outstanding has
+    /// completed.
     #[inline]
     pub(super) fn await_all(&mut self) {
         self.ledger.awaited = self.queue.outstanding();

@@ -88,7 +88,8 @@ struct Attempt {
 pub struct Machine {
     state: State,
     doubtful: bool,
-    /// The time lost since the last connection to attempts that failed, and to the rests after them.
+    /// The time lost since the last connection to attempts that failed, and to the rests after
+    /// them.
     wasted: Millis,
     backoff: Backoff,
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What two of these drivers may agree on beyond RFC 4755. `Documentation/checksums.md` has the format.
+//! What two of these drivers may agree on beyond RFC 4755. `Documentation/checksums.md` has the
+//! format.
 
 use super::Hello;
 use zerocopy::{FromBytes as _, FromZeros};

@@ -3,8 +3,8 @@
 //! One receive buffer: its pages, and the request that names them.
 //!
 //! Each page costs the driver, the stack and the adapter some work, and a page that is partly used
-//! costs a socket its whole size. So a buffer starts with a single page, and each further one doubles
-//! it. When memory is too fragmented for that, it is made of single pages alone.
+//! costs a socket its whole size. So a buffer starts with a single page, and each further one
+//! doubles it. When memory is too fragmented for that, it is made of single pages alone.
 
 use crate::{bindings, Pd};
 use core::ptr;
@@ -160,12 +160,14 @@ impl<Page> Buffer<Page> {
         })
     }
 
-    /// Synchronises a message of `len` bytes for the CPU. Returns its header, if that is kept apart.
+    /// Synchronises a message of `len` bytes for the CPU. Returns its header, if that is kept
+    /// apart.
     ///
     /// # Safety
     ///
-    /// The buffer was posted to a queue of `pd` with this `shape`, and the adapter has finished with
-    /// it. The pool that it was filled from outlives `'a`, and the buffer is not posted during it.
+    /// The buffer was posted to a queue of `pd` with this `shape`, and the adapter has finished
+    /// with it. The pool that it was filled from outlives `'a`, and the buffer is not posted during
+    /// it.
     #[inline(always)]
     pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
         let device = pd.device().as_raw();
@@ -286,8 +288,8 @@ impl<Page> Buffer<Page> {
         Ok(())
     }
 
-    /// Puts the request of buffer number `index` in front of `chain`. Returns its new `wr_id`, which
-    /// is not 0.
+    /// Puts the request of buffer number `index` in front of `chain`. Returns its new `wr_id`,
+    /// which is not 0.
     #[inline]
     pub(super) fn link(
         &mut self,

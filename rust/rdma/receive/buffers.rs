@@ -80,7 +80,8 @@ pub(super) struct Buffers<P: PageSource> {
     pub(super) pd: Arc<Pd>,
 }
 
-// SAFETY: The pointers in a buffer lead into `slots` or the pool, and pages and their allocator are `Send`.
+// SAFETY: The pointers in a buffer lead into `slots` or the pool, and pages and their allocator are
+// `Send`.
 unsafe impl<P: PageSource> Send for Buffers<P> {}
 // SAFETY: A buffer has one owner at a time, and the rest is under locks.
 unsafe impl<P: PageSource> Sync for Buffers<P> {}
@@ -232,7 +233,8 @@ impl<P: PageSource> Buffers<P> {
         mem::swap(&mut live.idle, &mut parked.idle);
         drop(live);
 
-        // Those that were used meanwhile are posted in any case, or traffic could keep it from filling.
+        // Those that were used meanwhile are posted in any case, or traffic could keep it from
+        // filling.
         let unused = self.unused.load(Relaxed).min(parked.idle.len());
         let spared = unused.saturating_sub(limit);
         self.unused.store(spared, Relaxed);

@@ -236,7 +236,8 @@ impl<P: PageSource> Receiver<P> {
         unsafe { self.queue.buffers.release(reset) }
     }
 
-    /// Handles at most `budget` completions, and posts their buffers again. Not for hard interrupts.
+    /// Handles at most `budget` completions, and posts their buffers again. Not for hard
+    /// interrupts.
     ///
     /// A queue that is armed and has not notified is taken to be empty, and costs nothing.
     #[inline(always)]

@@ -115,8 +115,8 @@ type Answer = Mailbox<Option<Result<Path>>>;
 pub struct PathQuery(Arc<Answer>);
 
 impl PathQuery {
-    /// Sends the query. The timeout includes retries. `EAGAIN` means that the port knows of no subnet
-    /// manager yet.
+    /// Sends the query. The timeout includes retries. `EAGAIN` means that the port knows of no
+    /// subnet manager yet.
     pub fn new(
         client: &Client,
         port: &Port,

@@ -260,7 +260,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
                         qkey: 0,
                     });
                 }
-                // mlx5 counts its limit in blocks, of which a request with many pieces takes several.
+                // mlx5 counts its limit in blocks, of which a request with many pieces takes
+                // several.
                 Err(_) if depth > MODEST_DEPTH => depth /= 2,
                 Err(error) => return Err(error),
             }
@@ -297,8 +298,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         self.counts().outstanding()
     }
 
-    /// Whether a completion is to come. After a refusal, messages may be outstanding with none: they
-    /// come back with the next that is posted.
+    /// Whether a completion is to come. After a refusal, messages may be outstanding with none:
+    /// they come back with the next that is posted.
     #[inline]
     pub fn expects_completion(&self) -> bool {
         self.counts().finished < self.counts().signalled
@@ -369,8 +370,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         ring.add_flag(ring.staged.wrapping_sub(1), SendFlag::Signalled);
         let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();
         let mut bad: *const bindings::ib_send_wr = ptr::null();
-        // SAFETY: The requests suit the queue pair's type, and their slots hold what they name until
-        // they complete or the queue pair is reset or destroyed.
+        // SAFETY: The requests suit the queue pair's type, and their slots hold what they name
+        // until they complete or the queue pair is reset or destroyed.
         match unsafe { bindings::ib_post_send(qp, first, &mut bad) } {
             0 => {
                 (ring.posted, ring.signalled) = (ring.staged, ring.staged);

@@ -109,8 +109,8 @@ impl<B: Gather, A> Ring<B, A> {
         self.request(number).wr.send_flags & flag as c_int != 0
     }
 
-    /// Maps `message`, unless it is within `inline_limit`, and adds its request to the chain that is
-    /// not yet posted.
+    /// Maps `message`, unless it is within `inline_limit`, and adds its request to the chain that
+    /// is not yet posted.
     #[inline(always)]
     pub(super) fn stage(
         &mut self,
@@ -323,8 +323,8 @@ unsafe fn map_segment(
 ///
 /// # Safety
 ///
-/// `device` is valid, and the request has `max_segments` entries that nothing else uses. The message
-/// is neither dropped nor changed until they are unmapped.
+/// `device` is valid, and the request has `max_segments` entries that nothing else uses. The
+/// message is neither dropped nor changed until they are unmapped.
 #[inline(never)]
 unsafe fn map(
     device: *mut bindings::ib_device,

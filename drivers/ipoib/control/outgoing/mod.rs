@@ -197,8 +197,8 @@ impl Outgoing {
         pass.wake_at(Some(self.visit_at));
     }
 
-    /// Nobody listens on either service ID, so the peer has probably restarted with another address.
-    /// The stack would take most of a minute to find that out.
+    /// Nobody listens on either service ID, so the peer has probably restarted with another
+    /// address. The stack would take most of a minute to find that out.
     fn doubt_address(&self, pass: &Pass<'_>) {
         pass.link.common.device.forget_neighbours(|address| {
             LinkAddress::ref_from_prefix(address).is_ok_and(|(address, _)| {

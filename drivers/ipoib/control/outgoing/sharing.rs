@@ -11,7 +11,8 @@ use core::mem;
 use ipoib_proto::Millis;
 
 /// How long a lane tries for a connection of its own while another has one. It allows for a lost
-/// message, and ends before packets are given up. Linux ignores a request when it is short of memory.
+/// message, and ends before packets are given up. Linux ignores a request when it is short of
+/// memory.
 const SHARING_PATIENCE: Millis = 2000;
 
 /// How fit a lane is for others to share.
