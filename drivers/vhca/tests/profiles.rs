@@ -81,7 +81,7 @@ mod suite {
         let mut table = [0; DATA_LEN];
         smp::put(&mut table, 0, b"not mineor alias");
         rig.set_on_port(1, attribute::GUID_INFO, &table)?;
-        for (sgid_index, guid) in [(1, b"or alias"), (0, b"\x02vhca\x03\xe8\x01")] {
+        for (sgid_index, guid) in [(1, b"or alias"), (0, b"\x02vhca\x03\xe8\x11")] {
             let global = Some(GlobalRoute {
                 sgid_index,
                 ..GlobalRoute::default()
