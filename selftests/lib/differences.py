@@ -90,7 +90,7 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
         ["mode 644", "parent 444", "pkey 444", "umcast 644", *REASON],
     ),
     ("child-mtu", "netlink_children", "small", [r"small/mtu: 4092\n"], [r"small/mtu: 1500\n"]),
-    ("child-address", "netlink_children", "odd", ["02"], ["01"]),
+    ("child-address", "netlink_children", "odd", ["12"], ["11"]),
     ("child-namespace", "netlink_children", "link-netns", ["failed"], ["link-netnsid 0"]),
     ("child-namespace", "netlink_children", "test -e ib1.8002", [], ["failed"]),
     ("version", "ethtool", "load", ["version: RELEASE"], ["version: ipoib-rs 0.1.0"]),
