@@ -222,8 +222,10 @@ def folder_follows_the_names(_manager, _other):
     )
     first.write("delete_child", f"{links.RED:#x}")
     ksft_eq(folders("spare"), ["spare-1-left", "spare-2-right"])
+    run("rdma", "dev", "set", "spare", "name", "a/b")
+    ksft_eq(folders("a!b"), ["a!b-1-left", "a!b-2-right"])
     first.adapter.remove()
-    ksft_eq(folders("spare"), [])
+    ksft_eq(folders("a!b"), [])
 
 
 @case(layout="ours ours")

@@ -35,6 +35,10 @@ impl Interface {
         ] {
             name.extend_from_slice(part, GFP_KERNEL)?;
         }
+        // An adapter's name may have one. sysfs does the same.
+        name.iter_mut()
+            .filter(|byte| **byte == b'/')
+            .for_each(|byte| *byte = b'!');
         Ok(name)
     }
 

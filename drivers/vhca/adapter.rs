@@ -66,7 +66,7 @@ pub(crate) struct Adapter {
     /// It has had a fatal error.
     pub(crate) dead: bool,
     /// It is being removed, and takes no more SMPs: the IB core frees the agent that answers them
-    /// without waiting for an answer that is under way.
+    /// without waiting for an answer that is under way. That makes the race rare, not impossible.
     pub(crate) is_leaving: bool,
 }
 
