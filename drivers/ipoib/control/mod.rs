@@ -337,11 +337,7 @@ impl Control {
         let statistics = &interface.common.statistics;
         statistics.count(Counter::Restart);
         self.trace("restart", fault.describe());
-        match fault {
-            Fault::CompletionQueue => statistics.count(Counter::CqError),
-            Fault::Stall => statistics.count(Counter::TxTimeout),
-            _ => {}
-        }
+        statistics.add(Counter::TxTimeout, matches!(fault, Fault::Stall).into());
         if self.log.allow() {
             netdev_log!(
                 interface.common.device,
@@ -356,6 +352,10 @@ impl Control {
             self.delay_start();
         }
         self.stop(interface);
+        // Only now, since the queue pair's failure may be reported before that of its cause.
+        let has_lost_cq = matches!(fault, Fault::CompletionQueue)
+            || (self.endpoint.as_ref()).is_some_and(|endpoint| endpoint.qp.has_lost_cq());
+        statistics.add(Counter::CqError, has_lost_cq.into());
         self.start_at
     }
 
