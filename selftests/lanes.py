@@ -7,7 +7,7 @@ import socket
 import time
 from pathlib import Path
 
-from lib import debugfs, ftrace, qstats
+from lib import debugfs, ftrace, netdev
 from lib.cases import BRIEF, FROM_OURS, IP_VERSIONS, OURS_TO_OURS, case, main
 from lib.ethtool import Statistics, channels
 from lib.fabric import MODULE, fabric
@@ -55,7 +55,7 @@ def check_order(flows, rounds=4):
 
 
 def packets_by_queue(host, side):
-    return [volume.packets for volume in qstats.by_queue(host, side)]
+    return [volume.packets for volume in netdev.by_queue(host, side)]
 
 
 def rise(host, side, before):
@@ -175,7 +175,7 @@ def queues_add_up_to_the_interface(sender, receiver):
     def check(host, side):
         def difference():
             totals = Statistics(host).totals()
-            packets, size = qstats.total(host, side)
+            packets, size = netdev.total(host, side)
             return packets - totals[f"{side}_packets"], size - totals[f"{side}_bytes"]
 
         wait_equal(f"the {side} queues less the interface", difference, (0, 0))
@@ -185,7 +185,7 @@ def queues_add_up_to_the_interface(sender, receiver):
     for host, side in (sender, "tx"), (receiver, "rx"):
         check(host, side)
         host.run(f"ethtool -L {host.interface} combined 1")
-        ksft_eq(len(qstats.by_queue(host, side)), 1)
+        ksft_eq(len(netdev.by_queue(host, side)), 1)
         check(host, side)
 
 
@@ -240,6 +240,13 @@ def lanes_leave_room_for_other_peers(sender, receiver, other):
     check_order(flow_on_each(sender, receiver), rounds=1)
     debugfs.wait_peer(receiver, sender.link_address(), accepted=2)
     Flow(other, receiver).warm(RC).check(RC, [60000])
+
+
+@case([OURS_TO_OURS])
+def napi_instances_are_listed(ours, _peer):
+    use_lanes(ours)
+    ids = netdev.napi_ids(ours)
+    ksft_eq((len(ids), ids), (channels(ours)[1], sorted(ids, reverse=True)))
 
 
 if __name__ == "__main__":

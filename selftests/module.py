@@ -6,13 +6,15 @@ Every case loads the module for itself, and serves spare adapters with it.
 """
 
 import errno
+import mmap
 import re
 from pathlib import Path
 
+from lib import netlink
 from lib.cases import case, main
 from lib.fabric import MODULE, fabric, run
 from lib.host import CONNECTED_MTU, FLAG_RC
-from lib.kernel import Log, errno_of_write
+from lib.kernel import Log, errno_of_write, free_bytes
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_in, ksft_ne, ksft_true
 from lib.traffic import MULTICAST, RC, SIZES, UD, Flow
 from lib.vhca import UD_MTU, Port, spare_adapter
@@ -187,6 +189,25 @@ def serves_every_adapter_when_alone(intree):
     adapter = spare_adapter("vhca1", "ports=2")
     load()
     ksft_eq(served(intree.adapter, adapter), [1, 2])
+
+
+@case(layout=LAYOUT)
+def in_tree_driver_refuses_to_make_a_child_of_ours(_intree):
+    adapter, log = spare_adapter("vhca1"), Log()
+    load("hcas=vhca1")
+    (ours,) = attach({2: Port(adapter)})
+    for settings in {}, {"pkey": 0x8001}:
+        ksft_eq(netlink.add_child(ours, "stray", **settings).errno, errno.EINVAL)
+    ksft_eq(len(log.lines_with("ib_ipoib_rs: child creation disallowed")), 2)
+
+
+@case(layout=LAYOUT)
+def queue_size_that_memory_cannot_fill_is_refused(_intree):
+    """The guest's memory is taken until less is available than 8192 buffers need."""
+    log, spare = Log(), 400 << 20
+    with mmap.mmap(-1, max(free_bytes() - spare, 1), mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        ksft_ne(load("hcas=vhca1", "recv_queue_size=8192", fail=False).ret, 0)
+    ksft_eq(len(log.lines_with("too little memory for recv_queue_size=8192")), 1)
 
 
 if __name__ == "__main__":

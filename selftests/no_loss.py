@@ -259,5 +259,15 @@ def dead_peer_does_not_block_a_shared_socket(sender, live, _intree, dead):
     ksft_ge(LONGEST_DELAY_BY_ANOTHER_PEER, longest)
 
 
+@case([OURS_TO_OURS], layout=LAYOUT)
+def datagram_whose_acks_are_lost_arrives_at_most_twice(sender, receiver):
+    defer(sender.restart)
+    flow = Flow(sender, receiver).warm(RC).forbid_fragments()
+    receiver.port.drop("ack")
+    sent = flow.send([9000] * 3)
+    arrivals = list(iter(lambda: flow.receive(PATIENCE + 1), None))
+    ksft_eq([arrivals.count(datagram) for datagram in sent], [2] * 3)
+
+
 if __name__ == "__main__":
     main()

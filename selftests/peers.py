@@ -35,13 +35,11 @@ FROM_ONE_PEER = 16
 WAITING_REQUESTS = 256
 ANSWERS_PER_SECOND = 1600
 CONNECTIONS = 4096
-PEERS = 16384
 GROUPS = 4096
 SEND_ONLY_GROUPS = 1024
 PATH_QUERIES = 64
 JOINS = 32
-BACKLOG_BYTES = 64 << 20
-UD_BACKLOG_BYTES = 16 << 20
+BACKLOG_BYTES = 9 << 20
 
 
 def second(host):
@@ -131,28 +129,12 @@ def undisturbed_traffic(peer, ours):
     ksft_eq([count["cm_opened"] for count in counts], [0, 0])
 
 
-def request_from(peer, ours, senders):
-    """One REQ from each GID, each answered before the next. None is ever completed."""
-    requester = mad.Requester(peer)
-    usual = requester.usual(ours)._replace(private_qp_number=0x4755, response_timeout=22)
-    answers = ours.port.tally()
-
-    def answered():
-        counts = answers.read()
-        return counts["cm_tx_rep"] + counts["cm_tx_rej"]
-
-    for number, gid in enumerate(senders, 1):
-        requester.post(usual._replace(sender_gid=gid))
-        if number % 8 == 0 or number == len(senders):
-            wait_for("answers to the REQs", lambda number=number: answered() >= number)
-
-
 @case(PEER_AND_OURS, layout=LAYOUT, brief=False)
 def half_open_connections_are_capped_and_expire(peer, ours):
     with undisturbed_traffic(peer, ours):
         counts = Statistics(ours)
-        request_from(peer, ours, [phantom(number)[4:] for number in range(HALF_OPEN + 16)])
-        ksft_eq(counts["cm_refused"], 16)
+        mad.request_from(peer, ours, [phantom(number)[4:] for number in range(HALF_OPEN + 16)])
+        ksft_eq(counts["cm_refused"] + counts["cm_evicted"], 16)
         ours.adapter.wait_objects(qp_rc=2 + HALF_OPEN)
         start = time.monotonic()
         ours.adapter.wait_objects(qp_rc=2)
@@ -162,7 +144,7 @@ def half_open_connections_are_capped_and_expire(peer, ours):
 @case(PEER_AND_OURS, layout=LAYOUT)
 def connections_from_one_peer_are_capped(peer, ours):
     with undisturbed_traffic(peer, ours):
-        request_from(peer, ours, [phantom(0)[4:]] * 3 * FROM_ONE_PEER)
+        mad.request_from(peer, ours, [phantom(0)[4:]] * 3 * FROM_ONE_PEER)
         settle()
         ksft_eq(ours.adapter.objects()["qp_rc"], 2 + FROM_ONE_PEER)
 
@@ -199,7 +181,7 @@ def adapter_without_srq_caps_its_connections(first, other, ours):
     defer(fabric.restart_links)
     with undisturbed_traffic(first, ours):
         counts = Statistics(ours)
-        request_from(first, ours, [phantom(0)[4:]])
+        mad.request_from(first, ours, [phantom(0)[4:]])
         other.pin_neighbour(ours)
         Flow(other, ours).check(UD, [1400, 20000])
         ksft_gt(counts["cm_refused"], 0)
@@ -290,38 +272,18 @@ def packets_that_wait_for_the_ud_queue_are_capped(peer, ours):
         send_to(ours, peer, [address])
         counts.wait("tx_ud_fallback")
         sent, stall = ours.port.tally(), ours.port.hold("ud")
-        send_to(ours, peer, [address] * (2 * UD_BACKLOG_BYTES // size), size)
+        send_to(ours, peer, [address] * (2 * BACKLOG_BYTES // size), size)
         # Those that came during another attempt to connect have waited for its end.
         counts.wait("tx_drop_queue_full")
         stall.end()
         settle()
-        # A fragment takes up to twice its size in memory, and a little more.
-        ksft_ge(sent["ud_tx_bytes"], UD_BACKLOG_BYTES // 3)
-        ksft_ge(UD_BACKLOG_BYTES, sent["ud_tx_bytes"])
+        # A packet takes up to twice its size in memory, and a little more.
+        ksft_ge(sent["ud_tx_bytes"], BACKLOG_BYTES // 3)
+        ksft_ge(BACKLOG_BYTES, sent["ud_tx_bytes"])
         ksft_eq(counts["restarts"], 0)
 
 
-@case(PEER_AND_OURS, layout=LAYOUT, brief=False)
-def backlogs_are_capped_together(peer, ours):
-    """No one peer's backlog is full."""
-    size, peers = 60000, 16
-    with undisturbed_traffic(peer, ours):
-        counts = Statistics(ours)
-        ours.port.drop("path_query")
-        packets = BACKLOG_BYTES // size + 1
-        send_to(ours, peer, (phantom(number % peers, 0x80) for number in range(packets)), size)
-        ksft_gt(counts["tx_drop_queue_full"], 0)
-
-
 if THOROUGH:
-
-    @case(PEER_AND_OURS, layout=LAYOUT)
-    def peers_are_capped(peer, ours):
-        with undisturbed_traffic(peer, ours):
-            counts = Statistics(ours)
-            ours.port.drop("path_query")
-            send_to(ours, peer, map(phantom, range(PEERS + 16)))
-            counts.wait("tx_drop_table_full", 16)
 
     @case(PEER_AND_OURS, layout=LAYOUT)
     def our_connections_are_capped(peer, ours):

@@ -9,7 +9,7 @@ from lib import groups, links, mad, opensm, scenarios
 from lib.cases import BRIEF, OURS_TO_INTREE, OURS_TO_OURS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MIXED, OURS_ONLY, fabric
-from lib.kernel import idle_seconds, shorten_idle_time
+from lib.kernel import Log, idle_seconds, shorten_idle_time
 from lib.kselftest import defer, deferring, ksft_eq, ksft_ge, ksft_gt
 from lib.load import Pulse
 from lib.scenarios import OF_ONE_PEER, OTHER_PKEY, REBOOTS, UPHEAVALS, first_flow
@@ -240,6 +240,18 @@ def family_goes_down_together(ours, peer):
     ours.set_link(up=False)
     ksft_ge(LONGEST_LINK_DOWN, time.monotonic() - start)
     ours.adapter.wait_objects(qp_rc=0)
+
+
+@case([OURS_TO_OURS], layout=LAYOUT, brief=False)
+def unread_packet_outlives_its_page_pool_in_silence(sender, receiver):
+    flow, log = Flow(sender, receiver).warm(RC), Log()
+    sent = flow.send([1000])
+    settle()
+    receiver.restart()
+    # The kernel would warn after a minute.
+    time.sleep(65)
+    ksft_eq(log.lines_with("stalled pool"), [])
+    flow.expect(sent)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ use crate::interface::{Interface, Origin};
 use ipoib_proto::{
     mtu::{Mode, MIN_MTU},
     text::parse_switch,
-    wire::{LinkAddress, Pkey},
+    wire::{Gid, LinkAddress, Pkey},
 };
 use kernel::prelude::*;
 use net::{
@@ -148,13 +148,12 @@ impl link_kind::Operations for Interface {
         }
         let mut plan = self.plan_child(Origin::Netlink, pkey);
         (plan.mode, plan.mtu) = (mode.unwrap_or(plan.mode), wishes.mtu);
+        let gid_in = |bytes: Option<&[u8]>| Some(LinkAddress::ref_from_bytes(bytes?).ok()?.gid);
         // systemd-networkd makes up an address, with which the child could join no group.
-        let address = wishes
-            .address
-            .and_then(|bytes| LinkAddress::ref_from_bytes(bytes).ok());
-        if let Some(address) = address.filter(|address| self.port.has_gid(&address.gid.0)) {
-            plan.wishes.guid = Some(address.gid.guid());
+        if let Some(gid) = gid_in(wishes.address).filter(|gid| self.port.has_gid(&gid.0)) {
+            plan.wishes.guid = Some(gid.guid());
         }
+        plan.wishes.broadcast = gid_in(wishes.broadcast).filter(Gid::is_multicast);
         let has_umcast = request.get(ipoib::UMCAST).is_some_and(|umcast| umcast != 0);
         Ok(self.raise_child(child, plan, has_umcast)?)
     }

@@ -26,6 +26,7 @@ impl Interface {
     pub(crate) fn plan_child(&self, origin: Origin, pkey: Pkey) -> Plan {
         let wishes = Wishes {
             pkey: Some(pkey),
+            broadcast: None,
             ..self.control.lock().wishes()
         };
         Plan::new(origin, wishes)
@@ -37,7 +38,11 @@ impl Interface {
         plan: Plan,
         has_umcast: bool,
     ) -> Result {
-        let common = Common::new(child.device().clone(), self.port.device())?;
+        let common = Common::new(
+            child.device().clone(),
+            self.port.device(),
+            self.common.budget.clone(),
+        )?;
         common.set_umcast(has_umcast);
         let hardware = self.control.lock().hardware().for_child(common);
         let interface = Self::new(hardware, plan, self.debugfs.clone())?;

@@ -4,7 +4,7 @@
 //!
 //! Callbacks keep this alive, so it must hold nothing that keeps the adapter.
 
-use crate::statistics::Statistics;
+use crate::{datapath::Budget, statistics::Statistics};
 use ipoib_proto::mtu::Mode;
 use kernel::{
     prelude::*,
@@ -21,11 +21,15 @@ pub(crate) const MAX_LANES: usize = 8;
 /// The lane that polls the UD queue pair.
 pub(crate) const UD_LANE: u16 = 0;
 
+const NO_LANE: u32 = u32::MAX;
+
 /// As a [`Notify`], it has the worker look for events.
 pub(crate) struct Common {
     pub(crate) device: Arc<net::Device>,
     pub(crate) worker: Arc<Worker>,
     pub(crate) statistics: Statistics,
+    /// The memory for outgoing packets, which the port's interfaces share.
+    pub(crate) budget: Arc<Budget>,
     /// The UD queue pair computes checksums and cuts TCP into segments.
     pub(crate) offloads_sends: bool,
     /// How many of the device's queues are in use. It changes only while there is no link.
@@ -40,10 +44,16 @@ pub(crate) struct Common {
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
     ud_completed: InlineAtomic<bool>,
+    /// The lane that has a turn at the UD queue pair for packets that stand in for RC, or `NO_LANE`.
+    fallback_lane: InlineAtomic<u32>,
 }
 
 impl Common {
-    pub(crate) fn new(device: Arc<net::Device>, adapter: &rdma::Device) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        device: Arc<net::Device>,
+        adapter: &rdma::Device,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Self>> {
         let mut completed = KVec::new();
         for _ in 0..device.queues() {
             completed.push(PendingSet::empty(), GFP_KERNEL)?;
@@ -55,12 +65,14 @@ impl Common {
             device,
             worker: Worker::new(c"ipoib_rs")?,
             statistics: Statistics::zero(),
+            budget,
             offloads_sends: adapter.offloads_sends(),
             is_adaptive: InlineAtomic::new(adapter.prefers_adaptive_moderation()),
             is_connected: InlineAtomic::new(false),
             has_news: InlineAtomic::new(false),
             completed,
             ud_completed: InlineAtomic::new(false),
+            fallback_lane: InlineAtomic::new(NO_LANE),
         };
         Ok(Arc::new(common, GFP_KERNEL)?)
     }
@@ -128,6 +140,16 @@ impl Common {
     #[inline]
     pub(crate) fn take_ud_completed(&self) -> bool {
         self.ud_completed.load(Relaxed) && self.ud_completed.xchg(false, Full)
+    }
+
+    #[inline]
+    pub(crate) fn is_fallback_lane(&self, lane: u16) -> bool {
+        self.fallback_lane.load(Relaxed) == lane.into()
+    }
+
+    pub(crate) fn set_fallback_lane(&self, lane: Option<u16>) {
+        self.fallback_lane
+            .store(lane.map_or(NO_LANE, u32::from), Relaxed);
     }
 }
 

@@ -89,7 +89,14 @@ impl ethtool::Operations for Interface {
                 c"New queues bring a new address, which the bond would not take",
             ));
         }
-        Ok(self.reconfigure(rtnl, |control| control.resize(self, rings))?)
+        self.reconfigure(rtnl, |control| control.resize(self, rings))
+            .map_err(|error| match error {
+                ENOMEM => Rejection(
+                    ENOMEM,
+                    c"There is too little memory for queues of this size",
+                ),
+                _ => error.into(),
+            })
     }
 
     fn channels(&self) -> Bounded<u16> {

@@ -93,7 +93,7 @@ impl Interface {
             hardware.family.clone(),
         );
         let rc_mtu = hardware.connected_mode().mtu();
-        let control = Control::new(hardware, plan.wishes)?;
+        let control = Control::new(hardware, plan.wishes, plan.origin)?;
         let (address, ud_mtu) = control.endpoint().ok_or(ENODEV)?;
 
         let mut policy = MtuPolicy::new(ud_mtu, rc_mtu);
@@ -127,10 +127,8 @@ impl Interface {
         register: impl FnOnce(net::Config<'_, Self>) -> Result<R>,
     ) -> Result<R> {
         let (adapter, policy) = (self.port.device(), self.settings.policy());
-        let (address, broadcast) = (
-            self.settings.address(),
-            LinkAddress::broadcast(self.settings.pkey()),
-        );
+        let address = self.settings.address();
+        let broadcast = LinkAddress::group(self.control.lock().broadcast());
         let registered = register(net::Config {
             hardware_type: net::ARPHRD_INFINIBAND,
             address: address.as_bytes(),
@@ -159,6 +157,12 @@ impl Interface {
         let result = change(&mut self.control.lock());
         drop(noio);
         result.and(self.settings.apply(rtnl))
+    }
+
+    /// Has the control path use the device's broadcast address, which the operator may have set.
+    pub(crate) fn follow_broadcast(&self, rtnl: &Rtnl) {
+        let (group, _noio) = (self.settings.broadcast(rtnl), NoIo::enter());
+        self.control.lock().choose_broadcast(self, group);
     }
 
     /// The IB core lets a port join a group under one GID only, so a second would have no carrier.

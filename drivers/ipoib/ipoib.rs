@@ -27,11 +27,12 @@ mod port;
 mod settings;
 mod statistics;
 
+use control::RingMemory;
 use debugfs::Root;
 use dma_ext::HeldNetdev;
 use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
-use net::{link_kind::LinkKind, NameWatch};
+use net::{link_kind::LinkKind, Notifier};
 use port::ServedPort;
 use rdma::{sa, ClientSlot, InterfaceQuery};
 
@@ -50,11 +51,15 @@ struct Module {
 impl kernel::Module for Module {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         parameters::settle();
+        let entries = parameters::recv_queue_size();
+        RingMemory::default()
+            .resized(entries, true)
+            .inspect_err(|_| pr_err!("too little memory for recv_queue_size={}\n", entries))?;
         let client = Client {
             kind: register_kind()?,
             sa: sa::Client::new()?,
             debugfs: Root::new(c"ib_ipoib_rs").ok(),
-            _names: NameWatch::new::<Interface>()?,
+            _notifier: Notifier::new::<Interface>()?,
         };
         Ok(Self {
             _client: rdma::Registration::new(client)?,
@@ -81,7 +86,7 @@ struct Client {
     kind: Option<Arc<LinkKind<Interface>>>,
     sa: Arc<sa::Client>,
     debugfs: Option<Root>,
-    _names: NameWatch,
+    _notifier: Notifier,
 }
 
 impl rdma::Client for Client {

@@ -63,7 +63,7 @@ impl Interface {
         // The stack may have prepared it for datagram mode, and RC has no large sends.
         let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_segmentation();
         let packet = Packet::new(skb, prefers_rc);
-        if traffic != Traffic::Data && !address.is_multicast() {
+        if traffic != Traffic::Data && (!address.is_multicast() || packet.is_question()) {
             burst.note_discovery(address, heralds_rc(mode, &address, traffic));
         }
         burst.submit(&address, packet)
@@ -91,6 +91,7 @@ impl net::Operations for Interface {
 
     fn open(&self, rtnl: &Rtnl) -> Result {
         self.check_sole_guid(rtnl)?;
+        self.follow_broadcast(rtnl);
         let _noio = NoIo::enter();
         self.control.lock().open(self)
     }
@@ -187,10 +188,10 @@ impl net::Operations for Interface {
         &self.port
     }
 
-    fn set_multicast(&self, _: &Rtnl, addresses: Addresses<'_>) -> Result {
-        let (mut groups, pkey) = (KVVec::new(), self.settings.pkey());
+    fn set_multicast(&self, rtnl: &Rtnl, addresses: Addresses<'_>) -> Result {
+        let (mut groups, broadcast) = (KVVec::new(), self.settings.broadcast(rtnl));
         for address in addresses.filter_map(|bytes| LinkAddress::ref_from_bytes(bytes).ok()) {
-            let gid = address.canonical(pkey).gid;
+            let gid = address.canonical(&broadcast).gid;
             if let (true, Err(place)) = (gid.is_multicast(), groups.binary_search(&gid)) {
                 groups.reserve(1, GFP_KERNEL)?;
                 groups.insert_within_capacity(place, gid)?;
@@ -203,6 +204,7 @@ impl net::Operations for Interface {
 
     fn work(&self, rtnl: &Rtnl) {
         static LOG: RateLimit = RateLimit::for_log();
+        self.follow_broadcast(rtnl);
         match self.settings.apply(rtnl) {
             Err(error) if error != ENODEV && LOG.allow() => {
                 netdev_log!(

@@ -19,7 +19,7 @@ parameter!(
     "Entries in each send queue (default: 128)"
 );
 parameter!(
-    static RECV_QUEUE_SIZE: i32 = 256,
+    static RECV_QUEUE_SIZE: i32 = DEFAULT_RECV_QUEUE_SIZE as i32,
     "recv_queue_size", "int", read_only,
     "Buffers in the UD and the shared receive queue (default: 256)"
 );
@@ -27,6 +27,11 @@ parameter!(
     static MAX_NONSRQ_CONN_QP: i32 = 128,
     "max_nonsrq_conn_qp", "int", read_only,
     "Connections accepted by a port with no SRQ (default: 128)"
+);
+parameter!(
+    static TX_MEMORY_MIB: i32 = 64,
+    "tx_memory_mib", "int", read_only,
+    "Memory for each port's outgoing packets, in MiB (default: 64)"
 );
 parameter!(
     static DEBUG_LEVEL: i32 = 0,
@@ -37,6 +42,7 @@ parameter!(
     "mcast_debug_level", "int", writable, "Log multicast joins, if above 0"
 );
 
+pub(crate) const DEFAULT_RECV_QUEUE_SIZE: u32 = 256;
 pub(crate) const SEND_QUEUE_SIZES: RangeInclusive<u32> = 128..=8192;
 pub(crate) const RECEIVE_QUEUE_SIZES: RangeInclusive<u32> = 2..=8192;
 
@@ -54,6 +60,7 @@ pub(crate) fn settle() {
         size.set(fit(size.get().max(0).unsigned_abs(), range) as i32);
     }
     MAX_NONSRQ_CONN_QP.set(MAX_NONSRQ_CONN_QP.get().clamp(0, 4096));
+    TX_MEMORY_MIB.set(TX_MEMORY_MIB.get().clamp(8, 16384));
 }
 
 fn adapter_names() -> impl Iterator<Item = &'static [u8]> {
@@ -81,6 +88,11 @@ pub(crate) fn recv_queue_size() -> u32 {
 
 pub(crate) fn max_connections_without_srq() -> usize {
     MAX_NONSRQ_CONN_QP.get().unsigned_abs() as usize
+}
+
+/// The bytes that one port's outgoing packets may take.
+pub(crate) fn tx_memory() -> usize {
+    (TX_MEMORY_MIB.get().unsigned_abs() as usize).saturating_mul(1 << 20)
 }
 
 /// Whether to log what happens to a group or, if not `is_group`, to a peer.

@@ -5,9 +5,11 @@
 use crate::{
     attributes,
     common::{Common, MAX_LANES},
-    control::{Hardware, Wishes},
+    control::{Hardware, Leaves, Wishes},
+    datapath::Budget,
     debugfs::Root,
     interface::{Interface, Origin, Plan},
+    parameters,
 };
 use dma_ext::{Adapter, HeldNetdev};
 use ipoib_proto::wire::Pkey;
@@ -18,8 +20,18 @@ use rdma::{sa, InterfaceQuery, Port};
 pub(crate) struct ServedPort {
     /// Dropping it removes the children too.
     _registration: net::Registration<Interface>,
+    _leaves: AwaitedLeaves,
     family: Arc<Family<Interface>>,
     number: u32,
+}
+
+/// Waits when it is dropped, which is after the interfaces have gone down.
+struct AwaitedLeaves(Arc<Leaves>);
+
+impl Drop for AwaitedLeaves {
+    fn drop(&mut self) {
+        self.0.wait();
+    }
 }
 
 impl ServedPort {
@@ -31,10 +43,11 @@ impl ServedPort {
     ) -> Result<Self> {
         let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
-        let common = Common::new(allocation.device().clone(), port.device())?;
+        let budget = Budget::new(parameters::tx_memory())?;
+        let common = Common::new(allocation.device().clone(), port.device(), budget)?;
         let family = Family::new()?;
         let hardware = Hardware::for_parent(port.clone(), sa.clone(), family.clone(), common)?;
-        let connected_mode = hardware.connected_mode();
+        let (connected_mode, leaves) = (hardware.connected_mode(), hardware.leaves.clone());
         let interface = Interface::new(
             hardware,
             Plan::new(Origin::Port, Wishes::default()),
@@ -48,6 +61,7 @@ impl ServedPort {
         netdev_log!(interface.common.device, Info, "{}\n", connected_mode);
         Ok(Self {
             _registration: registration,
+            _leaves: AwaitedLeaves(leaves),
             family,
             number: port.number(),
         })

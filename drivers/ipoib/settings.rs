@@ -75,6 +75,15 @@ impl Settings {
         self.state.lock().address
     }
 
+    /// The broadcast group that the device's address names, in the interface's partition. An
+    /// address that is no group's stands for the usual one.
+    pub(crate) fn broadcast(&self, rtnl: &Rtnl) -> Gid {
+        let address = LinkAddress::read_from_prefix(&self.common.device.broadcast(rtnl))
+            .map_or(Gid::BROADCAST, |(address, _)| address.gid);
+        let group = Some(address).filter(Gid::is_multicast);
+        group.unwrap_or(Gid::BROADCAST).with_pkey(self.pkey())
+    }
+
     pub(crate) fn policy(&self) -> MtuPolicy {
         self.state.lock().policy
     }
@@ -129,7 +138,7 @@ impl Settings {
     pub(crate) fn apply(&self, rtnl: &Rtnl) -> Result {
         let device = &self.common.device;
         let address = self.address();
-        let broadcast = LinkAddress::broadcast(self.pkey());
+        let broadcast = LinkAddress::group(self.broadcast(rtnl));
         device.set_addresses(rtnl, address.as_bytes(), broadcast.as_bytes())?;
         let result = self.apply_mtu(rtnl);
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 #include <linux/cpumask.h>
+#include <linux/mm.h>
 #include <linux/sched/mm.h>
 #include <linux/spinlock.h>
 #include <linux/workqueue.h>
@@ -59,4 +60,9 @@ void rs_helper_memalloc_noio_restore(unsigned int flags)
 unsigned int rs_helper_num_online_cpus(void)
 {
 	return num_online_cpus();
+}
+
+unsigned long rs_helper_totalram_pages(void)
+{
+	return totalram_pages();
 }

@@ -57,7 +57,11 @@ pub struct Config<'a, T: 'static> {
 }
 
 /// A device's private area.
+#[repr(C)]
 pub(crate) struct Private<T: 'static> {
+    /// `ib_ipoib` reads the first word of any InfiniBand device that it is asked to make a child
+    /// of. This one makes it refuse.
+    decoy: *const c_void,
     /// The tenancy's, here too for the packet path.
     pub(crate) driver: *const T,
     pub(crate) tenancy: *mut Tenancy<T>,
@@ -140,7 +144,11 @@ impl<T: Driver> Tenancy<T> {
         // SAFETY: The private area has this type, and RTNL is held. After a failure the core has
         // removed the files and makes no more calls, so the tenancy is ours again.
         unsafe {
-            Private::of(raw).write(Private { driver, tenancy });
+            Private::of(raw).write(Private {
+                decoy: bindings::ipoib_decoy(),
+                driver,
+                tenancy,
+            });
             to_result(bindings::register_netdevice(raw))
                 .inspect_err(|_| drop(KBox::from_raw(tenancy)))?;
             (*tenancy).join_family();

@@ -14,7 +14,9 @@
     clippy::unwrap_used
 )]
 
+pub mod budget;
 pub mod lane;
+pub mod lru;
 pub mod machine;
 pub mod mtu;
 pub mod route;

@@ -135,9 +135,8 @@ impl Port {
         }
     }
 
-    /// Whether any consumer on this host has joined `group` here in order to receive from it.
-    pub fn receives_from(&self, group: &Gid) -> bool {
-        const FULL_OR_NON_MEMBER: u8 = 0b11;
+    /// The JoinState bits that all of this host's consumers together have in `group` here.
+    fn join_state(&self, group: &Gid) -> Option<u8> {
         let mut group = bindings::ib_gid { raw: *group };
         let mut record: bindings::ib_sa_mcmember_rec = pin_init::zeroed();
         // SAFETY: The device has this port, and the result is valid for writes.
@@ -149,7 +148,20 @@ impl Port {
                 &mut record,
             )
         };
-        status == 0 && record.join_state & FULL_OR_NON_MEMBER != 0
+        (status == 0).then_some(record.join_state)
+    }
+
+    /// Whether any consumer on this host has joined `group` here in order to receive from it. It
+    /// stays true until the IB core has sent the last one's leave.
+    pub fn receives_from(&self, group: &Gid) -> bool {
+        const FULL_OR_NON_MEMBER: u8 = 0b11;
+        self.join_state(group)
+            .is_some_and(|state| state & FULL_OR_NON_MEMBER != 0)
+    }
+
+    /// Whether any consumer is a member of `group` here, or the IB core is joining or leaving it.
+    pub fn knows_group(&self, group: &Gid) -> bool {
+        self.join_state(group).is_some()
     }
 
     /// The adapter, the function and the port, as the calls for virtual functions take them.

@@ -21,7 +21,10 @@ pub use rcu_table::{Keyed, RcuTable};
 pub use worker::{Job, NoIo, Worker};
 
 use ffi_ext as bindings;
-use kernel::time::{ClockSource, Monotonic, NSEC_PER_MSEC};
+use kernel::{
+    page::PAGE_SIZE,
+    time::{ClockSource, Monotonic, NSEC_PER_MSEC},
+};
 
 /// Something to wake when an event has been stored for it.
 pub trait Notify: Send + Sync {
@@ -40,6 +43,21 @@ pub fn now_ms() -> u64 {
 pub fn online_cpus() -> u32 {
     // SAFETY: The call has no precondition.
     unsafe { bindings::num_online_cpus() }
+}
+
+/// The bytes of memory that the kernel manages.
+#[inline]
+pub fn total_memory() -> usize {
+    // SAFETY: The call has no precondition.
+    unsafe { bindings::totalram_pages() }.saturating_mul(PAGE_SIZE)
+}
+
+/// An estimate of the bytes that can be allocated without swapping.
+#[inline]
+pub fn available_memory() -> usize {
+    // SAFETY: The call has no precondition.
+    let pages = unsafe { bindings::si_mem_available() };
+    pages.unsigned_abs().saturating_mul(PAGE_SIZE)
 }
 
 /// A random number from the kernel's generator. Works in any context.

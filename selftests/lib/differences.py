@@ -53,7 +53,7 @@ def _queue_folders(count: int) -> list[str]:
 
 
 _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
-    ("parameters", "module", "stat -c", [], ["connected 444", "hcas 444"]),
+    ("parameters", "module", "stat -c", [], ["connected 444", "hcas 444", "tx_memory_mib 444"]),
     ("queues", "parent", "ib0/queues", _queue_folders(1), _queue_folders(2)),
     ("queues", "parent", "=show ib0", _queues(1), _queues(2)),
     ("queues", "sysfs_children", "show ib0.8001", _queues(1), _queues(8)),

@@ -47,3 +47,9 @@ def lid(group_gid: str) -> str:
 def settings(group_gid: str) -> dict[str, str]:
     record = _records("--mgid", group_gid)[0]
     return {name: record[name] for name in ("qkey", "pkey", "mtu", "SL", "HopLimit")}
+
+
+def known_to_the_administrator() -> set[str]:
+    """With or without members."""
+    listing = run("saquery", "-C", "vhca0", "-t", "20000", "-g").stdout
+    return set(re.findall(r"MGID\.+(\S+)", listing))

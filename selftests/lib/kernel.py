@@ -57,3 +57,11 @@ def errno_of(call: Callable[[], object]) -> int | None:
 
 def errno_of_write(path: Path, data: bytes) -> int | None:
     return errno_of(lambda: path.write_bytes(data))
+
+
+def raise_neighbour_limits() -> None:
+    for number in 1, 2, 3:
+        for version in 4, 6:
+            path = Path(f"/proc/sys/net/ipv{version}/neigh/default/gc_thresh{number}")
+            defer(path.write_text, path.read_text())
+            path.write_text("65536")

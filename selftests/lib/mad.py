@@ -5,13 +5,14 @@ import fcntl
 import itertools
 import os
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .host import CONNECTED_MTU, FabricHost
 from .kselftest import KsftFailEx, defer, deferring
 from .vhca import Port
-from .wait import wait_equal
+from .wait import wait_equal, wait_for
 
 IB_USER_MAD_REGISTER_AGENT2 = 0xC0281B04
 QP1_QKEY = 0x80010000
@@ -147,3 +148,18 @@ class Requester:
             struct.pack("!II", request.private_qp_number, request.receive_size),
         ]
         self._agent.send(b"".join(fields), request.receiver_lid, request.pkey_index)
+
+
+def request_from(peer: FabricHost, ours: FabricHost, senders: Sequence[bytes]) -> None:
+    """One REQ from each GID, each answered before the next. None is ever completed."""
+    requester = Requester(peer)
+    usual = requester.usual(ours)._replace(private_qp_number=0x4755, response_timeout=22)
+    answers = ours.port.tally()
+
+    def wait_answers(count: int) -> None:
+        wait_for("the answers", lambda: answers["cm_tx_rep"] + answers["cm_tx_rej"] >= count)
+
+    for number, gid in enumerate(senders, 1):
+        requester.post(usual._replace(sender_gid=gid))
+        if number % 8 == 0 or number == len(senders):
+            wait_answers(number)

@@ -119,14 +119,18 @@ def change_every_lid(near: FabricHost, _far: FabricHost) -> None:
     opensm.start(near.port)
 
 
-def change_far_lid(near: FabricHost, far: FabricHost) -> None:
-    """A subnet manager that inherits the memberships asks nobody to join again."""
+def save_memberships(near: FabricHost, far: FabricHost) -> None:
+    """A subnet manager that inherits them, by `--sadb_file`, asks nobody to join again."""
     opensm.MEMBERSHIPS.unlink(missing_ok=True)
     # It writes them at a sweep, if they have changed.
-    Flow(near, far, to="239.255.47.255").warm()
+    Flow(near, far, to=new_group(4)).warm()
     opensm.sweep()
     wait_for("opensm to save its memberships", opensm.MEMBERSHIPS.exists)
     opensm.sweep()
+
+
+def change_far_lid(near: FabricHost, far: FabricHost) -> None:
+    save_memberships(near, far)
     renumber(far)
     opensm.start(near.port, "--sadb_file", str(opensm.MEMBERSHIPS))
 

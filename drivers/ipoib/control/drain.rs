@@ -145,8 +145,9 @@ impl Drains {
         })
     }
 
-    pub(super) fn has_queue_pairs(&self) -> bool {
-        self.in_use != 0
+    /// How many queue pairs are in use, in both directions.
+    pub(super) fn in_use(&self) -> usize {
+        self.in_use
     }
 
     pub(super) fn has_plenty(&self) -> bool {

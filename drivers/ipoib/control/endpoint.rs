@@ -39,7 +39,11 @@ impl Endpoint {
         Ok(Self {
             qp: queue.qp().clone(),
             receiver,
-            pipe: Some(UdPipe::new(queue, interrupt.clone())),
+            pipe: Some(UdPipe::new(
+                queue,
+                interrupt.clone(),
+                &hardware.common.budget,
+            )),
             interrupt,
         })
     }
@@ -84,7 +88,7 @@ impl Endpoint {
             })
             .is_ok()
         {
-            self.pipe = Some(UdPipe::new(queue, self.interrupt.clone()));
+            self.pipe = Some(UdPipe::new(queue, self.interrupt.clone(), &common.budget));
         }
     }
 }

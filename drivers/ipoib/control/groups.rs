@@ -7,11 +7,16 @@ use super::{
     pass::{Pass, RETRY_INTERVAL},
     reason::Reason,
     refusal::Refusal,
+    sa_probe::SaProbe,
     subnet::Subnet,
 };
-use crate::{interface::Interface, statistics::Counter};
+use crate::{datapath::MAX_GROUPS, interface::Interface, statistics::Counter};
 use core::{cell::Cell, iter, mem};
-use ipoib_proto::wire::{Gid, LinkAddress, Qpn};
+use ipoib_proto::{
+    lru::Eviction,
+    wire::{Gid, LinkAddress},
+    Millis,
+};
 use kernel::{
     prelude::*,
     sync::{atomic::Relaxed, rcu, Arc},
@@ -22,9 +27,38 @@ use sync_ext::{now_ms, ReadSection};
 /// The most joins in flight, so that a new subnet manager is not swamped.
 const MAX_JOINS: usize = 32;
 
+/// Beyond this many groups that are only sent to, the least recently used are left.
+const MAX_SEND_ONLY_GROUPS: usize = 1024;
+
+/// How many joins may be in flight when `group`'s is sent. A sweep of addresses or groups must
+/// leave room for the joins that matter more.
+fn join_limit(group: &Group) -> usize {
+    match (group.listens(), group.solicits()) {
+        (true, _) => MAX_JOINS,
+        (false, false) => MAX_JOINS - MAX_JOINS / 4,
+        (false, true) => MAX_JOINS / 2,
+    }
+}
+
+/// Where `group` stands in the order of eviction, if it may be evicted. Solicitations come first,
+/// since they can do without their group, and other groups with waiting packets last. A join in
+/// flight could not be called back.
+fn eviction_rank(group: &Group) -> Option<Millis> {
+    const LATER: Millis = 1 << 48;
+    let rank =
+        group
+            .used_at
+            .saturating_add(match (group.solicits(), group.has_waiting_packets()) {
+                (true, _) => 0,
+                (false, false) => LATER,
+                (false, true) => 2 * LATER,
+            });
+    (!group.listens() && !group.is_joining()).then_some(rank)
+}
+
 /// Whether `umcast` leaves a group to a program that has joined it through the verbs.
 fn is_foreign(gid: &Gid, pass: &Pass<'_>) -> bool {
-    let address = LinkAddress::new(Qpn::MULTICAST, *gid, false);
+    let address = LinkAddress::group(*gid);
     let listens = |member: &Interface| {
         let reader = rcu::read_lock();
         let section = ReadSection::new(&reader);
@@ -91,8 +125,8 @@ impl Groups {
     }
 
     /// `wanted` is the host's list, in order.
-    pub(super) fn advance(&mut self, wanted: &[Gid], pass: &mut Pass<'_>) {
-        let broadcast = LinkAddress::broadcast(pass.link.pkey).gid;
+    pub(super) fn advance(&mut self, wanted: &[Gid], sa: &mut SaProbe, pass: &mut Pass<'_>) {
+        let broadcast = pass.link.broadcast;
         let has_new_list = mem::take(&mut self.has_new_list)
             | (pass.is_thorough && mem::take(&mut self.has_foreign));
         let has_foreign = Cell::new(false);
@@ -116,34 +150,64 @@ impl Groups {
         });
 
         let mut joins = self.list.iter().filter(|group| group.is_joining()).count();
+        // Only joins in flight can end in one pass.
+        let mut new_lids = [0; MAX_JOINS + 1];
+        let mut places = new_lids.iter_mut();
         self.list.retain(|group| {
-            let is_wanted = match has_new_list {
-                true => listens(&group.destination.address.gid, pass),
-                false => group.listens(),
-            };
-            if is_wanted && !group.listens() {
-                group.start_listening();
+            if has_new_list {
+                group.set_wanted(listens(&group.destination.address.gid, pass));
             }
             joins = joins.saturating_sub(group.is_joining().into());
-            if is_wanted || !group.listens() {
-                group.advance(joins < MAX_JOINS, &mut self.subnet, pass);
+            let lid = group.advance(joins < join_limit(group), &mut self.subnet, sa, pass);
+            if let Some((lid, place)) = lid.and_then(|lid| Some((lid, places.next()?))) {
+                *place = lid;
             }
-            let is_in_use = !pass.is_idle(group.used_at) || group.has_waiting_packets();
-            if is_wanted || (!group.listens() && is_in_use) {
+            let Some(cause) = group.cause_to_end(pass) else {
                 joins = joins.saturating_add(group.is_joining().into());
                 return true;
-            }
-            group.note(
-                "left",
-                if group.listens() { "unwanted" } else { "idle" },
-                pass,
-            );
+            };
+            group.note("left", cause, pass);
             pass.link.retire(&group.destination);
             false
         });
+        for lid in new_lids.into_iter().take_while(|&lid| lid != 0) {
+            self.list
+                .iter_mut()
+                .for_each(|group| group.yield_lid(lid, &mut self.subnet));
+            pass.wake_after(0);
+        }
+        self.evict(wanted.len(), pass);
         self.has_foreign |= has_foreign.get();
         self.subnet.refusal.take_answer(pass);
         self.subnet.announce(pass);
+    }
+
+    /// Leaves the least recently used of the groups that are only sent to. Part of the table stays
+    /// free, since the packet path cannot wait for room.
+    fn evict(&mut self, listened_to: usize, pass: &mut Pass<'_>) {
+        let room = MAX_GROUPS.saturating_sub(listened_to);
+        let limit = MAX_SEND_ONLY_GROUPS.min(room.saturating_sub(room / 4));
+        let send_only = self.list.iter().filter(|group| !group.listens()).count();
+        let Some(excess @ 1..) = send_only.checked_sub(limit) else {
+            return;
+        };
+        let mut eviction = Eviction::new(self.list.iter().filter_map(eviction_rank), excess);
+        self.list.retain(|group| {
+            if !eviction_rank(group).is_some_and(|rank| eviction.takes(rank)) {
+                return true;
+            }
+            // The time of its last use can be a second behind.
+            let used_at = group.used_at;
+            group.visit_lanes(true, &self.subnet, pass);
+            if group.used_at != used_at {
+                pass.wake_after(0);
+                return true;
+            }
+            group.note("left", "evicted", pass);
+            pass.link.purge(&group.destination, Counter::DropTableFull);
+            pass.link.retire(&group.destination);
+            false
+        });
     }
 
     fn add_missing<'a>(
@@ -155,7 +219,7 @@ impl Groups {
         let (groups, common) = (&pass.link.groups, &pass.link.common);
         let was_short = mem::take(&mut self.is_short);
         for gid in wanted {
-            let address = LinkAddress::new(Qpn::MULTICAST, *gid, false);
+            let address = LinkAddress::group(*gid);
             let is_known = groups
                 .get(&address, ReadSection::new(&rcu::read_lock()))
                 .is_some();
@@ -181,12 +245,14 @@ impl Groups {
 
     /// Leaves every group.
     pub(super) fn stop(&mut self, pass: &Pass<'_>) {
+        let gids = self.list.iter().map(|group| group.destination.address.gid);
+        pass.hardware.leaves.add(gids);
         for group in self.list.drain_all() {
             group.note("left", "link-down", pass);
-            pass.link.purge(&group.destination);
+            pass.link.purge(&group.destination, Counter::DropLinkDown);
         }
         while let Some(destination) = pass.link.groups.take_arrival() {
-            pass.link.purge(&destination);
+            pass.link.purge(&destination, Counter::DropLinkDown);
         }
     }
 }

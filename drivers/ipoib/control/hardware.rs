@@ -4,6 +4,7 @@
 
 use super::{
     connected_mode::ConnectedMode,
+    leaves::Leaves,
     shared_queue::{Lease, SharedQueue},
 };
 use crate::{
@@ -13,7 +14,10 @@ use crate::{
     parameters::{self, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
 };
 use ipoib_proto::wire::Hello;
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::AtomicFlag, Arc},
+};
 use net::{
     ethtool::{Bounded, Rings},
     Family,
@@ -53,6 +57,9 @@ pub(crate) struct Hardware {
     pub(crate) common: Arc<Common>,
     pub(crate) family: Arc<Family<Interface>>,
     pub(super) sa: Arc<sa::Client>,
+    /// What the log has last said of the port's subnet administrator.
+    pub(super) is_sa_silent: Arc<AtomicFlag>,
+    pub(crate) leaves: Arc<Leaves>,
     pub(super) pd: Arc<Pd>,
     shared_queue: Arc<SharedQueue>,
     connected_mode: ConnectedMode,
@@ -79,6 +86,8 @@ impl Hardware {
             common,
             family,
             sa,
+            is_sa_silent: Arc::new(AtomicFlag::new(false), GFP_KERNEL)?,
+            leaves: Leaves::new(pd.port().clone())?,
             shared_queue: SharedQueue::new(pd.clone())?,
             pd,
             connected_mode: ConnectedMode::Unavailable(EOPNOTSUPP),
@@ -292,6 +301,6 @@ impl Hardware {
             Some(receiver) => SendQueue::connected(receiver, config),
             None => SendQueue::send_only(&self.pd, config),
         }?;
-        Ok(Pipe::new(queue, interrupt))
+        Ok(Pipe::new(queue, interrupt, &self.common.budget))
     }
 }

@@ -11,12 +11,15 @@ use rdma::{Port, PortState};
 pub(crate) struct Wishes {
     pub(crate) pkey: Option<Pkey>,
     pub(crate) guid: Option<Guid>,
+    /// The broadcast group. Its P_Key is replaced with the interface's.
+    pub(crate) broadcast: Option<Gid>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Identity {
     pub(super) gid: Gid,
     pub(super) pkey: Pkey,
+    pub(super) broadcast: Gid,
     pkey_index: Option<u16>,
     is_ports_gid: bool,
 }
@@ -27,9 +30,11 @@ impl Identity {
         let gid = wishes
             .guid
             .map_or(first_gid, |guid| first_gid.with_guid(guid));
+        let pkey = wishes.pkey.unwrap_or(first_pkey);
         Self {
             gid,
-            pkey: wishes.pkey.unwrap_or(first_pkey),
+            pkey,
+            broadcast: wishes.broadcast.unwrap_or(Gid::BROADCAST).with_pkey(pkey),
             pkey_index: match wishes.pkey {
                 Some(pkey) => port.find_pkey(pkey.get()),
                 None => first_pkey.is_valid().then_some(0),

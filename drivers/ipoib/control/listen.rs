@@ -6,6 +6,7 @@ use super::{
     incoming::{Incoming, Socket},
     journal::NO_CAUSE,
     pass::Pass,
+    paths::Paths,
     Hardware,
 };
 use crate::{
@@ -30,6 +31,10 @@ const WINDOW: Millis = 10;
 
 /// The most connections that have had our REP and have not answered.
 const MAX_HALF_OPEN: usize = 256;
+
+/// A half-open connection gives way to a new one only from this age, so that in a rush of requests
+/// each has the time to be confirmed.
+const HALF_OPEN_GRACE: Millis = 500;
 
 /// The most from one address: one for each of its lanes, and as many that it has forgotten.
 const MAX_PER_PEER: usize = 16;
@@ -98,7 +103,7 @@ impl Listeners {
             .filter_map(|connection| connection.socket.own_receiver())
     }
 
-    pub(super) fn advance(&mut self, pass: &mut Pass<'_>) {
+    pub(super) fn advance(&mut self, paths: &mut Paths, pass: &mut Pass<'_>) {
         let should_close = mem::take(&mut self.should_close_all);
         self.connections.retain(|connection| {
             let result = match should_close {
@@ -120,12 +125,12 @@ impl Listeners {
                 return;
             };
             self.allowance = allowance;
-            self.answer(request, pass);
+            self.answer(request, paths, pass);
         }
         pass.wake_at(Some(self.window_end));
     }
 
-    fn answer(&mut self, request: Request, pass: &mut Pass<'_>) {
+    fn answer(&mut self, request: Request, paths: &mut Paths, pass: &mut Pass<'_>) {
         let outcome = examine(&request, pass)
             .ok_or(Reject::CONSUMER)
             .and_then(|peer| {
@@ -137,6 +142,9 @@ impl Listeners {
         match outcome {
             Ok((socket, peer)) => {
                 pass.count(Counter::Accepted);
+                if paths.question_lid(request.remote_lid, peer.gid, pass.now) {
+                    pass.wake_after(0);
+                }
                 let connection =
                     Incoming::new(request.id, socket, peer, request.remote_lid, pass.now);
                 connection.note("accepted", NO_CAUSE, pass);
@@ -168,10 +176,24 @@ impl Listeners {
             .connections
             .iter()
             .filter(|connection| connection.is_half_open());
-        if half_open.count() >= MAX_HALF_OPEN {
+        let now = pass.now;
+        let is_late = |connection: &Incoming| {
+            connection.is_half_open() && now.saturating_sub(connection.made_at) >= HALF_OPEN_GRACE
+        };
+        if half_open.count() >= MAX_HALF_OPEN && !self.evict(is_late, pass) {
             return Err(ENOSPC);
         }
-        self.make_room_for(peer, pass);
+        // A peer that restarts leaves its connections behind, and they must not lock it out.
+        let is_own = |connection: &Incoming| connection.peer == *peer;
+        if self
+            .connections
+            .iter()
+            .filter(|connection| is_own(connection))
+            .count()
+            >= MAX_PER_PEER
+        {
+            self.evict(is_own, pass);
+        }
         let limit = match pass.link.shared_receiver(0) {
             Some(_) => MAX_CONNECTIONS,
             None => parameters::max_connections_without_srq(),
@@ -181,8 +203,10 @@ impl Listeners {
         let is_served =
             |connection: &Incoming| connection.peer == *peer && connection.is_lively(pass.now);
         let count = self.connections.len();
-        if count >= limit || (count >= limit.div_ceil(2) && self.connections.iter().any(is_served))
-        {
+        if count >= limit.div_ceil(2) && self.connections.iter().any(is_served) {
+            return Err(ENOSPC);
+        }
+        if count >= limit && !self.evict(|connection| !connection.is_lively(now), pass) {
             return Err(ENOSPC);
         }
         self.connections.reserve(1, GFP_KERNEL)?;
@@ -193,26 +217,23 @@ impl Listeners {
         Ok(socket)
     }
 
-    /// A peer that restarts leaves its connections behind, and they must not lock it out.
-    fn make_room_for(&mut self, peer: &LinkAddress, pass: &mut Pass<'_>) {
-        let own = || {
-            self.connections
-                .iter()
-                .enumerate()
-                .filter(|(_, connection)| connection.peer == *peer)
+    /// Closes the quietest connection that `may_go`, a half-open one first. Returns whether there
+    /// was one.
+    fn evict(&mut self, may_go: impl Fn(&Incoming) -> bool, pass: &mut Pass<'_>) -> bool {
+        let candidates = self
+            .connections
+            .iter()
+            .enumerate()
+            .filter(|(_, connection)| may_go(connection));
+        let quietest = candidates
+            .min_by_key(|(_, connection)| (!connection.is_half_open(), connection.heard_at))
+            .map(|(index, _)| index);
+        let Some(Ok(connection)) = quietest.map(|index| self.connections.remove(index)) else {
+            return false;
         };
-        if own().count() < MAX_PER_PEER {
-            return;
-        }
-        let quietest =
-            own().min_by_key(|(_, connection)| (!connection.is_half_open(), connection.heard_at));
-        if let Some(Ok(connection)) = quietest
-            .map(|(index, _)| index)
-            .map(|index| self.connections.remove(index))
-        {
-            pass.count(Counter::Evicted);
-            connection.close("evicted", pass);
-        }
+        pass.count(Counter::Evicted);
+        connection.close("evicted", pass);
+        true
     }
 
     /// Connections take turns at the lanes.

@@ -13,14 +13,18 @@ mod hardware;
 mod identity;
 mod incoming;
 mod journal;
+mod leaves;
 mod listen;
 mod listing;
 mod outgoing;
 mod pass;
+mod paths;
 mod peers;
 mod reason;
 mod refill;
 mod refusal;
+mod ring_memory;
+mod sa_probe;
 mod session;
 mod shared_queue;
 mod subnet;
@@ -29,13 +33,18 @@ mod tuning;
 
 pub(crate) use hardware::Hardware;
 pub(crate) use identity::Wishes;
+pub(crate) use leaves::Leaves;
+pub(crate) use ring_memory::RingMemory;
 
-use crate::{interface::Interface, statistics::Counter};
+use crate::{
+    interface::{Interface, Origin},
+    statistics::Counter,
+};
 use endpoint::Endpoint;
 use identity::Identity;
 use ipoib_proto::{
     machine::Backoff,
-    wire::{Gid, LinkAddress, Pkey, Qpn},
+    wire::{Gid, LinkAddress, Pkey},
     Millis,
 };
 use kernel::{
@@ -92,10 +101,13 @@ pub(crate) struct Control {
     reason_log: RateLimit,
     events: Pin<KBox<PortEvents>>,
     hardware: Hardware,
+    ring_memory: RingMemory,
 }
 
 impl Control {
-    pub(crate) fn new(hardware: Hardware, wishes: Wishes) -> Result<Self> {
+    pub(crate) fn new(hardware: Hardware, wishes: Wishes, origin: Origin) -> Result<Self> {
+        let entries = hardware.rings().now.receive;
+        let ring_memory = RingMemory::default().resized(entries, origin == Origin::Port)?;
         // Before the port is read, so that no change falls between the two.
         let events = hardware.watch()?;
         let port = hardware.port().state()?;
@@ -117,6 +129,7 @@ impl Control {
             reason_log: RateLimit::new(10_000, 50),
             events,
             hardware,
+            ring_memory,
         })
     }
 
@@ -130,6 +143,10 @@ impl Control {
 
     pub(crate) fn pkey(&self) -> Pkey {
         self.identity.pkey
+    }
+
+    pub(crate) fn broadcast(&self) -> Gid {
+        self.identity.broadcast
     }
 
     /// The interface's address, and the largest IP packet that it can receive by UD.
@@ -225,12 +242,11 @@ impl Control {
         self.start_at
     }
 
-    /// Puts the groups in the present partition, which keeps their order.
+    /// Gives the groups the present scope and partition, which keeps their order.
     fn adopt_groups(&mut self) {
-        let pkey = self.pkey();
         for gid in self.groups.iter_mut() {
-            *gid = LinkAddress::new(Qpn::MULTICAST, *gid, false)
-                .canonical(pkey)
+            *gid = LinkAddress::group(*gid)
+                .canonical(&self.identity.broadcast)
                 .gid;
         }
         if let Some(session) = &mut self.session {

@@ -1,41 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Unicast destinations: their paths, and the connections that we open to them.
+//! Unicast destinations: their routes, and the connections that we open to them.
 
 use super::{
     journal::NO_CAUSE,
     listing::PeerRow,
     outgoing::{Fitness, Outgoing, Peering},
-    pass::{Pass, NEVER, RETRY_INTERVAL},
+    pass::{Pass, RETRY_INTERVAL},
+    paths::{Entry, Paths},
+    sa_probe::SaProbe,
     trouble::Trouble,
 };
 use crate::{
-    datapath::{Destination, News, UdRoute},
+    datapath::{Destination, News, UdRoute, MAX_CONNECTIONS, MAX_PEERS},
     statistics::Counter,
 };
 use core::mem;
-use ipoib_proto::{
-    machine::path::{Action, Event, Machine},
-    Millis,
-};
+use ipoib_proto::{lru::Eviction, machine::outgoing::GRACE, route::UdStatus, Millis};
 use kernel::{prelude::*, sync::Arc};
-use rdma::{
-    sa::{Path, PathQuery, PathRequest},
-    UdTarget,
-};
-use sync_ext::random_u32;
+use rdma::{sa::Path, UdTarget};
 
-/// The most path queries in flight.
-const MAX_QUERIES: usize = 64;
+/// A new peer uses a record of up to this age at once. For an older one it asks again, and waits
+/// for the answer for up to [`GRACE`].
+const FRESH_AGE: Millis = 1000;
 
-/// The core repeats a query ten times within this.
-const QUERY_TIMEOUT_MS: u32 = 1000;
+/// Idle connections are closed early to keep this many slots free, since closing one takes time.
+const SPARE_CONNECTIONS: usize = 64;
 
-/// Each timeout doubles the next, up to this. An SA that is slow must not be asked ever more.
-const LONGEST_QUERY_TIMEOUT_MS: u32 = 8000;
-
-/// The refusals after which packets no longer wait. An SA that has just started refuses too.
-const REFUSALS: u8 = 3;
+/// A connection that has carried a packet within this is never closed to make room.
+const BUSY_AGE: Millis = 2000;
 
 /// What is known of the way to a peer.
 pub(super) struct Route {
@@ -43,21 +36,21 @@ pub(super) struct Route {
     target: Arc<UdTarget>,
 }
 
-/// What a pass allows path queries.
-struct Queries {
-    in_flight: usize,
-    /// Known once the broadcast group was joined.
-    traffic_class: Option<u8>,
+/// How far a peer has come with finding a current record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    New,
+    Waiting,
+    Settled,
 }
 
 struct Peer {
     destination: Arc<Destination>,
-    machine: Machine,
-    query: Option<PathQuery>,
-    timeout_ms: u32,
-    /// The latest answer. It is used until there is another, with or without a subnet manager.
+    /// It follows the record in [`Paths`].
     route: Option<Route>,
-    refusals: u8,
+    /// Whether packets may use the route.
+    status: UdStatus,
+    stage: Stage,
     /// One for each lane that has had a packet for it.
     lanes: KVec<Outgoing>,
     used_at: Millis,
@@ -70,7 +63,7 @@ impl Peer {
         PeerRow {
             destination: &self.destination,
             lid: self.route.as_ref().map(|route| route.path.lid()),
-            is_unreachable: matches!(self.ud_route(), UdRoute::Down),
+            is_unreachable: self.status == UdStatus::Down,
             lanes: &self.lanes,
             made_at: self.made_at,
             trouble: self.trouble,
@@ -82,37 +75,130 @@ impl Peer {
         pass.note_path(&self.destination.address, lid, event, cause);
     }
 
-    fn ud_route(&self) -> UdRoute {
-        match &self.route {
-            Some(route) => UdRoute::Up(route.target.clone()),
-            None if self.refusals >= REFUSALS => UdRoute::Down,
-            None => UdRoute::Coming,
+    /// Returns whether the lanes have anything to learn.
+    fn follow_path(&mut self, path: &mut Entry, sa: &SaProbe, pass: &mut Pass<'_>) -> bool {
+        let is_fresh = path
+            .answered_at
+            .is_some_and(|at| at.saturating_add(FRESH_AGE) >= self.made_at);
+        if self.stage == Stage::New && path.answered_at.is_some() && !is_fresh {
+            path.refresh(pass.now);
         }
+        let patience_end = self.made_at.saturating_add(GRACE);
+        self.stage = match is_fresh || sa.is_silent() || pass.now >= patience_end {
+            false if self.stage != Stage::Settled && path.answered_at.is_some() => Stage::Waiting,
+            _ => Stage::Settled,
+        };
+        let record = path
+            .record
+            .as_ref()
+            .filter(|_| self.stage == Stage::Settled);
+        let is_news = path.outcome.is_some() || record.is_some() != self.route.is_some();
+        if let Some(Err(trouble)) = path.outcome {
+            self.fail(trouble, pass);
+        }
+        if is_news
+            && self
+                .adopt(record, path.outcome == Some(Ok(())), pass)
+                .is_err()
+        {
+            pass.count(Counter::PathFailure);
+            self.fail(Trouble::LocalError, pass);
+        }
+        let status = match (self.stage, path.status()) {
+            (Stage::Waiting, _) => {
+                pass.wake_at(Some(patience_end));
+                UdStatus::Coming
+            }
+            (_, UdStatus::Up) if self.route.is_none() => {
+                pass.wake_after(RETRY_INTERVAL);
+                UdStatus::Coming
+            }
+            (_, status) => status,
+        };
+        if status == UdStatus::Down {
+            self.trouble.get_or_insert(Trouble::SaRefused);
+        }
+        (mem::replace(&mut self.status, status) != status) | is_news
+    }
+
+    fn fail(&mut self, trouble: Trouble, pass: &Pass<'_>) {
+        self.trouble = Some(trouble);
+        self.note("failed", trouble.name(), pass);
+    }
+
+    /// Makes the route follow `record`. Connections do not outlive the route that they were made on.
+    fn adopt(&mut self, record: Option<&Path>, is_answer: bool, pass: &mut Pass<'_>) -> Result {
+        if self
+            .route
+            .as_ref()
+            .zip(record)
+            .is_some_and(|(route, path)| route.path.is_same_route(path))
+        {
+            if is_answer {
+                self.note("confirmed", NO_CAUSE, pass);
+            }
+            return Ok(());
+        }
+        if self.route.take().is_some() {
+            self.close_all(
+                if record.is_some() {
+                    "new-path"
+                } else {
+                    "no-path"
+                },
+                pass,
+            );
+        }
+        if let Some(&path) = record {
+            let qpn = self.destination.address.qpn.get();
+            let target = UdTarget::unicast(&pass.hardware.pd, &path, qpn)?;
+            self.route = Some(Route { path, target });
+            self.note("resolved", NO_CAUSE, pass);
+        }
+        Ok(())
+    }
+
+    fn close_all(&mut self, cause: &str, pass: &mut Pass<'_>) {
+        self.lanes
+            .iter_mut()
+            .for_each(|lane| lane.start_over(cause, pass));
+    }
+
+    fn is_connected(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.mtu().is_some())
     }
 
     /// Returns whether it is still needed.
-    fn advance(&mut self, is_doubted: bool, queries: &mut Queries, pass: &mut Pass<'_>) -> bool {
+    fn advance(
+        &mut self,
+        is_doubted: bool,
+        paths: &mut Paths,
+        sa: &SaProbe,
+        pass: &mut Pass<'_>,
+    ) -> bool {
+        let Ok((path, queries)) = paths.lookup(self.destination.address.gid, pass.now) else {
+            pass.wake_after(RETRY_INTERVAL);
+            return true;
+        };
         let news = self.destination.take_news();
         self.add_lanes(news, pass);
-        if is_doubted {
-            // The core would repeat a query to a subnet manager that is gone, for all of its
-            // timeout.
-            self.end_query(queries);
-            self.machine = Machine::new(random_u32());
-            self.timeout_ms = QUERY_TIMEOUT_MS;
+        if news.has(News::ANNOUNCED) || news.has(News::UNHEARD) {
+            path.refresh(pass.now);
         }
         let may_have_moved = is_doubted || news.has(News::ANNOUNCED);
-        if may_have_moved || news.has(News::UNHEARD) {
-            self.machine.handle(Event::Outdated, pass.now);
-        }
-        let has_answer = self.take_answer(queries, pass);
+        let has_changed = self.follow_path(path, sa, pass);
 
         let mut is_busy = false;
-        let is_due = has_answer || may_have_moved || pass.is_thorough || !news.is_empty();
-        let ud = self.ud_route();
+        let is_due = has_changed || may_have_moved || pass.is_thorough || !news.is_empty();
+        let route = self.route.as_ref().filter(|_| self.status == UdStatus::Up);
+        let ud = match route {
+            Some(route) => UdRoute::Up(route.target.clone()),
+            None if self.status == UdStatus::Down => UdRoute::Down,
+            None => UdRoute::Coming,
+        };
         for index in 0..self.lanes.len() {
             let peering = Peering {
-                route: self.route.as_ref(),
+                route,
                 ud: &ud,
                 sibling: self.sibling_of(index),
             };
@@ -124,19 +210,23 @@ impl Peer {
             }
             lane.advance(is_due, &peering, pass);
             if mem::take(&mut lane.doubts_path) {
-                self.machine.handle(Event::Outdated, pass.now);
+                path.refresh(pass.now);
             }
             self.trouble = lane.take_trouble().or(self.trouble);
             self.used_at = self.used_at.max(lane.used_at);
             is_busy |= lane.is_busy();
         }
         if !is_busy && pass.is_thorough && pass.is_idle(self.used_at) {
-            self.end_query(queries);
             self.note("forgotten", "idle", pass);
             pass.link.retire(&self.destination);
             return false;
         }
-        self.ask(queries, pass);
+        if path.ask(queries, pass) {
+            self.note("querying", NO_CAUSE, pass);
+            if let Some(Err(trouble @ Trouble::LocalError)) = path.outcome {
+                self.fail(trouble, pass);
+            }
+        }
         true
     }
 
@@ -163,96 +253,11 @@ impl Peer {
             }
         }
     }
-
-    fn ask(&mut self, queries: &mut Queries, pass: &mut Pass<'_>) {
-        let Some(traffic_class) = queries.traffic_class.filter(|_| pass.is_online) else {
-            return;
-        };
-        let due = self.machine.deadline().unwrap_or(NEVER);
-        if pass.now >= due && queries.in_flight >= MAX_QUERIES {
-            return pass.wake_after(RETRY_INTERVAL);
-        }
-        if self.machine.handle(Event::Needed, pass.now) == Some(Action::Query) {
-            let request = PathRequest::Unicast {
-                source: pass.link.address.gid.0,
-                destination: self.destination.address.gid.0,
-                pkey: pass.link.pkey.get(),
-                traffic_class,
-            };
-            self.note("querying", NO_CAUSE, pass);
-            self.query = pass.ask(request, self.timeout_ms);
-            match self.query {
-                Some(_) => queries.in_flight = queries.in_flight.saturating_add(1),
-                None => self.fail(Trouble::LocalError, pass),
-            }
-        }
-        pass.wake_at(self.machine.deadline());
-    }
-
-    fn end_query(&mut self, queries: &mut Queries) {
-        if self.query.take().is_some() {
-            queries.in_flight = queries.in_flight.saturating_sub(1);
-        }
-    }
-
-    fn fail(&mut self, trouble: Trouble, pass: &Pass<'_>) {
-        self.trouble = Some(trouble);
-        pass.count(Counter::PathFailure);
-        self.note("failed", trouble.name(), pass);
-        self.machine.handle(Event::Failed, pass.now);
-    }
-
-    fn take_answer(&mut self, queries: &mut Queries, pass: &mut Pass<'_>) -> bool {
-        let Some(answer) = self.query.as_ref().and_then(PathQuery::take_answer) else {
-            return false;
-        };
-        self.end_query(queries);
-        self.timeout_ms = match answer {
-            Err(ETIMEDOUT) => LONGEST_QUERY_TIMEOUT_MS.min(self.timeout_ms.saturating_mul(2)),
-            _ => QUERY_TIMEOUT_MS,
-        };
-        self.refusals = self
-            .refusals
-            .saturating_add(matches!(answer, Err(EINVAL)).into());
-        let answer = answer.map_err(|error| match error {
-            EINVAL => Trouble::SaRefused,
-            ETIMEDOUT => Trouble::SaSilent,
-            _ => Trouble::LocalError,
-        });
-        match answer.and_then(|path| self.adopt(path, pass)) {
-            Ok(()) => drop(self.machine.handle(Event::Resolved, pass.now)),
-            Err(trouble) => self.fail(trouble, pass),
-        }
-        true
-    }
-
-    fn adopt(&mut self, path: Path, pass: &mut Pass<'_>) -> Result<(), Trouble> {
-        let address = &self.destination.address;
-        if path.destination() != address.gid.0 {
-            return Err(Trouble::BadReply);
-        }
-        if self
-            .route
-            .as_ref()
-            .is_some_and(|route| route.path.is_same_route(&path))
-        {
-            self.note("confirmed", NO_CAUSE, pass);
-            return Ok(());
-        }
-        let target = UdTarget::unicast(&pass.hardware.pd, &path, address.qpn.get());
-        let target = target.map_err(|_| Trouble::LocalError)?;
-        self.route = Some(Route { path, target });
-        self.note("resolved", NO_CAUSE, pass);
-        self.lanes
-            .iter_mut()
-            .for_each(|lane| lane.start_over("new-path", pass));
-        Ok(())
-    }
 }
 
+/// A session's peers, under the control mutex.
 pub(super) struct Peers {
     list: KVVec<Peer>,
-    queries: Queries,
     is_doubted: bool,
 }
 
@@ -260,10 +265,6 @@ impl Peers {
     pub(super) fn new() -> Self {
         Self {
             list: KVVec::new(),
-            queries: Queries {
-                in_flight: 0,
-                traffic_class: None,
-            },
             is_doubted: false,
         }
     }
@@ -272,41 +273,84 @@ impl Peers {
         self.list.iter().map(Peer::row)
     }
 
-    /// Has every path asked for again, and every connection prove itself.
+    /// Has every connection prove itself.
     pub(super) fn doubt_all(&mut self) {
         self.is_doubted = true;
     }
 
-    pub(super) fn advance(&mut self, traffic_class: Option<u8>, pass: &mut Pass<'_>) {
+    pub(super) fn advance(&mut self, paths: &mut Paths, sa: &SaProbe, pass: &mut Pass<'_>) {
         let link = pass.link;
         pass.take_arrivals(&link.peers, &mut self.list, |destination, pass| Peer {
             destination,
-            machine: Machine::new(random_u32()),
-            query: None,
-            timeout_ms: QUERY_TIMEOUT_MS,
             route: None,
-            refusals: 0,
+            status: UdStatus::Coming,
+            stage: Stage::New,
             lanes: KVec::new(),
             used_at: pass.now,
             made_at: pass.now,
             trouble: None,
         });
-        self.queries.traffic_class = traffic_class;
         let is_doubted = mem::take(&mut self.is_doubted);
         self.list
-            .retain(|peer| peer.advance(is_doubted, &mut self.queries, pass));
+            .retain(|peer| peer.advance(is_doubted, paths, sa, pass));
+        self.evict_peers(pass);
+        self.evict_connections(pass);
+    }
+
+    /// Forgets the least recently used peers that are beyond the cap and have no connection.
+    fn evict_peers(&mut self, pass: &mut Pass<'_>) {
+        let Some(excess @ 1..) = self.list.len().checked_sub(MAX_PEERS) else {
+            return;
+        };
+        let candidates = self.list.iter().filter(|peer| !peer.is_connected());
+        let mut eviction = Eviction::new(candidates.map(|peer| peer.used_at), excess);
+        self.list.retain(|peer| {
+            let is_evicted = !peer.is_connected() && eviction.takes(peer.used_at);
+            if is_evicted {
+                peer.close_all("evicted", pass);
+                peer.note("forgotten", "evicted", pass);
+                pass.link.purge(&peer.destination, Counter::DropTableFull);
+                pass.link.retire(&peer.destination);
+            }
+            !is_evicted
+        });
+    }
+
+    /// Closes the least recently used connections when few slots are left.
+    fn evict_connections(&mut self, pass: &mut Pass<'_>) {
+        const PLENTY: usize = MAX_CONNECTIONS - SPARE_CONNECTIONS;
+        if pass.drains.in_use() <= PLENTY {
+            return;
+        }
+        let (now, lanes) = (
+            pass.now,
+            self.list.iter().flat_map(|peer| peer.lanes.iter()),
+        );
+        let taken = lanes
+            .clone()
+            .filter(|lane| lane.is_dialing() || lane.last_use(now).is_some());
+        let idle_since = |lane: &Outgoing| {
+            lane.last_use(now)
+                .filter(|&at| now.saturating_sub(at) >= BUSY_AGE)
+        };
+        let excess = taken.count().saturating_sub(PLENTY);
+        let mut eviction = Eviction::new(lanes.filter_map(idle_since), excess);
+        for lane in self.list.iter_mut().flat_map(|peer| peer.lanes.iter_mut()) {
+            if idle_since(lane).is_some_and(|at| eviction.takes(at)) {
+                pass.count(Counter::Evicted);
+                lane.give_way(pass);
+            }
+        }
     }
 
     /// Closes every connection.
     pub(super) fn stop(&mut self, pass: &mut Pass<'_>) {
         for mut peer in self.list.drain_all() {
-            peer.lanes
-                .iter_mut()
-                .for_each(|lane| lane.start_over("link-down", pass));
-            pass.link.purge(&peer.destination);
+            peer.close_all("link-down", pass);
+            pass.link.purge(&peer.destination, Counter::DropLinkDown);
         }
         while let Some(destination) = pass.link.peers.take_arrival() {
-            pass.link.purge(&destination);
+            pass.link.purge(&destination, Counter::DropLinkDown);
         }
     }
 }

@@ -22,7 +22,7 @@ impl Refill {
         let is_starved = pass.link.take_starved();
         if let Some(lease) = pass
             .lease
-            .filter(|_| is_starved || pass.drains.has_queue_pairs())
+            .filter(|_| is_starved || pass.drains.in_use() != 0)
         {
             lease.want_buffers(is_starved);
         }

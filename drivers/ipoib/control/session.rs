@@ -8,9 +8,11 @@ use super::{
     identity::Identity,
     listen::Listeners,
     pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
+    paths::Paths,
     peers::Peers,
     reason::Reason,
     refill::Refill,
+    sa_probe::SaProbe,
     shared_queue::Lease,
     Endpoint, Hardware,
 };
@@ -52,7 +54,7 @@ impl Fault {
             }
             Self::UdQueuePair => "the UD queue pair has failed",
             Self::Stall => "sends do not complete",
-            Self::NewIdentity => "its GID or P_Key, or the P_Key's index, has changed",
+            Self::NewIdentity => "its GID, broadcast group, P_Key or P_Key index has changed",
         }
     }
 }
@@ -61,6 +63,8 @@ pub(super) struct Session {
     pub(super) listeners: Listeners,
     pub(super) groups: Groups,
     pub(super) peers: Peers,
+    paths: Paths,
+    sa: SaProbe,
     drains: Drains,
     refill: Refill,
     ud_qp: Arc<Qp>,
@@ -89,12 +93,20 @@ impl Session {
         let lease = hardware.lease()?;
         let receivers = hardware.new_receivers(endpoint.receiver.clone(), lease.as_ref())?;
         let address = endpoint.address(hardware, identity);
-        let link = Link::new(&hardware.common, address, identity.pkey, receivers)?;
+        let link = Link::new(
+            &hardware.common,
+            address,
+            identity.pkey,
+            identity.broadcast,
+            receivers,
+        )?;
         endpoint.start(identity.pkey_index().map_err(|_| ENODEV)?)?;
         let session = Self {
             listeners: Listeners::new(hardware, &link)?,
             groups: Groups::new(endpoint.qp.clone(), endpoint.mtu()),
             peers: Peers::new(),
+            paths: Paths::new(),
+            sa: SaProbe::new(),
             drains: Drains::new()?,
             refill: Refill::default(),
             lease,
@@ -147,7 +159,7 @@ impl Session {
         self.groups.stop(&pass);
         self.peers.stop(&mut pass);
         self.drains.finish(&self.link, lease);
-        self.link.purge_passed();
+        self.link.release_lanes();
         self.link.complaints.send(&hardware.common.device);
     }
 
@@ -172,8 +184,12 @@ impl Session {
             settings.lower_carrier();
         }
         self.groups.follow_port(new.active);
+        self.sa.follow_port();
+        self.paths.doubt_all(now_ms());
         self.peers.doubt_all();
         if old.lid != new.lid {
+            self.paths
+                .claim_lid(new.lid, self.link.address.gid, now_ms());
             self.listeners.close_all();
         }
         (self.pass_at, self.thorough_at) = (0, 0);
@@ -284,9 +300,14 @@ impl Session {
         }
         pass.wake_at(Some(self.thorough_at));
 
-        self.groups.advance(groups, &mut pass);
-        self.peers.advance(self.groups.traffic_class(), &mut pass);
-        self.listeners.advance(&mut pass);
+        self.sa.take_answer(&pass);
+        self.groups.advance(groups, &mut self.sa, &mut pass);
+        self.paths
+            .take_answers(self.groups.traffic_class(), &mut self.sa, &mut pass);
+        self.peers.advance(&mut self.paths, &self.sa, &mut pass);
+        self.paths.tend_idle(&self.sa, &mut pass);
+        self.sa.ask(&mut pass);
+        self.listeners.advance(&mut self.paths, &mut pass);
         Drains::advance(&mut pass);
         self.refill.advance(&self.listeners, &mut pass);
         self.link.complaints.send(&hardware.common.device);

@@ -6,6 +6,7 @@ use super::{
     pass::{Pass, NEVER},
     refusal::Refusal,
 };
+use crate::datapath::UdRoute;
 use ipoib_proto::{wire::Header, Millis};
 use kernel::{prelude::*, sync::Arc};
 use rdma::{sa, Qp};
@@ -25,6 +26,9 @@ pub(super) struct Subnet {
     pub(super) model: Option<sa::Group>,
     /// Changes with the model's parameters.
     pub(super) generation: u32,
+    /// The broadcast group's route, and how often that has changed.
+    pub(super) broadcast_route: UdRoute,
+    pub(super) broadcast_changes: u32,
     is_joined: bool,
     paused_until: Millis,
     announcements: usize,
@@ -39,6 +43,8 @@ impl Subnet {
             port_mtu,
             model: None,
             generation: 0,
+            broadcast_route: UdRoute::Coming,
+            broadcast_changes: 0,
             is_joined: false,
             paused_until: 0,
             announcements: 0,

@@ -22,6 +22,13 @@ impl Control {
         interface.common.notify();
     }
 
+    pub(crate) fn choose_broadcast(&mut self, interface: &Interface, group: Gid) {
+        if self.wishes.broadcast.replace(group) != Some(group) {
+            self.follow_identity(interface);
+            interface.common.notify();
+        }
+    }
+
     pub(crate) fn moderate(&mut self, moderation: Moderation, is_adaptive: bool) -> Result {
         if let Some(endpoint) = self.endpoint.as_ref().filter(|_| is_adaptive) {
             // Here it is an error that the adapter cannot.
@@ -68,8 +75,10 @@ impl Control {
 
     /// A queue pair cannot be resized, so the interface gets another, and a new address with it.
     pub(crate) fn resize(&mut self, interface: &Interface, rings: Rings) -> Result {
+        let is_parent = interface.origin == Origin::Port;
+        let ring_memory = self.ring_memory.resized(rings.receive, is_parent)?;
         let old = mem::replace(&mut self.hardware.rings, rings);
-        let resizes_srq = interface.origin == Origin::Port && rings.receive != old.receive;
+        let resizes_srq = is_parent && rings.receive != old.receive;
         let endpoint = Endpoint::new(&self.hardware, &self.port)
             .and_then(|endpoint| match resizes_srq {
                 true => self.hardware.resize_shared_queue().map(|()| endpoint),
@@ -77,7 +86,7 @@ impl Control {
             })
             .inspect_err(|_| self.hardware.rings = old)?;
         self.pause(interface);
-        self.endpoint = Some(endpoint);
+        (self.endpoint, self.ring_memory) = (Some(endpoint), ring_memory);
         self.publish_identity(interface);
         Ok(())
     }

@@ -1,26 +1,27 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets that wait for a path, a join, a connection, or room on one.
+//! Outgoing packets, and the queue in which they wait for anything but the adapter.
 
-use super::fifo::Fifo;
-use crate::statistics::Counter;
+use super::{
+    budget::{Account, Budget},
+    fifo::Fifo,
+};
+use crate::statistics::{or_discard, Counter, Statistics};
 use dma_ext::{Gather, Offload};
-use ipoib_proto::{wire::Header, Millis};
-use kernel::sync::atomic::{Atomic, Relaxed};
+use ipoib_proto::{
+    wire::{is_announcement, Header},
+    Millis,
+};
+use kernel::{prelude::*, sync::Arc};
 use net::Skb;
 use sync_ext::now_ms;
-
-/// The memory that one destination's packets may take on one lane: 64 of the largest, each in an
-/// allocation of twice its size.
-const BACKLOG_LIMIT: usize = 9 << 20;
-
-/// The memory that all of an interface's backlogs may take.
-const TOTAL_LIMIT: usize = 64 << 20;
 
 /// A packet that starts with its [`Header`].
 pub(crate) struct Packet {
     pub(super) skb: Skb,
     pub(super) prefers_rc: bool,
+    /// It may have arrived once already, over a connection that then failed.
+    pub(super) is_repeat: bool,
     /// When it first had to wait.
     held_since: Option<Millis>,
 }
@@ -31,8 +32,27 @@ impl Packet {
         Self {
             skb,
             prefers_rc,
+            is_repeat: false,
             held_since: None,
         }
+    }
+
+    #[inline]
+    pub(super) fn has_waited(&self) -> bool {
+        self.held_since.is_some()
+    }
+
+    /// The memory that it takes.
+    #[inline]
+    pub(super) fn footprint(&self) -> usize {
+        self.skb.footprint() as usize
+    }
+
+    /// Whether this ARP, neighbour discovery or DHCP packet expects an answer.
+    #[cold]
+    pub(crate) fn is_question(&self) -> bool {
+        Header::ref_from_prefix(self.skb.linear())
+            .is_ok_and(|(header, packet)| !is_announcement(header.ether_type(), packet))
     }
 
     /// The size that an MTU limits.
@@ -56,26 +76,18 @@ impl Packet {
     }
 }
 
-/// The bytes in all of an interface's backlogs.
-pub(super) struct Total(Atomic<usize>);
-
-impl Total {
-    pub(super) const fn zero() -> Self {
-        Self(Atomic::new(0))
-    }
+/// Packets that wait, each with a `T` that says where it goes. Their memory counts against the
+/// port's [`Budget`].
+pub(super) struct Backlog<T = ()> {
+    packets: Fifo<(Packet, T)>,
+    account: Account,
 }
 
-pub(super) struct Backlog {
-    /// Each packet, with the bytes that it was charged.
-    packets: Fifo<(Packet, usize)>,
-    bytes: usize,
-}
-
-impl Backlog {
-    pub(super) const fn new() -> Self {
+impl<T> Backlog<T> {
+    pub(super) fn new(budget: &Arc<Budget>) -> Self {
         Self {
             packets: Fifo::new(),
-            bytes: 0,
+            account: Account::new(budget),
         }
     }
 
@@ -84,28 +96,45 @@ impl Backlog {
         self.packets.is_empty()
     }
 
-    /// A backlog may be no larger than what all of them leave free, so that dead peers cannot take
-    /// the room that a new one needs.
-    pub(super) fn push(&mut self, mut packet: Packet, total: &Total) -> Result<(), Counter> {
-        let charge = packet.skb.footprint() as usize;
-        let bytes = self.bytes.saturating_add(charge);
-        if bytes > BACKLOG_LIMIT.min(TOTAL_LIMIT.saturating_sub(total.0.load(Relaxed))) {
-            return Err(Counter::DropQueueFull.discard(packet.skb));
-        }
-        packet.held_since.get_or_insert_with(now_ms);
-        self.packets
-            .push((packet, charge))
-            .map_err(|(packet, _)| Counter::DropNoMemory.discard(packet.skb))?;
-        self.bytes = bytes;
-        total.0.add(charge, Relaxed);
-        Ok(())
+    pub(super) fn len(&self) -> usize {
+        self.packets.len()
     }
 
-    pub(super) fn pop(&mut self, total: &Total) -> Option<Packet> {
-        let (packet, charge) = self.packets.pop()?;
-        self.bytes = self.bytes.saturating_sub(charge);
-        total.0.fetch_sub(charge, Relaxed);
-        Some(packet)
+    /// The memory that its packets take.
+    pub(super) fn bytes(&self) -> usize {
+        self.account.held()
+    }
+
+    /// Drops `packet` if it would take the backlog past `limit` bytes, or the port past its cap.
+    pub(super) fn push(&mut self, mut packet: Packet, to: T, limit: usize) -> Result<(), Counter> {
+        let size = packet.footprint();
+        if self.bytes().saturating_add(size) > limit {
+            return Err(Counter::DropQueueFull.discard(packet.skb));
+        }
+        or_discard!(self.account.charge(size), packet.skb);
+        packet.held_since.get_or_insert_with(now_ms);
+        self.packets.push((packet, to)).map_err(|(packet, _)| {
+            self.uncharge(&packet);
+            Counter::DropNoMemory.discard(packet.skb)
+        })
+    }
+
+    fn uncharge(&mut self, packet: &Packet) {
+        self.account.uncharge(packet.footprint());
+        self.account.settle();
+    }
+
+    pub(super) fn pop(&mut self) -> Option<(Packet, T)> {
+        self.packets
+            .pop()
+            .inspect(|(packet, _)| self.uncharge(packet))
+    }
+
+    /// Drops all packets, and counts them under `cause`.
+    pub(super) fn purge(&mut self, cause: Counter, statistics: &Statistics) {
+        while let Some((packet, _)) = self.pop() {
+            statistics.count_drop(cause, packet.skb);
+        }
     }
 
     /// How long the first packet has waited.
@@ -115,12 +144,21 @@ impl Backlog {
     }
 
     pub(super) fn take(&mut self) -> Self {
-        core::mem::replace(self, Self::new())
+        Self {
+            packets: self.packets.take(),
+            account: self.account.take(),
+        }
     }
 
     pub(super) fn append(&mut self, later: Self) {
-        self.bytes = self.bytes.saturating_add(later.bytes);
+        self.account.merge(later.account);
         self.packets.append(later.packets);
+    }
+
+    /// Says whether the packets' destination is stuck.
+    #[inline]
+    pub(super) fn set_stuck(&mut self, is_stuck: bool) {
+        self.account.set_stuck(is_stuck);
     }
 
     /// Gives the sockets their credit back, so that they can send to other destinations.

@@ -65,12 +65,15 @@ impl<'a> Burst<'a> {
 
     #[inline(never)]
     fn find_or_add(&self, address: LinkAddress) -> Result<&'a Destination, Counter> {
-        let address = address.canonical(self.link.pkey);
+        let address = address.canonical(&self.link.broadcast);
         let directory = self.link.directory(&address);
         if let Some(destination) = directory.get(&address, self.queue.section()) {
             return Ok(destination);
         }
-        directory.add(address, true, self.common())?;
+        let address = match directory.add(address, true, self.common()) {
+            Err(_) if address.gid.is_solicited_node() => LinkAddress::group(self.link.broadcast),
+            result => result.map(|()| address)?,
+        };
         directory
             .get(&address, self.queue.section())
             .ok_or(Counter::DropNoMemory)
@@ -93,7 +96,7 @@ impl<'a> Burst<'a> {
         way.submit(packet, to, self)
     }
 
-    /// Notes unicast ARP, neighbour discovery or DHCP. If it `heralds_rc`, a connection is begun.
+    /// Notes ARP, neighbour discovery or DHCP. If it `heralds_rc`, a connection is begun.
     #[cold]
     pub(crate) fn note_discovery(&self, address: LinkAddress, heralds_rc: bool) {
         // On failure, so does the packet itself, and is counted.
@@ -130,6 +133,23 @@ impl<'a> Burst<'a> {
         drop(outbox);
         self.lane.has_deferred_datagrams.store(defers, Relaxed);
         result.map(|()| common.statistics.count_sent(self.queue.index(), size))
+    }
+
+    /// Has the stack hold packets back until the lane's next send completion, or the next sweep.
+    /// One packet then gets in for each that leaves, and no peer can keep the queue stopped.
+    pub(super) fn throttle(&self) {
+        self.queue.stop();
+        self.more.set(false);
+        self.lane.is_throttled.store(true, Relaxed);
+        self.link.pulse.beat(&self.common().worker);
+    }
+
+    #[inline]
+    pub(super) fn unthrottle(&self) {
+        if self.lane.is_throttled.load(Relaxed) {
+            self.lane.is_throttled.store(false, Relaxed);
+            self.common().device.wake_queue(self.queue.index());
+        }
     }
 
     /// Empties a set of connections' slots, and passes the way of each to `visit`.

@@ -197,7 +197,7 @@ impl Directory {
         let lanes = common.lanes();
         let mut ways = KVec::with_capacity(lanes.into(), flags)?;
         for lane in 0..lanes {
-            let way = TxCell::new(&common.device, lane, Way::new());
+            let way = TxCell::new(&common.device, lane, Way::new(&common.budget));
             ways.push(way.ok_or(EINVAL)?, flags)?;
         }
         let destination = Destination {

@@ -4,11 +4,17 @@
 //!
 //! No lane may take another's transmit lock while it holds its own, so the other's NAPI sends them.
 
-use super::{backlog::Packet, fifo::Fifo, link::Link};
+use super::{
+    backlog::{Backlog, Packet},
+    budget::Budget,
+    link::Link,
+};
 use crate::statistics::{or_discard, Counter};
-use core::mem;
 use ipoib_proto::{mtu::Mode, wire::LinkAddress};
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, Arc},
+};
 use sync_ext::{new_spinlock_bh, InlineAtomic, SpinLockBh};
 
 /// The memory that may wait for one lane's next poll.
@@ -18,16 +24,15 @@ const DETOUR_LIMIT: usize = 16 << 20;
 #[pin_data]
 pub(super) struct Detour {
     is_used: InlineAtomic<bool>,
-    /// The packets, and the memory that they take.
     #[pin]
-    waiting: SpinLockBh<(Fifo<(LinkAddress, Packet)>, usize)>,
+    waiting: SpinLockBh<Backlog<LinkAddress>>,
 }
 
 impl Detour {
-    pub(super) fn new() -> impl PinInit<Self> {
+    pub(super) fn new(budget: &Arc<Budget>) -> impl PinInit<Self> + '_ {
         pin_init!(Self {
             is_used: InlineAtomic::new(false),
-            waiting <- new_spinlock_bh!((Fifo::new(), 0)),
+            waiting <- new_spinlock_bh!(Backlog::new(budget)),
         })
     }
 
@@ -36,10 +41,10 @@ impl Detour {
         self.is_used.load(Relaxed)
     }
 
-    pub(super) fn take(&self) -> Fifo<(LinkAddress, Packet)> {
+    fn take(&self) -> Backlog<LinkAddress> {
         let mut waiting = self.waiting.lock();
         self.is_used.store(false, Relaxed);
-        mem::replace(&mut *waiting, (Fifo::new(), 0)).0
+        waiting.take()
     }
 }
 
@@ -52,13 +57,7 @@ impl Link {
     ) -> Result<(), Counter> {
         let detour = &or_discard!(self.lane(lane).ok_or(Counter::DropLinkDown), packet.skb).detour;
         let mut waiting = detour.waiting.lock();
-        let bytes = waiting.1.saturating_add(packet.skb.footprint() as usize);
-        if bytes > DETOUR_LIMIT {
-            return Err(Counter::DropQueueFull.discard(packet.skb));
-        }
-        let pushed = waiting.0.push((address, packet));
-        pushed.map_err(|(_, packet)| Counter::DropNoMemory.discard(packet.skb))?;
-        waiting.1 = bytes;
+        waiting.push(packet, address, DETOUR_LIMIT)?;
         detour.is_used.store(true, Relaxed);
         drop(waiting);
         self.common.device.schedule_poll(lane);
@@ -68,7 +67,8 @@ impl Link {
     #[cold]
     pub(super) fn send_passed(&self, lane: u16) {
         self.with_burst(lane, |burst| {
-            for (address, mut packet) in burst.lane.detour.take().drain() {
+            let mut passed = burst.lane.detour.take();
+            while let Some((mut packet, address)) = passed.pop() {
                 packet.prefers_rc &= self.common.mode() == Mode::Connected;
                 if let Err(reason) = burst.resubmit(&address, packet) {
                     self.common.statistics.count(reason);
@@ -78,14 +78,19 @@ impl Link {
         });
     }
 
-    /// Drops what no poll will send, once the link is no longer published.
-    pub(crate) fn purge_passed(&self) {
-        for lane in self.lanes().filter_map(|lane| self.lane(lane)) {
-            for (_, packet) in lane.detour.take().drain() {
-                self.common
-                    .statistics
-                    .count_drop(Counter::DropLinkDown, packet.skb);
-            }
+    /// Drops what no poll will send and lets the transmit queues go, once the link is no longer
+    /// published.
+    pub(crate) fn release_lanes(&self) {
+        for lane in self.lanes() {
+            self.with_burst(lane, |burst| {
+                burst
+                    .lane
+                    .detour
+                    .take()
+                    .purge(Counter::DropLinkDown, burst.statistics());
+                burst.unthrottle();
+                Some(())
+            });
         }
     }
 }

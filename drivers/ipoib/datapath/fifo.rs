@@ -95,12 +95,18 @@ impl<T> Fifo<T> {
         self.oldest_first.as_ref().map(|node| &node.value)
     }
 
-    /// Puts `later`'s entries behind these. It costs nothing if there are none here.
-    pub(super) fn append(&mut self, mut later: Self) {
-        if self.is_empty() {
-            mem::swap(self, &mut later);
+    /// Puts `later`'s entries behind these. It moves only the entries that are here now, since the
+    /// callers put a few back in front of many.
+    pub(super) fn append(&mut self, later: Self) {
+        let mut earlier = mem::replace(self, later);
+        let mut newest_first = None;
+        while let Some(node) = earlier.pop_node() {
+            push(&mut newest_first, node);
+            self.len = self.len.saturating_add(1);
         }
-        iter::from_fn(|| later.pop_node()).for_each(|node| self.push_node(node));
+        while let Some(node) = pop(&mut newest_first) {
+            push(&mut self.oldest_first, node);
+        }
     }
 
     pub(super) fn take(&mut self) -> Self {

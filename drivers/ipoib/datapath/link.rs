@@ -3,7 +3,6 @@
 //! All that the packet path uses while an interface is up. It is published under RCU.
 
 use super::{
-    backlog::Total,
     burst::Burst,
     destination::{Destination, Directory},
     detour::Detour,
@@ -29,9 +28,13 @@ use sync_ext::{new_spinlock_bh, InlineAtomic, PendingSet, RcuCell, RcuTable, Spi
 
 /// The most connections in each direction.
 pub(crate) const MAX_CONNECTIONS: usize = PendingSet::CAPACITY;
-const MAX_PEERS: usize = 16384;
-const MAX_GROUPS: usize = 4096;
-const MAX_SEND_ONLY_GROUPS: usize = 1024;
+/// Beyond this many peers, the worker forgets the least recently used.
+pub(crate) const MAX_PEERS: usize = 16384;
+pub(crate) const MAX_GROUPS: usize = 4096;
+
+/// What packets may add to the tables before the worker has made room.
+const PEER_TABLE_SIZE: usize = MAX_PEERS + MAX_PEERS / 4;
+const ON_DEMAND_GROUPS: usize = MAX_GROUPS - MAX_GROUPS / 4;
 
 /// A transmit queue and a NAPI instance, whose completion queues share an interrupt vector.
 pub(super) struct Lane {
@@ -40,6 +43,8 @@ pub(super) struct Lane {
     /// The connections whose doorbell waits for the end of the burst.
     pub(super) deferred: PendingSet,
     pub(super) has_deferred_datagrams: InlineAtomic<bool>,
+    /// Its transmit queue is stopped because the port's memory is scarce.
+    pub(super) is_throttled: InlineAtomic<bool>,
     /// The connections that may have packets outstanding.
     pub(super) busy: PendingSet,
     pub(super) detour: Pin<KBox<Detour>>,
@@ -67,14 +72,13 @@ pub(crate) struct Link {
     pub(crate) common: Arc<Common>,
     pub(crate) address: LinkAddress,
     pub(crate) pkey: Pkey,
-    pub(super) broadcast: Gid,
+    pub(crate) broadcast: Gid,
     ud_mtu: InlineAtomic<u32>,
     lanes: KVec<Lane>,
     pub(crate) datagrams: OwnReceiver,
     /// A receive queue could not be refilled in the softirq.
     pub(super) is_starved: InlineAtomic<bool>,
     pub(crate) pulse: Pulse,
-    pub(super) backlog_total: Total,
     #[pin]
     pub(crate) peers: Directory,
     #[pin]
@@ -98,8 +102,9 @@ impl Lane {
             slots: TxCell::new(&common.device, index, slots).ok_or(EINVAL)?,
             deferred: PendingSet::empty(),
             has_deferred_datagrams: InlineAtomic::new(false),
+            is_throttled: InlineAtomic::new(false),
             busy: PendingSet::empty(),
-            detour: KBox::pin_init(Detour::new(), GFP_KERNEL)?,
+            detour: KBox::pin_init(Detour::new(&common.budget), GFP_KERNEL)?,
             receiver: receivers.shared.get(usize::from(index)).cloned(),
             own_receivers,
             rotation: InlineAtomic::new(0),
@@ -113,6 +118,7 @@ impl Link {
         common: &Arc<Common>,
         address: LinkAddress,
         pkey: Pkey,
+        broadcast: Gid,
         receivers: Receivers,
     ) -> Result<Arc<Self>> {
         let mut lanes = KVec::with_capacity(common.lanes().into(), GFP_KERNEL)?;
@@ -124,19 +130,18 @@ impl Link {
                 common: common.clone(),
                 address,
                 pkey,
-                broadcast: LinkAddress::broadcast(*pkey).gid,
+                broadcast,
                 ud_mtu: InlineAtomic::new(0),
                 lanes,
                 datagrams: OwnReceiver::new(receivers.datagrams),
                 is_starved: InlineAtomic::new(false),
                 pulse: Pulse::asleep(),
-                backlog_total: Total::zero(),
-                peers <- Directory::new(MAX_PEERS, MAX_PEERS),
-                groups <- Directory::new(MAX_GROUPS, MAX_SEND_ONLY_GROUPS),
+                peers <- Directory::new(PEER_TABLE_SIZE, PEER_TABLE_SIZE),
+                groups <- Directory::new(MAX_GROUPS, ON_DEMAND_GROUPS),
                 // Those that are open, and as many that are draining.
                 inlets <- RcuTable::new(2 * MAX_CONNECTIONS),
-                outbox <- new_spinlock_bh!(Outbox::new()),
-                complaints <- Complaints::new(),
+                outbox <- new_spinlock_bh!(Outbox::new(&common.budget)),
+                complaints <- Complaints::new(&common.budget),
             }),
             GFP_KERNEL,
         )
@@ -244,7 +249,7 @@ impl Link {
         for lane in self.lanes() {
             self.with_burst(lane, |burst| {
                 let mut backlog = destination.way(burst.queue)?.take_backlog();
-                while let Some(packet) = backlog.pop(&self.backlog_total) {
+                while let Some((packet, ())) = backlog.pop() {
                     if let Err(reason) = burst.resubmit(&destination.address, packet) {
                         self.common.statistics.count(reason);
                     }
@@ -254,16 +259,11 @@ impl Link {
         }
     }
 
-    /// Drops a destination's packets, once the link is no longer published.
-    pub(crate) fn purge(&self, destination: &Destination) {
+    /// Drops a destination's packets, and counts them under `cause`.
+    pub(crate) fn purge(&self, destination: &Destination, cause: Counter) {
         for lane in self.lanes() {
-            self.with_way(destination, lane, |way, _| {
-                let mut backlog = way.take_backlog();
-                while let Some(packet) = backlog.pop(&self.backlog_total) {
-                    self.common
-                        .statistics
-                        .count_drop(Counter::DropLinkDown, packet.skb);
-                }
+            self.with_way(destination, lane, |way, burst| {
+                way.take_backlog().purge(cause, burst.statistics())
             });
         }
     }
@@ -274,6 +274,7 @@ impl Link {
         for lane in self.lanes() {
             self.with_burst(lane, |burst| {
                 burst.drain(&burst.lane.busy, |way, to| way.complete(true, to, burst));
+                burst.unthrottle();
                 is_busy |= !burst.lane.busy.is_empty();
                 Some(())
             });

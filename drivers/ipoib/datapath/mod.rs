@@ -3,6 +3,7 @@
 //! The packet path. It never sleeps, and leaves every decision that takes time to the worker.
 
 mod backlog;
+mod budget;
 mod burst;
 mod checksum;
 mod destination;
@@ -19,10 +20,11 @@ mod sender;
 mod way;
 
 pub(crate) use backlog::Packet;
+pub(crate) use budget::Budget;
 pub(crate) use burst::Burst;
 pub(crate) use destination::{Destination, Directory, News};
 pub(crate) use inlet::{Inlet, OwnReceiver};
-pub(crate) use link::{Link, Receivers, MAX_CONNECTIONS};
+pub(crate) use link::{Link, Receivers, MAX_CONNECTIONS, MAX_GROUPS, MAX_PEERS};
 pub(crate) use outbox::{OutboxHealth, UdPipe};
 pub(crate) use pipe::{Pipe, SWEEP_INTERVAL};
 pub(crate) use receive::discard_receives;

@@ -1,8 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The UD queue pair's sending side, which all lanes share.
+//!
+//! A packet that finds the ring full waits here, and stops its transmit queue. One that stands in
+//! for RC must not, since its peer may be dead. It may use only part of the ring, and otherwise
+//! waits in its peer's backlog. The peers that wait take turns.
 
 use super::{
+    backlog::{Backlog, Packet},
+    budget::Budget,
     fifo::Fifo,
     pipe::{Pipe, SWEEP_INTERVAL},
 };
@@ -11,6 +17,7 @@ use crate::{
     statistics::{or_discard, Counter},
 };
 use core::mem;
+use ipoib_proto::wire::LinkAddress;
 use kernel::sync::Arc;
 use net::{Skb, TxQueue};
 use rdma::UdTarget;
@@ -21,6 +28,13 @@ const OVERFLOW_LIMIT: usize = 16 << 20;
 
 /// UD waits for no peer, so this long a silence means that the adapter is stuck.
 const STALL_SWEEPS: u32 = (2000 / SWEEP_INTERVAL) as u32;
+
+/// A packet that stands in for RC may be added to fewer outstanding ones than this. With the 33
+/// fragments of the largest, that leaves a quarter of the smallest ring to other traffic.
+const FALLBACK_DEPTH: u32 = 64;
+
+/// The same for a single datagram to a peer that has none waiting, which need not take turns.
+const SPARSE_FALLBACK_DEPTH: u32 = 112;
 
 pub(crate) type UdPipe = Pipe<Arc<UdTarget>>;
 
@@ -38,19 +52,20 @@ pub(crate) struct Outbox {
     /// The interface lends it, from just before the link is published until just after.
     pipe: Option<UdPipe>,
     /// What did not fit the ring: the rest of a fragmented packet, for one.
-    overflow: Fifo<(Skb, Arc<UdTarget>)>,
-    overflow_bytes: usize,
+    overflow: Backlog<Arc<UdTarget>>,
     /// The transmit queues that wait for `overflow` to be empty.
     stopped_lanes: u64,
+    /// The peers whose packets wait to stand in for RC, each with the lane that holds them.
+    waiters: Fifo<(u16, LinkAddress)>,
 }
 
 impl Outbox {
-    pub(super) const fn new() -> Self {
+    pub(super) fn new(budget: &Arc<Budget>) -> Self {
         Self {
             pipe: None,
-            overflow: Fifo::new(),
-            overflow_bytes: 0,
+            overflow: Backlog::new(budget),
             stopped_lanes: 0,
+            waiters: Fifo::new(),
         }
     }
 
@@ -60,9 +75,9 @@ impl Outbox {
 
     /// Gives the pipe back, drops what waits, and lets the transmit queues go.
     pub(crate) fn remove(&mut self, common: &Common) -> Option<UdPipe> {
-        for (skb, _) in self.overflow.take().drain() {
-            common.statistics.count_drop(Counter::DropLinkDown, skb);
-        }
+        self.overflow
+            .purge(Counter::DropLinkDown, &common.statistics);
+        common.set_fallback_lane(None);
         self.wake_lanes(common);
         self.pipe.take()
     }
@@ -86,15 +101,8 @@ impl Outbox {
             return pipe.push(skb, target);
         }
         pipe.await_all();
-        let bytes = self.overflow_bytes.saturating_add(skb.footprint() as usize);
-        if bytes > OVERFLOW_LIMIT {
-            return Err(Counter::DropQueueFull.discard(skb));
-        }
         self.overflow
-            .push((skb, target))
-            .map_err(|(skb, _)| Counter::DropNoMemory.discard(skb))?;
-        self.overflow_bytes = bytes;
-        Ok(())
+            .push(Packet::new(skb, false), target, OVERFLOW_LIMIT)
     }
 
     /// Stops `queue` if packets are waiting for room. Returns whether it did.
@@ -135,15 +143,14 @@ impl Outbox {
     fn pump(&mut self, common: &Common) {
         let Some(pipe) = &mut self.pipe else { return };
         while !self.overflow.is_empty() && pipe.make_room(&common.statistics) {
-            let Some((skb, target)) = self.overflow.pop() else {
+            let Some((packet, target)) = self.overflow.pop() else {
                 break;
             };
-            self.overflow_bytes = self.overflow_bytes.saturating_sub(skb.footprint() as usize);
-            if let Err(reason) = pipe.push(skb, target) {
+            if let Err(reason) = pipe.push(packet.skb, target) {
                 common.statistics.count(reason);
             }
         }
-        if !self.overflow.is_empty() {
+        if !self.overflow.is_empty() || !self.waiters.is_empty() {
             pipe.await_all();
         }
         pipe.post(&common.statistics);
@@ -153,10 +160,12 @@ impl Outbox {
         if self.overflow.is_empty() {
             self.wake_lanes(common);
         }
+        if !self.waiters.is_empty() {
+            self.offer_turn(common);
+        }
     }
 
     fn wake_lanes(&mut self, common: &Common) {
-        self.overflow_bytes = 0;
         for lane in ones(mem::take(&mut self.stopped_lanes)) {
             common.device.wake_queue(lane as u16);
         }
@@ -183,15 +192,76 @@ impl Outbox {
     /// Sends again what was flushed, now that the queue pair can.
     pub(super) fn resume(&mut self, common: &Common) {
         let Some(pipe) = &mut self.pipe else { return };
-        let mut unsent = pipe.recover();
+        let (unsent, later) = (pipe.recover(), self.overflow.take());
         common
             .statistics
             .add(Counter::Requeued, unsent.len() as u64);
-        unsent.for_each(|(skb, _)| {
-            self.overflow_bytes = self.overflow_bytes.saturating_add(skb.footprint() as usize);
-        });
-        unsent.append(self.overflow.take());
-        self.overflow = unsent;
+        for (skb, target) in unsent.drain() {
+            if let Err(reason) = self
+                .overflow
+                .push(Packet::new(skb, false), target, usize::MAX)
+            {
+                common.statistics.count(reason);
+            }
+        }
+        self.overflow.append(later);
         self.pump(common);
+    }
+}
+
+/// Packets that stand in for RC.
+impl Outbox {
+    fn is_below(&mut self, depth: u32, common: &Common) -> bool {
+        let pipe = self.pipe.as_mut().filter(|_| self.overflow.is_empty());
+        pipe.is_some_and(|pipe| pipe.make_room(&common.statistics) && pipe.outstanding() < depth)
+    }
+
+    /// Whether a peer may send one now. Unless it `has_turn`, it has none waiting.
+    pub(super) fn admits_fallback(
+        &mut self,
+        has_turn: bool,
+        is_one_datagram: bool,
+        common: &Common,
+    ) -> bool {
+        match (has_turn, is_one_datagram) {
+            (true, _) => self.is_below(FALLBACK_DEPTH, common),
+            (false, true) => self.is_below(SPARSE_FALLBACK_DEPTH, common),
+            (false, false) => self.waiters.is_empty() && self.is_below(FALLBACK_DEPTH, common),
+        }
+    }
+
+    /// Has [`Outbox::take_turn`] name `peer` to `lane` once, after those that wait already.
+    pub(super) fn await_turn(
+        &mut self,
+        lane: u16,
+        peer: LinkAddress,
+        common: &Common,
+    ) -> Result<(), Counter> {
+        self.waiters
+            .push((lane, peer))
+            .map_err(|_| Counter::DropNoMemory)?;
+        self.pump(common);
+        Ok(())
+    }
+
+    /// If there is room, has the first waiter's lane polled, since only that lane can send for it.
+    fn offer_turn(&mut self, common: &Common) {
+        let lane = self.next_lane(common);
+        common.set_fallback_lane(lane);
+        if let Some(lane) = lane {
+            common.device.schedule_poll(lane);
+        }
+    }
+
+    fn next_lane(&mut self, common: &Common) -> Option<u16> {
+        let &(lane, _) = self.waiters.front()?;
+        self.is_below(FALLBACK_DEPTH, common).then_some(lane)
+    }
+
+    /// The peer whose turn it is, if it waits on `lane`. [`Outbox::complete`] must follow.
+    pub(super) fn take_turn(&mut self, lane: u16, common: &Common) -> Option<LinkAddress> {
+        common.set_fallback_lane(None);
+        self.next_lane(common).filter(|&next| next == lane)?;
+        self.waiters.pop().map(|(_, peer)| peer)
     }
 }

@@ -2,13 +2,16 @@
 
 //! Packets that are larger than their destination can receive.
 
-use super::fifo::Fifo;
+use super::{
+    backlog::{Backlog, Packet},
+    budget::Budget,
+};
 use crate::{
     common::Common,
     statistics::{or_discard, Counter, Statistics},
 };
 use ipoib_proto::wire::Header;
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 use net::{ip, Device, Skb};
 use sync_ext::{new_spinlock_bh, Notify, SpinLockBh};
 
@@ -79,12 +82,12 @@ impl<'a> Oversize<'a> {
 #[pin_data]
 pub(crate) struct Complaints {
     #[pin]
-    queue: SpinLockBh<Fifo<(Skb, u32)>>,
+    queue: SpinLockBh<Backlog<u32>>,
 }
 
 impl Complaints {
-    pub(super) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { queue <- new_spinlock_bh!(Fifo::new()) })
+    pub(super) fn new(budget: &Arc<Budget>) -> impl PinInit<Self> + '_ {
+        pin_init!(Self { queue <- new_spinlock_bh!(Backlog::new(budget)) })
     }
 
     /// Has the sender of `packet` told that the MTU is `mtu`. Returns the reason for the drop.
@@ -97,17 +100,17 @@ impl Complaints {
         if queue.len() >= COMPLAINT_LIMIT {
             return Counter::DropTooBig.discard(skb);
         }
-        if let Err((skb, _)) = queue.push((skb, mtu)) {
-            return Counter::DropTooBig.discard(skb);
+        if let Err(cause) = queue.push(Packet::new(skb, false), mtu, usize::MAX) {
+            return cause;
         }
         common.notify();
         Counter::DropTooBig
     }
 
     pub(crate) fn send(&self, device: &Device) {
-        let queue = self.queue.lock().take();
-        for (skb, mtu) in queue.drain() {
-            if let Ok(oversize) = Oversize::new(skb, device) {
+        let mut queue = self.queue.lock().take();
+        while let Some((packet, mtu)) = queue.pop() {
+            if let Ok(oversize) = Oversize::new(packet.skb, device) {
                 oversize.packet.report_too_big(mtu);
             }
         }

@@ -4,9 +4,13 @@
 //!
 //! While few packets are outstanding, each is cut loose from its socket and nobody waits for it. It
 //! is reaped by a later send, or by the worker's sweep. Beyond that the socket keeps paying for its
-//! packets, which slows it down, and the queue asks for interrupts.
+//! packets, which slows it down, and the queue asks for interrupts. The same holds for every
+//! packet while the port's memory is scarce, so that none stays charged after it has left.
 
-use super::fifo::Fifo;
+use super::{
+    budget::{Account, Budget},
+    fifo::Fifo,
+};
 use crate::{
     common::Interrupt,
     statistics::{or_discard, Counter, Statistics},
@@ -40,6 +44,8 @@ struct Ledger<A> {
     failure: Option<Status>,
     /// The packets that came back through no fault of their own, oldest first.
     unsent: Fifo<(Skb, A)>,
+    /// The memory of those, and of the outstanding ones.
+    account: Account,
 }
 
 impl<A> Ledger<A> {
@@ -49,6 +55,7 @@ impl<A> Ledger<A> {
         self.silent_sweeps = 0;
         if status == Status::Success {
             self.delivered = self.delivered.wrapping_add(1);
+            self.account.uncharge(skb.footprint() as usize);
             skb.consume();
         } else {
             self.record_failure(skb, target, status, statistics);
@@ -62,12 +69,19 @@ impl<A> Ledger<A> {
             Status::RetriesExceeded => statistics.count(Counter::RetryError),
             Status::RnrRetriesExceeded => statistics.count(Counter::RnrError),
             // The packet itself may be the cause, and would fail again.
-            Status::Failed => return statistics.count_drop(Counter::SendError, skb),
+            Status::Failed => return self.lose(Counter::SendError, skb, statistics),
             Status::Flushed | Status::Success => {}
         }
         if let Err((skb, _)) = self.unsent.push((skb, target)) {
-            statistics.count_drop(Counter::DropNoMemory, skb);
+            self.lose(Counter::DropNoMemory, skb, statistics);
         }
+    }
+
+    #[cold]
+    fn lose(&mut self, cause: Counter, skb: Skb, statistics: &Statistics) {
+        self.account.uncharge(skb.footprint() as usize);
+        self.account.settle();
+        statistics.count_drop(cause, skb);
     }
 }
 
@@ -81,13 +95,18 @@ impl<A> Drop for Ledger<A> {
 
 impl<A: Addressing> Pipe<A> {
     /// `interrupt` is what the queue's completions notify.
-    pub(crate) fn new(queue: SendQueue<Skb, A>, interrupt: Arc<Interrupt>) -> Self {
+    pub(crate) fn new(
+        queue: SendQueue<Skb, A>,
+        interrupt: Arc<Interrupt>,
+        budget: &Arc<Budget>,
+    ) -> Self {
         let ledger = Ledger {
             awaited: 0,
             silent_sweeps: 0,
             delivered: 0,
             failure: None,
             unsent: Fifo::new(),
+            account: Account::new(budget),
         };
         Self {
             queue,
@@ -144,15 +163,22 @@ impl<A: Addressing> Pipe<A> {
     pub(super) fn push(&mut self, mut skb: Skb, target: A) -> Result<(), Counter> {
         let limited = skb.limit_segments(self.queue.segments());
         or_discard!(limited.map_err(|_| Counter::DropNoMemory), skb);
+        let (account, size) = (&mut self.ledger.account, skb.footprint() as usize);
+        or_discard!(account.charge_in_batches(size), skb);
         skb.timestamp();
-        let is_awaited = self.queue.outstanding() >= LAZY_LIMIT || skb.is_zerocopy();
+        let is_awaited =
+            self.queue.outstanding() >= LAZY_LIMIT || !account.has_slack() || skb.is_zerocopy();
         if !is_awaited {
             skb.orphan();
         }
-        self.queue.push(skb, target).map_err(|error| match error {
-            EINVAL | EOPNOTSUPP => Counter::DropMalformed,
-            EMSGSIZE => Counter::DropTooBig,
-            _ => Counter::DropNoMemory,
+        self.queue.push(skb, target).map_err(|error| {
+            account.uncharge(size);
+            account.drop_slack();
+            match error {
+                EINVAL | EOPNOTSUPP => Counter::DropMalformed,
+                EMSGSIZE => Counter::DropTooBig,
+                _ => Counter::DropNoMemory,
+            }
         })?;
         if is_awaited {
             self.await_all();
@@ -170,7 +196,7 @@ impl<A: Addressing> Pipe<A> {
     /// Rings the doorbell, if there is anything to send, and arms the queue if somebody waits.
     #[inline(always)]
     pub(super) fn post(&mut self, statistics: &Statistics) {
-        let refused = |skb, _, _| statistics.count_drop(Counter::PostError, skb);
+        let refused = |skb, _, _| self.ledger.lose(Counter::PostError, skb, statistics);
         if self.queue.post(refused).is_err() {
             self.ledger.failure.get_or_insert(Status::Failed);
             self.ledger.awaited = self.ledger.awaited.min(self.queue.outstanding());
@@ -187,14 +213,27 @@ impl<A: Addressing> Pipe<A> {
         let ledger = &mut self.ledger;
         self.queue
             .reap(|skb, target, status| ledger.record(skb, target, status, statistics));
+        ledger.account.settle();
     }
 
     /// Reaps, and counts the sweep against the queue if packets remain.
     pub(super) fn sweep(&mut self, statistics: &Statistics) {
         self.reap(statistics);
+        self.ledger.account.drop_slack();
         if !self.is_settled() {
             self.ledger.silent_sweeps = self.ledger.silent_sweeps.saturating_add(1);
         }
+    }
+
+    /// The memory that its packets take.
+    pub(super) fn bytes(&self) -> usize {
+        self.ledger.account.held()
+    }
+
+    /// Says whether the packets' destination is stuck.
+    #[inline]
+    pub(super) fn set_stuck(&mut self, is_stuck: bool) {
+        self.ledger.account.set_stuck(is_stuck);
     }
 
     pub(super) fn release_senders(&mut self) {
@@ -203,8 +242,16 @@ impl<A: Addressing> Pipe<A> {
 
     /// Forgets a failure, and returns the packets that it left unsent.
     pub(super) fn recover(&mut self) -> Fifo<(Skb, A)> {
-        self.ledger.failure = None;
-        self.ledger.unsent.take()
+        let Ledger {
+            failure,
+            unsent,
+            account,
+            ..
+        } = &mut self.ledger;
+        *failure = None;
+        unsent.for_each(|(skb, _)| account.uncharge(skb.footprint() as usize));
+        account.drop_slack();
+        unsent.take()
     }
 
     /// The packets that are lost if the queue ends now.

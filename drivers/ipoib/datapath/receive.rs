@@ -110,6 +110,9 @@ impl Link {
         if index == UD_LANE && self.common.take_ud_completed() {
             self.complete_datagrams();
         }
+        if self.common.is_fallback_lane(index) {
+            self.send_fallback(index);
+        }
         // Neither transport may starve the other.
         let share = budget.div_ceil(2);
         let datagrams = match index == UD_LANE && !self.datagrams.receiver.is_armed() {
@@ -127,6 +130,7 @@ impl Link {
     fn complete_sends(&self, lane: u16, completed: &PendingSet) {
         self.with_burst(lane, |burst| {
             burst.drain(completed, |way, to| way.complete(false, to, burst));
+            burst.unthrottle();
             Some(())
         });
     }

@@ -4,10 +4,10 @@
 
 use super::pipe::{Pipe, SWEEP_INTERVAL};
 use crate::statistics::Statistics;
-use ipoib_proto::machine::outgoing::PATIENCE;
+use ipoib_proto::{budget::Progress, machine::outgoing::PATIENCE};
 use rdma::Status;
 
-/// From this silence on, the peer's packets no longer count against their sockets.
+/// From this silence on, the peer counts as stuck.
 const STALL_SWEEPS: u32 = 2;
 
 /// The silence that ends a connection whose peer may have restarted or moved. The adapter's own
@@ -44,6 +44,10 @@ pub(crate) struct Sender {
     pub(super) is_deferred: bool,
     /// How many packets had been delivered when it was last put on probation.
     probation: Option<u64>,
+    /// How many had been delivered when a sweep last found nothing outstanding.
+    pub(super) delivered_when_idle: u64,
+    /// How many will have been once its last repeat has arrived; see `Packet::is_repeat`.
+    repeats_end: u64,
 }
 
 impl Sender {
@@ -57,6 +61,8 @@ impl Sender {
             is_listed: false,
             is_deferred: false,
             probation: None,
+            delivered_when_idle: 0,
+            repeats_end: 0,
         }
     }
 
@@ -69,6 +75,31 @@ impl Sender {
     #[inline]
     pub(super) fn is_stalled(&self) -> bool {
         self.pipe.silent_sweeps() >= STALL_SWEEPS
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        match self.pipe.delivered() == self.delivered_when_idle {
+            true => Progress::Connected,
+            false => Progress::Delivering,
+        }
+    }
+
+    /// Notes that the packet which was just pushed is a repeat. Repeats go ahead of all other
+    /// packets, so their count is all that must be kept.
+    #[cold]
+    pub(super) fn note_repeat(&mut self) {
+        self.repeats_end = self.pipe.delivered().saturating_add(self.pipe.stranded());
+    }
+
+    /// How many of the oldest packets that it has not delivered are repeats.
+    pub(super) fn repeats(&self) -> u64 {
+        self.repeats_end.saturating_sub(self.pipe.delivered())
+    }
+
+    /// Whether the packets that it has not delivered may have arrived all the same. A peer that has
+    /// no buffer for one message discards the later ones too.
+    pub(super) fn may_have_lost_acks(&self) -> bool {
+        self.pipe.failure() != Some(Status::RnrRetriesExceeded)
     }
 
     pub(super) fn health(&self) -> Health {

@@ -6,8 +6,8 @@ use ipoib_proto::{
     lane::lane,
     mtu::Mode,
     wire::{
-        headers_len, is_announcement, Delivery, Grh, HardHeader, Header, Hello, HelloError,
-        LinkAddress, Pkey, Traffic, Unclassified,
+        headers_len, is_announcement, Delivery, Gid, Grh, HardHeader, Header, Hello, HelloError,
+        Pkey, Traffic, Unclassified,
     },
 };
 use zerocopy::{FromBytes, IntoBytes};
@@ -20,9 +20,9 @@ pub fn address(input: &[u8]) {
     let Ok(([pkey, lanes], rest)) = <[u16; 2]>::read_from_prefix(rest) else {
         return;
     };
-    let pkey = Pkey::new(pkey);
-    let known = destination.canonical(pkey);
-    assert_eq!(known.canonical(pkey), known);
+    let broadcast = Gid::BROADCAST.with_pkey(Pkey::new(pkey));
+    let known = destination.canonical(&broadcast);
+    assert_eq!(known.canonical(&broadcast), known);
     assert_eq!(known.is_multicast(), input[4] == 0xff);
     assert_eq!(known.is_deliverable(), destination.is_deliverable());
     assert_eq!(known.as_bytes()[10..], input[10..20]);
@@ -31,7 +31,6 @@ pub fn address(input: &[u8]) {
     let Ok((grh, _)) = Grh::read_from_prefix(rest) else {
         return;
     };
-    let broadcast = LinkAddress::broadcast(pkey).gid;
     let delivery = grh.delivery(known.qpn.get(), &known, &broadcast);
     let to_group = rest[24] == 0xff;
     assert_eq!(delivery != Delivery::Unicast, to_group);

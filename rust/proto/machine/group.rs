@@ -3,7 +3,7 @@
 //! Membership of a multicast group (RFC 4391 section 10).
 
 use super::Backoff;
-use crate::Millis;
+use crate::{wire::Gid, Millis};
 
 /// How long after a join the group is first sent to.
 ///
@@ -24,6 +24,18 @@ pub enum JoinState {
     SendOnly = 4,
     /// Only sends. Creates the group, so that later listeners are reached.
     SendOnlyFull = 8,
+}
+
+impl JoinState {
+    /// How to join `group`. A sender does not create a solicited-node group: its owner does, and a
+    /// sweep of absent addresses would use up the fabric's multicast LIDs.
+    pub const fn of(group: &Gid, listens: bool) -> Self {
+        match (listens, group.is_solicited_node()) {
+            (true, _) => Self::Full,
+            (false, true) => Self::SendOnly,
+            (false, false) => Self::SendOnlyFull,
+        }
+    }
 }
 
 /// What happened.
@@ -66,17 +78,18 @@ enum State {
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     state: State,
-    listens: bool,
+    /// What it asks for first.
+    kind: JoinState,
     is_open: bool,
     backoff: Backoff,
 }
 
 impl Machine {
-    /// A machine that will join at the first tick, only to send unless it `listens`.
-    pub const fn new(listens: bool, seed: u32) -> Self {
+    /// A machine that will join at the first tick, as a member of this `kind`.
+    pub const fn new(kind: JoinState, seed: u32) -> Self {
         Self {
             state: State::Due { at: 0 },
-            listens,
+            kind,
             is_open: false,
             backoff: Backoff::new(seed),
         }
@@ -84,17 +97,14 @@ impl Machine {
 
     /// Whether the host wants the group's packets.
     pub const fn listens(&self) -> bool {
-        self.listens
+        matches!(self.kind, JoinState::Full)
     }
 
     /// Takes an event.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         let join = |kind| (State::Joining(kind), Some(Action::Join(kind)));
         let (state, action) = match (self.state, event) {
-            (State::Due { at }, Event::Tick) if now >= at => join(match self.listens {
-                true => JoinState::Full,
-                false => JoinState::SendOnlyFull,
-            }),
+            (State::Due { at }, Event::Tick) if now >= at => join(self.kind),
             (State::Joining(JoinState::SendOnlyFull), Event::Refused) => join(JoinState::SendOnly),
             (State::Joining(_), Event::Refused | Event::Failed) => {
                 let at = self.backoff.retry_at(now);

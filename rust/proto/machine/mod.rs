@@ -11,5 +11,7 @@ pub mod group;
 pub mod incoming;
 pub mod outgoing;
 pub mod path;
+pub mod sa;
+pub mod validity;
 
 pub use backoff::Backoff;

@@ -2,8 +2,7 @@
 
 //! When to ask the subnet administrator for the path to a peer.
 //!
-//! The caller keeps using the last answer until there is a new one, so traffic outlives the subnet
-//! manager.
+//! [`validity`](super::validity) decides whether the last answer may be used meanwhile.
 
 use super::Backoff;
 use crate::Millis;
@@ -77,6 +76,11 @@ impl Machine {
             (state, _) => state,
         };
         None
+    }
+
+    /// Whether the last query has failed.
+    pub const fn is_retrying(&self) -> bool {
+        self.backoff.failures() != 0
     }
 
     /// When [`Event::Needed`] will next start a query.

@@ -2,8 +2,10 @@
 
 //! The crate's tests, as one program so that they are linked once.
 
+mod budget;
 mod fuzz_targets;
 mod lane;
+mod lru;
 mod machine;
 mod mtu;
 mod route;

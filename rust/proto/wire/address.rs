@@ -28,6 +28,11 @@ pub struct Gid(pub [u8; 16]);
 pub type Guid = [u8; 8];
 
 impl Gid {
+    /// The default partition's usual broadcast group, which has link-local scope.
+    pub const BROADCAST: Self = Self([
+        0xff, 0x12, 0x40, 0x1b, 0xff, 0xff, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0xff, 0xff,
+    ]);
+
     /// Whether this names a group.
     #[inline]
     pub const fn is_multicast(&self) -> bool {
@@ -38,6 +43,21 @@ impl Gid {
     pub const fn guid(&self) -> Guid {
         let [.., a, b, c, d, e, f, g, h] = self.0;
         [a, b, c, d, e, f, g, h]
+    }
+
+    /// Whether this is the group of an IPv6 solicited-node address, to which neighbour
+    /// solicitations go.
+    pub const fn is_solicited_node(&self) -> bool {
+        matches!(
+            self.0,
+            [0xff, _, 0x60, 0x1b, _, _, 0, 0, 0, 0, 0, 1, 0xff, ..]
+        )
+    }
+
+    /// The identifier that this group has in partition `pkey`.
+    pub const fn with_pkey(mut self, pkey: Pkey) -> Self {
+        [self.0[4], self.0[5]] = pkey.get().to_be_bytes();
+        self
     }
 
     /// The identifier that `guid` has in the same subnet.
@@ -128,13 +148,9 @@ impl LinkAddress {
         Self { flags, qpn, gid }
     }
 
-    /// The address of a partition's broadcast group, with link-local scope.
-    pub const fn broadcast(pkey: Pkey) -> Self {
-        let [high, low] = pkey.get().to_be_bytes();
-        let gid = [
-            0xff, 0x12, 0x40, 0x1b, high, low, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0xff, 0xff,
-        ];
-        Self::new(Qpn::MULTICAST, Gid(gid), false)
+    /// The address of a group.
+    pub const fn group(gid: Gid) -> Self {
+        Self::new(Qpn::MULTICAST, gid, false)
     }
 
     /// The flags and the queue pair, and the two halves of the GID. What runs for each packet reads
@@ -164,16 +180,21 @@ impl LinkAddress {
         (own.0 ^ other.0) >> 8 == 0 && own.1 == other.1 && own.2 == other.2
     }
 
-    /// The form under which the destination is known on a link in partition `pkey`.
+    /// The form under which the destination is known on the link whose broadcast group is
+    /// `broadcast`.
     ///
-    /// Flags are no part of a peer's identity. A group's P_Key is filled in: programs that write
-    /// their own headers leave it out, and the stack's copies outlive a change of partition.
+    /// Flags are no part of a peer's identity. A group takes the broadcast group's scope and P_Key:
+    /// programs that write their own headers leave the P_Key out, and the stack's copies of an
+    /// address outlive a change of either.
     #[inline]
-    pub fn canonical(mut self, pkey: Pkey) -> Self {
+    pub fn canonical(mut self, broadcast: &Gid) -> Self {
+        const SCOPE: u8 = 0x0f;
         self.flags = 0;
         if self.is_multicast() {
+            let (group, model) = (&mut self.gid.0, &broadcast.0);
+            group[1] = group[1] & !SCOPE | model[1] & SCOPE;
+            [group[4], group[5]] = [model[4], model[5]];
             self.qpn = Qpn::MULTICAST;
-            [self.gid.0[4], self.gid.0[5]] = pkey.get().to_be_bytes();
         }
         self
     }

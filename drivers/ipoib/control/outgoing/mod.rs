@@ -122,6 +122,18 @@ impl Outgoing {
         matches!(self.stage, Stage::Dialing { .. })
     }
 
+    /// When its connection last carried a packet, if it has one that takes more.
+    pub(super) fn last_use(&self, now: Millis) -> Option<Millis> {
+        (self.machine.status(now) == RcStatus::Up).then_some(self.rc_used_at)
+    }
+
+    /// Has its connection closed, once that has sent what it holds.
+    pub(super) fn give_way(&mut self, pass: &mut Pass<'_>) {
+        self.handle(Event::Unwanted, None, pass);
+        self.visit_at = pass.now;
+        pass.wake_after(0);
+    }
+
     pub(super) fn reconnects(&self) -> u32 {
         self.opened.saturating_sub(1)
     }
@@ -202,7 +214,7 @@ impl Outgoing {
     fn doubt_address(&self, pass: &Pass<'_>) {
         pass.link.common.device.forget_neighbours(|address| {
             LinkAddress::ref_from_prefix(address).is_ok_and(|(address, _)| {
-                address.canonical(pass.link.pkey) == self.destination.address
+                address.canonical(&pass.link.broadcast) == self.destination.address
             })
         });
     }

@@ -2,12 +2,15 @@
 
 //! What one lane knows of one destination, and what it does with a packet for it.
 
+mod fallback;
+mod memory;
 mod upkeep;
 
 pub(crate) use upkeep::Report;
 
 use super::{
     backlog::{Backlog, Packet},
+    budget::Budget,
     burst::Burst,
     checksum,
     destination::{Destination, News},
@@ -16,6 +19,7 @@ use super::{
 };
 use crate::statistics::{or_discard, Counter};
 use core::{mem, ops::Range};
+use fallback::Turn;
 use ipoib_proto::{
     mtu::Mode,
     route::{route, RcStatus, Route, UdStatus},
@@ -60,8 +64,13 @@ pub(crate) struct Way {
     /// The lane whose connection it uses.
     shared_lane: Option<u16>,
     backlog: Backlog,
-    /// The backlog is stuck, so its packets no longer count against their sockets.
+    /// The worker knows that packets wait, and will come back for them.
+    is_watched: bool,
+    /// Its route is late, or its connection silent, so it gets less of the port's memory.
+    is_stuck: bool,
+    /// Its packets have waited so long that they no longer count against their sockets.
     has_released_senders: bool,
+    turn: Turn,
     /// How many packets the stack has given it, now and at the last report.
     packets: u64,
     reported_packets: u64,
@@ -71,7 +80,7 @@ pub(crate) struct Way {
 }
 
 impl Way {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(budget: &Arc<Budget>) -> Self {
         Self {
             sender: None,
             rc: RcStatus::default(),
@@ -80,8 +89,11 @@ impl Way {
             returning: 0,
             next_rc: RcStatus::default(),
             shared_lane: None,
-            backlog: Backlog::new(),
+            backlog: Backlog::new(budget),
+            is_watched: false,
+            is_stuck: false,
             has_released_senders: false,
+            turn: Turn::Unneeded,
             packets: 0,
             reported_packets: 0,
             wants_rc: false,
@@ -141,6 +153,10 @@ impl Way {
         to: &Destination,
         burst: &Burst<'_>,
     ) -> Result<(), Counter> {
+        let is_scarce = !burst.common().budget.usage().is_low();
+        if is_scarce && self.backlog.is_empty() {
+            or_discard!(self.admit(&packet, burst), packet.skb);
+        }
         let Some(sender) = &mut self.sender else {
             return self.hold(packet, to, burst);
         };
@@ -158,6 +174,9 @@ impl Way {
             skb
         );
         sender.pipe.push(skb, ())?;
+        if packet.is_repeat {
+            sender.note_repeat();
+        }
         sender.was_used = true;
         if !mem::replace(&mut sender.is_listed, true) {
             burst.lane.busy.insert(sender.slot);
@@ -180,7 +199,9 @@ impl Way {
             return Err(burst.link.complaints.add(oversize, mtu, burst.common()));
         }
         oversize.split(mtu, burst.statistics(), |piece| {
-            self.dispatch(Packet::new(piece, true), to, burst)
+            let mut piece = Packet::new(piece, true);
+            piece.is_repeat = packet.is_repeat;
+            self.dispatch(piece, to, burst)
         })
     }
 
@@ -195,6 +216,10 @@ impl Way {
             _ if !packet.prefers_rc => {}
             Some(lane) => return burst.link.pass_to(lane, to.address, packet),
             None => self.wish_for_rc(to, burst),
+        }
+        let stands_in = route == Route::Ud && packet.prefers_rc;
+        if stands_in && !or_discard!(self.may_fall_back(&packet, to, burst), packet.skb) {
+            return self.hold(packet, to, burst);
         }
         match (route, &self.ud) {
             (Route::Wait, _) => self.hold(packet, to, burst),
@@ -241,23 +266,6 @@ impl Way {
         }
     }
 
-    #[inline(never)]
-    fn hold(
-        &mut self,
-        mut packet: Packet,
-        to: &Destination,
-        burst: &Burst<'_>,
-    ) -> Result<(), Counter> {
-        if self.has_released_senders {
-            packet.skb.orphan();
-        }
-        // Completions empty the backlog of a working connection, with no help from the worker.
-        if self.backlog.is_empty() && self.rc != RcStatus::Up {
-            to.tell_worker(News::lane(burst.queue.index()), burst.common());
-        }
-        self.backlog.push(packet, &burst.link.backlog_total)
-    }
-
     fn wish_for_rc(&mut self, to: &Destination, burst: &Burst<'_>) {
         let lacks_rc = self.rc != RcStatus::Up && self.shared_lane.is_none();
         if lacks_rc && !mem::replace(&mut self.wants_rc, true) {
@@ -293,23 +301,32 @@ impl Way {
 
     /// Offers the waiting packets again, in their order.
     fn pump(&mut self, to: &Destination, burst: &Burst<'_>) {
-        let mut waiting = self.backlog.take();
+        if !self.backlog.is_empty() {
+            self.offer_backlog(to, burst);
+        }
+        match &mut self.sender {
+            Some(sender) if !self.backlog.is_empty() => sender.pipe.await_all(),
+            _ => {}
+        }
+        self.post(to, burst);
+    }
+
+    fn offer_backlog(&mut self, to: &Destination, burst: &Burst<'_>) {
+        let (mut waiting, had_turn) = (self.backlog.take(), self.turn == Turn::Now);
         let is_connected = burst.common().mode() == Mode::Connected;
         while self.rc != RcStatus::Up || self.has_room(burst) {
-            let Some(mut packet) = waiting.pop(&burst.link.backlog_total) else {
+            let Some((mut packet, ())) = waiting.pop() else {
                 break;
             };
             packet.prefers_rc &= is_connected;
             if let Err(reason) = self.dispatch(packet, to, burst) {
                 burst.statistics().count(reason);
             }
+            if had_turn && self.turn != Turn::Now {
+                break;
+            }
         }
         self.backlog.append(waiting);
-        match &mut self.sender {
-            Some(sender) if !self.backlog.is_empty() => sender.pipe.await_all(),
-            _ => {}
-        }
-        self.post(to, burst);
     }
 
     fn has_room(&mut self, burst: &Burst<'_>) -> bool {
@@ -329,6 +346,7 @@ impl Way {
         if self.rc == RcStatus::Up {
             let is_stalled = sender.is_stalled();
             self.set_stuck(is_stalled);
+            self.release_senders(is_stalled, burst);
             self.pump(to, burst);
         }
         let Some(sender) = &mut self.sender else {
@@ -341,17 +359,9 @@ impl Way {
             sender.is_listed = sender.pipe.outstanding() != 0;
             if sender.is_listed {
                 burst.lane.busy.insert(sender.slot);
+            } else {
+                sender.delivered_when_idle = sender.pipe.delivered();
             }
-        }
-    }
-
-    fn set_stuck(&mut self, is_stuck: bool) {
-        if !mem::replace(&mut self.has_released_senders, is_stuck) && is_stuck {
-            self.backlog.release_senders();
-        }
-        match &mut self.sender {
-            Some(sender) if is_stuck => sender.pipe.release_senders(),
-            _ => {}
         }
     }
 }

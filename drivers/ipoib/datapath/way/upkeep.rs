@@ -16,7 +16,7 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
-    machine::outgoing::PATIENCE,
+    machine::outgoing::{GRACE, PATIENCE},
     mtu::Mode,
     route::{RcStatus, UdStatus},
     Millis,
@@ -94,10 +94,14 @@ impl Way {
         let has_changed = (self.rc, self.ud.status(), self.mode) != (rc, ud.status(), mode);
         (self.rc, self.ud, self.mode) = (rc, ud, mode);
         if has_changed {
+            if rc == RcStatus::Up {
+                self.set_stuck(false);
+                self.release_senders(false, burst);
+            }
             self.pump(to, burst);
         }
         if rc == RcStatus::Up {
-            self.wants_rc = false;
+            (self.wants_rc, self.is_watched) = (false, false);
             return false;
         }
         while self.backlog.age(now) >= Some(PATIENCE) {
@@ -105,21 +109,28 @@ impl Way {
         }
         let age = self.backlog.age(now);
         self.wants_rc |= age.is_some() && self.ud.status() == UdStatus::Up;
-        self.set_stuck(age >= Some(SOCKET_PATIENCE));
-        age.is_some()
+        self.set_stuck(age.is_some_and(|age| self.is_stuck || age >= GRACE));
+        self.shed(burst);
+        self.release_senders(age >= Some(SOCKET_PATIENCE), burst);
+        self.is_watched = age.is_some();
+        self.is_watched
     }
 
     fn expire(&mut self, burst: &Burst<'_>) {
-        let Some(packet) = self.backlog.pop(&burst.link.backlog_total) else {
+        let Some((packet, ())) = self.backlog.pop() else {
             return;
         };
         let (common, mtu) = (burst.common(), burst.link.ud_mtu());
         let reason = match self.ud {
             UdRoute::Up(_) if packet.datagram_size() > mtu => {
-                Oversize::new(packet.skb, &common.device).map_or_else(
-                    |reason| reason,
-                    |packet| burst.link.complaints.add(packet, mtu, common),
-                )
+                match Oversize::new(packet.skb, &common.device) {
+                    // It has waited for a turn at UD, and its size is not at fault.
+                    Ok(packet) if packet.may_split(mtu) => packet
+                        .into_skb()
+                        .map_or_else(|reason| reason, |skb| Counter::DropExpired.discard(skb)),
+                    Ok(packet) => burst.link.complaints.add(packet, mtu, common),
+                    Err(reason) => reason,
+                }
             }
             _ => Counter::DropExpired.discard(packet.skb),
         };
@@ -153,21 +164,26 @@ impl Way {
         self.returning = self.returning.saturating_add(1);
     }
 
-    /// Sends what a closed connection did not, ahead of what waits.
+    /// Sends what a closed connection did not, ahead of what waits. A packet that may have
+    /// arrived twice by now is dropped instead.
     pub(crate) fn requeue(&mut self, closed: &mut Sender, to: &Destination, burst: &Burst<'_>) {
         self.returning = self.returning.saturating_sub(1);
         if self.returning == 0 {
             self.rc = self.next_rc;
         }
-        let unsent = closed.pipe.recover();
-        burst
-            .statistics()
-            .add(Counter::Requeued, unsent.len() as u64);
+        let (repeats, may_have_arrived) = (closed.repeats(), closed.may_have_lost_acks());
         let later = self.backlog.take();
         let prefers_rc = burst.common().mode() == Mode::Connected;
-        for (mut skb, ()) in unsent.drain() {
+        for (index, (mut skb, ())) in closed.pipe.recover().drain().enumerate() {
+            let was_repeat = (index as u64) < repeats;
             let result = match checksum::withdraw(&mut skb) {
-                Ok(()) => self.dispatch(Packet::new(skb, prefers_rc), to, burst),
+                Ok(()) if was_repeat && may_have_arrived => Err(Counter::DropExpired.discard(skb)),
+                Ok(()) => {
+                    burst.statistics().count(Counter::Requeued);
+                    let mut packet = Packet::new(skb, prefers_rc);
+                    packet.is_repeat = was_repeat || may_have_arrived;
+                    self.dispatch(packet, to, burst)
+                }
                 Err(cause) => Err(cause.discard(skb)),
             };
             if let Err(reason) = result {

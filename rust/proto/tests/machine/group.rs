@@ -3,7 +3,8 @@
 use super::{any_history, assert_backs_off};
 use crate::seeded::for_seeds;
 use ipoib_proto::{
-    machine::group::{Action::*, Event, Event::*, JoinState::*, Machine, SETTLE_TIME},
+    machine::group::{Action::*, Event, Event::*, JoinState, JoinState::*, Machine, SETTLE_TIME},
+    wire::Gid,
     Millis,
 };
 
@@ -21,7 +22,7 @@ const EVENTS: [Event; 9] = [
 
 /// Lets `count` of a listener's joins fail and starts the next. Returns the machine and the time.
 fn joining_after_failures(seed: u32, count: usize) -> (Machine, Millis) {
-    let (mut machine, mut now) = (Machine::new(true, seed), 0);
+    let (mut machine, mut now) = (Machine::new(Full, seed), 0);
     for index in 0..count {
         assert_eq!(machine.handle(Tick, now), Some(Join(Full)));
         assert_eq!(machine.handle(Failed, now), None);
@@ -53,7 +54,7 @@ fn a_group_opens_once_the_switches_have_had_time() {
 
 #[test]
 fn a_sender_falls_back_to_the_join_that_every_manager_knows() {
-    let mut machine = Machine::new(false, 0);
+    let mut machine = Machine::new(SendOnlyFull, 0);
     assert_eq!(machine.handle(Tick, 0), Some(Join(SendOnlyFull)));
     assert_eq!(machine.handle(Refused, 1), Some(Join(SendOnly)));
     assert_eq!(machine.handle(Refused, 2), Some(Shut));
@@ -83,7 +84,7 @@ fn good_news_ends_the_backoff() {
 fn only_a_membership_is_opened_and_all_else_is_on_its_way_to_one() {
     for_seeds(500, |rng| {
         let listens = rng.percent(50);
-        let mut machine = Machine::new(listens, rng.u32());
+        let mut machine = Machine::new(if listens { Full } else { SendOnlyFull }, rng.u32());
         let (mut in_flight, mut joined_at, mut is_open) = (false, None, false);
         let (mut is_in_use, mut failures) = (false, 0);
         for (event, now) in any_history(rng, &EVENTS) {
@@ -139,7 +140,7 @@ fn a_port_change_during_a_join_ends_the_backoff_too() {
 
 #[test]
 fn a_group_in_use_outlives_two_refusals() {
-    let mut machine = Machine::new(true, 1);
+    let mut machine = Machine::new(Full, 1);
     let mut step = |event| {
         let now = machine.deadline().unwrap_or(0);
         machine.handle(event, now)
@@ -152,4 +153,19 @@ fn a_group_in_use_outlives_two_refusals() {
         step(Refused)
     });
     assert_eq!(answers, [None, None, Some(Shut)]);
+}
+
+#[test]
+fn a_sender_creates_any_group_but_a_solicited_node_one() {
+    for (group, kind) in [
+        ("ff12:601b:ffff::1:ff12:3456", SendOnly),
+        ("ff15:601b:8001::1:ff00:0", SendOnly),
+        ("ff12:601b:ffff::1", SendOnlyFull),
+        ("ff12:601b:ffff::2:ff12:3456", SendOnlyFull),
+        ("ff12:401b:ffff::1:ff12:3456", SendOnlyFull),
+    ] {
+        let group = Gid(group.parse::<std::net::Ipv6Addr>().unwrap().octets());
+        assert_eq!(JoinState::of(&group, false), kind);
+        assert_eq!(JoinState::of(&group, true), Full);
+    }
 }

@@ -7,6 +7,8 @@ mod group;
 mod incoming;
 mod outgoing;
 mod path;
+mod sa;
+mod validity;
 
 use crate::seeded::Rng;
 use ipoib_proto::Millis;

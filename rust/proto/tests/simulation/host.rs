@@ -98,7 +98,10 @@ impl Host {
             peers: BTreeMap::new(),
             accepted: BTreeMap::new(),
             groups: [true, config.listens_to_group].map(|listens| Group {
-                machine: group::Machine::new(listens, fabric.rng.u32()),
+                machine: group::Machine::new(
+                    group::JoinState::of(&Gid::BROADCAST, listens),
+                    fabric.rng.u32(),
+                ),
                 join: None,
                 is_open: false,
             }),

@@ -36,11 +36,11 @@ fn only_the_top_flag_advertises_rc() {
 #[test]
 fn the_broadcast_address_names_the_partition() {
     assert_eq!(
-        LinkAddress::broadcast(Pkey::new(0xffff)),
+        LinkAddress::group(Gid::BROADCAST),
         address("00:ff:ff:ff:ff:12:40:1b:ff:ff:00:00:00:00:00:00:ff:ff:ff:ff")
     );
     assert_eq!(
-        LinkAddress::broadcast(Pkey::new(0x0123)).gid,
+        Gid::BROADCAST.with_pkey(Pkey::new(0x0123)),
         gid("ff12:401b:8123::ffff:ffff")
     );
 }
@@ -75,17 +75,21 @@ fn nothing_is_sent_to_a_ports_reserved_queue_pairs() {
 
 #[test]
 fn a_group_is_known_by_its_mgid_in_our_partition() {
-    for (written, pkey, known) in [
-        ("ff12:401b::1", 0xffff, "ff12:401b:ffff::1"),
-        ("ff12:401b::f01:203", 0x7fff, "ff12:401b:ffff::f01:203"),
+    for (written, broadcast, known) in [
+        ("ff12:401b::1", "ff12:401b:ffff::", "ff12:401b:ffff::1"),
+        (
+            "ff12:401b::f01:203",
+            "ff15:401b:ffff::",
+            "ff15:401b:ffff::f01:203",
+        ),
         (
             "ff12:601b::1:ff00:1234",
-            0xffff,
+            "ff12:401b:ffff::",
             "ff12:601b:ffff::1:ff00:1234",
         ),
-        ("ff15:401b:ffff::1", 0x0102, "ff15:401b:8102::1"),
+        ("ff15:401b:ffff::1", "ff12:401b:8102::", "ff12:401b:8102::1"),
     ] {
-        let group = LinkAddress::new(Qpn::new(7), gid(written), true).canonical(Pkey::new(pkey));
+        let group = LinkAddress::new(Qpn::new(7), gid(written), true).canonical(&gid(broadcast));
         assert_eq!(group.as_bytes()[..4], [0, 0xff, 0xff, 0xff]);
         assert_eq!(group.gid, gid(known));
     }
@@ -94,10 +98,10 @@ fn a_group_is_known_by_its_mgid_in_our_partition() {
 #[test]
 fn a_peer_is_known_by_all_but_its_flags() {
     for_seeds(50, |rng| {
-        let pkey = Pkey::new(rng.u32() as u16);
+        let broadcast = Gid::BROADCAST.with_pkey(Pkey::new(rng.u32() as u16));
         let mut bytes: [u8; 20] = rng.array();
         bytes[4] = 0xfe;
-        let known = |bytes: [u8; 20]| LinkAddress::canonical(transmute!(bytes), pkey);
+        let known = |bytes: [u8; 20]| LinkAddress::canonical(transmute!(bytes), &broadcast);
         for bit in 0..160 {
             let mut other = bytes;
             other[bit / 8] ^= 1 << (bit % 8);

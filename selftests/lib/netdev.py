@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The queue statistics of the netdev netlink family."""
+"""The netdev netlink family: queue statistics and NAPI instances."""
 
 import struct
 from typing import NamedTuple
@@ -13,7 +13,9 @@ CTRL_CMD_GETFAMILY = 3
 CTRL_ATTR_FAMILY_ID = 1
 CTRL_ATTR_FAMILY_NAME = 2
 
+NETDEV_CMD_NAPI_GET = 11
 NETDEV_CMD_QSTATS_GET = 12
+NAPI_ID = 2
 IFINDEX, QUEUE_TYPE, QUEUE_ID, SCOPE = 1, 2, 3, 4
 SCOPE_QUEUE = 1
 # The queue's type, and its attributes for packets and bytes.
@@ -30,23 +32,24 @@ def _dump(host: Host, family: int, command: int, attributes: bytes) -> list[dict
     return [netlink.parse(reply[4:]) for reply in netlink.dump(host, family, body, NETLINK_GENERIC)]
 
 
-def _read(host: Host, scope: int) -> list[dict[int, int]]:
+def _read(host: Host, command: int, wish: bytes = b"") -> list[dict[int, int]]:
     families = _dump(host, CONTROLLER, CTRL_CMD_GETFAMILY, b"")
     (netdev,) = (one for one in families if one[CTRL_ATTR_FAMILY_NAME] == b"netdev\0")
     (family,) = struct.unpack("H", netdev[CTRL_ATTR_FAMILY_ID])
-    wish = netlink.number(IFINDEX, host.index()) + netlink.number(SCOPE, scope)
+    wish = netlink.number(IFINDEX, host.index()) + wish
     return [
         {
             kind: struct.unpack("I" if len(value) == 4 else "Q", value)[0]
             for kind, value in reply.items()
         }
-        for reply in _dump(host, family, NETDEV_CMD_QSTATS_GET, wish)
+        for reply in _dump(host, family, command, wish)
     ]
 
 
 def by_queue(host: Host, side: str) -> list[Volume]:
     kind, packets, size = SIDES[side]
-    queues = [queue for queue in _read(host, SCOPE_QUEUE) if queue[QUEUE_TYPE] == kind]
+    both_sides = _read(host, NETDEV_CMD_QSTATS_GET, netlink.number(SCOPE, SCOPE_QUEUE))
+    queues = [queue for queue in both_sides if queue[QUEUE_TYPE] == kind]
     return [
         Volume(queue[packets], queue[size]) for queue in sorted(queues, key=lambda q: q[QUEUE_ID])
     ]
@@ -54,5 +57,9 @@ def by_queue(host: Host, side: str) -> list[Volume]:
 
 def total(host: Host, side: str) -> Volume:
     _, packets, size = SIDES[side]
-    (device,) = _read(host, 0)
+    (device,) = _read(host, NETDEV_CMD_QSTATS_GET)
     return Volume(device[packets], device[size])
+
+
+def napi_ids(host: Host) -> list[int]:
+    return [napi[NAPI_ID] for napi in _read(host, NETDEV_CMD_NAPI_GET)]

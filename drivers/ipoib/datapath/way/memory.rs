@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeping packets for a destination, within its share of the port's memory.
+
+use super::Way;
+use crate::{
+    datapath::{
+        backlog::Packet,
+        burst::Burst,
+        destination::{Destination, News},
+    },
+    statistics::{or_discard, Counter},
+};
+use core::mem;
+use ipoib_proto::{
+    budget::{Admission, Progress},
+    route::RcStatus,
+};
+use kernel::prelude::*;
+
+/// The memory that one destination's backlog may take on one lane: 64 of the largest packets, each
+/// in an allocation of twice its size.
+const BACKLOG_LIMIT: usize = 9 << 20;
+
+impl Way {
+    /// The memory of the packets in its backlog and its send queue.
+    fn bytes(&self) -> usize {
+        let sending = self.sender.as_ref().map_or(0, |sender| sender.pipe.bytes());
+        self.backlog.bytes().saturating_add(sending)
+    }
+
+    fn progress(&self, packet: &Packet) -> Progress {
+        match (self.rc, &self.sender) {
+            _ if self.is_stuck => Progress::Stuck,
+            (RcStatus::Up, Some(sender)) => sender.progress(),
+            (RcStatus::Doubtful | RcStatus::Down, _) if packet.prefers_rc => Progress::Stuck,
+            _ => Progress::Waiting,
+        }
+    }
+
+    /// Fails if there is no room for `packet`. One that has waited was admitted before.
+    #[inline(never)]
+    pub(super) fn admit(&self, packet: &Packet, burst: &Burst<'_>) -> Result<(), Counter> {
+        let usage = burst.common().budget.usage();
+        match usage.admit(self.progress(packet), self.bytes(), packet.footprint()) {
+            _ if packet.has_waited() => {}
+            Admission::Accept => {}
+            Admission::AcceptAndStop => burst.throttle(),
+            Admission::Drop => return Err(Counter::DropQueueFull),
+        }
+        Ok(())
+    }
+
+    /// Adds `packet` to the backlog.
+    #[inline(never)]
+    pub(super) fn hold(
+        &mut self,
+        mut packet: Packet,
+        to: &Destination,
+        burst: &Burst<'_>,
+    ) -> Result<(), Counter> {
+        // Completions empty the backlog of a working connection, with no help from the worker.
+        if self.rc != RcStatus::Up && !mem::replace(&mut self.is_watched, true) {
+            to.tell_worker(News::lane(burst.queue.index()), burst.common());
+        }
+        or_discard!(self.admit(&packet, burst), packet.skb);
+        self.set_stuck(self.progress(&packet) == Progress::Stuck);
+        if self.has_released_senders && self.may_orphan(packet.footprint(), burst) {
+            packet.skb.orphan();
+        }
+        self.backlog.push(packet, (), BACKLOG_LIMIT)
+    }
+
+    fn may_orphan(&self, more: usize, burst: &Burst<'_>) -> bool {
+        let usage = burst.common().budget.usage();
+        usage.may_orphan(self.bytes().saturating_add(more))
+    }
+
+    #[inline]
+    pub(super) fn set_stuck(&mut self, is_stuck: bool) {
+        self.is_stuck = is_stuck;
+        self.backlog.set_stuck(is_stuck);
+        if let Some(sender) = &mut self.sender {
+            sender.pipe.set_stuck(is_stuck);
+        }
+    }
+
+    /// Orphans the packets if they `are_late`, since their sockets may have other destinations.
+    /// While the port's memory is scarce they stay charged, which holds those sockets back.
+    #[inline]
+    pub(super) fn release_senders(&mut self, are_late: bool, burst: &Burst<'_>) {
+        let releases = are_late && self.may_orphan(0, burst);
+        if !mem::replace(&mut self.has_released_senders, releases) && releases {
+            self.backlog.release_senders();
+        }
+        match &mut self.sender {
+            Some(sender) if releases => sender.pipe.release_senders(),
+            _ => {}
+        }
+    }
+
+    /// Drops the oldest packets while stuck destinations have more than their share.
+    pub(super) fn shed(&mut self, burst: &Burst<'_>) {
+        while self.is_stuck && !burst.common().budget.usage().may_keep(self.bytes()) {
+            let Some((packet, ())) = self.backlog.pop() else {
+                return;
+            };
+            burst
+                .statistics()
+                .count_drop(Counter::DropQueueFull, packet.skb);
+        }
+    }
+}

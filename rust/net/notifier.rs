@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Hearing that a driver's device has a new name, namespace or link address.
+
+use crate::{bindings, operations::netdev_ops, registration::Tenancy, Operations, Rtnl};
+use core::ptr;
+use kernel::{error::to_result, prelude::*, types::Opaque};
+
+/// A netdevice notifier. For all of one driver's devices, it has [`Operations::named`] called, and
+/// [`Operations::work`] after a change of addresses. Making it and dropping it take RTNL.
+///
+/// # Invariants
+///
+/// The block is registered.
+pub struct Notifier(Pin<KBox<Opaque<bindings::notifier_block>>>);
+
+// SAFETY: A notifier may be unregistered from any thread.
+unsafe impl Send for Notifier {}
+// SAFETY: A shared reference gives access to nothing.
+unsafe impl Sync for Notifier {}
+
+impl Notifier {
+    /// Starts watching `T`'s devices.
+    pub fn new<T: Operations>() -> Result<Self> {
+        let block = bindings::notifier_block {
+            notifier_call: Some(Self::notify::<T>),
+            ..pin_init::zeroed()
+        };
+        let block = KBox::pin(Opaque::new(block), GFP_KERNEL)?;
+        // SAFETY: The block is initialised and pinned, and `drop` unregisters it.
+        to_result(unsafe { bindings::register_netdevice_notifier(block.get()) })?;
+        Ok(Self(block))
+    }
+
+    /// # Safety
+    ///
+    /// Only the core calls this.
+    unsafe extern "C" fn notify<T: Operations>(
+        _block: *mut bindings::notifier_block,
+        event: c_ulong,
+        info: *mut c_void,
+    ) -> c_int {
+        // SAFETY: Every event comes with a valid device. One with this table is registered with a
+        // `T`, or has yet to be released by the core.
+        let tenancy = unsafe {
+            let device = (*info.cast::<bindings::netdev_notifier_info>()).dev;
+            ptr::eq((*device).netdev_ops, netdev_ops::<T>()).then(|| Tenancy::<T>::of(device))
+        };
+        match (tenancy, event as bindings::netdev_cmd) {
+            // A move to another namespace ends with a registration. Link-up is a second chance for
+            // a driver that was short of memory.
+            (
+                Some(tenancy),
+                bindings::netdev_cmd_NETDEV_REGISTER
+                | bindings::netdev_cmd_NETDEV_CHANGENAME
+                | bindings::netdev_cmd_NETDEV_UP,
+            ) => {
+                // SAFETY: These events come under RTNL.
+                T::named(&tenancy.driver, &unsafe { Rtnl::assume_held() });
+            }
+            // The core changes the broadcast address without asking the driver.
+            (Some(tenancy), bindings::netdev_cmd_NETDEV_CHANGEADDR) => {
+                tenancy.device.schedule_work();
+            }
+            _ => {}
+        }
+        bindings::NOTIFY_DONE as c_int
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::unregister_netdevice_notifier(self.0.get()) };
+    }
+}

@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Choosing the least recently used entries of a table that is in no order.
+
+use crate::Millis;
+
+/// A choice of entries, which [`Eviction::takes`] applies to each in turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Eviction {
+    /// Entries that were last used before this are taken.
+    cutoff: Millis,
+    /// So are this many of those that were last used at the cutoff.
+    ties: usize,
+}
+
+impl Eviction {
+    /// Chooses the `count` entries that were used longest ago, given each one's time of last use.
+    ///
+    /// It bisects the times, since it can neither allocate nor reorder the table.
+    pub fn new(used_at: impl Iterator<Item = Millis> + Clone, count: usize) -> Self {
+        if count == 0 {
+            return Self { cutoff: 0, ties: 0 };
+        }
+        let count_up_to = |time| used_at.clone().filter(|&at| at <= time).count();
+        let mut low = used_at.clone().min().unwrap_or(0);
+        let mut high = used_at.clone().max().unwrap_or(0);
+        while low < high {
+            let middle = low.saturating_add(high.abs_diff(low) / 2);
+            match count_up_to(middle) >= count {
+                true => high = middle,
+                false => low = middle.saturating_add(1),
+            }
+        }
+        let older = used_at.filter(|&at| at < low).count();
+        Self {
+            cutoff: low,
+            ties: count.saturating_sub(older),
+        }
+    }
+
+    /// Whether the next entry, which was last used at `used_at`, is one of those chosen.
+    pub fn takes(&mut self, used_at: Millis) -> bool {
+        let is_tie = used_at == self.cutoff && self.ties != 0;
+        self.ties = self.ties.saturating_sub(is_tie.into());
+        is_tie || used_at < self.cutoff
+    }
+}

@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Whether the subnet administrator (SA) works.
+//!
+//! A refusal alone does not tell: a host whose subnet manager has ended refuses every request, and
+//! the IB core passes on no status. So the driver probes, with a query that a working SA must
+//! grant. A refusal is believed only if a probe that was sent after it succeeds.
+
+use super::Backoff;
+use crate::Millis;
+
+/// The least time between two probes for [`Event::Suspected`], which any absent address can cause.
+pub const SUSPICION_GAP: Millis = 10_000;
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Time has passed, and a probe could be sent.
+    Tick,
+    /// The probe was granted.
+    Granted,
+    /// The probe was refused, or got no answer.
+    Denied,
+    /// The probe could not be sent.
+    Unsent,
+    /// The SA has granted another request.
+    Heard,
+    /// Something has failed that needs the SA, perhaps at a peer.
+    Suspected,
+    /// There may be a new subnet manager.
+    PortChanged,
+}
+
+/// What to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Send a probe, and report its end.
+    Probe,
+}
+
+/// Names the probe that will decide on a refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(u64);
+
+/// The machine for one interface.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    is_silent: bool,
+    /// When the next probe is due, if one is wanted.
+    due_at: Option<Millis>,
+    /// When a suspicion may next cause one.
+    rested_at: Millis,
+    /// How many probes have started, and how many have ended. At most one is in flight.
+    started: u64,
+    ended: u64,
+    was_granted: bool,
+    backoff: Backoff,
+}
+
+impl Machine {
+    /// A machine that takes the SA to work.
+    pub const fn new(seed: u32) -> Self {
+        Self {
+            is_silent: false,
+            due_at: None,
+            rested_at: 0,
+            started: 0,
+            ended: 0,
+            was_granted: false,
+            backoff: Backoff::new(seed),
+        }
+    }
+
+    fn probe_by(&mut self, time: Millis) {
+        self.due_at = Some(self.due_at.map_or(time, |due| due.min(time)));
+    }
+
+    /// Takes an event.
+    pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
+        let is_probing = self.started != self.ended;
+        match event {
+            Event::Tick if self.deadline().is_some_and(|due| now >= due) => {
+                self.started = self.started.wrapping_add(1);
+                (self.due_at, self.rested_at) = (None, now.saturating_add(SUSPICION_GAP));
+                return Some(Action::Probe);
+            }
+            Event::Granted if is_probing => {
+                (self.ended, self.was_granted, self.is_silent) = (self.started, true, false);
+                self.backoff.reset();
+            }
+            Event::Denied | Event::Unsent if is_probing => {
+                (self.ended, self.was_granted) = (self.started, false);
+                self.is_silent |= event == Event::Denied;
+                let retry_at = self.backoff.retry_at(now);
+                self.probe_by(retry_at);
+            }
+            Event::Heard => self.is_silent = false,
+            Event::Suspected => self.probe_by(self.rested_at),
+            Event::PortChanged => {
+                // The probe in flight may have gone to the old one, so its end says nothing.
+                if is_probing {
+                    (self.ended, self.was_granted) = (self.started, false);
+                }
+                self.is_silent = false;
+                self.backoff.reset();
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Asks for a probe at once, after a request was refused or got no answer.
+    pub fn inquire(&mut self) -> Ticket {
+        self.probe_by(0);
+        Ticket(self.started.wrapping_add(1))
+    }
+
+    /// Whether the SA has worked since `ticket` was given, once that is known.
+    pub fn verdict(&self, ticket: Ticket) -> Option<bool> {
+        (self.ended >= ticket.0).then_some(self.was_granted)
+    }
+
+    /// Whether the last that is known of the SA is that it does not work.
+    pub const fn is_silent(&self) -> bool {
+        self.is_silent
+    }
+
+    /// When the next tick is due.
+    pub fn deadline(&self) -> Option<Millis> {
+        self.due_at.filter(|_| self.started == self.ended)
+    }
+}

@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Whether the last path record for a port may still be used.
+//!
+//! A record that is out of date can name a LID that another port has now, and the adapter would
+//! deliver to that port. But hosts must go on talking when there is no subnet manager. So a record
+//! is given up when the subnet administrator (SA) says no, and is kept when the SA says nothing.
+
+use crate::{route::UdStatus, Millis};
+
+/// The longest that packets wait for a record to be confirmed. It ends before they expire.
+pub const CONFIRMATION_LIMIT: Millis = 4_000;
+
+/// The refusals in a row after which packets no longer wait. A port that has just come up may be
+/// missing from the SA's tables for a moment.
+const REFUSALS: u8 = 3;
+
+/// What happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Time has passed.
+    Tick,
+    /// The SA has given a record.
+    Resolved,
+    /// An SA that is known to work has said that there is no path.
+    Refused,
+    /// The SA has not answered.
+    Unanswered,
+    /// LIDs may have changed, or there is a refusal that is yet to be believed.
+    Suspected,
+    /// The SA has given the record's LID for another GID. Only aliases of one port share a LID.
+    Disputed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Missing {
+        refusals: u8,
+    },
+    Confirmed,
+    Suspected {
+        until: Millis,
+    },
+    /// It is used for want of an answer.
+    Unconfirmed,
+    Disputed,
+}
+
+/// The machine for one port's record.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine(State);
+
+impl Default for Machine {
+    /// A machine with no record.
+    fn default() -> Self {
+        Self(State::Missing { refusals: 0 })
+    }
+}
+
+impl Machine {
+    /// Takes an event.
+    pub fn handle(&mut self, event: Event, now: Millis) {
+        self.0 = match (self.0, event) {
+            (_, Event::Resolved) => State::Confirmed,
+            (State::Missing { refusals }, Event::Refused) => State::Missing {
+                refusals: refusals.saturating_add(1),
+            },
+            (_, Event::Refused) => State::Missing { refusals: 1 },
+            (state @ State::Missing { .. }, _) => state,
+            (_, Event::Disputed) => State::Disputed,
+            (State::Confirmed | State::Unconfirmed, Event::Suspected) => State::Suspected {
+                until: now.saturating_add(CONFIRMATION_LIMIT),
+            },
+            (State::Suspected { .. }, Event::Unanswered) => State::Unconfirmed,
+            (State::Suspected { until }, Event::Tick) if now >= until => State::Unconfirmed,
+            (state, _) => state,
+        };
+    }
+
+    /// What the packet path should assume.
+    pub const fn status(&self) -> UdStatus {
+        match self.0 {
+            State::Confirmed | State::Unconfirmed => UdStatus::Up,
+            State::Missing { refusals } if refusals >= REFUSALS => UdStatus::Down,
+            _ => UdStatus::Coming,
+        }
+    }
+
+    /// Whether nothing has put the record in doubt since the SA gave it.
+    pub const fn is_confirmed(&self) -> bool {
+        matches!(self.0, State::Confirmed)
+    }
+
+    /// When the next tick is due.
+    pub const fn deadline(&self) -> Option<Millis> {
+        match self.0 {
+            State::Suspected { until } => Some(until),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0
+
+use super::{any_history, assert_backs_off};
+use crate::seeded::for_seeds;
+use ipoib_proto::machine::sa::{Action::*, Event, Event::*, Machine, SUSPICION_GAP};
+
+const EVENTS: [Event; 8] = [
+    Tick,
+    Tick,
+    Granted,
+    Denied,
+    Unsent,
+    Heard,
+    Suspected,
+    PortChanged,
+];
+
+#[test]
+fn a_refusal_is_believed_only_after_a_later_probe_was_granted() {
+    for_seeds(500, |rng| {
+        let (mut machine, mut history) = (Machine::new(rng.u32()), any_history(rng, &EVENTS));
+        let later = history.split_off(rng.below(50));
+        for (event, now) in history {
+            machine.handle(event, now);
+        }
+        let (ticket, mut has_probed, mut was_granted) = (machine.inquire(), false, false);
+        for &(event, now) in &later {
+            has_probed |= machine.handle(event, now).is_some();
+            was_granted |= has_probed && event == Granted;
+            assert!(was_granted || machine.verdict(ticket) != Some(true));
+        }
+        let end = later.last().unwrap().1;
+        for event in [Granted, Tick, Granted] {
+            machine.handle(event, end);
+        }
+        assert!(machine.verdict(ticket).is_some());
+    });
+}
+
+#[test]
+fn a_silent_administrator_is_probed_ever_more_slowly_until_it_answers() {
+    let (mut machine, mut now) = (Machine::new(1), 0);
+    let ticket = machine.inquire();
+    for index in 0..12 {
+        assert_eq!(machine.handle(Tick, now), Some(Probe));
+        assert_eq!(machine.handle(Tick, now), None);
+        machine.handle(Denied, now);
+        assert_eq!(
+            (machine.is_silent(), machine.verdict(ticket)),
+            (true, Some(false))
+        );
+        assert_backs_off(index, machine.deadline().unwrap() - now);
+        now = machine.deadline().unwrap();
+    }
+    machine.handle(Tick, now);
+    machine.handle(Granted, now);
+    assert_eq!((machine.is_silent(), machine.deadline()), (false, None));
+}
+
+#[test]
+fn suspicions_cause_few_probes() {
+    let mut machine = Machine::new(1);
+    let probes = (0..3 * SUSPICION_GAP).step_by(100).filter(|&now| {
+        machine.handle(Granted, now);
+        machine.handle(Suspected, now);
+        machine.handle(Tick, now).is_some()
+    });
+    assert_eq!(probes.count(), 3);
+}
