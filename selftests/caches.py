@@ -15,7 +15,7 @@ from lib.kselftest import defer, ksft_eq, ksft_ge
 from lib.load import Pulse
 from lib.packets import nobody_at, phantom, send_to
 from lib.traffic import MULTICAST, RC, Flow, new_group
-from lib.wait import wait_equal
+from lib.wait import settle, wait_equal
 
 LAYOUT = "ours ours ours:srq=0;max_nonsrq_conn_qp=1 recv_queue_size=256"
 
@@ -105,6 +105,9 @@ def silent_connection_gives_way_and_a_busy_one_does_not(first, second, ours):
     ksft_eq(counts["cm_evicted"], 0)
     busy.expect_no_loss()
     start = time.monotonic()
+    counts.wait("cm_evicted")
+    settle()
+    ksft_eq(counts["cm_accepted"], 1, "the request that caused the eviction")
     debugfs.wait_peer(second, ours.link_address(), transport="rc")
     ksft_ge(40, time.monotonic() - start, "the idle connection would have lasted for 60 s")
     waiting.expect_no_loss()

@@ -3,6 +3,7 @@
 """The cap on a port's outgoing packets, and what a dead peer may cost the others."""
 
 import contextlib
+import socket
 import time
 
 from lib import links, mad, netlink, vhca
@@ -13,7 +14,7 @@ from lib.kernel import free_bytes
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_pr
 from lib.load import Pulse
 from lib.packets import nobody_at
-from lib.traffic import RC, Background, Flow, Stream
+from lib.traffic import RC, SO_SNDBUFFORCE, Background, Flow, Stream
 from lib.wait import settle, wait_for
 
 CAP_MIB = 16 if BRIEF else 64
@@ -201,6 +202,21 @@ def fallback_keeps_its_order_on_every_lane(sender, receiver, _other):
     vhca.set_latency(20000)
     for flow, sent in [(flow, flow.send([9000, 64] * 40)) for flow in flows]:
         flow.expect(sent)
+
+
+@case(layout=LAYOUT, brief=False)
+def fallback_gets_its_share_of_a_full_ud_ring(sender, receiver, other):
+    defer(sender.restart)
+    receiver.adapter.refuse("create_qp")
+    sender.pin_neighbour(other, flags=0)
+    flow, bulk = Flow(sender, receiver).warm(), Flow(sender, other).warm()
+    defer(vhca.set_latency, 0)
+    vhca.set_latency(20000)
+    bulk.discard()
+    bulk.tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 1 << 20)
+    Background(lambda: bulk.send([64] * 64))
+    settle()
+    flow.expect(flow.send([9000] * 3))
 
 
 @case(layout=LAYOUT, brief=False)

@@ -100,6 +100,25 @@ def lid_that_another_group_has_now_is_not_sent_to(near, far):
     ksft_ge(1399, sent["mcast_tx_bytes"])
 
 
+@case([OURS_TO_OURS], layout=OURS_ONLY, brief=False)
+def neighbour_is_found_after_its_group_was_made_anew(near, far):
+    """Other groups take the LIDs that the subnet manager frees when the neighbour leaves."""
+    fabric.restart_links()
+    time.sleep(4)
+    flow = Flow(near, far, 6).warm()
+    far.set_link(up=False)
+    settle()
+    wanted, member = many_groups(near, 8), near.open(socket.AF_INET, socket.SOCK_DGRAM)
+    for group in wanted:
+        join(near, member, group)
+    wait_joined(near, wanted)
+    far.restart()
+    # Its announcements are over by then.
+    time.sleep(4)
+    near.run("ip neighbour flush dev ib0")
+    flow.expect(flow.send([1000]))
+
+
 def many_groups(host, count):
     host.sysctl("ipv4/igmp_max_memberships", str(count))
     host.sysctl("core/optmem_max", str(1 << 20))

@@ -266,7 +266,9 @@ def datagram_whose_acks_are_lost_arrives_at_most_twice(sender, receiver):
     receiver.port.drop("ack")
     sent = flow.send([9000] * 3)
     arrivals = list(iter(lambda: flow.receive(PATIENCE + 1), None))
-    ksft_eq([arrivals.count(datagram) for datagram in sent], [2] * 3)
+    # How many are sent with the first unacknowledged is up to the adapter.
+    counts = [arrivals.count(datagram) for datagram in sent]
+    ksft_eq((counts[0], max(counts)), (2, 2))
 
 
 if __name__ == "__main__":

@@ -40,27 +40,25 @@ impl Notifier {
         event: c_ulong,
         info: *mut c_void,
     ) -> c_int {
-        // SAFETY: Every event comes with a valid device. One with this table is registered with a
-        // `T`, or has yet to be released by the core.
-        let tenancy = unsafe {
-            let device = (*info.cast::<bindings::netdev_notifier_info>()).dev;
-            ptr::eq((*device).netdev_ops, netdev_ops::<T>()).then(|| Tenancy::<T>::of(device))
-        };
-        match (tenancy, event as bindings::netdev_cmd) {
+        // SAFETY: Every event comes with a valid device.
+        let device = unsafe { (*info.cast::<bindings::netdev_notifier_info>()).dev };
+        // SAFETY: As above.
+        let is_ours = ptr::eq(unsafe { (*device).netdev_ops }, netdev_ops::<T>());
+        match event as bindings::netdev_cmd {
             // A move to another namespace ends with a registration. Link-up is a second chance for
             // a driver that was short of memory.
-            (
-                Some(tenancy),
-                bindings::netdev_cmd_NETDEV_REGISTER
-                | bindings::netdev_cmd_NETDEV_CHANGENAME
-                | bindings::netdev_cmd_NETDEV_UP,
-            ) => {
-                // SAFETY: These events come under RTNL.
-                T::named(&tenancy.driver, &unsafe { Rtnl::assume_held() });
+            bindings::netdev_cmd_NETDEV_REGISTER
+            | bindings::netdev_cmd_NETDEV_CHANGENAME
+            | bindings::netdev_cmd_NETDEV_UP
+                if is_ours =>
+            {
+                // SAFETY: These events come under RTNL, while the device is registered with a `T`.
+                unsafe { T::named(&Tenancy::<T>::of(device).driver, &Rtnl::assume_held()) }
             }
             // The core changes the broadcast address without asking the driver.
-            (Some(tenancy), bindings::netdev_cmd_NETDEV_CHANGEADDR) => {
-                tenancy.device.schedule_work();
+            bindings::netdev_cmd_NETDEV_CHANGEADDR if is_ours => {
+                // SAFETY: This event comes while the device is registered with a `T`.
+                unsafe { Tenancy::<T>::of(device) }.device.schedule_work();
             }
             _ => {}
         }

@@ -9,6 +9,9 @@ use core::{mem::ManuallyDrop, ptr::NonNull, slice};
 use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*};
 
+/// Where in `skb->cb` the tag is.
+const TAG: usize = 47;
+
 /// An owned packet. It should end with [`Skb::consume`] or [`Skb::discard`], since dropping it
 /// gives no reason.
 ///
@@ -179,6 +182,21 @@ impl Skb {
         let start = usize::try_from(start).ok()?;
         let words = self.linear().get(start + DATA_OFFSET)? >> 4;
         (start + usize::from(words) * 4).try_into().ok()
+    }
+
+    /// Stores a flag of the driver's in the last byte of `skb->cb`.
+    #[inline]
+    pub fn set_tag(&mut self, tag: bool) {
+        // SAFETY: By the type invariants, and the control buffer belongs to the packet's owner.
+        unsafe { (*self.as_raw()).cb[TAG] = tag.into() }
+    }
+
+    /// What [`Skb::set_tag`] has stored. It is arbitrary before that, and after the stack has had
+    /// the packet.
+    #[inline]
+    pub fn tag(&self) -> bool {
+        // SAFETY: By the type invariants.
+        unsafe { (*self.as_raw()).cb[TAG] != 0 }
     }
 
     /// Takes the software transmit timestamp, if the sender asked for one.

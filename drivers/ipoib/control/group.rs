@@ -2,8 +2,9 @@
 
 //! One multicast group: its join, its attachment and its address handle.
 //!
-//! A neighbour solicitation goes to the broadcast group if its own group cannot be joined in time,
-//! as ARP always does. So IPv6 neighbours can be found with no subnet manager, or a swamped one.
+//! A neighbour solicitation goes to the broadcast group if its own group cannot be joined in time or
+//! gives no answer, as ARP always does. So IPv6 neighbours can be found with no subnet manager, or a
+//! swamped one.
 
 use super::{
     journal::NO_CAUSE,
@@ -70,6 +71,9 @@ pub(super) struct Group {
     route: UdRoute,
     /// The subnet's `broadcast_changes`, if the lanes were last given the broadcast group's route.
     borrowed_route: Option<u32>,
+    /// A solicitation has been repeated. The subnet manager deletes a solicited-node group with its
+    /// owner's membership and tells no sender, so the route may lead nowhere.
+    was_unheard: bool,
     /// There was a packet since the last join failed.
     is_needed: bool,
     /// The subnet's generation at the latest join.
@@ -100,6 +104,7 @@ impl Group {
             leaving: Leaving::No,
             refusal: None,
             borrowed_route: None,
+            was_unheard: false,
             is_needed: true,
             attachment: None,
             membership: None,
@@ -286,6 +291,7 @@ impl Group {
         if news.has(News::UNHEARD) {
             // A peer cannot answer our ARP unless the SA gives it a path.
             sa.suspect(pass);
+            self.was_unheard = true;
         }
         let is_stale = self
             .borrowed_route
@@ -422,7 +428,8 @@ impl Group {
 
     /// Gives the lanes the route. Solicitations that `cannot_wait` for one go by broadcast.
     pub(super) fn visit_lanes(&mut self, cannot_wait: bool, subnet: &Subnet, pass: &Pass<'_>) {
-        let borrows = cannot_wait && self.solicits() && !matches!(self.route, UdRoute::Up(_));
+        let lacks_route = cannot_wait && !matches!(self.route, UdRoute::Up(_));
+        let borrows = self.solicits() && (lacks_route || self.was_unheard);
         let route = if borrows {
             &subnet.broadcast_route
         } else {

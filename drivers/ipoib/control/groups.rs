@@ -200,7 +200,7 @@ impl Groups {
             let used_at = group.used_at;
             group.visit_lanes(true, &self.subnet, pass);
             if group.used_at != used_at {
-                pass.wake_after(0);
+                pass.wake_after(RETRY_INTERVAL);
                 return true;
             }
             group.note("left", "evicted", pass);

@@ -51,6 +51,10 @@ const SEND_SEGMENTS: u32 = 18;
 /// The most buffers of a connection that has no SRQ to share.
 pub(super) const OWN_BUFFERS: u32 = 64;
 
+/// With no SRQ: the places beyond the limit, since an evicted connection keeps its place until it
+/// has drained.
+const DRAINING: usize = 16;
+
 /// One interface's view of its port. All but `common` and the tunings are its family's too.
 #[derive(Clone)]
 pub(crate) struct Hardware {
@@ -258,7 +262,7 @@ impl Hardware {
         let own_per_lane = match self.connected_mode {
             ConnectedMode::PerConnection { .. } => {
                 // Not `div_ceil`: objtool does not know that its panic never returns.
-                let all = parameters::max_connections_without_srq();
+                let all = parameters::max_connections_without_srq().saturating_add(DRAINING);
                 let all = all.checked_next_multiple_of(lanes.into());
                 all.and_then(|all| all.checked_div(lanes.into()))
                     .ok_or(EINVAL)?

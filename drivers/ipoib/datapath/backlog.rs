@@ -22,6 +22,8 @@ pub(crate) struct Packet {
     pub(super) prefers_rc: bool,
     /// It may have arrived once already, over a connection that then failed.
     pub(super) is_repeat: bool,
+    /// Its destination has had room for it, so it is not dropped for want of that later.
+    pub(super) is_admitted: bool,
     /// When it first had to wait.
     held_since: Option<Millis>,
 }
@@ -33,13 +35,9 @@ impl Packet {
             skb,
             prefers_rc,
             is_repeat: false,
+            is_admitted: false,
             held_since: None,
         }
-    }
-
-    #[inline]
-    pub(super) fn has_waited(&self) -> bool {
-        self.held_since.is_some()
     }
 
     /// The memory that it takes.

@@ -121,7 +121,7 @@ impl<'a> Burst<'a> {
         let (common, size) = (self.common(), skb.size());
         or_discard!(checksum::prepare_for_ud(&mut skb, common), skb);
         let mut outbox = self.link.outbox.lock();
-        let result = outbox.push(skb, target.clone(), common);
+        let result = outbox.push(skb, target.clone(), stands_in, common);
         if !stands_in && outbox.push_back_on(self.queue) {
             self.more.set(false);
         }

@@ -23,9 +23,6 @@ use net::{Skb, TxQueue};
 use rdma::UdTarget;
 use sync_ext::{ones, Notify};
 
-/// The memory that packets may take while they wait for room in the ring.
-const OVERFLOW_LIMIT: usize = 16 << 20;
-
 /// UD waits for no peer, so this long a silence means that the adapter is stuck.
 const STALL_SWEEPS: u32 = (2000 / SWEEP_INTERVAL) as u32;
 
@@ -35,6 +32,9 @@ const FALLBACK_DEPTH: u32 = 64;
 
 /// The same for a single datagram to a peer that has none waiting, which need not take turns.
 const SPARSE_FALLBACK_DEPTH: u32 = 112;
+
+/// However full other traffic keeps the ring, this many may follow once the earlier ones have left.
+const FALLBACK_SHARE: u32 = 32;
 
 pub(crate) type UdPipe = Pipe<Arc<UdTarget>>;
 
@@ -57,6 +57,10 @@ pub(crate) struct Outbox {
     stopped_lanes: u64,
     /// The peers whose packets wait to stand in for RC, each with the lane that holds them.
     waiters: Fifo<(u16, LinkAddress)>,
+    /// How many packets have been pushed since the last that stood in for RC.
+    since_fallback: usize,
+    /// How many have stood in for RC since none of them was waiting to be sent.
+    fallback_run: u32,
 }
 
 impl Outbox {
@@ -66,6 +70,8 @@ impl Outbox {
             overflow: Backlog::new(budget),
             stopped_lanes: 0,
             waiters: Fifo::new(),
+            since_fallback: 0,
+            fallback_run: 0,
         }
     }
 
@@ -94,15 +100,20 @@ impl Outbox {
         &mut self,
         skb: Skb,
         target: Arc<UdTarget>,
+        stands_in: bool,
         common: &Common,
     ) -> Result<(), Counter> {
+        self.since_fallback = self.since_fallback.wrapping_add(1);
+        if stands_in {
+            (self.since_fallback, self.fallback_run) = (0, self.fallback_run.saturating_add(1));
+        }
         let pipe = or_discard!(self.pipe.as_mut().ok_or(Counter::DropLinkDown), skb);
         if self.overflow.is_empty() && pipe.make_room(&common.statistics) {
             return pipe.push(skb, target);
         }
         pipe.await_all();
         self.overflow
-            .push(Packet::new(skb, false), target, OVERFLOW_LIMIT)
+            .push(Packet::new(skb, false), target, usize::MAX)
     }
 
     /// Stops `queue` if packets are waiting for room. Returns whether it did.
@@ -211,9 +222,17 @@ impl Outbox {
 
 /// Packets that stand in for RC.
 impl Outbox {
-    fn is_below(&mut self, depth: u32, common: &Common) -> bool {
-        let pipe = self.pipe.as_mut().filter(|_| self.overflow.is_empty());
-        pipe.is_some_and(|pipe| pipe.make_room(&common.statistics) && pipe.outstanding() < depth)
+    /// Whether one may follow now: fewer than `depth` packets are outstanding, or the share is free.
+    fn has_room(&mut self, depth: u32, common: &Common) -> bool {
+        let Some(pipe) = &mut self.pipe else {
+            return false;
+        };
+        let has_room = pipe.make_room(&common.statistics) && self.overflow.is_empty();
+        let unsent = (pipe.outstanding() as usize).saturating_add(self.overflow.len());
+        if unsent <= self.since_fallback {
+            self.fallback_run = 0;
+        }
+        (has_room && pipe.outstanding() < depth) || self.fallback_run < FALLBACK_SHARE
     }
 
     /// Whether a peer may send one now. Unless it `has_turn`, it has none waiting.
@@ -224,9 +243,9 @@ impl Outbox {
         common: &Common,
     ) -> bool {
         match (has_turn, is_one_datagram) {
-            (true, _) => self.is_below(FALLBACK_DEPTH, common),
-            (false, true) => self.is_below(SPARSE_FALLBACK_DEPTH, common),
-            (false, false) => self.waiters.is_empty() && self.is_below(FALLBACK_DEPTH, common),
+            (true, _) => self.has_room(FALLBACK_DEPTH, common),
+            (false, true) => self.has_room(SPARSE_FALLBACK_DEPTH, common),
+            (false, false) => self.waiters.is_empty() && self.has_room(FALLBACK_DEPTH, common),
         }
     }
 
@@ -255,7 +274,7 @@ impl Outbox {
 
     fn next_lane(&mut self, common: &Common) -> Option<u16> {
         let &(lane, _) = self.waiters.front()?;
-        self.is_below(FALLBACK_DEPTH, common).then_some(lane)
+        self.has_room(FALLBACK_DEPTH, common).then_some(lane)
     }
 
     /// The peer whose turn it is, if it waits on `lane`. [`Outbox::complete`] must follow.

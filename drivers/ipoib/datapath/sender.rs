@@ -46,8 +46,6 @@ pub(crate) struct Sender {
     probation: Option<u64>,
     /// How many had been delivered when a sweep last found nothing outstanding.
     pub(super) delivered_when_idle: u64,
-    /// How many will have been once its last repeat has arrived; see `Packet::is_repeat`.
-    repeats_end: u64,
 }
 
 impl Sender {
@@ -62,7 +60,6 @@ impl Sender {
             is_deferred: false,
             probation: None,
             delivered_when_idle: 0,
-            repeats_end: 0,
         }
     }
 
@@ -82,18 +79,6 @@ impl Sender {
             true => Progress::Connected,
             false => Progress::Delivering,
         }
-    }
-
-    /// Notes that the packet which was just pushed is a repeat. Repeats go ahead of all other
-    /// packets, so their count is all that must be kept.
-    #[cold]
-    pub(super) fn note_repeat(&mut self) {
-        self.repeats_end = self.pipe.delivered().saturating_add(self.pipe.stranded());
-    }
-
-    /// How many of the oldest packets that it has not delivered are repeats.
-    pub(super) fn repeats(&self) -> u64 {
-        self.repeats_end.saturating_sub(self.pipe.delivered())
     }
 
     /// Whether the packets that it has not delivered may have arrived all the same. A peer that has

@@ -38,12 +38,12 @@ impl Way {
         }
     }
 
-    /// Fails if there is no room for `packet`. One that has waited was admitted before.
+    /// Fails if there is no room for `packet`.
     #[inline(never)]
     pub(super) fn admit(&self, packet: &Packet, burst: &Burst<'_>) -> Result<(), Counter> {
         let usage = burst.common().budget.usage();
         match usage.admit(self.progress(packet), self.bytes(), packet.footprint()) {
-            _ if packet.has_waited() => {}
+            _ if packet.is_admitted => {}
             Admission::Accept => {}
             Admission::AcceptAndStop => burst.throttle(),
             Admission::Drop => return Err(Counter::DropQueueFull),
@@ -64,6 +64,7 @@ impl Way {
             to.tell_worker(News::lane(burst.queue.index()), burst.common());
         }
         or_discard!(self.admit(&packet, burst), packet.skb);
+        packet.is_admitted = true;
         self.set_stuck(self.progress(&packet) == Progress::Stuck);
         if self.has_released_senders && self.may_orphan(packet.footprint(), burst) {
             packet.skb.orphan();

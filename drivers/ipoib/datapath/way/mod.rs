@@ -173,9 +173,12 @@ impl Way {
             checksum::prepare_for_rc(&mut skb, sender.leaves_checksums),
             skb
         );
+        // The tag is all that the ring keeps of `packet`.
+        skb.set_tag(packet.is_repeat);
         sender.pipe.push(skb, ())?;
-        if packet.is_repeat {
-            sender.note_repeat();
+        if is_scarce {
+            // The transmit queue may be stopped until the next completion.
+            sender.pipe.await_all();
         }
         sender.was_used = true;
         if !mem::replace(&mut sender.is_listed, true) {

@@ -171,11 +171,11 @@ impl Way {
         if self.returning == 0 {
             self.rc = self.next_rc;
         }
-        let (repeats, may_have_arrived) = (closed.repeats(), closed.may_have_lost_acks());
+        let may_have_arrived = closed.may_have_lost_acks();
         let later = self.backlog.take();
         let prefers_rc = burst.common().mode() == Mode::Connected;
-        for (index, (mut skb, ())) in closed.pipe.recover().drain().enumerate() {
-            let was_repeat = (index as u64) < repeats;
+        for (mut skb, ()) in closed.pipe.recover().drain() {
+            let was_repeat = skb.tag();
             let result = match checksum::withdraw(&mut skb) {
                 Ok(()) if was_repeat && may_have_arrived => Err(Counter::DropExpired.discard(skb)),
                 Ok(()) => {
