@@ -130,7 +130,7 @@ impl Interface {
         let address = self.settings.address();
         let broadcast = LinkAddress::group(self.control.lock().broadcast());
         let registered = register(net::Config {
-            hardware_type: net::ARPHRD_INFINIBAND,
+            hardware_type: net::HardwareType::Infiniband,
             address: address.as_bytes(),
             broadcast: broadcast.as_bytes(),
             mtu: policy.mtu(),

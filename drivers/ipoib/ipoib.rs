@@ -34,7 +34,7 @@ use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
 use net::{link_kind::LinkKind, Notifier};
 use port::ServedPort;
-use rdma::{sa, ClientSlot, InterfaceQuery};
+use rdma::{sa, InterfaceQuery};
 
 module! {
     type: Module,
@@ -93,11 +93,6 @@ impl rdma::Client for Client {
     const NAME: &'static CStr = c"ipoib_rs";
 
     type Data = KVec<ServedPort>;
-
-    fn slot() -> &'static ClientSlot<Self> {
-        static SLOT: ClientSlot<Client> = ClientSlot::empty();
-        &SLOT
-    }
 
     fn add(&self, adapter: Arc<rdma::Device>) -> Result<Self::Data> {
         let name = adapter

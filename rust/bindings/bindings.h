@@ -17,9 +17,12 @@
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
 
-#include "provider.h"
 #include "../helpers/helpers.c"
 #include "../trace/trace.h"
+
+#ifdef WITH_PROVIDER
+#include "provider.h"
+#endif
 
 /* Macros that bindgen cannot evaluate. Kbuild removes the prefix. */
 #define RS_CONST(type, name) const type RS_CONST_##name = name

@@ -3,3 +3,5 @@
 
 #include <rdma/ib_mad.h>
 #include <rdma/ib_smi.h>
+
+#include "../helpers/provider.c"

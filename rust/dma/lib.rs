@@ -108,7 +108,11 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// Creates an allocator that recycles about `pages` pages and maps them for `device`.
     ///
     /// With no device, a page's DMA address is its kernel address.
-    fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self>;
+    ///
+    /// # Safety
+    ///
+    /// `device` is bound to its driver until the allocator is dropped, which unmaps the pages.
+    unsafe fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self>;
 
     /// Allocates a page without sleeping. A caller that can try again later leaves the reserves
     /// alone.

@@ -65,7 +65,7 @@ impl Drop for PoolPage {
 unsafe impl PageSource for PagePool {
     type Page = PoolPage;
 
-    fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self> {
+    unsafe fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self> {
         if u32::from(order) > bindings::PAGE_ALLOC_COSTLY_ORDER {
             return Err(EINVAL);
         }
@@ -76,8 +76,8 @@ unsafe impl PageSource for PagePool {
             ),
             None => (ptr::null_mut(), 0),
         };
-        // SAFETY: The device is valid if the flags need one. The pool unmaps its pages when it is
-        // destroyed, and the caller's mappings must end before the device does in any case.
+        // SAFETY: If the flags need a device, it stays bound until `drop` destroys the pool, which
+        // unmaps all of its pages.
         let raw = unsafe { bindings::page_pool_create_rx(raw_device, flags, pages, order.into()) };
         Ok(Self {
             raw: from_err_ptr(raw)?,

@@ -28,10 +28,20 @@ pub trait Driver: Operations + ethtool::Operations + link_kind::Operations {}
 
 impl<T: Operations + ethtool::Operations + link_kind::Operations> Driver for T {}
 
+/// The `ARPHRD_` types that a device may have.
+///
+/// For some others, such as 6LoWPAN, the stack takes the private area for a structure of its own.
+#[derive(Clone, Copy)]
+#[repr(u16)]
+pub enum HardwareType {
+    /// `ARPHRD_INFINIBAND`.
+    Infiniband = bindings::ARPHRD_INFINIBAND as u16,
+}
+
 /// How a broadcast-capable device that is no Ethernet starts out.
 pub struct Config<'a, T: 'static> {
     /// Its `ARPHRD_` type.
-    pub hardware_type: u16,
+    pub hardware_type: HardwareType,
     /// Its link address.
     pub address: &'a [u8],
     /// The link's broadcast address.
@@ -177,7 +187,7 @@ impl<T: Driver> Tenancy<T> {
             (*raw).ethtool_ops = ethtool::ops::<T>();
             (*raw).stat_ops = queue_stats::ops::<T>();
             (*raw).sysfs_groups[0] = self.attributes.as_raw();
-            (*raw).type_ = config.hardware_type;
+            (*raw).type_ = config.hardware_type as u16;
             (*raw).addr_assign_type = bindings::NET_ADDR_PERM as u8;
             (*raw).hard_header_len = T::HEADER_LEN.into();
             (*raw).mtu = config.mtu;

@@ -77,11 +77,17 @@ impl Device {
         }
     }
 
-    /// Undoes [`TxQueue::stop`].
+    /// Undoes [`TxQueue::stop`], if the interface is up. Bringing it up wakes all queues.
     pub fn wake_queue(&self, index: u16) {
-        if let (Some(raw), Ok(())) = (self.raw_queue(index), self.check_registered()) {
-            // SAFETY: The queue is valid, and has had a qdisc since the device was registered.
-            unsafe { bindings::netif_tx_wake_queue(raw) }
+        let Some(raw) = self.raw_queue(index) else {
+            return;
+        };
+        // SAFETY: The device and the queue are valid. Waking needs a qdisc, which a queue gets some
+        // time after its device counts as registered. A device that has been up is past that.
+        unsafe {
+            if bindings::netif_running(self.as_raw()) {
+                bindings::netif_tx_wake_queue(raw);
+            }
         }
     }
 }

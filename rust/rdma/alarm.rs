@@ -18,7 +18,7 @@ impl Alarm {
         self.0.try_access_with(|listener| listener.notify());
     }
 
-    /// Sleeps.
+    /// Lets go of the listener, and waits for handlers that run in an interrupt. Sleeps.
     pub(crate) fn silence(&self) {
         self.0.revoke();
     }

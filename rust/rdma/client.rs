@@ -23,9 +23,6 @@ pub trait Client: Send + Sync + Sized + 'static {
     /// What it keeps for a device. Dropping this must let go of all that uses the device.
     type Data: Send + Sync;
 
-    /// A static slot, through which the core's callbacks, which carry no context, find the client.
-    fn slot() -> &'static ClientSlot<Self>;
-
     /// Takes up a device, or declines it with an error.
     fn add(&self, device: Arc<Device>) -> Result<Self::Data>;
 
@@ -72,22 +69,11 @@ unsafe fn ip_address(raw: *const bindings::sockaddr) -> Option<IpAddr> {
     }
 }
 
-/// See [`Client::slot`].
+/// The module's one registered client, since `ib_client::add` carries no context.
 ///
-/// # Invariants
-///
-/// The pointer is null, or leads to a client from before it is registered until it is unregistered.
-pub struct ClientSlot<T>(Atomic<*const Registered<T>>);
-
-// SAFETY: The slot gives other threads only shared access to a `T`, which is `Sync`.
-unsafe impl<T: Client> Sync for ClientSlot<T> {}
-
-impl<T> ClientSlot<T> {
-    /// A slot with no client.
-    pub const fn empty() -> Self {
-        Self(Atomic::new(ptr::null()))
-    }
-}
+/// From before a `T` is registered until it is unregistered, this points to its `Registered<T>`.
+/// At all other times it is null.
+static REGISTERED: Atomic<*const c_void> = Atomic::new(ptr::null());
 
 struct Registered<T> {
     raw: Opaque<bindings::ib_client>,
@@ -103,7 +89,7 @@ struct PerDevice<T: Client> {
 ///
 /// # Invariants
 ///
-/// The client is registered and is in its slot.
+/// The client is registered, and [`REGISTERED`] points to it.
 pub struct Registration<T: Client>(Pin<KBox<Registered<T>>>);
 
 // SAFETY: A client may be unregistered from any thread, and `T` is `Send`.
@@ -112,7 +98,7 @@ unsafe impl<T: Client> Send for Registration<T> {}
 unsafe impl<T: Client> Sync for Registration<T> {}
 
 impl<T: Client> Registration<T> {
-    /// Registers `client`, and offers it the devices that exist. There can be one of each type.
+    /// Registers `client`, and offers it the devices that exist. A module can have one at a time.
     pub fn new(client: T) -> Result<Self> {
         let raw = Opaque::new(bindings::ib_client {
             name: T::NAME.as_char_ptr(),
@@ -123,10 +109,10 @@ impl<T: Client> Registration<T> {
             ..pin_init::zeroed()
         });
         let registered = KBox::pin(Registered { raw, client }, GFP_KERNEL)?;
-        let slot = &T::slot().0;
-        slot.cmpxchg(ptr::null(), &*registered, Full)
+        REGISTERED
+            .cmpxchg(ptr::null(), ptr::from_ref(&*registered).cast(), Full)
             .map_err(|_| EBUSY)?;
-        let vacate = ScopeGuard::new(|| slot.store(ptr::null(), Release));
+        let vacate = ScopeGuard::new(|| REGISTERED.store(ptr::null(), Release));
         // SAFETY: The client is initialised and pinned, and `drop` unregisters it.
         to_result(unsafe { bindings::ib_register_client(registered.raw.get()) })?;
         vacate.dismiss();
@@ -138,8 +124,8 @@ impl<T: Client> Registration<T> {
     /// Only the core calls this.
     unsafe extern "C" fn add(raw: *mut bindings::ib_device) -> c_int {
         from_result(|| {
-            // SAFETY: Unregistering waits for this call, so the slot's client outlives it.
-            let registered = unsafe { T::slot().0.load(Acquire).as_ref() }.ok_or(ENODEV)?;
+            // SAFETY: This is called only while a `T` is registered, and unregistering waits for it.
+            let registered = unsafe { &*REGISTERED.load(Acquire).cast::<Registered<T>>() };
             // The core says nothing of a client that fails.
             let complain = || pr_err!("{} cannot serve an adapter: out of memory\n", T::NAME);
             let place = KBox::<PerDevice<T>>::new_uninit(GFP_KERNEL).inspect_err(|_| complain())?;
@@ -211,6 +197,6 @@ impl<T: Client> Drop for Registration<T> {
     fn drop(&mut self) {
         // SAFETY: By the type invariants.
         unsafe { bindings::ib_unregister_client(self.0.raw.get()) };
-        T::slot().0.store(ptr::null(), Release);
+        REGISTERED.store(ptr::null(), Release);
     }
 }

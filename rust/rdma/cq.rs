@@ -3,7 +3,7 @@
 //! Completion queues. Each serves one send queue or one receive queue, and is as deep as that, so
 //! it cannot overrun even when every request is flushed.
 
-use crate::{alarm::Alarm, bindings, Pd, QpKey};
+use crate::{abandon, alarm::Alarm, bindings, Pd, QpKey};
 use core::{
     mem::{ManuallyDrop, MaybeUninit},
     ptr,
@@ -135,7 +135,9 @@ struct Context {
 pub(crate) struct Cq {
     raw: *mut bindings::ib_cq,
     context: ManuallyDrop<KBox<Context>>,
-    _device: Arc<Pd>,
+    /// What replaces our handler if the queue cannot be destroyed.
+    inert_handler: bindings::ib_comp_handler,
+    pd: Arc<Pd>,
 }
 
 // SAFETY: The verbs may be called from any thread.
@@ -146,6 +148,7 @@ unsafe impl Sync for Cq {}
 impl Cq {
     pub(crate) fn new(pd: &Arc<Pd>, depth: u32, config: CqConfig) -> Result<Arc<Self>> {
         let device = pd.device();
+        let inert_handler = abandon::inert_comp_handler(device)?;
         let context = Context {
             armed: InlineAtomic::new(false),
             failed: InlineAtomic::new(false),
@@ -171,7 +174,8 @@ impl Cq {
         let cq = Self {
             raw,
             context: ManuallyDrop::new(context),
-            _device: pd.clone(),
+            inert_handler,
+            pd: pd.clone(),
         };
         Ok(Arc::new(cq, GFP_KERNEL)?)
     }
@@ -281,7 +285,9 @@ impl Drop for Cq {
                 ManuallyDrop::drop(&mut self.context);
             } else {
                 (&raw mut (*self.raw).event_handler).write_volatile(None);
+                (&raw mut (*self.raw).comp_handler).write_volatile(self.inert_handler);
                 self.context.alarm.silence();
+                abandon::disown(self.pd.device(), &raw mut (*self.raw).res);
             }
         }
     }

@@ -13,6 +13,7 @@
 //!
 //! Unless their documentation says otherwise, creating and dropping these objects sleeps.
 
+mod abandon;
 mod alarm;
 mod client;
 pub mod cm;
@@ -29,7 +30,7 @@ mod send;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
 
-pub use client::{Client, ClientSlot, InterfaceQuery, Registration};
+pub use client::{Client, InterfaceQuery, Registration};
 pub use cq::{CqConfig, Moderation, Status};
 pub use device::{Device, Gid, Limits};
 pub use pd::{Pd, UdTarget};

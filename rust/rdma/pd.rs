@@ -3,7 +3,7 @@
 //! Protection domains and address handles.
 
 use crate::{
-    bindings,
+    abandon, bindings,
     sa::{Group, Path},
     send::INLINE_LIMIT,
     Device, Port,
@@ -83,11 +83,14 @@ impl Pd {
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        if self.is_abandoned.load(Relaxed) {
-            return;
-        }
         // SAFETY: The domain is live, and all that was made in it held a reference to `self`.
-        unsafe { bindings::ib_dealloc_pd_user(self.raw, ptr::null_mut()) };
+        unsafe {
+            if self.is_abandoned.load(Relaxed)
+                || bindings::ib_dealloc_pd_user(self.raw, ptr::null_mut()) != 0
+            {
+                abandon::disown(self.port.device(), &raw mut (*self.raw).res);
+            }
+        }
     }
 }
 

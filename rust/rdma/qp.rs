@@ -2,7 +2,7 @@
 
 //! Queue pairs: their life, their states and their asynchronous events.
 
-use crate::{alarm::Alarm, bindings, cq::Cq, sa::Group, KeepAlive, Pd};
+use crate::{abandon, alarm::Alarm, bindings, cq::Cq, sa::Group, KeepAlive, Pd};
 use core::{mem::ManuallyDrop, ptr};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -33,6 +33,8 @@ const LAST_WQE: u64 = 1 << 1;
 const FAILED: u64 = 1 << 2;
 /// No event: it has been moved out of RESET.
 const STARTED: u64 = 1 << 3;
+/// No event: it has been moved to RTR, from when on the adapter may use the posted memory.
+const MAY_DMA: u64 = 1 << 4;
 
 struct Context {
     events: Bits,
@@ -163,15 +165,23 @@ impl Qp {
         self.parts.send_cq.has_failed()
     }
 
-    /// Whether it has left RESET.
+    /// Whether it has left RESET. Until then no work may be posted: mlx4 and mlx5 would accept it,
+    /// but treat a move from RESET to RESET as a no-op, so a reset would not take it back.
+    #[inline]
     pub fn has_started(&self) -> bool {
         self.context.events.peek() & STARTED != 0
     }
 
     pub(crate) fn modify(&self, attributes: &mut bindings::ib_qp_attr, mask: u32) -> Result {
+        if attributes.qp_state == bindings::ib_qp_state_IB_QPS_RTR {
+            // Even a failure may have reached the adapter.
+            self.context.events.set(MAY_DMA);
+        }
         // SAFETY: The queue pair is live, and the core and the provider check the attributes.
         to_result(unsafe { bindings::ib_modify_qp(self.raw, attributes, mask as c_int) })?;
-        self.context.events.set(STARTED);
+        if attributes.qp_state != bindings::ib_qp_state_IB_QPS_RESET {
+            self.context.events.set(STARTED);
+        }
         Ok(())
     }
 
@@ -270,6 +280,16 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
+        // mlx4 and mlx5 only log a firmware failure during a destroy, and return success. So only a
+        // reset proves that DMA has ended. They skip their own reset after this one.
+        if self.context.events.peek() & MAY_DMA != 0 && self.reset().is_err() {
+            pr_err!(
+                "cannot reset QP {:#x}: its posted memory is lost\n",
+                self.number()
+            );
+            let receives = (self.parts.receives.memory.iter()).filter(|_| !self.has_left_srq());
+            Iterator::chain(receives, &self.parts.sends).for_each(|memory| memory.abandon());
+        }
         // SAFETY: The queue pair is live, and each attachment held a reference to `self`.
         match to_result(unsafe { bindings::ib_destroy_qp_user(self.raw, ptr::null_mut()) }) {
             // SAFETY: No handler can run again, and the field is not used after this.
@@ -278,13 +298,12 @@ impl Drop for Qp {
             Err(error) => {
                 pr_err!("cannot destroy QP {:#x}: {:?}\n", self.number(), error);
                 // SAFETY: The queue pair is still live. The core looks for a handler at each event.
-                unsafe { (&raw mut (*self.raw).registered_event_handler).write_volatile(None) };
+                unsafe {
+                    (&raw mut (*self.raw).registered_event_handler).write_volatile(None);
+                    abandon::disown(self.parts.pd.device(), &raw mut (*self.raw).res);
+                }
                 self.context.alarm.silence();
                 self.parts.pd.abandon();
-                if self.reset().is_err() {
-                    let memory = [&self.parts.sends, &self.parts.receives.memory];
-                    memory.into_iter().flatten().for_each(|lent| lent.abandon());
-                }
             }
         }
     }

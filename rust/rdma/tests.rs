@@ -10,7 +10,7 @@ mod provider;
 mod receive;
 mod send;
 
-use crate::CqConfig;
+use crate::{bindings, CqConfig, Qp};
 use kernel::{
     prelude::*,
     sync::{
@@ -42,4 +42,11 @@ impl Bell {
 fn completions(bell: &Arc<Bell>) -> CqConfig {
     let notify = bell.clone();
     CqConfig { vector: 0, notify }
+}
+
+/// Takes `qp` out of RESET, to a state in which the adapter may use what is posted.
+fn start(qp: &Qp) -> Result {
+    let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
+    attributes.qp_state = bindings::ib_qp_state_IB_QPS_RTR;
+    qp.modify(&mut attributes, bindings::ib_qp_attr_mask_IB_QP_STATE)
 }

@@ -40,7 +40,8 @@ mod suite {
 
     #[test]
     fn pool_without_a_device_recycles_pages_at_their_kernel_address() -> Result {
-        let mut pool = PagePool::new(None, 256, 0)?;
+        // SAFETY: There is no device.
+        let mut pool = unsafe { PagePool::new(None, 256, 0) }?;
         let first = pool.alloc(true).ok_or(ENOMEM)?;
         let address = PagePool::address(&first);
         assert_eq!(pool.dma_address(&first), address as u64);

@@ -65,13 +65,19 @@ pub(super) struct Pool<P: PageSource> {
 
 impl<P: PageSource> Pool<P> {
     /// A pool for `count` buffers. Pages that are recycled while the queue is full all find room.
-    pub(super) fn new(pd: &Pd, shape: Shape, count: u32) -> Result<Self> {
+    ///
+    /// # Safety
+    ///
+    /// The pool is dropped before `pd` is, or never.
+    pub(super) unsafe fn new(pd: &Pd, shape: Shape, count: u32) -> Result<Self> {
         let device = pd.device().dma_device();
         let mut pool = Self {
             headers: KVec::new(),
             sources: [const { None }; ORDERS],
         };
-        let singles = P::new(device, count.saturating_mul(shape.pages()), 0)?;
+        // SAFETY: By the function's contract, and a client is removed before its device is unbound.
+        let source_of = |pages, order| unsafe { P::new(device, pages, order) };
+        let singles = source_of(count.saturating_mul(shape.pages()), 0)?;
         let singles = pool.sources[0].insert(singles);
         while shape.apart != 0 && pool.headers.len() * PAGE_SIZE < count as usize * HEADER_STRIDE {
             let page = singles.alloc(false).ok_or(ENOMEM)?;
@@ -81,7 +87,7 @@ impl<P: PageSource> Pool<P> {
             let each = shape.lengths(false).filter(|&len| order_for(len) == order);
             let pages = count.saturating_mul(each.count() as u32);
             if pages != 0 {
-                *source = Some(P::new(device, pages, order as u8)?);
+                *source = Some(source_of(pages, order as u8)?);
             }
         }
         Ok(pool)

@@ -227,7 +227,8 @@ impl<P: PageSource> Buffers<P> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
         if parked.pool.is_none() {
-            parked.pool = Some(Pool::new(&self.pd, self.shape, self.count())?);
+            // SAFETY: The pool stays in `self`, which drops its domain last.
+            parked.pool = Some(unsafe { Pool::new(&self.pd, self.shape, self.count()) }?);
         }
         let mut live = self.lock_live();
         mem::swap(&mut live.idle, &mut parked.idle);

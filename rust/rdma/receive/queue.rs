@@ -3,7 +3,7 @@
 //! Receive queues: a shared one, or a queue pair's own.
 
 use super::{BufferConfig, Buffers};
-use crate::{bindings, KeepAlive, Lent, Pd, Qp};
+use crate::{abandon, alarm::Alarm, bindings, KeepAlive, Lent, Pd, Qp};
 use core::{mem::ManuallyDrop, ptr};
 use dma_ext::PageSource;
 use kernel::{
@@ -19,7 +19,7 @@ use sync_ext::Notify;
 struct SrqContext {
     failed: AtomicFlag,
     ran_low: AtomicFlag,
-    notify: Arc<dyn Notify>,
+    alarm: Alarm,
 }
 
 /// # Invariants
@@ -51,7 +51,7 @@ impl Srq {
             }
             _ => return,
         }
-        context.notify.notify();
+        context.alarm.ring();
     }
 }
 
@@ -64,7 +64,9 @@ impl Drop for Srq {
                 return ManuallyDrop::drop(&mut self.context);
             }
             (&raw mut (*self.raw).event_handler).write_volatile(None);
+            abandon::disown(self.pd.device(), &raw mut (*self.raw).res);
         }
+        self.context.alarm.silence();
         pr_err!("cannot destroy an SRQ: its buffers are lost\n");
         self.pd.abandon();
         self.abandon();
@@ -112,7 +114,7 @@ impl<P: PageSource> ReceiveQueue<P> {
         let context = SrqContext {
             failed: AtomicFlag::new(false),
             ran_low: AtomicFlag::new(false),
-            notify,
+            alarm: Alarm::new(notify)?,
         };
         let context = KBox::new(context, GFP_KERNEL)?;
         let mut attributes: bindings::ib_srq_init_attr = pin_init::zeroed();
@@ -169,7 +171,7 @@ impl<P: PageSource> ReceiveQueue<P> {
     /// Posts the buffers that are not in use, but at most `limit` for the first time. Sleeps.
     ///
     /// Returns true if none is left. Only from then on does polling post them again, in batches.
-    /// After an error some may be posted.
+    /// After an error some may be posted. A queue pair that is in RESET refuses them.
     pub fn fill(&self, limit: u32) -> Result<bool> {
         self.buffers
             .fill(limit as usize, &|chain, refused| self.post(chain, refused))
@@ -211,6 +213,10 @@ impl<P: PageSource> ReceiveQueue<P> {
         unsafe {
             match &self.owner {
                 Owner::Shared(srq) => bindings::ib_post_srq_recv(srq.raw, chain, refused),
+                Owner::Qp(qp) if !qp.has_started() => {
+                    *refused = chain;
+                    EINVAL.to_errno()
+                }
                 Owner::Qp(qp) => bindings::ib_post_recv(qp.as_raw(), chain, refused),
             }
         }

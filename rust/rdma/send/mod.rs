@@ -357,15 +357,19 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     }
 
     /// Hands the pushed messages to the adapter with one doorbell. Those that it refuses go to
-    /// `refused`.
+    /// `refused`, as all do while the queue pair is in RESET.
     ///
     /// The last one is signalled, so that all of them can be reaped without a further send.
     #[inline(always)]
     pub fn post(&mut self, refused: impl FnMut(B, A, Status)) -> Result {
-        let qp = self.qp.as_raw();
+        let (qp, has_started) = (self.qp.as_raw(), self.qp.has_started());
         let ring = self.ring();
         if ring.staged == ring.posted {
             return Ok(());
+        }
+        if !has_started {
+            ring.unstage(refused);
+            return Err(EINVAL);
         }
         ring.add_flag(ring.staged.wrapping_sub(1), SendFlag::Signalled);
         let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();

@@ -194,6 +194,7 @@ impl<B: Gather, A> Ring<B, A> {
 
     /// Leaks the messages and their mappings, which the adapter may still use.
     pub(super) fn abandon(&mut self) {
+        self.release_senders();
         let held = self.slots.iter_mut().filter_map(|slot| slot.held.take());
         held.for_each(|(message, _)| mem::forget(message));
     }
@@ -217,7 +218,8 @@ impl<B: Gather, A> Ring<B, A> {
     }
 
     /// Takes back the messages that were staged and not posted.
-    fn unstage(&mut self, mut done: impl FnMut(B, A, Status)) {
+    #[cold]
+    pub(super) fn unstage(&mut self, mut done: impl FnMut(B, A, Status)) {
         while self.staged != self.posted {
             self.staged -= 1;
             // SAFETY: The adapter does not have it.

@@ -2,7 +2,7 @@
 
 //! Queues that the adapter will not destroy. These cases leak a few pages, as they must.
 
-use super::{completions, memory::*, provider::Adapter, Bell};
+use super::{completions, memory::*, provider::Adapter, start, Bell};
 use crate::{BufferConfig, Pd, ReceiveQueue, Receiver, SendConfig, SendQueue};
 use kernel::{
     prelude::*,
@@ -14,14 +14,27 @@ const BUFFERS: BufferConfig = BufferConfig {
     size: 100,
 };
 
-fn keeping_adapter(keeps_state: bool) -> Result<(Adapter, Arc<Pd>)> {
+/// Whether the destroy fails, and whether the reset does. In the second row the destroy claims
+/// success, as mlx4's and mlx5's do after a firmware failure.
+const FAILURES: [(bool, bool); 3] = [(true, true), (false, true), (true, false)];
+
+fn keeping_adapter(keeps_queues: bool) -> Result<(Adapter, Arc<Pd>)> {
     let (adapter, pd) = Adapter::new()?;
-    adapter.script().keeps_queues = true;
-    adapter.script().keeps_state = keeps_state;
+    adapter.script().keeps_queues = keeps_queues;
     PAGE_LIMIT.store(i32::MAX, Relaxed);
     LIVE_PAGES.store(0, Relaxed);
     EARLY_DROPS.store(0, Relaxed);
     Ok((adapter, pd))
+}
+
+fn send_queue(pd: &Arc<Pd>) -> Result<SendQueue<Letter, ()>> {
+    let config = SendConfig {
+        depth: 2,
+        segments: 1,
+        completions: completions(&Bell::new()?),
+        events: Bell::new()?,
+    };
+    SendQueue::send_only(pd, config)
 }
 
 /// Whether nothing but `pd` would hold up the adapter's removal.
@@ -37,44 +50,74 @@ mod suite {
 
     #[test]
     fn posted_message_is_freed_only_if_its_queue_pair_can_be_reset() -> Result {
-        for (keeps_state, drops) in [(true, 0), (false, 1)] {
-            let (adapter, pd) = keeping_adapter(keeps_state)?;
-            let config = SendConfig {
-                depth: 2,
-                segments: 1,
-                completions: completions(&Bell::new()?),
-                events: Bell::new()?,
-            };
-            let mut queue = SendQueue::send_only(&pd, config)?;
+        for (keeps_queues, keeps_state) in FAILURES {
+            let (adapter, pd) = keeping_adapter(keeps_queues)?;
+            let mut queue = send_queue(&pd)?;
+            start(queue.qp())?;
             queue.push(Letter::new(&adapter.script, 0, 1)?, ())?;
             queue.post(|_, (), _| {})?;
+            adapter.script().keeps_state = keeps_state;
+            // A letter's drop is counted only while the script knows of a queue pair.
+            adapter.script().qps += 1;
             drop(queue);
             assert!(lets_go_of_the_device(pd));
-            assert_eq!(EARLY_DROPS.load(Relaxed), drops);
+            assert_eq!(EARLY_DROPS.load(Relaxed), u32::from(!keeps_state));
         }
         Ok(())
     }
 
     #[test]
     fn posted_pages_are_freed_only_if_their_queue_pair_can_be_reset() -> Result {
-        for (keeps_state, pages) in [(true, 2), (false, 0)] {
-            let (_adapter, pd) = keeping_adapter(keeps_state)?;
+        for (keeps_queues, keeps_state) in FAILURES {
+            let (adapter, pd) = keeping_adapter(keeps_queues)?;
             let bell = Bell::new()?;
             let (qp, receiver) =
                 Receiver::<Pages>::with_own_qp(&pd, BUFFERS, completions(&bell), bell)?;
+            start(&qp)?;
             receiver.queue().fill(u32::MAX)?;
+            adapter.script().keeps_state = keeps_state;
             drop((qp, receiver));
             assert!(lets_go_of_the_device(pd));
-            assert_eq!(LIVE_PAGES.load(Relaxed), pages);
+            assert_eq!(LIVE_PAGES.load(Relaxed), if keeps_state { 2 } else { 0 });
         }
+        Ok(())
+    }
+
+    #[test]
+    fn nothing_is_posted_in_reset() -> Result {
+        let (adapter, pd) = keeping_adapter(false)?;
+        let bell = Bell::new()?;
+        let (_qp, receiver) =
+            Receiver::<Pages>::with_own_qp(&pd, BUFFERS, completions(&bell), bell)?;
+        let (mut queue, mut refusals) = (send_queue(&pd)?, 0);
+        queue.push(Letter::new(&adapter.script, 0, 1)?, ())?;
+        let results = (
+            receiver.queue().fill(u32::MAX).is_err(),
+            queue.post(|_, (), _| refusals += 1),
+        );
+        assert_eq!(results, (true, Err(EINVAL)));
+        assert_eq!((adapter.posts(), refusals), ((0, 0), 1));
+        assert_eq!(receiver.queue().in_use(), 0);
+        Ok(())
+    }
+
+    #[test]
+    fn kept_queues_leave_the_core_no_pointer_into_the_module() -> Result {
+        let (adapter, pd) = keeping_adapter(true)?;
+        let srq = ReceiveQueue::<Pages>::shared(&pd, BUFFERS, Bell::new()?)?;
+        let queue = send_queue(&pd)?;
+        let ours = adapter.comp_handler();
+        assert_eq!(adapter.resources(), 4);
+        drop((srq, queue, pd));
+        assert_eq!(adapter.resources(), 0);
+        assert!(adapter.comp_handler().is_some() && adapter.comp_handler() != ours);
         Ok(())
     }
 
     #[test]
     fn shared_pages_are_freed_only_with_their_queue() -> Result {
         for (keeps_queues, pages) in [(true, 2), (false, 0)] {
-            let (adapter, pd) = keeping_adapter(false)?;
-            adapter.script().keeps_queues = keeps_queues;
+            let (_adapter, pd) = keeping_adapter(keeps_queues)?;
             ReceiveQueue::<Pages>::shared(&pd, BUFFERS, Bell::new()?)?.fill(u32::MAX)?;
             assert!(lets_go_of_the_device(pd));
             assert_eq!(LIVE_PAGES.load(Relaxed), pages);

@@ -81,7 +81,7 @@ pub(super) struct Page(KVec<u8>);
 unsafe impl PageSource for Pages {
     type Page = Page;
 
-    fn new(device: Option<&Device>, _pages: u32, order: u8) -> Result<Self> {
+    unsafe fn new(device: Option<&Device>, _pages: u32, order: u8) -> Result<Self> {
         device.is_none().then_some(Self { order }).ok_or(EOPNOTSUPP)
     }
 

@@ -12,11 +12,14 @@
 use crate::{bindings, Device, Pd};
 use core::{mem, ptr, slice};
 use kernel::{
+    error::from_err_ptr,
     prelude::*,
     sync::{Arc, Completion},
     types::Opaque,
 };
 use sync_ext::{new_spinlock_bh, SpinLockBh, SpinLockBhGuard};
+
+const OWNER: &CStr = c"kunit";
 
 pub(super) const LKEY: u32 = 0x1234;
 pub(super) const MAX_DEPTH: u32 = 1024;
@@ -57,6 +60,14 @@ pub(super) struct Script {
     completions: KVec<(u64, bindings::ib_wc_status, u32)>,
     /// The address of the completion queue that was armed last, while it exists.
     armed: usize,
+    /// The address of the completion queue that was made last, while it exists.
+    newest_cq: usize,
+}
+
+impl Script {
+    fn causes_leaks(&self) -> bool {
+        self.keeps_queues || self.keeps_state
+    }
 }
 
 pub(super) type SharedScript = Arc<SpinLockBh<Script>>;
@@ -88,7 +99,7 @@ impl Adapter {
             KBox::<[bindings::ib_port_data; 2]>::init(pin_init::init_zeroed(), GFP_KERNEL)?;
         ports[1].immutable.core_cap_flags = bindings::RDMA_CORE_CAP_PROT_IB;
         // SAFETY: The size is at least that of an `ib_device`.
-        let raw = unsafe { bindings::provider_alloc_device(size_of::<Allocation>()) };
+        let raw = unsafe { bindings::testing_alloc_device(size_of::<Allocation>()) };
         if raw.is_null() {
             return Err(ENOMEM);
         }
@@ -97,7 +108,7 @@ impl Adapter {
             (*raw.cast::<Allocation>()).script = Arc::as_ptr(&script);
             (*raw).port_data = ports.as_mut_ptr();
             describe(&mut *raw);
-            Device::new(raw, c"kunit", released.clone())
+            Device::new(raw, OWNER, released.clone())
         };
         let this = Self {
             raw,
@@ -134,6 +145,34 @@ impl Adapter {
             .push((id, status, len), GFP_ATOMIC)?)
     }
 
+    /// The address of the completion handler of the queue that was made last.
+    pub(super) fn comp_handler(&self) -> Option<usize> {
+        let script = self.script();
+        // SAFETY: The queue cannot be destroyed while we hold the script.
+        let cq = unsafe { (script.newest_cq as *const bindings::ib_cq).as_ref() }?;
+        Some(cq.comp_handler? as usize)
+    }
+
+    /// How many PDs, CQs, QPs and SRQs the core lists under a name that is in this module.
+    pub(super) fn resources(&self) -> u32 {
+        let kinds = [
+            bindings::rdma_restrack_type_RDMA_RESTRACK_PD,
+            bindings::rdma_restrack_type_RDMA_RESTRACK_CQ,
+            bindings::rdma_restrack_type_RDMA_RESTRACK_QP,
+            bindings::rdma_restrack_type_RDMA_RESTRACK_SRQ,
+        ];
+        // SAFETY: The device is allocated, and an entry that is found is held until it is put.
+        let is_ours = |kind, id| unsafe {
+            from_err_ptr(bindings::rdma_restrack_get_byid(self.raw, kind, id)).is_ok_and(|entry| {
+                let name = CStr::from_char_ptr((*entry).kern_name);
+                bindings::rdma_restrack_put(entry);
+                name == OWNER
+            })
+        };
+        let count = |kind| (0..4).filter(|&id| is_ours(kind, id)).count() as u32;
+        kinds.into_iter().map(count).sum()
+    }
+
     /// Calls the completion handler or the error handler of the queue that was armed last.
     pub(super) fn interrupt(&self, is_error: bool) -> Result {
         let script = self.script();
@@ -158,7 +197,7 @@ impl Drop for Adapter {
         // SAFETY: Nothing uses the device any more. The ports' data is not the core's to free.
         unsafe {
             (*self.raw).port_data = ptr::null_mut();
-            if self.script().keeps_queues {
+            if self.script().causes_leaks() {
                 mem::forget(self.script.clone());
                 return bindings::kmemleak_not_leak(self.raw.cast());
             }
@@ -210,17 +249,20 @@ extern "C" fn accept(_: *mut bindings::ib_pd, _: *mut bindings::ib_udata) -> c_i
     0
 }
 
-extern "C" fn create_cq(
-    _: *mut bindings::ib_cq,
+unsafe extern "C" fn create_cq(
+    cq: *mut bindings::ib_cq,
     _: *const bindings::ib_cq_init_attr,
     _: *mut bindings::uverbs_attr_bundle,
 ) -> c_int {
+    // SAFETY: The queue is valid.
+    unsafe { script((*cq).device) }.newest_cq = cq as usize;
     0
 }
 
 unsafe extern "C" fn destroy_cq(cq: *mut bindings::ib_cq, _: *mut bindings::ib_udata) -> c_int {
     // SAFETY: The queue is valid.
-    unsafe { script((*cq).device) }.armed = 0;
+    let mut script = unsafe { script((*cq).device) };
+    (script.armed, script.newest_cq) = (0, 0);
     0
 }
 

@@ -2,7 +2,7 @@
 
 //! Who has each receive buffer, and when it is posted again.
 
-use super::{completions, memory::*, provider::*, Bell};
+use super::{completions, memory::*, provider::*, start, Bell};
 use crate::{bindings, BufferConfig, Message, Polled, Receiver, SendConfig, SendQueue, Status};
 use core::ops::Range;
 use dma_ext::PageSource;
@@ -36,6 +36,7 @@ impl Rig {
         };
         let buffers = BufferConfig { count, size };
         let (sender, receiver) = SendQueue::datagram(&pd, sends, buffers, completions(&bell))?;
+        start(sender.qp())?;
         Ok(Self {
             receiver,
             sender,
@@ -304,6 +305,7 @@ mod suite {
     fn reset_frees_the_pages_and_forgets_old_requests() -> Result {
         let mut rig = Rig::filled(2, 100)?;
         rig.sender.reset(&rig.receiver, |_, _, _| {})?;
+        start(rig.sender.qp())?;
         assert_eq!((rig.in_use(), LIVE_PAGES.load(Relaxed)), (0, 0));
         assert!(rig.fill()?);
         rig.arrive(0..3, 10)?;

@@ -2,7 +2,7 @@
 
 //! What a send queue posts, and when it gives each message back.
 
-use super::{completions, memory::*, provider::*, Bell};
+use super::{completions, memory::*, provider::*, start, Bell};
 use crate::{bindings, SendConfig, SendFlag, SendFlags, SendQueue, Status};
 use core::ops::Range;
 use kernel::{
@@ -39,6 +39,7 @@ impl Rig {
             events: Bell::new()?,
         };
         let queue = SendQueue::send_only(&pd, config)?;
+        start(queue.qp())?;
         Ok(Self {
             queue,
             bell,
