@@ -13,7 +13,7 @@ use kernel::{
         Arc,
     },
 };
-use sync_ext::{online_cpus, InlineAtomic, Notify, PendingSet, Worker};
+use sync_ext::{online_cpus, InlineAtomic, Notify, PendingSet, RateLimit, Worker};
 
 /// The most transmit queues, and NAPI instances, of an interface.
 pub(crate) const MAX_LANES: usize = 8;
@@ -28,6 +28,9 @@ pub(crate) struct Common {
     pub(crate) device: Arc<net::Device>,
     pub(crate) worker: Arc<Worker>,
     pub(crate) statistics: Statistics,
+    /// The limit for log messages about failures, and that for those about the link's state.
+    pub(crate) failure_log: RateLimit,
+    pub(crate) state_log: RateLimit,
     /// The memory for outgoing packets, which the port's interfaces share.
     pub(crate) budget: Arc<Budget>,
     /// The UD queue pair computes checksums and cuts TCP into segments.
@@ -65,6 +68,8 @@ impl Common {
             device,
             worker: Worker::new(c"ipoib_rs")?,
             statistics: Statistics::zero(),
+            failure_log: RateLimit::new(60_000, 10)?,
+            state_log: RateLimit::new(10_000, 50)?,
             budget,
             offloads_sends: adapter.offloads_sends(),
             is_adaptive: InlineAtomic::new(adapter.prefers_adaptive_moderation()),

@@ -23,7 +23,7 @@ use net::{
     ethtool::Coalescing, netdev_log, Addresses, Device, Napi, Rtnl, SendOffloads, Skb, Stats,
     TxQueue, Volume,
 };
-use sync_ext::{NoIo, Notify, RateLimit, ReadSection};
+use sync_ext::{NoIo, Notify, ReadSection};
 
 #[inline(always)]
 fn read_traffic(frame: &[u8]) -> Result<Traffic, Unclassified> {
@@ -203,10 +203,9 @@ impl net::Operations for Interface {
     }
 
     fn work(&self, rtnl: &Rtnl) {
-        static LOG: RateLimit = RateLimit::for_log();
         self.follow_broadcast(rtnl);
         match self.settings.apply(rtnl) {
-            Err(error) if error != ENODEV && LOG.allow() => {
+            Err(error) if error != ENODEV && self.common.failure_log.allow() => {
                 netdev_log!(
                     self.device(),
                     Warning,

@@ -4,7 +4,7 @@
 
 use crate::common::MAX_LANES;
 use kernel::sync::atomic::Relaxed;
-use net::{DropReason, Skb};
+use net::{DropReason, QueueCounters, Skb};
 use sync_ext::InlineAtomic;
 
 macro_rules! counters {
@@ -94,62 +94,24 @@ macro_rules! or_discard {
 }
 pub(crate) use or_discard;
 
-/// A count with one writer at a time, which needs no atomic addition.
-struct Tally(InlineAtomic<u64>);
-
-impl Tally {
-    const fn zero() -> Self {
-        Self(InlineAtomic::new(0))
-    }
-
-    #[inline]
-    fn add(&self, amount: u64) {
-        self.0.store(self.get().wrapping_add(amount), Relaxed);
-    }
-
-    #[inline]
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-}
-
-/// One lane's packets in one direction, on a cache line of their own.
+/// One lane's counts in one direction, on a cache line of their own.
+#[derive(Default)]
 #[repr(align(64))]
-struct Volume {
-    packets: Tally,
-    bytes: Tally,
-    multicast: Tally,
+struct LaneCounters {
+    all: QueueCounters,
+    multicast: QueueCounters,
 }
 
-impl Volume {
-    const fn zero() -> Self {
-        Self {
-            packets: Tally::zero(),
-            bytes: Tally::zero(),
-            multicast: Tally::zero(),
-        }
-    }
-
-    #[inline]
-    fn add_packet(&self, bytes: u64) {
-        self.packets.add(1);
-        self.bytes.add(bytes);
-    }
-
-    fn read(lanes: &[Self], lane: u16) -> net::Volume {
-        let read = |volume: &Self| net::Volume {
-            packets: volume.packets.get(),
-            bytes: volume.bytes.get(),
-        };
-        lanes.get(usize::from(lane)).map(read).unwrap_or_default()
-    }
+fn read_lane(lanes: &[LaneCounters], lane: u16) -> net::Volume {
+    let counters = lanes.get(usize::from(lane));
+    counters.map(|lane| lane.all.read()).unwrap_or_default()
 }
 
 pub(crate) struct Statistics {
     /// Written under each lane's transmit lock.
-    sent: [Volume; MAX_LANES],
+    sent: [LaneCounters; MAX_LANES],
     /// Written by each lane's NAPI.
-    received: [Volume; MAX_LANES],
+    received: [LaneCounters; MAX_LANES],
     counters: [InlineAtomic<u64>; COUNTERS.len()],
 }
 
@@ -157,37 +119,37 @@ impl Statistics {
     /// The number of entries that [`Statistics::named`] gives.
     pub(crate) const NAMED: usize = 8 + COUNTERS.len();
 
-    pub(crate) const fn zero() -> Self {
+    pub(crate) fn zero() -> Self {
         Self {
-            sent: [const { Volume::zero() }; MAX_LANES],
-            received: [const { Volume::zero() }; MAX_LANES],
+            sent: Default::default(),
+            received: Default::default(),
             counters: [const { InlineAtomic::new(0) }; COUNTERS.len()],
         }
     }
 
     #[inline]
     pub(crate) fn count_sent(&self, lane: u16, bytes: u32) {
-        if let Some(volume) = self.sent.get(usize::from(lane)) {
-            volume.add_packet(bytes.into());
+        if let Some(counters) = self.sent.get(usize::from(lane)) {
+            counters.all.add(bytes);
         }
     }
 
     #[inline]
     pub(crate) fn count_received(&self, lane: u16, bytes: usize, is_multicast: bool) {
-        if let Some(volume) = self.received.get(usize::from(lane)) {
-            volume.add_packet(bytes as u64);
+        if let Some(counters) = self.received.get(usize::from(lane)) {
+            counters.all.add(bytes as u32);
             if is_multicast {
-                volume.multicast.add(1);
+                counters.multicast.add(bytes as u32);
             }
         }
     }
 
     pub(crate) fn received_by(&self, lane: u16) -> net::Volume {
-        Volume::read(&self.received, lane)
+        read_lane(&self.received, lane)
     }
 
     pub(crate) fn sent_by(&self, lane: u16) -> net::Volume {
-        Volume::read(&self.sent, lane)
+        read_lane(&self.sent, lane)
     }
 
     #[cold]
@@ -218,17 +180,17 @@ impl Statistics {
 
     pub(crate) fn summary(&self) -> net::Stats {
         net::Stats {
-            rx_packets: total(&self.received, |lane| lane.packets.get()),
-            tx_packets: total(&self.sent, |lane| lane.packets.get()),
-            rx_bytes: total(&self.received, |lane| lane.bytes.get()),
-            tx_bytes: total(&self.sent, |lane| lane.bytes.get()),
+            rx_packets: total(&self.received, |lane| lane.all.read().packets),
+            tx_packets: total(&self.sent, |lane| lane.all.read().packets),
+            rx_bytes: total(&self.received, |lane| lane.all.read().bytes),
+            tx_bytes: total(&self.sent, |lane| lane.all.read().bytes),
             rx_errors: self.sum(Counter::ReceiveLengthError, Counter::ReceiveError),
             tx_errors: self.sum(Counter::PostError, Counter::SendError),
             rx_dropped: self
                 .get(Counter::ReceiveNoMemory)
                 .wrapping_add(self.get(Counter::ReceiveLinkDown)),
             tx_dropped: self.sum(Counter::DropMalformed, Counter::DropTableFull),
-            multicast: total(&self.received, |lane| lane.multicast.get()),
+            multicast: total(&self.received, |lane| lane.multicast.read().packets),
         }
     }
 

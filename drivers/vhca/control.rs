@@ -49,7 +49,7 @@ pub(crate) struct Controls {
 impl Controls {
     pub(crate) fn new(module: &'static ThisModule) -> Result<Self> {
         let root = Folder::new(c"ib_vhca")?;
-        let fabric = Fabric::new(RateLimit::for_log())?;
+        let fabric = Fabric::new(RateLimit::for_log()?)?;
         let adapters = Adapters {
             plugged: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
             module,

@@ -2,6 +2,7 @@
 
 #include <linux/cpumask.h>
 #include <linux/mm.h>
+#include <linux/ratelimit.h>
 #include <linux/sched/mm.h>
 #include <linux/spinlock.h>
 #include <linux/workqueue.h>
@@ -65,4 +66,16 @@ unsigned int rs_helper_num_online_cpus(void)
 unsigned long rs_helper_totalram_pages(void)
 {
 	return totalram_pages();
+}
+
+/* The flag keeps the core from logging how many events it has suppressed. */
+void rs_helper_ratelimit_state_init_quiet(struct ratelimit_state *state, int interval, int burst)
+{
+	ratelimit_state_init(state, interval, burst);
+	ratelimit_set_flags(state, RATELIMIT_MSG_ON_RELEASE);
+}
+
+bool rs_helper_ratelimit(struct ratelimit_state *state)
+{
+	return __ratelimit(state);
 }

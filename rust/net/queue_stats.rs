@@ -6,7 +6,7 @@
 
 use crate::{bindings, operations::driver, Operations};
 use core::marker::PhantomData;
-use kernel::prelude::*;
+use kernel::{prelude::*, types::Opaque};
 
 /// What one queue has carried since the device was made.
 #[derive(Clone, Copy, Default)]
@@ -15,6 +15,47 @@ pub struct Volume {
     pub packets: u64,
     /// Their bytes.
     pub bytes: u64,
+}
+
+/// Counts of packets and bytes, kept as `u64_stats_sync.h` prescribes.
+///
+/// They have one writer at a time, such as the holder of a transmit lock or a NAPI poll. Writers
+/// that race lose counts. Anybody may read.
+///
+/// # Invariants
+///
+/// The counters are initialised. Nothing points to them, so they may move.
+pub struct QueueCounters(Opaque<bindings::rs_queue_counters>);
+
+// SAFETY: The counters are plain data.
+unsafe impl Send for QueueCounters {}
+// SAFETY: The C side reads and writes each count with a single access, or under a sequence count.
+unsafe impl Sync for QueueCounters {}
+
+impl Default for QueueCounters {
+    fn default() -> Self {
+        let raw = Opaque::zeroed();
+        // SAFETY: The counters are ours.
+        unsafe { bindings::queue_counters_init(raw.get()) };
+        Self(raw)
+    }
+}
+
+impl QueueCounters {
+    /// Counts one packet of `bytes`.
+    #[inline]
+    pub fn add(&self, bytes: u32) {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::queue_counters_add(self.0.get(), bytes) }
+    }
+
+    /// Reads both counts.
+    pub fn read(&self) -> Volume {
+        let mut out = Volume::default();
+        // SAFETY: By the type invariants, and the results are valid for writes.
+        unsafe { bindings::queue_counters_read(self.0.get(), &mut out.packets, &mut out.bytes) };
+        out
+    }
 }
 
 pub(crate) fn ops<T: Operations>() -> &'static bindings::netdev_stat_ops {

@@ -10,7 +10,7 @@ use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*};
 
 /// Where in `skb->cb` the tag is.
-const TAG: usize = 47;
+pub(crate) const TAG: usize = 47;
 
 /// An owned packet. It should end with [`Skb::consume`] or [`Skb::discard`], since dropping it
 /// gives no reason.

@@ -9,6 +9,7 @@ mod ipv4;
 mod ipv6;
 mod queues;
 mod skb;
+mod skb_queue;
 mod tcp;
 
 use crate::{bindings, Skb};

@@ -1,46 +1,43 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A limit on how often something may happen.
+//!
+//! C header: [`include/linux/ratelimit.h`](srctree/include/linux/ratelimit.h)
 
-use kernel::sync::atomic::{Atomic, Relaxed};
+use crate::bindings;
+use kernel::{prelude::*, time::msecs_to_jiffies, types::Opaque};
 
-/// Allows a burst of events in each interval. Works in any context.
+/// A `struct ratelimit_state`, which allows a burst of events in each interval. It has a lock of
+/// its own, and works in any context.
 ///
-/// Unlike `struct ratelimit_state` it has a `const` constructor and needs no pinning.
-pub struct RateLimit {
-    interval_ms: u64,
-    burst: u64,
-    window_end_ms: Atomic<u64>,
-    used: Atomic<u64>,
-}
+/// # Invariants
+///
+/// The state is initialised.
+pub struct RateLimit(Pin<KBox<Opaque<bindings::ratelimit_state>>>);
+
+// SAFETY: The state may be used and freed on any thread.
+unsafe impl Send for RateLimit {}
+// SAFETY: The C side locks the state.
+unsafe impl Sync for RateLimit {}
 
 impl RateLimit {
-    /// Allows `burst` events every `interval_ms` milliseconds.
-    pub const fn new(interval_ms: u64, burst: u64) -> Self {
-        Self {
-            interval_ms,
-            burst,
-            window_end_ms: Atomic::new(0),
-            used: Atomic::new(0),
-        }
+    /// Allows `burst` events every `interval_ms` milliseconds. Sleeps.
+    pub fn new(interval_ms: u16, burst: u16) -> Result<Self> {
+        let interval = msecs_to_jiffies(interval_ms.into()) as c_int;
+        let state = KBox::pin(Opaque::uninit(), GFP_KERNEL)?;
+        // SAFETY: The state is ours and pinned.
+        unsafe { bindings::ratelimit_state_init_quiet(state.get(), interval, burst.into()) };
+        Ok(Self(state))
     }
 
-    /// The kernel's usual limit for log messages: ten in five seconds.
-    pub const fn for_log() -> Self {
+    /// The kernel's usual limit for log messages: ten in five seconds. Sleeps.
+    pub fn for_log() -> Result<Self> {
         Self::new(5000, 10)
     }
 
     /// Records an event, and says whether it is within the limit.
     pub fn allow(&self) -> bool {
-        self.allow_at(crate::now_ms())
-    }
-
-    pub(crate) fn allow_at(&self, now_ms: u64) -> bool {
-        let end = self.window_end_ms.load(Relaxed);
-        let next_end = now_ms.saturating_add(self.interval_ms);
-        if now_ms >= end && self.window_end_ms.cmpxchg(end, next_end, Relaxed).is_ok() {
-            self.used.store(0, Relaxed);
-        }
-        self.used.fetch_add(1, Relaxed) < self.burst
+        // SAFETY: By the type invariants.
+        unsafe { bindings::ratelimit(self.0.get()) }
     }
 }

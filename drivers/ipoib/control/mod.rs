@@ -56,7 +56,7 @@ use pass::{NEVER, RETRY_INTERVAL};
 use rdma::{PortEvents, PortState};
 use reason::Reason;
 use session::{Fault, Session};
-use sync_ext::{now_ms, random_u32, Notify, RateLimit};
+use sync_ext::{now_ms, random_u32, Notify};
 
 /// How often the port is read with no event, since the core may lose one.
 const PORT_CHECK_INTERVAL: Millis = 5000;
@@ -95,10 +95,8 @@ pub(crate) struct Control {
     restarts: Backoff,
     has_port_event: bool,
     check_port_at: Millis,
-    log: RateLimit,
     /// As it was last told.
     reason: Reason,
-    reason_log: RateLimit,
     events: Pin<KBox<PortEvents>>,
     hardware: Hardware,
     ring_memory: RingMemory,
@@ -124,9 +122,7 @@ impl Control {
             restarts: Backoff::new(random_u32()),
             has_port_event: false,
             check_port_at: NEVER,
-            log: RateLimit::new(60_000, 10),
             reason: Reason::InterfaceDown,
-            reason_log: RateLimit::new(10_000, 50),
             events,
             hardware,
             ring_memory,
@@ -228,7 +224,7 @@ impl Control {
         }
         if now_ms() >= self.start_at {
             if let Err(error) = self.start(interface) {
-                if self.log.allow() {
+                if self.hardware.common.failure_log.allow() {
                     netdev_log!(
                         interface.common.device,
                         Warning,
@@ -354,7 +350,7 @@ impl Control {
         statistics.count(Counter::Restart);
         self.trace("restart", fault.describe());
         statistics.add(Counter::TxTimeout, matches!(fault, Fault::Stall).into());
-        if self.log.allow() {
+        if self.hardware.common.failure_log.allow() {
             netdev_log!(
                 interface.common.device,
                 Warning,

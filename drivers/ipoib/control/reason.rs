@@ -69,7 +69,7 @@ impl Control {
         }
         let (device, is_on) = (&self.hardware.common.device, reason == Reason::None);
         self.trace(if is_on { "carrier" } else { "no-carrier" }, reason.name());
-        match (self.reason_log.allow(), is_on) {
+        match (self.hardware.common.state_log.allow(), is_on) {
             (true, true) => netdev_log!(device, Info, "carrier is on\n"),
             (true, false) => netdev_log!(device, Info, "no carrier: {}\n", reason.name()),
             (false, _) => {}

@@ -7,7 +7,7 @@ use ipoib_proto::machine::sa::{Action, Event, Machine, Ticket};
 use kernel::{prelude::*, sync::atomic::Relaxed};
 use net::netdev_log;
 use rdma::sa::{PathQuery, PathRequest};
-use sync_ext::{random_u32, RateLimit};
+use sync_ext::random_u32;
 
 const PROBE_TIMEOUT_MS: u32 = 1000;
 
@@ -89,8 +89,8 @@ impl SaProbe {
 
 /// Logs a change, once for all of the port's interfaces.
 fn report(is_silent: bool, pass: &Pass<'_>) {
-    static LOG: RateLimit = RateLimit::new(10_000, 50);
-    if pass.hardware.is_sa_silent.xchg(is_silent, Relaxed) == is_silent || !LOG.allow() {
+    let log = &pass.link.common.state_log;
+    if pass.hardware.is_sa_silent.xchg(is_silent, Relaxed) == is_silent || !log.allow() {
         return;
     }
     let device = &pass.link.common.device;

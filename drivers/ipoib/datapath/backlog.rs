@@ -2,18 +2,16 @@
 
 //! Outgoing packets, and the queue in which they wait for anything but the adapter.
 
-use super::{
-    budget::{Account, Budget},
-    fifo::Fifo,
-};
+use super::budget::{Account, Budget};
 use crate::statistics::{or_discard, Counter, Statistics};
+use core::mem;
 use dma_ext::{Gather, Offload};
 use ipoib_proto::{
     wire::{is_announcement, Header},
     Millis,
 };
 use kernel::{prelude::*, sync::Arc};
-use net::Skb;
+use net::{Skb, SkbQueue};
 use sync_ext::now_ms;
 
 /// A packet that starts with its [`Header`].
@@ -74,17 +72,25 @@ impl Packet {
     }
 }
 
+/// The rest of a [`Packet`], as it is kept in `skb->cb` while the packet waits.
+struct Cb {
+    prefers_rc: bool,
+    is_repeat: bool,
+    is_admitted: bool,
+    held_since: Millis,
+}
+
 /// Packets that wait, each with a `T` that says where it goes. Their memory counts against the
 /// port's [`Budget`].
 pub(super) struct Backlog<T = ()> {
-    packets: Fifo<(Packet, T)>,
+    packets: SkbQueue<(Cb, T)>,
     account: Account,
 }
 
 impl<T> Backlog<T> {
     pub(super) fn new(budget: &Arc<Budget>) -> Self {
         Self {
-            packets: Fifo::new(),
+            packets: SkbQueue::default(),
             account: Account::new(budget),
         }
     }
@@ -104,28 +110,34 @@ impl<T> Backlog<T> {
     }
 
     /// Drops `packet` if it would take the backlog past `limit` bytes, or the port past its cap.
-    pub(super) fn push(&mut self, mut packet: Packet, to: T, limit: usize) -> Result<(), Counter> {
+    pub(super) fn push(&mut self, packet: Packet, to: T, limit: usize) -> Result<(), Counter> {
         let size = packet.footprint();
         if self.bytes().saturating_add(size) > limit {
             return Err(Counter::DropQueueFull.discard(packet.skb));
         }
         or_discard!(self.account.charge(size), packet.skb);
-        packet.held_since.get_or_insert_with(now_ms);
-        self.packets.push((packet, to)).map_err(|(packet, _)| {
-            self.uncharge(&packet);
-            Counter::DropNoMemory.discard(packet.skb)
-        })
-    }
-
-    fn uncharge(&mut self, packet: &Packet) {
-        self.account.uncharge(packet.footprint());
-        self.account.settle();
+        let cb = Cb {
+            prefers_rc: packet.prefers_rc,
+            is_repeat: packet.is_repeat,
+            is_admitted: packet.is_admitted,
+            held_since: packet.held_since.unwrap_or_else(now_ms),
+        };
+        self.packets.queue_tail(packet.skb, (cb, to));
+        Ok(())
     }
 
     pub(super) fn pop(&mut self) -> Option<(Packet, T)> {
-        self.packets
-            .pop()
-            .inspect(|(packet, _)| self.uncharge(packet))
+        let (skb, (cb, to)) = self.packets.dequeue()?;
+        let packet = Packet {
+            skb,
+            prefers_rc: cb.prefers_rc,
+            is_repeat: cb.is_repeat,
+            is_admitted: cb.is_admitted,
+            held_since: Some(cb.held_since),
+        };
+        self.account.uncharge(packet.footprint());
+        self.account.settle();
+        Some((packet, to))
     }
 
     /// Drops all packets, and counts them under `cause`.
@@ -137,20 +149,20 @@ impl<T> Backlog<T> {
 
     /// How long the first packet has waited.
     pub(super) fn age(&mut self, now: Millis) -> Option<Millis> {
-        let (packet, _) = self.packets.front()?;
-        Some(now.saturating_sub(packet.held_since?))
+        let (cb, _) = self.packets.front()?;
+        Some(now.saturating_sub(cb.held_since))
     }
 
     pub(super) fn take(&mut self) -> Self {
         Self {
-            packets: self.packets.take(),
+            packets: mem::take(&mut self.packets),
             account: self.account.take(),
         }
     }
 
     pub(super) fn append(&mut self, later: Self) {
         self.account.merge(later.account);
-        self.packets.append(later.packets);
+        self.packets.splice_tail(later.packets);
     }
 
     /// Says whether the packets' destination is stuck.
@@ -161,6 +173,6 @@ impl<T> Backlog<T> {
 
     /// Gives the sockets their credit back, so that they can send to other destinations.
     pub(super) fn release_senders(&mut self) {
-        self.packets.for_each(|(packet, _)| packet.skb.orphan());
+        self.packets.orphan_all();
     }
 }

@@ -2,10 +2,7 @@
 
 //! Peers and groups as the packet path knows them, and the tables in which it finds them.
 
-use super::{
-    fifo::{Fifo, Node},
-    way::Way,
-};
+use super::{outbox::Waiter, way::Way};
 use crate::{
     common::{Common, MAX_LANES},
     statistics::Counter,
@@ -13,6 +10,7 @@ use crate::{
 use core::cell::RefMut;
 use ipoib_proto::{wire::LinkAddress, Millis};
 use kernel::{
+    list::{impl_list_arc_safe, impl_list_item, List, ListArc, ListLinks},
     prelude::*,
     sync::{atomic::Relaxed, Arc},
 };
@@ -54,6 +52,7 @@ impl News {
     }
 }
 
+#[pin_data]
 pub(crate) struct Destination {
     /// In its canonical form.
     pub(crate) address: LinkAddress,
@@ -67,6 +66,16 @@ pub(crate) struct Destination {
     pub(crate) is_listened_to: InlineAtomic<bool>,
     /// The stack's latest packet for it had an address with the RC flag.
     accepts_rc: InlineAtomic<bool>,
+    /// Its place among the table's arrivals.
+    #[pin]
+    links: ListLinks,
+}
+
+impl_list_arc_safe! {
+    impl ListArcSafe<0> for Destination { untracked; }
+}
+impl_list_item! {
+    impl ListItem<0> for Destination { using ListLinks { self.links }; }
 }
 
 impl Destination {
@@ -144,7 +153,7 @@ pub(crate) struct Directory {
     table: RcuTable<Destination>,
     /// Those that the worker has not heard of yet.
     #[pin]
-    arrivals: SpinLockBh<Fifo<Arc<Destination>>>,
+    arrivals: SpinLockBh<List<Destination>>,
     on_demand: InlineAtomic<usize>,
     on_demand_limit: usize,
 }
@@ -154,7 +163,7 @@ impl Directory {
     pub(super) fn new(capacity: usize, on_demand_limit: usize) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             table <- RcuTable::new(capacity),
-            arrivals <- new_spinlock_bh!(Fifo::new()),
+            arrivals <- new_spinlock_bh!(List::new()),
             on_demand: InlineAtomic::new(0),
             on_demand_limit,
         })
@@ -197,22 +206,24 @@ impl Directory {
         let lanes = common.lanes();
         let mut ways = KVec::with_capacity(lanes.into(), flags)?;
         for lane in 0..lanes {
-            let way = TxCell::new(&common.device, lane, Way::new(&common.budget));
+            let way = Way::new(&common.budget, Waiter::new(lane, address)?);
+            let way = TxCell::new(&common.device, lane, way);
             ways.push(way.ok_or(EINVAL)?, flags)?;
         }
-        let destination = Destination {
+        let is_listened_to = InlineAtomic::new(!is_on_demand);
+        let destination = try_pin_init!(Destination {
             address,
             ways,
             news: Bits::empty(),
             announced_at: InlineAtomic::new(0),
             is_on_demand,
-            is_listened_to: InlineAtomic::new(!is_on_demand),
+            is_listened_to,
             accepts_rc: InlineAtomic::new(true),
-        };
-        let destination = Arc::new(destination, flags)?;
-        let arrival = Node::new(destination.clone()).map_err(|_| ENOMEM)?;
-        self.table.insert(destination, flags)?;
-        self.arrivals.lock().push_node(arrival);
+            links <- ListLinks::new(),
+        });
+        let destination = ListArc::pin_init(destination, flags)?;
+        self.table.insert(destination.clone_arc(), flags)?;
+        self.arrivals.lock().push_back(destination);
         common.notify();
         Ok(())
     }
@@ -222,7 +233,7 @@ impl Directory {
     }
 
     pub(crate) fn take_arrival(&self) -> Option<Arc<Destination>> {
-        self.arrivals.lock().pop()
+        self.arrivals.lock().pop_front().map(ListArc::into_arc)
     }
 
     pub(super) fn remove(&self, destination: &Destination) {

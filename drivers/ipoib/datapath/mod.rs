@@ -8,7 +8,6 @@ mod burst;
 mod checksum;
 mod destination;
 mod detour;
-mod fifo;
 mod inlet;
 mod link;
 mod outbox;

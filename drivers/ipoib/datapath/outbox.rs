@@ -9,7 +9,6 @@
 use super::{
     backlog::{Backlog, Packet},
     budget::Budget,
-    fifo::Fifo,
     pipe::{Pipe, SWEEP_INTERVAL},
 };
 use crate::{
@@ -18,7 +17,11 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::wire::LinkAddress;
-use kernel::sync::Arc;
+use kernel::{
+    list::{impl_list_arc_safe, impl_list_item, List, ListArc, ListLinks},
+    prelude::*,
+    sync::Arc,
+};
 use net::{Skb, TxQueue};
 use rdma::UdTarget;
 use sync_ext::{ones, Notify};
@@ -38,6 +41,30 @@ const FALLBACK_SHARE: u32 = 32;
 
 pub(crate) type UdPipe = Pipe<Arc<UdTarget>>;
 
+/// A peer's place among those that wait for a turn at the ring, on one lane. It is allocated with
+/// the peer, which lends it to the list while it waits.
+#[pin_data]
+pub(super) struct Waiter {
+    lane: u16,
+    pub(super) peer: LinkAddress,
+    #[pin]
+    links: ListLinks,
+}
+
+impl_list_arc_safe! {
+    impl ListArcSafe<0> for Waiter { untracked; }
+}
+impl_list_item! {
+    impl ListItem<0> for Waiter { using ListLinks { self.links }; }
+}
+
+impl Waiter {
+    pub(super) fn new(lane: u16, peer: LinkAddress) -> Result<ListArc<Self>> {
+        let waiter = try_pin_init!(Self { lane, peer, links <- ListLinks::new() });
+        ListArc::pin_init(waiter, GFP_ATOMIC | __GFP_NOWARN)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OutboxHealth {
     Working,
@@ -56,7 +83,7 @@ pub(crate) struct Outbox {
     /// The transmit queues that wait for `overflow` to be empty.
     stopped_lanes: u64,
     /// The peers whose packets wait to stand in for RC, each with the lane that holds them.
-    waiters: Fifo<(u16, LinkAddress)>,
+    waiters: List<Waiter>,
     /// How many packets have been pushed since the last that stood in for RC.
     since_fallback: usize,
     /// How many have stood in for RC since none of them was waiting to be sent.
@@ -69,7 +96,7 @@ impl Outbox {
             pipe: None,
             overflow: Backlog::new(budget),
             stopped_lanes: 0,
-            waiters: Fifo::new(),
+            waiters: List::new(),
             since_fallback: 0,
             fallback_run: 0,
         }
@@ -203,7 +230,7 @@ impl Outbox {
     /// Sends again what was flushed, now that the queue pair can.
     pub(super) fn resume(&mut self, common: &Common) {
         let Some(pipe) = &mut self.pipe else { return };
-        let (unsent, later) = (pipe.recover(), self.overflow.take());
+        let (mut unsent, later) = (pipe.recover(), self.overflow.take());
         common
             .statistics
             .add(Counter::Requeued, unsent.len() as u64);
@@ -249,18 +276,10 @@ impl Outbox {
         }
     }
 
-    /// Has [`Outbox::take_turn`] name `peer` to `lane` once, after those that wait already.
-    pub(super) fn await_turn(
-        &mut self,
-        lane: u16,
-        peer: LinkAddress,
-        common: &Common,
-    ) -> Result<(), Counter> {
-        self.waiters
-            .push((lane, peer))
-            .map_err(|_| Counter::DropNoMemory)?;
+    /// Has [`Outbox::take_turn`] give `waiter` back to its lane, after those that wait already.
+    pub(super) fn await_turn(&mut self, waiter: ListArc<Waiter>, common: &Common) {
+        self.waiters.push_back(waiter);
         self.pump(common);
-        Ok(())
     }
 
     /// If there is room, has the first waiter's lane polled, since only that lane can send for it.
@@ -273,14 +292,14 @@ impl Outbox {
     }
 
     fn next_lane(&mut self, common: &Common) -> Option<u16> {
-        let &(lane, _) = self.waiters.front()?;
+        let lane = self.waiters.iter().next()?.lane;
         self.has_room(FALLBACK_DEPTH, common).then_some(lane)
     }
 
     /// The peer whose turn it is, if it waits on `lane`. [`Outbox::complete`] must follow.
-    pub(super) fn take_turn(&mut self, lane: u16, common: &Common) -> Option<LinkAddress> {
+    pub(super) fn take_turn(&mut self, lane: u16, common: &Common) -> Option<ListArc<Waiter>> {
         common.set_fallback_lane(None);
         self.next_lane(common).filter(|&next| next == lane)?;
-        self.waiters.pop().map(|(_, peer)| peer)
+        self.waiters.pop_front()
     }
 }

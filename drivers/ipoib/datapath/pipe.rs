@@ -7,17 +7,15 @@
 //! packets, which slows it down, and the queue asks for interrupts. The same holds for every
 //! packet while the port's memory is scarce, so that none stays charged after it has left.
 
-use super::{
-    budget::{Account, Budget},
-    fifo::Fifo,
-};
+use super::budget::{Account, Budget};
 use crate::{
     common::Interrupt,
     statistics::{or_discard, Counter, Statistics},
 };
+use core::mem;
 use ipoib_proto::Millis;
 use kernel::{prelude::*, sync::Arc};
-use net::{DropReason, Skb};
+use net::{Skb, SkbQueue};
 use rdma::{Addressing, Qp, SendQueue, Status};
 use sync_ext::Notify;
 
@@ -43,7 +41,8 @@ struct Ledger<A> {
     /// How the first send ended that failed.
     failure: Option<Status>,
     /// The packets that came back through no fault of their own, oldest first.
-    unsent: Fifo<(Skb, A)>,
+    unsent: SkbQueue<A>,
+    unsent_bytes: usize,
     /// The memory of those, and of the outstanding ones.
     account: Account,
 }
@@ -72,9 +71,8 @@ impl<A> Ledger<A> {
             Status::Failed => return self.lose(Counter::SendError, skb, statistics),
             Status::Flushed | Status::Success => {}
         }
-        if let Err((skb, _)) = self.unsent.push((skb, target)) {
-            self.lose(Counter::DropNoMemory, skb, statistics);
-        }
+        self.unsent_bytes = self.unsent_bytes.saturating_add(skb.footprint() as usize);
+        self.unsent.queue_tail(skb, target);
     }
 
     #[cold]
@@ -82,14 +80,6 @@ impl<A> Ledger<A> {
         self.account.uncharge(skb.footprint() as usize);
         self.account.settle();
         statistics.count_drop(cause, skb);
-    }
-}
-
-impl<A> Drop for Ledger<A> {
-    /// They were counted as [`Pipe::stranded`].
-    fn drop(&mut self) {
-        let unsent = self.unsent.take().drain();
-        unsent.for_each(|(skb, _)| skb.discard(DropReason::QueuePurged));
     }
 }
 
@@ -105,7 +95,8 @@ impl<A: Addressing> Pipe<A> {
             silent_sweeps: 0,
             delivered: 0,
             failure: None,
-            unsent: Fifo::new(),
+            unsent: SkbQueue::default(),
+            unsent_bytes: 0,
             account: Account::new(budget),
         };
         Self {
@@ -241,17 +232,12 @@ impl<A: Addressing> Pipe<A> {
     }
 
     /// Forgets a failure, and returns the packets that it left unsent.
-    pub(super) fn recover(&mut self) -> Fifo<(Skb, A)> {
-        let Ledger {
-            failure,
-            unsent,
-            account,
-            ..
-        } = &mut self.ledger;
-        *failure = None;
-        unsent.for_each(|(skb, _)| account.uncharge(skb.footprint() as usize));
-        account.drop_slack();
-        unsent.take()
+    pub(super) fn recover(&mut self) -> SkbQueue<A> {
+        let ledger = &mut self.ledger;
+        ledger.failure = None;
+        ledger.account.uncharge(mem::take(&mut ledger.unsent_bytes));
+        ledger.account.drop_slack();
+        mem::take(&mut ledger.unsent)
     }
 
     /// The packets that are lost if the queue ends now.

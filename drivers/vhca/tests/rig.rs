@@ -109,12 +109,12 @@ impl Rig {
     }
 
     pub(super) fn with_options(options: &str) -> Result<Self> {
-        Self::on(Fabric::new(RateLimit::new(1, 0))?, 1..3, options)
+        Self::on(Fabric::new(RateLimit::new(1, 0)?)?, 1..3, options)
     }
 
     /// Two adapters on one fabric, each with one port. Their LIDs are 1 and 2.
     pub(super) fn two() -> Result<(Self, Self)> {
-        let first = Self::on(Fabric::new(RateLimit::new(1, 0))?, 1..2, "")?;
+        let first = Self::on(Fabric::new(RateLimit::new(1, 0)?)?, 1..2, "")?;
         let second = Self::on(first.fabric.clone(), 2..3, "")?;
         Ok((first, second))
     }

@@ -14,18 +14,18 @@ use super::{
     burst::Burst,
     checksum,
     destination::{Destination, News},
+    outbox::Waiter,
     oversize::Oversize,
     sender::{Health, Sender},
 };
 use crate::statistics::{or_discard, Counter};
 use core::{mem, ops::Range};
-use fallback::Turn;
 use ipoib_proto::{
     mtu::Mode,
     route::{route, RcStatus, Route, UdStatus},
     Millis,
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{list::ListArc, prelude::*, sync::Arc};
 use rdma::UdTarget;
 use sync_ext::now_ms;
 
@@ -70,7 +70,10 @@ pub(crate) struct Way {
     is_stuck: bool,
     /// Its packets have waited so long that they no longer count against their sockets.
     has_released_senders: bool,
-    turn: Turn,
+    /// Absent while it waits for a turn at the UD ring.
+    waiter: Option<ListArc<Waiter>>,
+    /// It has that turn, and sends from its backlog for as long as there is room.
+    has_turn: bool,
     /// How many packets the stack has given it, now and at the last report.
     packets: u64,
     reported_packets: u64,
@@ -80,7 +83,7 @@ pub(crate) struct Way {
 }
 
 impl Way {
-    pub(super) fn new(budget: &Arc<Budget>) -> Self {
+    pub(super) fn new(budget: &Arc<Budget>, waiter: ListArc<Waiter>) -> Self {
         Self {
             sender: None,
             rc: RcStatus::default(),
@@ -93,7 +96,8 @@ impl Way {
             is_watched: false,
             is_stuck: false,
             has_released_senders: false,
-            turn: Turn::Unneeded,
+            waiter: Some(waiter),
+            has_turn: false,
             packets: 0,
             reported_packets: 0,
             wants_rc: false,
@@ -221,7 +225,7 @@ impl Way {
             None => self.wish_for_rc(to, burst),
         }
         let stands_in = route == Route::Ud && packet.prefers_rc;
-        if stands_in && !or_discard!(self.may_fall_back(&packet, to, burst), packet.skb) {
+        if stands_in && !self.may_fall_back(&packet, burst) {
             return self.hold(packet, to, burst);
         }
         match (route, &self.ud) {
@@ -315,7 +319,7 @@ impl Way {
     }
 
     fn offer_backlog(&mut self, to: &Destination, burst: &Burst<'_>) {
-        let (mut waiting, had_turn) = (self.backlog.take(), self.turn == Turn::Now);
+        let (mut waiting, had_turn) = (self.backlog.take(), self.has_turn);
         let is_connected = burst.common().mode() == Mode::Connected;
         while self.rc != RcStatus::Up || self.has_room(burst) {
             let Some((mut packet, ())) = waiting.pop() else {
@@ -325,7 +329,7 @@ impl Way {
             if let Err(reason) = self.dispatch(packet, to, burst) {
                 burst.statistics().count(reason);
             }
-            if had_turn && self.turn != Turn::Now {
+            if had_turn && !self.has_turn {
                 break;
             }
         }
