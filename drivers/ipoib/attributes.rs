@@ -10,7 +10,8 @@ use ipoib_proto::{
 };
 use kernel::prelude::*;
 use net::{
-    link_kind::{self, ipoib, Rejection, Request, Wishes},
+    ipoib,
+    rtnl_link::{self, ExtAckError, NewlinkParams, Request},
     sysfs::{Access, Attribute},
     Child, Rtnl,
 };
@@ -84,20 +85,24 @@ pub(crate) const PARENT_FILES: &[Attribute<Interface>] = &[
 pub(crate) const CHILD_FILES: &[Attribute<Interface>] =
     &[MODE, PKEY, UMCAST, LINK_STATE_REASON, PARENT];
 
-fn requested_mode(request: &Request<'_>) -> Result<Option<Mode>, Rejection> {
+fn requested_mode(request: &Request<'_>) -> Result<Option<Mode>, ExtAckError> {
     match request.get(ipoib::MODE) {
         None => Ok(None),
         Some(ipoib::MODE_DATAGRAM) => Ok(Some(Mode::Datagram)),
         Some(ipoib::MODE_CONNECTED) => Ok(Some(Mode::Connected)),
-        Some(_) => Err(Rejection(EINVAL, c"The mode must be datagram or connected")),
+        Some(_) => Err(ExtAckError(
+            EINVAL,
+            c"The mode must be datagram or connected",
+        )),
     }
 }
 
-impl link_kind::Operations for Interface {
+#[vtable]
+impl rtnl_link::Operations for Interface {
     const KIND: &'static CStr = c"ipoib";
-    const LAST_ATTRIBUTE: u16 = ipoib::UMCAST;
+    const MAXTYPE: u16 = ipoib::UMCAST;
 
-    fn attribute(&self, number: u16) -> Option<u16> {
+    fn fill_info(&self, number: u16) -> Option<u16> {
         match (number, self.common.mode()) {
             (ipoib::PKEY, _) => Some(self.settings.pkey().get()),
             (ipoib::MODE, Mode::Datagram) => Some(ipoib::MODE_DATAGRAM),
@@ -107,14 +112,17 @@ impl link_kind::Operations for Interface {
         }
     }
 
-    fn change(&self, rtnl: &Rtnl, request: &Request<'_>) -> Result<(), Rejection> {
+    fn changelink(&self, rtnl: &Rtnl, request: &Request<'_>) -> Result<(), ExtAckError> {
         let pkey = request.get(ipoib::PKEY).map(Pkey::new);
         if pkey.is_some_and(|pkey| pkey != self.settings.pkey()) {
-            return Err(Rejection(EINVAL, c"An interface's P_Key cannot be changed"));
+            return Err(ExtAckError(
+                EINVAL,
+                c"An interface's P_Key cannot be changed",
+            ));
         }
         if let Some(mode) = requested_mode(request)? {
             self.settings.set_mode(rtnl, mode).map_err(|error| {
-                Rejection(
+                ExtAckError(
                     error,
                     c"The adapter cannot do this mode, or its MTU was refused",
                 )
@@ -126,34 +134,34 @@ impl link_kind::Operations for Interface {
         Ok(())
     }
 
-    fn create(
+    fn newlink(
         &self,
         _: &Rtnl,
         child: Child<'_, Self>,
         request: &Request<'_>,
-        wishes: Wishes<'_>,
-    ) -> Result<(), Rejection> {
+        params: NewlinkParams<'_>,
+    ) -> Result<(), ExtAckError> {
         let pkey = request
             .get(ipoib::PKEY)
             .map_or(self.settings.pkey(), Pkey::new);
         if !pkey.is_valid() {
-            return Err(Rejection(EINVAL, c"0 and 0x8000 are no P_Keys"));
+            return Err(ExtAckError(EINVAL, c"0 and 0x8000 are no P_Keys"));
         }
-        if wishes.mtu.is_some_and(|mtu| mtu < MIN_MTU) {
-            return Err(Rejection(EINVAL, c"The MTU is below 68"));
+        if params.mtu.is_some_and(|mtu| mtu < MIN_MTU) {
+            return Err(ExtAckError(EINVAL, c"The MTU is below 68"));
         }
         let mode = requested_mode(request)?;
         if mode.is_some_and(|mode| self.settings.policy().set_mode(mode).is_err()) {
-            return Err(Rejection(EINVAL, c"The adapter cannot do this mode"));
+            return Err(ExtAckError(EINVAL, c"The adapter cannot do this mode"));
         }
         let mut plan = self.plan_child(Origin::Netlink, pkey);
-        (plan.mode, plan.mtu) = (mode.unwrap_or(plan.mode), wishes.mtu);
+        (plan.mode, plan.mtu) = (mode.unwrap_or(plan.mode), params.mtu);
         let gid_in = |bytes: Option<&[u8]>| Some(LinkAddress::ref_from_bytes(bytes?).ok()?.gid);
         // systemd-networkd makes up an address, with which the child could join no group.
-        if let Some(gid) = gid_in(wishes.address).filter(|gid| self.port.has_gid(&gid.0)) {
+        if let Some(gid) = gid_in(params.address).filter(|gid| self.port.has_gid(&gid.0)) {
             plan.wishes.guid = Some(gid.guid());
         }
-        plan.wishes.broadcast = gid_in(wishes.broadcast).filter(Gid::is_multicast);
+        plan.wishes.broadcast = gid_in(params.broadcast).filter(Gid::is_multicast);
         let has_umcast = request.get(ipoib::UMCAST).is_some_and(|umcast| umcast != 0);
         Ok(self.raise_child(child, plan, has_umcast)?)
     }

@@ -207,6 +207,6 @@ impl Notify for Interrupt {
         if !matches!(self.source, Source::Receives) {
             self.note_sends();
         }
-        self.common.device.schedule_poll(self.lane);
+        self.common.device.napi_schedule(self.lane);
     }
 }

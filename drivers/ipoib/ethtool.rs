@@ -9,22 +9,23 @@ use crate::{
 };
 use kernel::prelude::*;
 use net::{
-    ethtool::{self, Bounded, Coalescing, Rings},
-    link_kind::Rejection,
+    ethtool::{self, Bounded, Coalesce, Rings},
+    rtnl_link::ExtAckError,
     Rtnl,
 };
 use rdma::Moderation;
 
 const VERSION: &[u8] = b"ipoib-rs 0.1.0";
 
+#[vtable]
 impl ethtool::Operations for Interface {
-    const STATISTICS: u16 = Statistics::NAMED as u16;
-    const FLAGS: &'static [&'static str] = &["negotiate-checksums"];
+    const STATS_COUNT: u16 = Statistics::NAMED as u16;
+    const PRIV_FLAGS: &'static [&'static str] = &["negotiate-checksums"];
 
-    fn identify(&self, report: impl FnOnce(ethtool::Identity<'_>)) {
+    fn get_drvinfo(&self, report: impl FnOnce(ethtool::DrvInfo<'_>)) {
         let adapter = self.port.device();
         let firmware = adapter.firmware_version();
-        report(ethtool::Identity {
+        report(ethtool::DrvInfo {
             driver: b"ib_ipoib",
             version: VERSION,
             firmware: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
@@ -32,27 +33,27 @@ impl ethtool::Operations for Interface {
         });
     }
 
-    fn statistics(&self) -> impl Iterator<Item = (&'static str, u64)> {
+    fn get_ethtool_stats(&self) -> impl Iterator<Item = (&'static str, u64)> {
         self.common.statistics.named()
     }
 
-    fn speed(&self) -> Result<u32> {
+    fn get_link_ksettings(&self) -> Result<u32> {
         self.port.speed()
     }
 
-    fn coalescing(&self) -> Coalescing {
+    fn get_coalesce(&self) -> Coalesce {
         let moderation = self.control.lock().hardware().moderation();
-        Coalescing {
+        Coalesce {
             microseconds: moderation.period_us.into(),
             frames: moderation.count.into(),
             is_adaptive: self.common.is_adaptive(),
         }
     }
 
-    fn set_coalescing(&self, rtnl: &Rtnl, wish: Coalescing) -> Result<(), Rejection> {
-        let (Ok(period_us), Ok(count)) = (wish.microseconds.try_into(), wish.frames.try_into())
+    fn set_coalesce(&self, rtnl: &Rtnl, wanted: Coalesce) -> Result<(), ExtAckError> {
+        let (Ok(period_us), Ok(count)) = (wanted.microseconds.try_into(), wanted.frames.try_into())
         else {
-            return Err(Rejection(
+            return Err(ExtAckError(
                 EINVAL,
                 c"rx-usecs and rx-frames are at most 65535",
             ));
@@ -62,36 +63,36 @@ impl ethtool::Operations for Interface {
             // A script that was written for `ib_ipoib` sets only the values, and means them.
             let overrides =
                 self.common.is_adaptive() && moderation != control.hardware().moderation();
-            control.moderate(moderation, wish.is_adaptive && !overrides)
+            control.moderate(moderation, wanted.is_adaptive && !overrides)
         })
-        .map_err(|error| Rejection(error, c"The adapter has refused these values"))
+        .map_err(|error| ExtAckError(error, c"The adapter has refused these values"))
     }
 
-    fn rings(&self) -> Bounded<Rings> {
+    fn get_ringparam(&self) -> Bounded<Rings> {
         self.control.lock().hardware().rings()
     }
 
-    fn set_rings(&self, rtnl: &Rtnl, wish: Rings) -> Result<(), Rejection> {
-        if wish.receive == 0 || wish.transmit == 0 {
-            return Err(Rejection(EINVAL, c"A queue cannot have no entries"));
+    fn set_ringparam(&self, rtnl: &Rtnl, wanted: Rings) -> Result<(), ExtAckError> {
+        if wanted.receive == 0 || wanted.transmit == 0 {
+            return Err(ExtAckError(EINVAL, c"A queue cannot have no entries"));
         }
-        let Bounded { now, max } = self.rings();
+        let Bounded { now, max } = self.get_ringparam();
         let rings = Rings {
-            receive: fit(wish.receive, RECEIVE_QUEUE_SIZES).min(max.receive),
-            transmit: fit(wish.transmit, SEND_QUEUE_SIZES).min(max.transmit),
+            receive: fit(wanted.receive, RECEIVE_QUEUE_SIZES).min(max.receive),
+            transmit: fit(wanted.transmit, SEND_QUEUE_SIZES).min(max.transmit),
         };
         if rings == now {
             return Ok(());
         }
         if self.common.device.is_enslaved() {
-            return Err(Rejection(
+            return Err(ExtAckError(
                 EBUSY,
                 c"New queues bring a new address, which the bond would not take",
             ));
         }
         self.reconfigure(rtnl, |control| control.resize(self, rings))
             .map_err(|error| match error {
-                ENOMEM => Rejection(
+                ENOMEM => ExtAckError(
                     ENOMEM,
                     c"There is too little memory for queues of this size",
                 ),
@@ -99,7 +100,7 @@ impl ethtool::Operations for Interface {
             })
     }
 
-    fn channels(&self) -> Bounded<u16> {
+    fn get_channels(&self) -> Bounded<u16> {
         Bounded {
             now: self.common.lanes(),
             max: self.common.device.queues(),
@@ -113,12 +114,12 @@ impl ethtool::Operations for Interface {
         self.reconfigure(rtnl, |control| control.set_lanes(self, rtnl, count))
     }
 
-    fn flags(&self) -> u32 {
+    fn get_priv_flags(&self) -> u32 {
         self.common.negotiates_checksums().into()
     }
 
-    fn set_flags(&self, rtnl: &Rtnl, flags: u32) -> Result {
-        if flags == self.flags() {
+    fn set_priv_flags(&self, rtnl: &Rtnl, flags: u32) -> Result {
+        if flags == self.get_priv_flags() {
             return Ok(());
         }
         let result = self.reconfigure(rtnl, |control| {

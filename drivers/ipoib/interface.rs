@@ -76,7 +76,7 @@ pub(crate) struct Interface {
     /// The driver's folder, unless the kernel has no debugfs.
     pub(crate) debugfs: Option<Root>,
     #[pin]
-    pub(crate) folder: Mutex<Option<Files<Arc<Interface>>>>,
+    pub(crate) dir: Mutex<Option<Files<Arc<Interface>>>>,
 }
 
 impl Job for Interface {
@@ -114,7 +114,7 @@ impl Interface {
                 has_timed_out: AtomicFlag::new(false),
                 control <- new_mutex!(control),
                 debugfs,
-                folder <- new_mutex!(None),
+                dir <- new_mutex!(None),
             }),
             GFP_KERNEL,
         )
@@ -136,8 +136,8 @@ impl Interface {
             mtu: policy.mtu(),
             min_mtu: MIN_MTU,
             max_mtu: policy.max_mtu(),
-            queues_in_use: self.common.lanes(),
-            scatter_gather: adapter.limits().send_segments > 1,
+            real_num_queues: self.common.lanes(),
+            scatter_gather: adapter.limits().max_send_sge > 1,
             offloads_sends: adapter.offloads_sends(),
             verifies_checksums: adapter.verifies_checksums(),
             watchdog_ms: WATCHDOG_MS,
@@ -169,7 +169,7 @@ impl Interface {
     pub(crate) fn check_sole_guid(&self, rtnl: &Rtnl) -> Result {
         let (pkey, gid) = (self.settings.pkey(), self.settings.address().gid);
         let is_rival = |member: &Self| {
-            member.common.device.is_running(rtnl)
+            member.common.device.running(rtnl)
                 && member.settings.pkey() == pkey
                 && member.settings.address().gid.guid() != gid.guid()
         };
@@ -187,7 +187,7 @@ impl Interface {
         if self.port.device().is_virtual_function() {
             return Err(EOPNOTSUPP);
         }
-        if self.common.device.is_running(rtnl) {
+        if self.common.device.running(rtnl) {
             return Err(EBUSY);
         }
         let (mut address, guid) = (self.settings.address(), wish.gid.guid());

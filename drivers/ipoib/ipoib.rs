@@ -32,9 +32,9 @@ use debugfs::Root;
 use dma_ext::HeldNetdev;
 use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
-use net::{link_kind::LinkKind, Notifier};
+use net::{rtnl_link::RtnlLink, Notifier};
 use port::ServedPort;
-use rdma::{sa, InterfaceQuery};
+use rdma::{sa, NetDevParams};
 
 module! {
     type: Module,
@@ -68,8 +68,8 @@ impl kernel::Module for Module {
 }
 
 /// Whoever has the link kind is the host's IPoIB driver, and another serves only by invitation.
-fn register_kind() -> Result<Option<Arc<LinkKind<Interface>>>> {
-    match LinkKind::register() {
+fn register_kind() -> Result<Option<Arc<RtnlLink<Interface>>>> {
+    match RtnlLink::register() {
         Err(EEXIST) if parameters::chooses_adapters() => {
             pr_info!("ib_ipoib has the link kind, so modes can be set only through sysfs\n");
             Ok(None)
@@ -83,12 +83,13 @@ fn register_kind() -> Result<Option<Arc<LinkKind<Interface>>>> {
 }
 
 struct Client {
-    kind: Option<Arc<LinkKind<Interface>>>,
+    kind: Option<Arc<RtnlLink<Interface>>>,
     sa: Arc<sa::Client>,
     debugfs: Option<Root>,
     _notifier: Notifier,
 }
 
+#[vtable]
 impl rdma::Client for Client {
     const NAME: &'static CStr = c"ipoib_rs";
 
@@ -113,11 +114,13 @@ impl rdma::Client for Client {
         Ok(served)
     }
 
-    fn renamed(ports: &Self::Data) {
+    fn rename(ports: &Self::Data) {
         ports.iter().for_each(ServedPort::follow_adapters_name);
     }
 
-    fn find_interface(ports: &Self::Data, query: &InterfaceQuery) -> Option<HeldNetdev> {
-        ports.iter().find_map(|port| port.find_interface(query))
+    fn get_net_dev_by_params(ports: &Self::Data, query: &NetDevParams) -> Option<HeldNetdev> {
+        ports
+            .iter()
+            .find_map(|port| port.get_net_dev_by_params(query))
     }
 }

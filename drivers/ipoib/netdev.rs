@@ -20,8 +20,8 @@ use kernel::{
     sync::{atomic::Relaxed, Arc},
 };
 use net::{
-    ethtool::Coalescing, netdev_log, Addresses, Device, Napi, Rtnl, SendOffloads, Skb, Stats,
-    TxQueue, Volume,
+    ethtool::Coalesce, netdev_log, Addresses, LinkStats64, Napi, QueueStats, Rtnl, SendOffloads,
+    Skb, TxQueue,
 };
 use sync_ext::{NoIo, Notify, ReadSection};
 
@@ -34,10 +34,10 @@ fn read_traffic(frame: &[u8]) -> Result<Traffic, Unclassified> {
 /// Takes the address off the front of a frame, and says what the rest is.
 #[inline(always)]
 fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
-    let traffic = read_traffic(skb.linear()).or_else(|_| pull_up_and_read(skb))?;
+    let traffic = read_traffic(skb.linear()).or_else(|_| may_pull_and_read(skb))?;
     match LinkAddress::read_from_prefix(skb.linear()) {
         Ok((address, _)) if address.is_deliverable() => {
-            skb.strip(LinkAddress::LEN)
+            skb.pull(LinkAddress::LEN)
                 .map_err(|_| Counter::DropMalformed)?;
             Ok((address, traffic))
         }
@@ -46,8 +46,9 @@ fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
 }
 
 #[cold]
-fn pull_up_and_read(skb: &mut Skb) -> Result<Traffic, Counter> {
-    skb.pull_up(HardHeader::LEN + Traffic::LOOKAHEAD)
+fn may_pull_and_read(skb: &mut Skb) -> Result<Traffic, Counter> {
+    const HEADERS: usize = HardHeader::LEN + Traffic::LOOKAHEAD;
+    skb.may_pull(HEADERS.min(skb.len() as usize))
         .map_err(|_| Counter::DropNoMemory)?;
     read_traffic(skb.linear()).map_err(|error| match error {
         Unclassified::ForeignProtocol => Counter::DropProtocol,
@@ -61,7 +62,7 @@ impl Interface {
         let (address, traffic) = or_discard!(classify(&mut skb), skb);
         let mode = self.common.mode();
         // The stack may have prepared it for datagram mode, and RC has no large sends.
-        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.needs_segmentation();
+        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.is_gso();
         let packet = Packet::new(skb, prefers_rc);
         if traffic != Traffic::Data && (!address.is_multicast() || packet.is_question()) {
             burst.note_discovery(address, heralds_rc(mode, &address, traffic));
@@ -70,12 +71,13 @@ impl Interface {
     }
 }
 
+#[vtable]
 impl net::Operations for Interface {
-    const ADDRESS_LEN: u8 = LinkAddress::LEN as u8;
-    const HEADER_LEN: u8 = HardHeader::LEN as u8;
+    const ADDR_LEN: u8 = LinkAddress::LEN as u8;
+    const HARD_HEADER_LEN: u8 = HardHeader::LEN as u8;
     const MAX_QUEUES: u16 = MAX_LANES as u16;
 
-    fn write_header(header: &mut [u8], protocol: u16, destination: &[u8]) {
+    fn header_create(header: &mut [u8], protocol: u16, destination: &[u8]) {
         if let (Ok(header), Ok(destination)) = (
             HardHeader::mut_from_bytes(header),
             LinkAddress::read_from_bytes(destination),
@@ -85,10 +87,6 @@ impl net::Operations for Interface {
         }
     }
 
-    fn device(&self) -> &Device {
-        &self.common.device
-    }
-
     fn open(&self, rtnl: &Rtnl) -> Result {
         self.check_sole_guid(rtnl)?;
         self.follow_broadcast(rtnl);
@@ -96,7 +94,7 @@ impl net::Operations for Interface {
         self.control.lock().open(self)
     }
 
-    fn expect_stop(&self, _: &Rtnl) {
+    fn going_down(&self, _: &Rtnl) {
         self.control.lock().begin_close(self);
     }
 
@@ -105,12 +103,12 @@ impl net::Operations for Interface {
         self.control.lock().close(self);
     }
 
-    fn named(this: &Arc<Self>, rtnl: &Rtnl) {
-        this.name_folder(rtnl);
+    fn name_changed(this: &Arc<Self>, rtnl: &Rtnl) {
+        this.name_dir(rtnl);
     }
 
-    fn unregistered(&self, _: &Rtnl) {
-        self.remove_folder();
+    fn uninit(&self, _: &Rtnl) {
+        self.remove_dir();
         self.common.worker.stop();
     }
 
@@ -130,7 +128,7 @@ impl net::Operations for Interface {
     }
 
     #[inline(always)]
-    fn transmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
+    fn start_xmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
         let link = self.link.get(queue.section());
         let Some(burst) = link.and_then(|link| Burst::new(link, queue, more)) else {
             return self
@@ -149,14 +147,14 @@ impl net::Operations for Interface {
         let (link, lane) = (self.link.get(napi.section()), napi.index());
         let done = link.map_or(0, |link| link.poll(napi, budget));
         if self.common.is_adaptive() {
-            napi.measure_load(|| self.common.statistics.received_by(lane));
+            napi.dim_sample(|| self.common.statistics.received_by(lane));
         }
         done
     }
 
-    fn adapt(&self, lane: u16, coalescing: Coalescing) {
+    fn dim_work(&self, lane: u16, coalescing: Coalesce) {
         let _noio = NoIo::enter();
-        self.control.lock().adapt(lane, coalescing);
+        self.control.lock().dim_work(lane, coalescing);
     }
 
     #[inline]
@@ -169,14 +167,14 @@ impl net::Operations for Interface {
         self.settings.change_mtu(mtu)
     }
 
-    fn change_address(&self, rtnl: &Rtnl, address: &[u8]) -> Result {
+    fn set_mac_address(&self, rtnl: &Rtnl, address: &[u8]) -> Result {
         self.set_address(
             rtnl,
             LinkAddress::ref_from_bytes(address).map_err(|_| EINVAL)?,
         )
     }
 
-    fn send_offloads(&self) -> SendOffloads {
+    fn fix_features(&self) -> SendOffloads {
         match self.common.mode() {
             Mode::Datagram => SendOffloads::Hardware,
             Mode::Connected if self.common.negotiates_checksums() => SendOffloads::Checksums,
@@ -188,7 +186,7 @@ impl net::Operations for Interface {
         &self.port
     }
 
-    fn set_multicast(&self, rtnl: &Rtnl, addresses: Addresses<'_>) -> Result {
+    fn set_rx_mode(&self, rtnl: &Rtnl, addresses: Addresses<'_>) -> Result {
         let (mut groups, broadcast) = (KVVec::new(), self.settings.broadcast(rtnl));
         for address in addresses.filter_map(|bytes| LinkAddress::ref_from_bytes(bytes).ok()) {
             let gid = address.canonical(&broadcast).gid;
@@ -207,7 +205,7 @@ impl net::Operations for Interface {
         match self.settings.apply(rtnl) {
             Err(error) if error != ENODEV && self.common.failure_log.allow() => {
                 netdev_log!(
-                    self.device(),
+                    self.common.device,
                     Warning,
                     "cannot follow the link's MTU: {:?}\n",
                     error
@@ -217,20 +215,20 @@ impl net::Operations for Interface {
         }
     }
 
-    fn transmit_timeout(&self) {
+    fn tx_timeout(&self) {
         self.has_timed_out.store(true, Relaxed);
         self.common.notify();
     }
 
-    fn stats(&self) -> Stats {
+    fn get_stats64(&self) -> LinkStats64 {
         self.common.statistics.summary()
     }
 
-    fn received_by(&self, lane: u16) -> Volume {
+    fn get_queue_stats_rx(&self, lane: u16) -> QueueStats {
         self.common.statistics.received_by(lane)
     }
 
-    fn sent_by(&self, lane: u16) -> Volume {
+    fn get_queue_stats_tx(&self, lane: u16) -> QueueStats {
         self.common.statistics.sent_by(lane)
     }
 }

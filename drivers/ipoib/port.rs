@@ -14,8 +14,8 @@ use crate::{
 use dma_ext::{Adapter, HeldNetdev};
 use ipoib_proto::wire::Pkey;
 use kernel::{prelude::*, sync::Arc};
-use net::{link_kind::LinkKind, netdev_log, Family, Rtnl};
-use rdma::{sa, InterfaceQuery, Port};
+use net::{netdev_log, rtnl_link::RtnlLink, Family, Rtnl};
+use rdma::{sa, NetDevParams, Port};
 
 pub(crate) struct ServedPort {
     /// Dropping it removes the children too.
@@ -38,10 +38,14 @@ impl ServedPort {
     pub(crate) fn new(
         port: Port,
         sa: &Arc<sa::Client>,
-        kind: Option<Arc<LinkKind<Interface>>>,
+        kind: Option<Arc<RtnlLink<Interface>>>,
         debugfs: Option<Root>,
     ) -> Result<Self> {
-        let max_lanes = port.device().limits().vectors.min(MAX_LANES as u32);
+        let max_lanes = port
+            .device()
+            .limits()
+            .num_comp_vectors
+            .min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
         let budget = Budget::new(parameters::tx_memory())?;
         let common = Common::new(allocation.device().clone(), port.device(), budget)?;
@@ -56,7 +60,7 @@ impl ServedPort {
 
         let place: (&dyn Adapter, u16) = (&**port.device(), port.number().saturating_sub(1) as u16);
         let registration = interface.register(attributes::PARENT_FILES, |config| {
-            allocation.register(place, kind, config, interface.clone(), family.clone())
+            allocation.register_parent(place, kind, config, interface.clone(), family.clone())
         })?;
         netdev_log!(interface.common.device, Info, "{}\n", connected_mode);
         Ok(Self {
@@ -71,13 +75,13 @@ impl ServedPort {
         Rtnl::with(|rtnl| {
             self.family
                 .members(rtnl)
-                .for_each(|member| member.name_folder(rtnl))
+                .for_each(|member| member.name_dir(rtnl))
         });
     }
 
     /// The interface, or the bond over it, that has the query's partition and GID. Where several
     /// have, the IP address decides.
-    pub(crate) fn find_interface(&self, query: &InterfaceQuery) -> Option<HeldNetdev> {
+    pub(crate) fn get_net_dev_by_params(&self, query: &NetDevParams) -> Option<HeldNetdev> {
         if query.port != self.number {
             return None;
         }

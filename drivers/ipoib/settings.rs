@@ -26,7 +26,7 @@ struct State {
     /// The MTU that is being set is the policy's, and no choice of the operator's.
     is_following_policy: bool,
     address: LinkAddress,
-    has_carrier: bool,
+    carrier_ok: bool,
     should_announce: bool,
     /// The stack's groups, in order, until the worker takes them.
     groups: Option<KVVec<Gid>>,
@@ -53,7 +53,7 @@ impl Settings {
             policy,
             is_following_policy: false,
             address,
-            has_carrier: false,
+            carrier_ok: false,
             should_announce: false,
             groups: None,
         };
@@ -104,7 +104,7 @@ impl Settings {
             // The mode was in force a moment ago, so it is possible.
             let _ = state.policy.set_mode(previous.mode());
             state.policy.choose(previous.mtu());
-            self.common.device.schedule_work();
+            self.common.device.work_sched();
         }
         self.common.set_mode(state.policy.mode());
         drop(state);
@@ -143,12 +143,12 @@ impl Settings {
         let result = self.apply_mtu(rtnl);
 
         let mut state = self.state.lock();
-        if state.has_carrier != device.has_carrier() {
-            device.set_carrier(state.has_carrier);
+        if state.carrier_ok != device.carrier_ok() {
+            device.set_carrier(state.carrier_ok);
             // It logs the change.
             self.common.worker.wake();
         }
-        let should_announce = mem::take(&mut state.should_announce) && state.has_carrier;
+        let should_announce = mem::take(&mut state.should_announce) && state.carrier_ok;
         drop(state);
         if should_announce {
             device.notify_peers(rtnl)?;
@@ -159,7 +159,7 @@ impl Settings {
 
     fn update(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state.lock());
-        self.common.device.schedule_work();
+        self.common.device.work_sched();
     }
 
     pub(crate) fn set_identity(&self, address: LinkAddress, pkey: Pkey) {
@@ -171,7 +171,7 @@ impl Settings {
     pub(crate) fn raise_carrier(&self, ud_mtu: u32) {
         self.update(|state| {
             state.policy.set_group_mtu(Some(ud_mtu));
-            state.has_carrier = true;
+            state.carrier_ok = true;
         });
     }
 
@@ -179,7 +179,7 @@ impl Settings {
     pub(crate) fn lower_carrier(&self) {
         self.update(|state| {
             state.policy.set_group_mtu(None);
-            state.has_carrier = false;
+            state.carrier_ok = false;
             self.common.device.set_carrier(false);
         });
     }

@@ -68,7 +68,7 @@ impl Counter {
     #[cold]
     #[must_use]
     pub(crate) fn discard(self, skb: Skb) -> Self {
-        skb.discard(match self {
+        skb.free_reason(match self {
             Self::DropMalformed => DropReason::BadHeader,
             Self::DropProtocol => DropReason::UnhandledProtocol,
             Self::DropNoMemory => DropReason::NoMemory,
@@ -102,7 +102,7 @@ struct LaneCounters {
     multicast: QueueCounters,
 }
 
-fn read_lane(lanes: &[LaneCounters], lane: u16) -> net::Volume {
+fn read_lane(lanes: &[LaneCounters], lane: u16) -> net::QueueStats {
     let counters = lanes.get(usize::from(lane));
     counters.map(|lane| lane.all.read()).unwrap_or_default()
 }
@@ -144,11 +144,11 @@ impl Statistics {
         }
     }
 
-    pub(crate) fn received_by(&self, lane: u16) -> net::Volume {
+    pub(crate) fn received_by(&self, lane: u16) -> net::QueueStats {
         read_lane(&self.received, lane)
     }
 
-    pub(crate) fn sent_by(&self, lane: u16) -> net::Volume {
+    pub(crate) fn sent_by(&self, lane: u16) -> net::QueueStats {
         read_lane(&self.sent, lane)
     }
 
@@ -178,8 +178,8 @@ impl Statistics {
         total(counts.unwrap_or_default(), |count| count.load(Relaxed))
     }
 
-    pub(crate) fn summary(&self) -> net::Stats {
-        net::Stats {
+    pub(crate) fn summary(&self) -> net::LinkStats64 {
+        net::LinkStats64 {
             rx_packets: total(&self.received, |lane| lane.all.read().packets),
             tx_packets: total(&self.sent, |lane| lane.all.read().packets),
             rx_bytes: total(&self.received, |lane| lane.all.read().bytes),

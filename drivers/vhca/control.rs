@@ -13,7 +13,7 @@ use crate::{
     verbs::Hca,
     Vhca,
 };
-use debugfs_ext::{Files, Folder, Handlers, Handlers::*};
+use debugfs_ext::{Dir, Files, Handlers, Handlers::*};
 use kernel::{
     fmt::{self, Formatter},
     new_mutex,
@@ -48,7 +48,7 @@ pub(crate) struct Controls {
 
 impl Controls {
     pub(crate) fn new(module: &'static ThisModule) -> Result<Self> {
-        let root = Folder::new(c"ib_vhca")?;
+        let root = Dir::new(c"ib_vhca")?;
         let fabric = Fabric::new(RateLimit::for_log()?)?;
         let adapters = Adapters {
             plugged: KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
@@ -66,7 +66,7 @@ impl Controls {
 struct Adapters {
     plugged: Pin<KBox<Mutex<KVec<Plugged>>>>,
     module: &'static ThisModule,
-    root: Folder<Vhca>,
+    root: Dir<Vhca>,
     fabric: Fabric,
 }
 
@@ -141,10 +141,10 @@ struct Plugged {
 }
 
 impl Plugged {
-    fn new(root: &Folder<Vhca>, registration: Registration<Hca>) -> Result<Self> {
+    fn new(root: &Dir<Vhca>, registration: Registration<Hca>) -> Result<Self> {
         let number = registration.provider().options.number;
-        let folder = root.folder(&CString::try_from_fmt(fmt!("vhca{}", number))?)?;
-        let adapter = folder.files(AdapterFiles { registration }, AdapterFiles::FILES)?;
+        let dir = root.dir(&CString::try_from_fmt(fmt!("vhca{}", number))?)?;
+        let adapter = dir.files(AdapterFiles { registration }, AdapterFiles::FILES)?;
         let (hca, mut ports) = (adapter.hca(), KVec::new());
         for (index, name) in (0..hca.options.ports).zip([c"port1", c"port2"]) {
             let port = PortFiles {
@@ -155,7 +155,7 @@ impl Plugged {
                 },
                 guid: hca.options.guid(index + 1),
             };
-            let files = folder.folder(name)?.files(port, PortFiles::FILES)?;
+            let files = dir.dir(name)?.files(port, PortFiles::FILES)?;
             ports.push(files, GFP_KERNEL)?;
         }
         Ok(Self {

@@ -57,22 +57,22 @@ struct Node {
 }
 
 /// A folder of module `M`. It stays for as long as this or anything in it does.
-pub struct Folder<M>(Arc<Node>, PhantomData<fn() -> M>);
+pub struct Dir<M>(Arc<Node>, PhantomData<fn() -> M>);
 
-impl<M> Clone for Folder<M> {
+impl<M> Clone for Dir<M> {
     fn clone(&self) -> Self {
         Self(self.0.clone(), PhantomData)
     }
 }
 
-impl<M: ModuleMetadata> Folder<M> {
+impl<M: ModuleMetadata> Dir<M> {
     /// Makes one at the top of debugfs.
     pub fn new(name: &CStr) -> Result<Self> {
         Self::under(None, name)
     }
 
     /// Makes one in this one. Fails with `EEXIST` if the name is taken.
-    pub fn folder(&self, name: &CStr) -> Result<Self> {
+    pub fn dir(&self, name: &CStr) -> Result<Self> {
         Self::under(Some(self.0.clone()), name)
     }
 
@@ -84,7 +84,7 @@ impl<M: ModuleMetadata> Folder<M> {
             if ffi_ext::debugfs_has_entry(name.as_char_ptr(), above) {
                 return Err(EEXIST);
             }
-            ffi_ext::debugfs_make_folder(name.as_char_ptr(), above)
+            ffi_ext::debugfs_make_dir(name.as_char_ptr(), above)
         };
         let node = Node {
             entry: Entry(from_err_ptr(raw)?),
@@ -102,7 +102,7 @@ impl<M: ModuleMetadata> Folder<M> {
         let mut files = Files {
             entries: KVec::new(),
             data: Arc::new(data, GFP_KERNEL)?,
-            folder: self.0.clone(),
+            dir: self.0.clone(),
         };
         for (name, handlers) in table {
             let (mode, operations) = match handlers {
@@ -117,9 +117,9 @@ impl<M: ModuleMetadata> Folder<M> {
             // SAFETY: The folder is live and the name is copied. The operations are those of a
             // `File<T>`, which is dropped after its entry, whose removal waits for them.
             let raw = unsafe {
-                let (name, folder) = (name.as_char_ptr(), self.0.entry.0);
+                let (name, dir) = (name.as_char_ptr(), self.0.entry.0);
                 let operations = ptr::from_ref(operations).cast();
-                ffi_ext::debugfs_make_file(name, mode, folder, private, operations)
+                ffi_ext::debugfs_make_file(name, mode, dir, private, operations)
             };
             let entry = Entry(from_err_ptr(raw)?);
             files.entries.push((entry, file), GFP_KERNEL)?;
@@ -132,14 +132,14 @@ impl<M: ModuleMetadata> Folder<M> {
 pub struct Files<T: 'static> {
     entries: KVec<(Entry, Arc<File<T>>)>,
     data: Arc<T>,
-    folder: Arc<Node>,
+    dir: Arc<Node>,
 }
 
 impl<T> Files<T> {
     /// Renames the folder that they are in. Fails with `EEXIST` if another has the name.
-    pub fn rename_folder(&self, name: &CStr) -> Result {
+    pub fn rename_dir(&self, name: &CStr) -> Result {
         // SAFETY: The folder is live, and the name is copied.
-        to_result(unsafe { ffi_ext::debugfs_set_name(self.folder.entry.0, name.as_char_ptr()) })
+        to_result(unsafe { ffi_ext::debugfs_set_name(self.dir.entry.0, name.as_char_ptr()) })
     }
 }
 

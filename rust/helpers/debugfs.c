@@ -4,7 +4,7 @@
 #include <linux/dcache.h>
 #include <linux/debugfs.h>
 
-struct dentry *rs_helper_debugfs_make_folder(const char *name, struct dentry *parent)
+struct dentry *rs_helper_debugfs_make_dir(const char *name, struct dentry *parent)
 {
 	return debugfs_create_dir(name, parent);
 }

@@ -19,14 +19,14 @@ pub enum SendOffloads {
 impl Skb {
     /// Whether the device must cut the packet into segments.
     #[inline]
-    pub fn needs_segmentation(&self) -> bool {
-        self.segment_payload() != 0
+    pub fn is_gso(&self) -> bool {
+        self.gso_size() != 0
     }
 
     /// If its checksum is unfinished and lies in its data: where the sum starts, and how far from
     /// there the result goes.
     #[inline]
-    pub fn unfinished_checksum(&self) -> Option<(usize, usize)> {
+    pub fn csum_partial(&self) -> Option<(usize, usize)> {
         let raw = self.as_raw();
         // SAFETY: The packet is valid, and has these two fields if its checksum is unfinished.
         unsafe {
@@ -47,7 +47,7 @@ impl Skb {
 
     /// Computes the checksum, if that is left to the device. Fails if it needs segmentation.
     #[inline]
-    pub fn finish_checksum(&mut self) -> Result {
+    pub fn checksum_help(&mut self) -> Result {
         match self.needs_offload() {
             true => self.compute_checksum(),
             false => Ok(()),
@@ -57,7 +57,7 @@ impl Skb {
     fn compute_checksum(&mut self) -> Result {
         // A packet socket may name any place, and the helper warns of one that it cannot reach.
         let is_in_head = |(start, offset)| start + offset + 2 <= self.linear().len();
-        if self.needs_segmentation() || !self.unfinished_checksum().is_some_and(is_in_head) {
+        if self.is_gso() || !self.csum_partial().is_some_and(is_in_head) {
             return Err(EINVAL);
         }
         // SAFETY: The packet is valid and ours.

@@ -5,7 +5,7 @@
 //! C header: [`include/linux/dim.h`](srctree/include/linux/dim.h)
 
 use crate::{
-    bindings, ethtool::Coalescing, napi::NapiSlot, operations::driver, Operations, Volume,
+    bindings, ethtool::Coalesce, napi::NapiSlot, operations::driver, Operations, QueueStats,
 };
 use kernel::{container_of, types::Opaque};
 
@@ -42,14 +42,14 @@ impl Dim {
     ///
     /// The caller is polling its NAPI instance.
     #[inline]
-    pub(crate) unsafe fn sample(&self, totals: impl FnOnce() -> Volume) {
+    pub(crate) unsafe fn sample(&self, totals: impl FnOnce() -> QueueStats) {
         // SAFETY: By the function's contract, and `init` came before the instance was enabled.
         unsafe {
             let polls = (*self.polls.get()).wrapping_add(1);
             *self.polls.get() = polls;
             // The algorithm decides no more often than this, and each sample reads the clock.
             if u32::from(polls) % bindings::DIM_NEVENTS == 0 {
-                let Volume { packets, bytes } = totals();
+                let QueueStats { packets, bytes } = totals();
                 bindings::net_dim_sample(self.raw.get(), polls, packets, bytes);
             }
         }
@@ -83,12 +83,12 @@ impl Dim {
             let slot = &*(*raw).priv_.cast::<NapiSlot>();
             let profile =
                 bindings::net_dim_get_rx_moderation((*raw).mode, (*raw).profile_ix.into());
-            let coalescing = Coalescing {
+            let coalescing = Coalesce {
                 microseconds: profile.usec.into(),
                 frames: profile.pkts.into(),
                 is_adaptive: true,
             };
-            driver::<T>((*slot.as_raw()).dev).adapt(slot.index(), coalescing);
+            driver::<T>((*slot.as_raw()).dev).dim_work(slot.index(), coalescing);
             (&raw mut (*raw).state).write_volatile(bindings::dim_state_DIM_START_MEASURE as u8);
         }
     }

@@ -6,15 +6,18 @@
 
 use crate::{
     bindings,
-    link_kind::Rejection,
     operations::{driver, with_rtnl},
+    rtnl_link::ExtAckError,
     Rtnl,
 };
 use core::{marker::PhantomData, slice};
-use kernel::{error::from_result, prelude::*};
+use kernel::{
+    error::{from_result, VTABLE_DEFAULT_ERROR},
+    prelude::*,
+};
 
 /// The text of `ethtool -i`. What is too long is cut.
-pub struct Identity<'a> {
+pub struct DrvInfo<'a> {
     /// The driver's name.
     pub driver: &'a [u8],
     /// Its version.
@@ -27,7 +30,7 @@ pub struct Identity<'a> {
 
 /// How long a receive interrupt may be put off: `ethtool -c`.
 #[derive(Clone, Copy)]
-pub struct Coalescing {
+pub struct Coalesce {
     /// `rx-usecs`.
     pub microseconds: u32,
     /// `rx-frames`.
@@ -53,46 +56,69 @@ pub struct Bounded<T> {
     pub max: T,
 }
 
-/// A driver's answers to ethtool.
+/// The operations of `struct ethtool_ops`. They run under RTNL.
+#[vtable]
 pub trait Operations: Send + Sync + Sized + 'static {
-    /// The number of statistics.
-    const STATISTICS: u16;
+    /// The number of items that [`Operations::get_ethtool_stats`] gives.
+    const STATS_COUNT: u16 = 0;
 
     /// The names of the private flags, by bit.
-    const FLAGS: &'static [&'static str];
+    const PRIV_FLAGS: &'static [&'static str] = &[];
 
-    /// Passes the driver's identity to `report`.
-    fn identify(&self, report: impl FnOnce(Identity<'_>));
+    /// `ethtool -i`: passes the driver's description to `report`.
+    fn get_drvinfo(&self, _report: impl FnOnce(DrvInfo<'_>)) {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// The name and value of each statistic, always in the same order.
-    fn statistics(&self) -> impl Iterator<Item = (&'static str, u64)>;
+    /// `ethtool -S`: the name and value of each statistic, always in the same order.
+    fn get_ethtool_stats(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        core::iter::empty()
+    }
 
-    /// The speed of a link that has a carrier, in Mb/s.
-    fn speed(&self) -> Result<u32>;
+    /// `ethtool`: the speed in Mb/s. It is asked for only while there is a carrier.
+    fn get_link_ksettings(&self) -> Result<u32> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// The coalescing.
-    fn coalescing(&self) -> Coalescing;
+    /// `ethtool -c`.
+    fn get_coalesce(&self) -> Coalesce {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// Changes it.
-    fn set_coalescing(&self, rtnl: &Rtnl, coalescing: Coalescing) -> Result<(), Rejection>;
+    /// `ethtool -C`.
+    fn set_coalesce(&self, _rtnl: &Rtnl, _coalesce: Coalesce) -> Result<(), ExtAckError> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// The sizes of the queues.
-    fn rings(&self) -> Bounded<Rings>;
+    /// `ethtool -g`.
+    fn get_ringparam(&self) -> Bounded<Rings> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// Changes them, to no more than their limits.
-    fn set_rings(&self, rtnl: &Rtnl, rings: Rings) -> Result<(), Rejection>;
+    /// `ethtool -G`. The core has checked the sizes against their limits.
+    fn set_ringparam(&self, _rtnl: &Rtnl, _rings: Rings) -> Result<(), ExtAckError> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// The number of queues in use.
-    fn channels(&self) -> Bounded<u16>;
+    /// `ethtool -l`: the number of combined channels.
+    fn get_channels(&self) -> Bounded<u16> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// Changes it, to no more than its limit.
-    fn set_channels(&self, rtnl: &Rtnl, count: u16) -> Result;
+    /// `ethtool -L`. The core has checked `count` against its limit.
+    fn set_channels(&self, _rtnl: &Rtnl, _count: u16) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// The private flags that are on.
-    fn flags(&self) -> u32;
+    /// `ethtool --show-priv-flags`: the flags that are on.
+    fn get_priv_flags(&self) -> u32 {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
-    /// Changes them. Each has a name.
-    fn set_flags(&self, rtnl: &Rtnl, flags: u32) -> Result;
+    /// `ethtool --set-priv-flags`. Only bits that have a name can be set.
+    fn set_priv_flags(&self, _rtnl: &Rtnl, _flags: u32) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 }
 
 pub(crate) fn ops<T: Operations>() -> &'static bindings::ethtool_ops {
@@ -113,51 +139,51 @@ struct Vtable<T>(PhantomData<T>);
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     const OPS: bindings::ethtool_ops = bindings::ethtool_ops {
-        get_drvinfo: Some(Self::identify),
+        get_drvinfo: optional!(T::HAS_GET_DRVINFO, Self::get_drvinfo),
         get_link: Some(bindings::ethtool_op_get_link),
         get_ts_info: Some(bindings::ethtool_op_get_ts_info),
-        get_sset_count: Some(Self::count),
-        get_strings: Some(Self::names),
-        get_ethtool_stats: Some(Self::values),
-        get_link_ksettings: Some(Self::link),
+        get_sset_count: Some(Self::get_sset_count),
+        get_strings: Some(Self::get_strings),
+        get_ethtool_stats: Some(Self::get_ethtool_stats),
+        get_link_ksettings: optional!(T::HAS_GET_LINK_KSETTINGS, Self::get_link_ksettings),
         supported_coalesce_params: bindings::ETHTOOL_COALESCE_RX_USECS
             | bindings::ETHTOOL_COALESCE_RX_MAX_FRAMES
             | bindings::ETHTOOL_COALESCE_USE_ADAPTIVE_RX,
-        get_coalesce: Some(Self::coalescing),
-        set_coalesce: Some(Self::set_coalescing),
-        get_ringparam: Some(Self::rings),
-        set_ringparam: Some(Self::set_rings),
-        get_channels: Some(Self::channels),
-        set_channels: Some(Self::set_channels),
-        get_priv_flags: Some(Self::flags),
-        set_priv_flags: Some(Self::set_flags),
+        get_coalesce: optional!(T::HAS_GET_COALESCE, Self::get_coalesce),
+        set_coalesce: optional!(T::HAS_SET_COALESCE, Self::set_coalesce),
+        get_ringparam: optional!(T::HAS_GET_RINGPARAM, Self::get_ringparam),
+        set_ringparam: optional!(T::HAS_SET_RINGPARAM, Self::set_ringparam),
+        get_channels: optional!(T::HAS_GET_CHANNELS, Self::get_channels),
+        set_channels: optional!(T::HAS_SET_CHANNELS, Self::set_channels),
+        get_priv_flags: optional!(T::HAS_GET_PRIV_FLAGS, Self::get_priv_flags),
+        set_priv_flags: optional!(T::HAS_SET_PRIV_FLAGS, Self::set_priv_flags),
         ..pin_init::zeroed()
     };
 
-    unsafe extern "C" fn identify(
+    unsafe extern "C" fn get_drvinfo(
         device: *mut bindings::net_device,
         info: *mut bindings::ethtool_drvinfo,
     ) {
         // SAFETY: By the callbacks' contract.
         let (driver, info) = unsafe { (driver::<T>(device), &mut *info) };
-        driver.identify(|identity| {
-            copy_text(&mut info.driver, identity.driver);
-            copy_text(&mut info.version, identity.version);
-            copy_text(&mut info.fw_version, identity.firmware);
-            copy_text(&mut info.bus_info, identity.bus);
+        driver.get_drvinfo(|drvinfo| {
+            copy_text(&mut info.driver, drvinfo.driver);
+            copy_text(&mut info.version, drvinfo.version);
+            copy_text(&mut info.fw_version, drvinfo.firmware);
+            copy_text(&mut info.bus_info, drvinfo.bus);
         });
     }
 
-    extern "C" fn count(_device: *mut bindings::net_device, set: c_int) -> c_int {
+    extern "C" fn get_sset_count(_device: *mut bindings::net_device, set: c_int) -> c_int {
         match set as bindings::ethtool_stringset {
-            bindings::ethtool_stringset_ETH_SS_STATS => T::STATISTICS.into(),
-            bindings::ethtool_stringset_ETH_SS_PRIV_FLAGS => T::FLAGS.len() as c_int,
+            bindings::ethtool_stringset_ETH_SS_STATS => T::STATS_COUNT.into(),
+            bindings::ethtool_stringset_ETH_SS_PRIV_FLAGS => T::PRIV_FLAGS.len() as c_int,
             _ => EOPNOTSUPP.to_errno(),
         }
     }
 
-    unsafe extern "C" fn names(device: *mut bindings::net_device, set: u32, out: *mut u8) {
-        let Ok(count) = Self::count(device, set as c_int).try_into() else {
+    unsafe extern "C" fn get_strings(device: *mut bindings::net_device, set: u32, out: *mut u8) {
+        let Ok(count) = Self::get_sset_count(device, set as c_int).try_into() else {
             return;
         };
         let out = out.cast::<[u8; bindings::ETH_GSTRING_LEN as usize]>();
@@ -171,29 +197,31 @@ impl<T: Operations> Vtable<T> {
         };
         match set {
             bindings::ethtool_stringset_ETH_SS_STATS => {
-                driver.statistics().for_each(|(name, _)| write(name))
+                driver.get_ethtool_stats().for_each(|(name, _)| write(name))
             }
-            _ => T::FLAGS.iter().for_each(|name| write(name)),
+            _ => T::PRIV_FLAGS.iter().for_each(|name| write(name)),
         }
     }
 
-    unsafe extern "C" fn flags(device: *mut bindings::net_device) -> u32 {
+    unsafe extern "C" fn get_priv_flags(device: *mut bindings::net_device) -> u32 {
         // SAFETY: By the callbacks' contract.
-        unsafe { driver::<T>(device) }.flags()
+        unsafe { driver::<T>(device) }.get_priv_flags()
     }
 
-    unsafe extern "C" fn set_flags(device: *mut bindings::net_device, flags: u32) -> c_int {
-        if flags.checked_shr(T::FLAGS.len() as u32).unwrap_or(0) != 0 {
+    unsafe extern "C" fn set_priv_flags(device: *mut bindings::net_device, flags: u32) -> c_int {
+        if flags.checked_shr(T::PRIV_FLAGS.len() as u32).unwrap_or(0) != 0 {
             return EINVAL.to_errno();
         }
         // SAFETY: By the callbacks' contract.
         from_result(|| unsafe {
-            with_rtnl(device, |driver: &T, rtnl| driver.set_flags(rtnl, flags))?;
+            with_rtnl(device, |driver: &T, rtnl| {
+                driver.set_priv_flags(rtnl, flags)
+            })?;
             Ok(0)
         })
     }
 
-    unsafe extern "C" fn values(
+    unsafe extern "C" fn get_ethtool_stats(
         device: *mut bindings::net_device,
         _request: *mut bindings::ethtool_stats,
         out: *mut u64,
@@ -202,21 +230,21 @@ impl<T: Operations> Vtable<T> {
         let (driver, out) = unsafe {
             (
                 driver::<T>(device),
-                slice::from_raw_parts_mut(out, T::STATISTICS.into()),
+                slice::from_raw_parts_mut(out, T::STATS_COUNT.into()),
             )
         };
-        for (field, (_, value)) in out.iter_mut().zip(driver.statistics()) {
+        for (field, (_, value)) in out.iter_mut().zip(driver.get_ethtool_stats()) {
             *field = value;
         }
     }
 
-    unsafe extern "C" fn link(
+    unsafe extern "C" fn get_link_ksettings(
         device: *mut bindings::net_device,
         out: *mut bindings::ethtool_link_ksettings,
     ) -> c_int {
         const NO_PHY: u8 = 0xff;
         // SAFETY: By the callbacks' contract.
-        let (driver, has_carrier, out) = unsafe {
+        let (driver, carrier_ok, out) = unsafe {
             (
                 driver::<T>(device),
                 bindings::netif_carrier_ok(device),
@@ -228,8 +256,9 @@ impl<T: Operations> Vtable<T> {
                 bindings::SPEED_UNKNOWN as u32,
                 bindings::DUPLEX_UNKNOWN as u8,
             );
-            if has_carrier {
-                (out.speed, out.duplex) = (driver.speed()?, bindings::DUPLEX_FULL as u8);
+            if carrier_ok {
+                (out.speed, out.duplex) =
+                    (driver.get_link_ksettings()?, bindings::DUPLEX_FULL as u8);
                 (out.autoneg, out.port) =
                     (bindings::AUTONEG_ENABLE as u8, bindings::PORT_OTHER as u8);
                 out.phy_address = NO_PHY;
@@ -238,86 +267,90 @@ impl<T: Operations> Vtable<T> {
         })
     }
 
-    unsafe extern "C" fn coalescing(
+    unsafe extern "C" fn get_coalesce(
         device: *mut bindings::net_device,
         out: *mut bindings::ethtool_coalesce,
         _newer: *mut bindings::kernel_ethtool_coalesce,
         _ack: *mut bindings::netlink_ext_ack,
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
-        let (now, out) = unsafe { (driver::<T>(device).coalescing(), &mut *out) };
+        let (now, out) = unsafe { (driver::<T>(device).get_coalesce(), &mut *out) };
         (out.rx_coalesce_usecs, out.rx_max_coalesced_frames) = (now.microseconds, now.frames);
         out.use_adaptive_rx_coalesce = now.is_adaptive.into();
         0
     }
 
-    unsafe extern "C" fn set_coalescing(
+    unsafe extern "C" fn set_coalesce(
         device: *mut bindings::net_device,
-        wish: *mut bindings::ethtool_coalesce,
+        wanted: *mut bindings::ethtool_coalesce,
         _newer: *mut bindings::kernel_ethtool_coalesce,
         ack: *mut bindings::netlink_ext_ack,
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
         unsafe {
-            let wish = Coalescing {
-                microseconds: (*wish).rx_coalesce_usecs,
-                frames: (*wish).rx_max_coalesced_frames,
-                is_adaptive: (*wish).use_adaptive_rx_coalesce != 0,
+            let wanted = Coalesce {
+                microseconds: (*wanted).rx_coalesce_usecs,
+                frames: (*wanted).rx_max_coalesced_frames,
+                is_adaptive: (*wanted).use_adaptive_rx_coalesce != 0,
             };
-            Rejection::report(
-                with_rtnl(device, |driver: &T, rtnl| driver.set_coalescing(rtnl, wish)),
+            ExtAckError::report(
+                with_rtnl(device, |driver: &T, rtnl| driver.set_coalesce(rtnl, wanted)),
                 ack,
             )
         }
     }
 
-    unsafe extern "C" fn rings(
+    unsafe extern "C" fn get_ringparam(
         device: *mut bindings::net_device,
         out: *mut bindings::ethtool_ringparam,
         _newer: *mut bindings::kernel_ethtool_ringparam,
         _ack: *mut bindings::netlink_ext_ack,
     ) {
         // SAFETY: By the callbacks' contract.
-        let (Bounded { now, max }, out) = unsafe { (driver::<T>(device).rings(), &mut *out) };
+        let (Bounded { now, max }, out) =
+            unsafe { (driver::<T>(device).get_ringparam(), &mut *out) };
         (out.rx_pending, out.rx_max_pending) = (now.receive, max.receive);
         (out.tx_pending, out.tx_max_pending) = (now.transmit, max.transmit);
     }
 
-    unsafe extern "C" fn set_rings(
+    unsafe extern "C" fn set_ringparam(
         device: *mut bindings::net_device,
-        wish: *mut bindings::ethtool_ringparam,
+        wanted: *mut bindings::ethtool_ringparam,
         _newer: *mut bindings::kernel_ethtool_ringparam,
         ack: *mut bindings::netlink_ext_ack,
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
         unsafe {
-            let wish = Rings {
-                receive: (*wish).rx_pending,
-                transmit: (*wish).tx_pending,
+            let wanted = Rings {
+                receive: (*wanted).rx_pending,
+                transmit: (*wanted).tx_pending,
             };
-            Rejection::report(
-                with_rtnl(device, |driver: &T, rtnl| driver.set_rings(rtnl, wish)),
+            ExtAckError::report(
+                with_rtnl(device, |driver: &T, rtnl| {
+                    driver.set_ringparam(rtnl, wanted)
+                }),
                 ack,
             )
         }
     }
 
-    unsafe extern "C" fn channels(
+    unsafe extern "C" fn get_channels(
         device: *mut bindings::net_device,
         out: *mut bindings::ethtool_channels,
     ) {
         // SAFETY: By the callbacks' contract.
-        let (Bounded { now, max }, out) = unsafe { (driver::<T>(device).channels(), &mut *out) };
+        let (Bounded { now, max }, out) =
+            unsafe { (driver::<T>(device).get_channels(), &mut *out) };
         (out.combined_count, out.max_combined) = (now.into(), max.into());
     }
 
     unsafe extern "C" fn set_channels(
         device: *mut bindings::net_device,
-        wish: *mut bindings::ethtool_channels,
+        wanted: *mut bindings::ethtool_channels,
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
         from_result(|| unsafe {
-            let count = (*wish).combined_count.try_into()?;
+            let count = (*wanted).combined_count.try_into()?;
             with_rtnl(device, |driver: &T, rtnl| driver.set_channels(rtnl, count))?;
             Ok(0)
         })

@@ -9,7 +9,7 @@ use crate::{
     bindings,
     device::allocate,
     napi::NapiSlot,
-    registration::{Private, Tenancy},
+    registration::{Private, RegisteredDevice},
     sysfs::Command,
     Config, Device, Driver, Operations, Rtnl,
 };
@@ -113,8 +113,7 @@ impl<T: 'static> Family<T> {
 
 impl<T: Operations> Family<T> {
     fn warn_children(&self, rtnl: &Rtnl) {
-        self.children(rtnl)
-            .for_each(|child| child.expect_stop(rtnl));
+        self.children(rtnl).for_each(|child| child.going_down(rtnl));
     }
 
     /// Unregisters the children, and waits until the core has released them.
@@ -156,35 +155,39 @@ impl<T: Driver> Family<T> {
         unsafe {
             bindings::dev_net_set(raw, bindings::dev_net(parent.as_raw()));
             (*raw).rtnl_link_ops = (*parent.as_raw()).rtnl_link_ops;
-            let parent = Tenancy::of(parent.as_raw());
+            let parent = RegisteredDevice::of(parent.as_raw());
             Child::offer(rtnl, raw, parent, build).inspect_err(|_| bindings::free_netdev(raw))
         }
     }
 }
 
-impl<T: 'static> Tenancy<T> {
+impl<T: 'static> RegisteredDevice<T> {
     /// Follows [`Family::make_room`], under the same hold of RTNL.
     pub(crate) fn join_family(&self) {
         let member = (self.device.clone(), self.driver.clone());
-        let _ = self.family.members.lock().list.push_within_capacity(member);
+        if let Some(family) = &self.family {
+            let _ = family.members.lock().list.push_within_capacity(member);
+        }
     }
 
     pub(crate) fn leave_family(&self) {
-        let list = &mut self.family.members.lock().list;
-        list.retain(|(device, _)| !Arc::ptr_eq(device, &self.device));
+        if let Some(family) = &self.family {
+            let list = &mut family.members.lock().list;
+            list.retain(|(device, _)| !Arc::ptr_eq(device, &self.device));
+        }
     }
 }
 
-impl<T: Operations> Tenancy<T> {
+impl<T: Operations> RegisteredDevice<T> {
     /// Takes a parent's children up or down. One that cannot come up stays down.
     pub(crate) fn carry_children(&self, rtnl: &Rtnl, up: bool) {
-        if self.parent.is_some() {
+        let (Some(family), None) = (&self.family, &self.parent) else {
             return;
-        }
+        };
         if !up {
-            self.family.warn_children(rtnl);
+            family.warn_children(rtnl);
         }
-        for (child, _) in (1..).map_while(|index| self.family.member(index)) {
+        for (child, _) in (1..).map_while(|index| family.member(index)) {
             // SAFETY: RTNL is held, so the children are registered.
             unsafe {
                 match up {
@@ -205,7 +208,7 @@ impl<T: Operations> Tenancy<T> {
 /// `device` was made for a `T`, has never been registered, and is not owned.
 pub struct Child<'a, T: 'static> {
     device: Arc<Device>,
-    parent: &'a Tenancy<T>,
+    parent: &'a RegisteredDevice<T>,
     rtnl: &'a Rtnl,
     is_registered: &'a Cell<bool>,
 }
@@ -220,7 +223,7 @@ impl<T: Driver> Child<'_, T> {
     pub(crate) unsafe fn offer<E: From<Error>>(
         rtnl: &Rtnl,
         raw: *mut bindings::net_device,
-        parent: &Tenancy<T>,
+        parent: &RegisteredDevice<T>,
         build: impl FnOnce(Child<'_, T>) -> Result<(), E>,
     ) -> Result<(), E> {
         let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
@@ -251,7 +254,7 @@ impl<T: Driver> Child<'_, T> {
 
     /// Registers it with no carrier.
     pub fn register(self, config: Config<'_, T>, driver: Arc<T>) -> Result {
-        let family = self.parent.family.clone();
+        let family = self.parent.family.clone().ok_or(EINVAL)?;
         let presence = family.presence().ok_or(ENODEV)?;
         let (device, parent) = (
             self.device.clone(),
@@ -261,7 +264,7 @@ impl<T: Driver> Child<'_, T> {
         // has failed, and calls the destructor once, after RTNL is released and it has no user
         // left.
         unsafe {
-            Tenancy::register(self.rtnl, device, config, driver, family, parent)?;
+            RegisteredDevice::register(self.rtnl, device, config, driver, Some(family), parent)?;
             (*self.device.as_raw()).priv_destructor = Some(Self::destroy);
             self.device.own();
         }
@@ -275,6 +278,6 @@ impl<T: Driver> Child<'_, T> {
     unsafe extern "C" fn destroy(device: *mut bindings::net_device) {
         // SAFETY: The tenancy came from a box, and nothing uses it any more. That may free the
         // device, whose memory the core holds until it has finished.
-        drop(unsafe { KBox::from_raw((*Private::<T>::of(device)).tenancy) });
+        drop(unsafe { KBox::from_raw((*Private::<T>::of(device)).registered) });
     }
 }

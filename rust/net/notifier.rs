@@ -2,11 +2,11 @@
 
 //! Hearing that a driver's device has a new name, namespace or link address.
 
-use crate::{bindings, operations::netdev_ops, registration::Tenancy, Operations, Rtnl};
+use crate::{bindings, operations::netdev_ops, registration::RegisteredDevice, Operations, Rtnl};
 use core::ptr;
 use kernel::{error::to_result, prelude::*, types::Opaque};
 
-/// A netdevice notifier. For all of one driver's devices, it has [`Operations::named`] called, and
+/// A netdevice notifier. For all of one driver's devices, it has [`Operations::name_changed`] called, and
 /// [`Operations::work`] after a change of addresses. Making it and dropping it take RTNL.
 ///
 /// # Invariants
@@ -53,12 +53,19 @@ impl Notifier {
                 if is_ours =>
             {
                 // SAFETY: These events come under RTNL, while the device is registered with a `T`.
-                unsafe { T::named(&Tenancy::<T>::of(device).driver, &Rtnl::assume_held()) }
+                unsafe {
+                    T::name_changed(
+                        &RegisteredDevice::<T>::of(device).driver,
+                        &Rtnl::assume_held(),
+                    )
+                }
             }
             // The core changes the broadcast address without asking the driver.
             bindings::netdev_cmd_NETDEV_CHANGEADDR if is_ours => {
                 // SAFETY: This event comes while the device is registered with a `T`.
-                unsafe { Tenancy::<T>::of(device) }.device.schedule_work();
+                unsafe { RegisteredDevice::<T>::of(device) }
+                    .device
+                    .work_sched();
             }
             _ => {}
         }

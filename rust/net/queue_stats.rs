@@ -4,13 +4,13 @@
 //!
 //! C header: [`include/net/netdev_queues.h`](srctree/include/net/netdev_queues.h)
 
-use crate::{bindings, operations::driver, Operations};
+use crate::{bindings, operations::driver, registration::RegisteredDevice, Operations};
 use core::marker::PhantomData;
 use kernel::{prelude::*, types::Opaque};
 
 /// What one queue has carried since the device was made.
 #[derive(Clone, Copy, Default)]
-pub struct Volume {
+pub struct QueueStats {
     /// The packets.
     pub packets: u64,
     /// Their bytes.
@@ -50,8 +50,8 @@ impl QueueCounters {
     }
 
     /// Reads both counts.
-    pub fn read(&self) -> Volume {
-        let mut out = Volume::default();
+    pub fn read(&self) -> QueueStats {
+        let mut out = QueueStats::default();
         // SAFETY: By the type invariants, and the results are valid for writes.
         unsafe { bindings::queue_counters_read(self.0.get(), &mut out.packets, &mut out.bytes) };
         out
@@ -69,39 +69,42 @@ struct Vtable<T>(PhantomData<T>);
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     const OPS: bindings::netdev_stat_ops = bindings::netdev_stat_ops {
-        get_queue_stats_rx: Some(Self::received),
-        get_queue_stats_tx: Some(Self::sent),
-        get_base_stats: Some(Self::out_of_use),
+        get_queue_stats_rx: optional!(T::HAS_GET_QUEUE_STATS_RX, Self::get_queue_stats_rx),
+        get_queue_stats_tx: optional!(T::HAS_GET_QUEUE_STATS_TX, Self::get_queue_stats_tx),
+        get_base_stats: optional!(
+            T::HAS_GET_QUEUE_STATS_RX && T::HAS_GET_QUEUE_STATS_TX,
+            Self::get_base_stats
+        ),
     };
 
-    unsafe extern "C" fn received(
+    unsafe extern "C" fn get_queue_stats_rx(
         device: *mut bindings::net_device,
         index: c_int,
         out: *mut bindings::netdev_queue_stats_rx,
     ) {
         // SAFETY: By the function's contract.
         let (driver, out) = unsafe { (driver::<T>(device), &mut *out) };
-        Volume {
+        QueueStats {
             packets: out.packets,
             bytes: out.bytes,
-        } = driver.received_by(index as u16);
+        } = driver.get_queue_stats_rx(index as u16);
     }
 
-    unsafe extern "C" fn sent(
+    unsafe extern "C" fn get_queue_stats_tx(
         device: *mut bindings::net_device,
         index: c_int,
         out: *mut bindings::netdev_queue_stats_tx,
     ) {
         // SAFETY: By the function's contract.
         let (driver, out) = unsafe { (driver::<T>(device), &mut *out) };
-        Volume {
+        QueueStats {
             packets: out.packets,
             bytes: out.bytes,
-        } = driver.sent_by(index as u16);
+        } = driver.get_queue_stats_tx(index as u16);
     }
 
     /// The device's totals include what the queues carried that are no longer in use.
-    unsafe extern "C" fn out_of_use(
+    unsafe extern "C" fn get_base_stats(
         device: *mut bindings::net_device,
         received: *mut bindings::netdev_queue_stats_rx,
         sent: *mut bindings::netdev_queue_stats_tx,
@@ -111,7 +114,7 @@ impl<T: Operations> Vtable<T> {
             ((*received).packets, (*received).bytes) = (0, 0);
             ((*sent).packets, (*sent).bytes) = (0, 0);
             let first = (*device).real_num_tx_queues as c_int;
-            let end = driver::<T>(device).device().queues().into();
+            let end = RegisteredDevice::<T>::of(device).device.queues().into();
             bindings::netdev_stat_queue_sum(device, first, end, received, first, end, sent);
         }
     }

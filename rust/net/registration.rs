@@ -7,9 +7,10 @@ use crate::{
     device::raw_device,
     ethtool,
     family::Presence,
-    link_kind::{self, LinkKind},
     operations::{header_ops, SEND_OFFLOADS},
-    queue_stats, sysfs, Device, Family, Operations, Rtnl,
+    queue_stats,
+    rtnl_link::RtnlLink,
+    sysfs, Device, Family, Operations, Rtnl,
 };
 use core::{
     marker::PhantomData,
@@ -24,9 +25,9 @@ use kernel::{
 };
 
 /// All that a driver implements.
-pub trait Driver: Operations + ethtool::Operations + link_kind::Operations {}
+pub trait Driver: Operations + ethtool::Operations {}
 
-impl<T: Operations + ethtool::Operations + link_kind::Operations> Driver for T {}
+impl<T: Operations + ethtool::Operations> Driver for T {}
 
 /// The `ARPHRD_` types that a device may have.
 ///
@@ -53,14 +54,14 @@ pub struct Config<'a, T: 'static> {
     /// The greatest.
     pub max_mtu: u32,
     /// How many of its queues are in use.
-    pub queues_in_use: u16,
+    pub real_num_queues: u16,
     /// Whether packets may come in several pieces.
     pub scatter_gather: bool,
     /// Whether the hardware can compute IPv4's checksums and cut its TCP into segments.
     pub offloads_sends: bool,
     /// Whether it can verify checksums.
     pub verifies_checksums: bool,
-    /// How long a queue may be stopped before [`Operations::transmit_timeout`].
+    /// How long a queue may be stopped before [`Operations::tx_timeout`].
     pub watchdog_ms: u32,
     /// Its files in `/sys/class/net`.
     pub attributes: &'static [sysfs::Attribute<T>],
@@ -74,7 +75,7 @@ pub(crate) struct Private<T: 'static> {
     decoy: *const c_void,
     /// The tenancy's, here too for the packet path.
     pub(crate) driver: *const T,
-    pub(crate) tenancy: *mut Tenancy<T>,
+    pub(crate) registered: *mut RegisteredDevice<T>,
 }
 
 impl<T> Private<T> {
@@ -89,22 +90,23 @@ impl<T> Private<T> {
 }
 
 /// What a device needs from just before it is registered until the core has released it.
-pub(crate) struct Tenancy<T: 'static> {
+pub(crate) struct RegisteredDevice<T: 'static> {
     pub(crate) driver: Arc<T>,
     pub(crate) device: Arc<Device>,
     attributes: KBox<sysfs::Group<T>>,
-    pub(crate) family: Arc<Family<T>>,
+    /// Absent if it is neither a parent nor a child.
+    pub(crate) family: Option<Arc<Family<T>>>,
     /// What a child has of its parent. It comes last, since the parent's end waits for it.
     pub(crate) parent: Option<(Arc<Device>, Arc<Presence>)>,
 }
 
-impl<T: 'static> Tenancy<T> {
+impl<T: 'static> RegisteredDevice<T> {
     /// # Safety
     ///
     /// As for [`driver`](crate::operations::driver).
     pub(crate) unsafe fn of<'a>(device: *const bindings::net_device) -> &'a Self {
         // SAFETY: By the function's contract.
-        unsafe { &*(*Private::<T>::of(device)).tenancy }
+        unsafe { &*(*Private::<T>::of(device)).registered }
     }
 
     /// The parent, or else the device itself.
@@ -116,7 +118,7 @@ impl<T: 'static> Tenancy<T> {
     }
 }
 
-impl<T: Driver> Tenancy<T> {
+impl<T: Driver> RegisteredDevice<T> {
     /// Registers `device` with no carrier, and adds it to `family`. The caller frees the result
     /// once the core has released the device.
     ///
@@ -129,15 +131,15 @@ impl<T: Driver> Tenancy<T> {
         device: Arc<Device>,
         config: Config<'_, T>,
         driver: Arc<T>,
-        family: Arc<Family<T>>,
+        family: Option<Arc<Family<T>>>,
         parent: Option<(Arc<Device>, Arc<Presence>)>,
     ) -> Result<NonNull<Self>> {
-        if config.queues_in_use > device.queues() {
+        if config.real_num_queues > device.queues() {
             return Err(EINVAL);
         }
-        family.make_room()?;
+        family.as_deref().map_or(Ok(()), Family::make_room)?;
         let attributes = sysfs::Group::new(config.attributes)?;
-        let tenancy = KBox::new(
+        let registered = KBox::new(
             Self {
                 driver,
                 device,
@@ -148,21 +150,21 @@ impl<T: Driver> Tenancy<T> {
             GFP_KERNEL,
         )?;
         // SAFETY: By the function's contract.
-        unsafe { tenancy.configure(&config) }?;
-        let (raw, driver) = (tenancy.device.as_raw(), Arc::as_ptr(&tenancy.driver));
-        let tenancy = KBox::into_raw(tenancy);
+        unsafe { registered.configure(&config) }?;
+        let (raw, driver) = (registered.device.as_raw(), Arc::as_ptr(&registered.driver));
+        let registered = KBox::into_raw(registered);
         // SAFETY: The private area has this type, and RTNL is held. After a failure the core has
         // removed the files and makes no more calls, so the tenancy is ours again.
         unsafe {
             Private::of(raw).write(Private {
                 decoy: bindings::ipoib_decoy(),
                 driver,
-                tenancy,
+                registered,
             });
             to_result(bindings::register_netdevice(raw))
-                .inspect_err(|_| drop(KBox::from_raw(tenancy)))?;
-            (*tenancy).join_family();
-            Ok(NonNull::new_unchecked(tenancy))
+                .inspect_err(|_| drop(KBox::from_raw(registered)))?;
+            (*registered).join_family();
+            Ok(NonNull::new_unchecked(registered))
         }
     }
 
@@ -170,7 +172,7 @@ impl<T: Driver> Tenancy<T> {
     ///
     /// The device has never been registered.
     unsafe fn configure(&self, config: &Config<'_, T>) -> Result {
-        let (raw, queues) = (self.device.as_raw(), config.queues_in_use.into());
+        let (raw, queues) = (self.device.as_raw(), config.real_num_queues.into());
         let optional = [
             (config.scatter_gather, bindings::NETIF_F_SG),
             (config.offloads_sends, SEND_OFFLOADS),
@@ -189,7 +191,7 @@ impl<T: Driver> Tenancy<T> {
             (*raw).sysfs_groups[0] = self.attributes.as_raw();
             (*raw).type_ = config.hardware_type as u16;
             (*raw).addr_assign_type = bindings::NET_ADDR_PERM as u8;
-            (*raw).hard_header_len = T::HEADER_LEN.into();
+            (*raw).hard_header_len = T::HARD_HEADER_LEN.into();
             (*raw).mtu = config.mtu;
             (*raw).min_mtu = config.min_mtu;
             (*raw).max_mtu = config.max_mtu;
@@ -220,9 +222,9 @@ impl<T: Driver> Tenancy<T> {
 /// The tenancy is ours, and its device is registered. Nothing else unregisters it: its kind deletes
 /// only children, and it moves to the first namespace when its own ends.
 pub struct Registration<T: Operations> {
-    tenancy: NonNull<Tenancy<T>>,
+    registered: NonNull<RegisteredDevice<T>>,
     /// The children use it too.
-    _kind: Option<Arc<LinkKind<T>>>,
+    _kind: Option<Arc<RtnlLink<T>>>,
 }
 
 // SAFETY: All that the tenancy holds is `Send`, and a device may be unregistered from any thread.
@@ -254,22 +256,44 @@ impl<T: Driver> Allocation<T> {
         &self.device
     }
 
-    /// Registers it with no carrier, in `adapter`'s namespace, as that one's port number `port`
-    /// from 0. It becomes the parent of `family`, which must be new.
+    /// Registers it with no carrier, in the namespace of the adapter in `place`, as the port with
+    /// that number, counted from 0.
     pub fn register(
         self,
-        (adapter, port): (&dyn Adapter, u16),
-        kind: Option<Arc<LinkKind<T>>>,
+        place: (&dyn Adapter, u16),
+        config: Config<'_, T>,
+        driver: Arc<T>,
+    ) -> Result<Registration<T>> {
+        self.register_as(place, None, config, driver, None)
+    }
+
+    /// As [`Allocation::register`], and makes it the parent of `family`, which must be new. With a
+    /// `kind`, users can add and delete its children through rtnetlink.
+    pub fn register_parent(
+        self,
+        place: (&dyn Adapter, u16),
+        kind: Option<Arc<RtnlLink<T>>>,
         config: Config<'_, T>,
         driver: Arc<T>,
         family: Arc<Family<T>>,
     ) -> Result<Registration<T>> {
-        let raw = self.device.as_raw();
         family.found()?;
+        self.register_as(place, kind, config, driver, Some(family))
+    }
+
+    fn register_as(
+        self,
+        (adapter, port): (&dyn Adapter, u16),
+        kind: Option<Arc<RtnlLink<T>>>,
+        config: Config<'_, T>,
+        driver: Arc<T>,
+        family: Option<Arc<Family<T>>>,
+    ) -> Result<Registration<T>> {
+        let raw = self.device.as_raw();
         let namespace = hold_namespace(adapter);
         // SAFETY: By the type invariants nothing uses these fields yet. `Device` puts the parent's
         // reference. The kind is kept, and the namespace is held until the device is in it.
-        let tenancy = unsafe {
+        let registered = unsafe {
             (*raw).rtnl_link_ops = kind.as_ref().map_or(ptr::null(), |kind| kind.as_raw());
             if let Some(parent) = adapter.bus_device() {
                 (*raw).dev.parent = bindings::get_device(raw_device(parent));
@@ -278,13 +302,14 @@ impl<T: Driver> Allocation<T> {
             namespace.inspect(|held| bindings::dev_net_set(raw, held.as_ptr()));
             // The device outlives RTNL, whose release finishes what a failure has begun.
             let device = self.device.clone();
-            let result =
-                Rtnl::with(|rtnl| Tenancy::register(rtnl, device, config, driver, family, None));
+            let result = Rtnl::with(|rtnl| {
+                RegisteredDevice::register(rtnl, device, config, driver, family, None)
+            });
             namespace.inspect(|held| bindings::put_net(held.as_ptr()));
             result
         }?;
         Ok(Registration {
-            tenancy,
+            registered,
             _kind: kind,
         })
     }
@@ -302,10 +327,13 @@ impl<T: Operations> Drop for Registration<T> {
         // SAFETY: By the type invariants. When the device is unregistered, the core has released
         // it.
         unsafe {
-            let tenancy = self.tenancy.as_ref();
-            tenancy.family.dissolve();
-            bindings::unregister_netdev(tenancy.device.as_raw());
-            drop(KBox::from_raw(self.tenancy.as_ptr()));
+            let registered = self.registered.as_ref();
+            registered
+                .family
+                .iter()
+                .for_each(|family| family.dissolve());
+            bindings::unregister_netdev(registered.device.as_raw());
+            drop(KBox::from_raw(self.registered.as_ptr()));
         }
     }
 }

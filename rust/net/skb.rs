@@ -12,7 +12,7 @@ use kernel::{error::to_result, prelude::*};
 /// Where in `skb->cb` the tag is.
 pub(crate) const TAG: usize = 47;
 
-/// An owned packet. It should end with [`Skb::consume`] or [`Skb::discard`], since dropping it
+/// An owned packet. It should end with [`Skb::consume`] or [`Skb::free_reason`], since dropping it
 /// gives no reason.
 ///
 /// # Invariants
@@ -47,15 +47,16 @@ impl Skb {
     }
 
     /// The length of the data, paged parts included.
+    #[expect(clippy::len_without_is_empty, reason = "it is `skb->len`")]
     #[inline]
-    pub fn size(&self) -> u32 {
+    pub fn len(&self) -> u32 {
         // SAFETY: By the type invariants.
         unsafe { (*self.as_raw()).len }
     }
 
     /// The memory that the packet takes up.
     #[inline]
-    pub fn footprint(&self) -> u32 {
+    pub fn truesize(&self) -> u32 {
         // SAFETY: By the type invariants.
         unsafe { (*self.as_raw()).truesize }
     }
@@ -74,9 +75,10 @@ impl Skb {
         }
     }
 
-    /// Makes [`Skb::linear`] hold `len` bytes, or all the data if there is less.
-    pub fn pull_up(&mut self, len: usize) -> Result {
-        let len = len.min(self.size() as usize) as c_uint;
+    /// Makes [`Skb::linear`] hold at least `len` bytes. Fails with `EINVAL` if the packet is shorter.
+    pub fn may_pull(&mut self, len: usize) -> Result {
+        let len = c_uint::try_from(len).ok().filter(|&len| len <= self.len());
+        let len = len.ok_or(EINVAL)?;
         // SAFETY: By the type invariants.
         match unsafe { bindings::pskb_may_pull(self.as_raw(), len) } {
             true => Ok(()),
@@ -86,20 +88,20 @@ impl Skb {
 
     /// Removes `len` bytes from the start of the linear part.
     #[inline]
-    pub fn strip(&mut self, len: usize) -> Result {
+    pub fn pull(&mut self, len: usize) -> Result {
         if len > self.linear().len() {
             return Err(EINVAL);
         }
         // SAFETY: By the type invariants, and the bytes are in the linear part.
         unsafe {
-            (*self.as_raw()).len = self.size().wrapping_sub(len as c_uint);
+            (*self.as_raw()).len = self.len().wrapping_sub(len as c_uint);
             (*self.as_raw()).data = (*self.as_raw()).data.add(len);
         }
         Ok(())
     }
 
     /// Puts `header` in front of the data.
-    pub fn prepend(&mut self, header: &[u8]) -> Result {
+    pub fn push(&mut self, header: &[u8]) -> Result {
         let len = u8::try_from(header.len())?.into();
         // SAFETY: By the type invariants.
         to_result(unsafe { bindings::skb_cow_head(self.as_raw(), len) })?;
@@ -125,7 +127,7 @@ impl Skb {
 
     /// Copies the data into one piece, unless it is in `limit` or fewer.
     #[inline]
-    pub fn limit_segments(&mut self, limit: u32) -> Result {
+    pub fn limit_frags(&mut self, limit: u32) -> Result {
         if self.is_linear() {
             return Ok(());
         }
@@ -155,7 +157,7 @@ impl Skb {
 
     /// Whether a program waits to reuse the pages, which it may do only once the packet is freed.
     #[inline]
-    pub fn is_zerocopy(&self) -> bool {
+    pub fn is_zcopy(&self) -> bool {
         // SAFETY: By the type invariants.
         !self.is_linear() && unsafe { bindings::skb_is_zcopy(self.as_raw()) }
     }
@@ -169,7 +171,7 @@ impl Skb {
 
     /// The payload of each segment that the device must cut the packet into, or 0.
     #[inline]
-    pub(crate) fn segment_payload(&self) -> u16 {
+    pub(crate) fn gso_size(&self) -> u16 {
         // SAFETY: The shared info is valid, and this field does not change while it is shared.
         unsafe { (*self.shared_info()).gso_size }
     }
@@ -201,7 +203,7 @@ impl Skb {
 
     /// Takes the software transmit timestamp, if the sender asked for one.
     #[inline]
-    pub fn timestamp(&mut self) {
+    pub fn tx_timestamp(&mut self) {
         // SAFETY: By the type invariants.
         unsafe { bindings::skb_tx_timestamp(self.as_raw()) }
     }
@@ -215,7 +217,7 @@ impl Skb {
 
     /// Frees a packet that has not.
     #[inline]
-    pub fn discard(self, reason: DropReason) {
+    pub fn free_reason(self, reason: DropReason) {
         self.free(reason as bindings::skb_drop_reason);
     }
 
@@ -242,7 +244,7 @@ unsafe impl Gather for Skb {
     }
 
     fn refuse(self, error: Error) {
-        self.discard(error.into());
+        self.free_reason(error.into());
     }
 
     fn release_sender(&mut self) {
@@ -254,7 +256,7 @@ unsafe impl Gather for Skb {
         if !self.needs_offload() {
             return Offload::None;
         }
-        match self.segment_payload() {
+        match self.gso_size() {
             0 => Offload::Checksum,
             // No device takes a header of no length.
             payload_len => Offload::Segmentation {

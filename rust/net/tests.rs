@@ -53,7 +53,7 @@ fn skb_of(bytes: &[u8], linear: usize) -> Result<Skb> {
 }
 
 fn bytes_of(skb: &Skb) -> Result<KVVec<u8>> {
-    let mut bytes = KVVec::from_elem(0, skb.size() as usize, GFP_KERNEL)?;
+    let mut bytes = KVVec::from_elem(0, skb.len() as usize, GFP_KERNEL)?;
     let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len() as c_int);
     // SAFETY: The packet is valid, and there is room for all of it.
     to_result(unsafe { bindings::skb_copy_bits(skb.as_raw(), 0, to, len) }).map(|()| bytes)

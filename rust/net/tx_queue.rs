@@ -49,7 +49,7 @@ impl<'a> TxQueue<'a> {
         unsafe { ReadSection::in_bh() }
     }
 
-    /// Has the stack hold packets back until [`Device::wake_queue`].
+    /// Has the stack hold packets back until [`Device::tx_wake_queue`].
     #[inline]
     pub fn stop(&self) {
         // SAFETY: The queue is valid.
@@ -66,7 +66,7 @@ impl Device {
 
     /// Calls `locked` with the lock of queue `index` held, if there is such a queue.
     #[inline]
-    pub fn with_queue<R>(&self, index: u16, locked: impl FnOnce(&TxQueue<'_>) -> R) -> Option<R> {
+    pub fn with_tx_lock<R>(&self, index: u16, locked: impl FnOnce(&TxQueue<'_>) -> R) -> Option<R> {
         let raw = self.raw_queue(index)?;
         // SAFETY: The queue is valid, and the token does not outlive the lock.
         unsafe {
@@ -78,7 +78,7 @@ impl Device {
     }
 
     /// Undoes [`TxQueue::stop`], if the interface is up. Bringing it up wakes all queues.
-    pub fn wake_queue(&self, index: u16) {
+    pub fn tx_wake_queue(&self, index: u16) {
         let Some(raw) = self.raw_queue(index) else {
             return;
         };

@@ -14,15 +14,15 @@ pub(crate) struct Vtable<T>(PhantomData<T>);
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     pub(crate) const OPS: bindings::net_device_ops = bindings::net_device_ops {
-        ndo_set_vf_link_state: Some(Self::set_link_state),
-        ndo_set_vf_guid: Some(Self::set_guid),
-        ndo_get_vf_config: Some(Self::config),
-        ndo_get_vf_stats: Some(Self::stats),
-        ndo_get_vf_guid: Some(Self::guids),
+        ndo_set_vf_link_state: optional!(T::HAS_VIRTUAL_FUNCTIONS, Self::set_link_state),
+        ndo_set_vf_guid: optional!(T::HAS_VIRTUAL_FUNCTIONS, Self::set_guid),
+        ndo_get_vf_config: optional!(T::HAS_VIRTUAL_FUNCTIONS, Self::config),
+        ndo_get_vf_stats: optional!(T::HAS_VIRTUAL_FUNCTIONS, Self::stats),
+        ndo_get_vf_guid: optional!(T::HAS_VIRTUAL_FUNCTIONS, Self::guids),
         ..pin_init::zeroed()
     };
 
-    unsafe fn pass_on(
+    unsafe fn forward(
         device: *mut bindings::net_device,
         vf: c_int,
         call: impl FnOnce(&dyn VirtualFunctions, u16) -> Result,
@@ -39,7 +39,7 @@ impl<T: Operations> Vtable<T> {
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
         unsafe {
-            Self::pass_on(device, vf, |functions, vf| {
+            Self::forward(device, vf, |functions, vf| {
                 functions.set_link_state(vf, state as u32)
             })
         }
@@ -56,7 +56,7 @@ impl<T: Operations> Vtable<T> {
             .find(|&known| known as c_int == kind);
         // SAFETY: By the callbacks' contract.
         unsafe {
-            Self::pass_on(device, vf, |functions, vf| {
+            Self::forward(device, vf, |functions, vf| {
                 functions.set_guid(vf, kind.ok_or(EINVAL)?, guid)
             })
         }
@@ -69,13 +69,13 @@ impl<T: Operations> Vtable<T> {
     ) -> c_int {
         // SAFETY: By the callbacks' contract. The field has room for any link address.
         unsafe {
-            Self::pass_on(device, vf, |functions, vf| {
+            Self::forward(device, vf, |functions, vf| {
                 functions.config(vf, &mut *config)?;
                 (*config).vf = vf.into();
                 (*config)
                     .mac
                     .as_mut_ptr()
-                    .copy_from((*device).dev_addr, T::ADDRESS_LEN.into());
+                    .copy_from((*device).dev_addr, T::ADDR_LEN.into());
                 Ok(())
             })
         }
@@ -87,7 +87,7 @@ impl<T: Operations> Vtable<T> {
         stats: *mut bindings::ifla_vf_stats,
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
-        unsafe { Self::pass_on(device, vf, |functions, vf| functions.stats(vf, &mut *stats)) }
+        unsafe { Self::forward(device, vf, |functions, vf| functions.stats(vf, &mut *stats)) }
     }
 
     unsafe extern "C" fn guids(
@@ -98,7 +98,7 @@ impl<T: Operations> Vtable<T> {
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
         unsafe {
-            Self::pass_on(device, vf, |functions, vf| {
+            Self::forward(device, vf, |functions, vf| {
                 functions.guids(vf, &mut *node, &mut *port)
             })
         }

@@ -6,7 +6,7 @@ use crate::{bindings, device::gid_from_raw, Device, Gid};
 use core::{net::IpAddr, ptr};
 use dma_ext::HeldNetdev;
 use kernel::{
-    error::{from_result, to_result},
+    error::{from_result, to_result, VTABLE_DEFAULT_ERROR},
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Full, Release},
@@ -15,7 +15,8 @@ use kernel::{
     types::{Opaque, ScopeGuard},
 };
 
-/// A consumer of RDMA devices.
+/// A consumer of RDMA devices: the operations of `struct ib_client`.
+#[vtable]
 pub trait Client: Send + Sync + Sized + 'static {
     /// Its name, which also labels its objects in `rdma resource`.
     const NAME: &'static CStr;
@@ -27,15 +28,19 @@ pub trait Client: Send + Sync + Sized + 'static {
     fn add(&self, device: Arc<Device>) -> Result<Self::Data>;
 
     /// Follows a change of the device's name.
-    fn renamed(data: &Self::Data);
+    fn rename(_data: &Self::Data) {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
     /// The network device that a peer's rdma_cm request is meant for, if it is this client's. May
     /// sleep, but must not wait for RTNL.
-    fn find_interface(data: &Self::Data, query: &InterfaceQuery) -> Option<HeldNetdev>;
+    fn get_net_dev_by_params(_data: &Self::Data, _params: &NetDevParams) -> Option<HeldNetdev> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 }
 
 /// Where a connection request has come to.
-pub struct InterfaceQuery {
+pub struct NetDevParams {
     /// The port's number.
     pub port: u32,
     /// The partition.
@@ -104,8 +109,20 @@ impl<T: Client> Registration<T> {
             name: T::NAME.as_char_ptr(),
             add: Some(Self::add),
             remove: Some(Self::remove),
-            rename: Some(Self::rename),
-            get_net_dev_by_params: Some(Self::find_interface),
+            rename: const {
+                if T::HAS_RENAME {
+                    Some(Self::rename)
+                } else {
+                    None
+                }
+            },
+            get_net_dev_by_params: const {
+                if T::HAS_GET_NET_DEV_BY_PARAMS {
+                    Some(Self::get_net_dev_by_params)
+                } else {
+                    None
+                }
+            },
             ..pin_init::zeroed()
         });
         let registered = KBox::pin(Registered { raw, client }, GFP_KERNEL)?;
@@ -161,13 +178,13 @@ impl<T: Client> Registration<T> {
     /// Only the core calls this, between a successful `add` and its `remove`.
     unsafe extern "C" fn rename(_raw: *mut bindings::ib_device, per_device: *mut c_void) {
         // SAFETY: `add` made the pointer from this type.
-        T::renamed(unsafe { &(*per_device.cast::<PerDevice<T>>()).data });
+        T::rename(unsafe { &(*per_device.cast::<PerDevice<T>>()).data });
     }
 
     /// # Safety
     ///
     /// Only the core calls this, between a successful `add` and its `remove`.
-    unsafe extern "C" fn find_interface(
+    unsafe extern "C" fn get_net_dev_by_params(
         _raw: *mut bindings::ib_device,
         port: u32,
         pkey: u16,
@@ -183,13 +200,13 @@ impl<T: Client> Registration<T> {
                 ip_address(address),
             )
         };
-        let query = InterfaceQuery {
+        let query = NetDevParams {
             port,
             pkey,
             gid,
             address,
         };
-        T::find_interface(data, &query).map_or(ptr::null_mut(), HeldNetdev::into_raw)
+        T::get_net_dev_by_params(data, &query).map_or(ptr::null_mut(), HeldNetdev::into_raw)
     }
 }
 

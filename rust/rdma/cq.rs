@@ -3,7 +3,7 @@
 //! Completion queues. Each serves one send queue or one receive queue, and is as deep as that, so
 //! it cannot overrun even when every request is flushed.
 
-use crate::{abandon, alarm::Alarm, bindings, Pd, QpKey};
+use crate::{abandon, bindings, notify::RevocableNotify, Pd, QpKey};
 use core::{
     mem::{ManuallyDrop, MaybeUninit},
     ptr,
@@ -38,17 +38,17 @@ pub struct Moderation {
 
 /// How a work request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub enum WcStatus {
     /// It was carried out.
     Success,
     /// Its queue had already failed or been stopped.
-    Flushed,
+    WrFlushErr,
     /// The peer did not answer.
-    RetriesExceeded,
+    RetryExcErr,
     /// The peer had no receive buffer.
-    RnrRetriesExceeded,
+    RnrRetryExcErr,
     /// Anything else.
-    Failed,
+    OtherErr,
 }
 
 /// A `struct ib_wc` as a provider leaves it: only some of its fields are written.
@@ -57,17 +57,17 @@ pub enum Status {
 ///
 /// `ib_poll_cq` returned it.
 #[repr(transparent)]
-pub(crate) struct Completion(MaybeUninit<bindings::ib_wc>);
+pub(crate) struct Wc(MaybeUninit<bindings::ib_wc>);
 
 /// What a successful receive tells.
-pub(crate) struct Arrival {
+pub(crate) struct RecvWc {
     pub(crate) len: u32,
     pub(crate) has_grh: bool,
     pub(crate) has_good_checksums: bool,
     pub(crate) source_qpn: u32,
 }
 
-impl Completion {
+impl Wc {
     #[inline]
     pub(crate) fn id(&self) -> u64 {
         // SAFETY: Every completion has this field.
@@ -81,27 +81,27 @@ impl Completion {
     }
 
     #[inline]
-    pub(crate) fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> WcStatus {
         // SAFETY: Every completion has this field.
         match unsafe { (*self.0.as_ptr()).status } {
-            bindings::ib_wc_status_IB_WC_SUCCESS => Status::Success,
+            bindings::ib_wc_status_IB_WC_SUCCESS => WcStatus::Success,
             failure => Self::failure(failure),
         }
     }
 
     #[cold]
-    fn failure(status: bindings::ib_wc_status) -> Status {
+    fn failure(status: bindings::ib_wc_status) -> WcStatus {
         match status {
-            bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR => Status::Flushed,
-            bindings::ib_wc_status_IB_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
-            bindings::ib_wc_status_IB_WC_RNR_RETRY_EXC_ERR => Status::RnrRetriesExceeded,
-            _ => Status::Failed,
+            bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR => WcStatus::WrFlushErr,
+            bindings::ib_wc_status_IB_WC_RETRY_EXC_ERR => WcStatus::RetryExcErr,
+            bindings::ib_wc_status_IB_WC_RNR_RETRY_EXC_ERR => WcStatus::RnrRetryExcErr,
+            _ => WcStatus::OtherErr,
         }
     }
 
     /// The details of a plain receive, on a UD queue pair if `is_ud`.
     #[inline(always)]
-    pub(crate) fn arrival(&self, is_ud: bool) -> Result<Arrival, Status> {
+    pub(crate) fn recv(&self, is_ud: bool) -> Result<RecvWc, WcStatus> {
         let raw = self.0.as_ptr();
         // SAFETY: A successful completion has an opcode, a receive has a length and flags, and one
         // on UD has a source.
@@ -110,10 +110,10 @@ impl Completion {
                 return Err(Self::failure((*raw).status));
             }
             if (*raw).opcode != bindings::ib_wc_opcode_IB_WC_RECV {
-                return Err(Status::Failed);
+                return Err(WcStatus::OtherErr);
             }
             let flags = if is_ud { (*raw).wc_flags as u32 } else { 0 };
-            Ok(Arrival {
+            Ok(RecvWc {
                 len: (*raw).byte_len,
                 has_grh: flags & bindings::ib_wc_flags_IB_WC_GRH != 0,
                 has_good_checksums: flags & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0,
@@ -126,7 +126,7 @@ impl Completion {
 struct Context {
     armed: InlineAtomic<bool>,
     failed: InlineAtomic<bool>,
-    alarm: Alarm,
+    notify: RevocableNotify,
 }
 
 /// # Invariants
@@ -152,12 +152,12 @@ impl Cq {
         let context = Context {
             armed: InlineAtomic::new(false),
             failed: InlineAtomic::new(false),
-            alarm: Alarm::new(config.notify)?,
+            notify: RevocableNotify::new(config.notify)?,
         };
         let context = KBox::new(context, GFP_KERNEL)?;
         let attributes = bindings::ib_cq_init_attr {
             cqe: depth.max(1),
-            comp_vector: config.vector % device.limits().vectors.max(1),
+            comp_vector: config.vector % device.limits().num_comp_vectors.max(1),
             flags: 0,
         };
         // SAFETY: The device is usable and has the vector. The context outlives the queue.
@@ -232,12 +232,12 @@ impl Cq {
     pub(crate) fn poll<const N: usize>(
         &self,
         limit: usize,
-        mut visit: impl FnMut(&Completion, usize),
+        mut visit: impl FnMut(&Wc, usize),
     ) -> usize {
         if self.has_failed() {
             return 0;
         }
-        let mut entries = [const { Completion(MaybeUninit::uninit()) }; N];
+        let mut entries = [const { Wc(MaybeUninit::uninit()) }; N];
         let limit = limit.min(N);
         // SAFETY: The queue is live, and there is room for `limit` entries.
         let count =
@@ -261,7 +261,7 @@ impl Cq {
         // SAFETY: Destroying the queue waits for this call.
         let context = unsafe { &*context.cast::<Context>() };
         context.armed.store(false, Relaxed);
-        context.alarm.ring();
+        context.notify.notify();
     }
 
     /// # Safety
@@ -272,7 +272,7 @@ impl Cq {
         let context = unsafe { &*context.cast::<Context>() };
         context.failed.store(true, Relaxed);
         context.armed.store(false, Relaxed);
-        context.alarm.ring();
+        context.notify.notify();
     }
 }
 
@@ -286,7 +286,7 @@ impl Drop for Cq {
             } else {
                 (&raw mut (*self.raw).event_handler).write_volatile(None);
                 (&raw mut (*self.raw).comp_handler).write_volatile(self.inert_handler);
-                self.context.alarm.silence();
+                self.context.notify.revoke();
                 abandon::disown(self.pd.device(), &raw mut (*self.raw).res);
             }
         }

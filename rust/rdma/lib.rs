@@ -14,12 +14,12 @@
 //! Unless their documentation says otherwise, creating and dropping these objects sleeps.
 
 mod abandon;
-mod alarm;
 mod client;
 pub mod cm;
 mod cq;
 mod device;
 mod mailbox;
+mod notify;
 mod pd;
 mod port;
 mod port_events;
@@ -30,14 +30,14 @@ mod send;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
 
-pub use client::{Client, InterfaceQuery, Registration};
-pub use cq::{CqConfig, Moderation, Status};
+pub use client::{Client, NetDevParams, Registration};
+pub use cq::{CqConfig, Moderation, WcStatus};
 pub use device::{Device, Gid, Limits};
-pub use pd::{Pd, UdTarget};
+pub use pd::{Pd, UdDest};
 pub use port::{Port, PortState};
 pub use port_events::PortEvents;
-pub use qp::{Attachment, Qp, QpKey};
-pub use receive::{BufferConfig, Message, Polled, ReceiveQueue, Receiver, MAX_BUFFER_SIZE};
+pub use qp::{McastAttachment, Qp, QpKey};
+pub use receive::{BufferConfig, Message, Polled, RecvCq, RecvQueue, MAX_BUFFER_SIZE};
 pub use send::{Addressing, SendConfig, SendFlag, SendFlags, SendQueue};
 
 use ffi_ext as bindings;
@@ -45,12 +45,12 @@ use ffi_ext as bindings;
 const __LOG_PREFIX: &[u8] = b"rust_rdma\0";
 
 /// Memory that a queue has been lent, and that must outlive the queue.
-trait Lent: Send + Sync {
+trait PostedMemory: Send + Sync {
     /// The queue could not be destroyed, so the memory must be leaked. The adapter is still let go.
     fn abandon(&self);
 }
 
-type KeepAlive = kernel::sync::Arc<dyn Lent>;
+type KeepAlive = kernel::sync::Arc<dyn PostedMemory>;
 
 /// The bytes that an `enum ib_mtu` stands for, within InfiniBand's range.
 fn mtu_bytes(code: u32) -> u32 {

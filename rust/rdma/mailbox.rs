@@ -13,25 +13,25 @@ use kernel::{
 use sync_ext::Notify;
 
 struct Contents<T> {
-    news: T,
+    events: T,
     notify: Option<Arc<dyn Notify>>,
 }
 
 /// Room for the events of one object, allocated beforehand. Finding it empty takes no lock.
 #[pin_data]
 pub(crate) struct Mailbox<T> {
-    has_news: AtomicFlag,
+    has_events: AtomicFlag,
     #[pin]
     contents: SpinLock<Contents<T>>,
 }
 
 impl<T: Unpin> Mailbox<T> {
-    pub(crate) fn new(news: T, notify: Arc<dyn Notify>) -> Result<Arc<Self>> {
+    pub(crate) fn new(events: T, notify: Arc<dyn Notify>) -> Result<Arc<Self>> {
         let notify = Some(notify);
         Arc::pin_init(
             pin_init!(Self {
-                has_news: AtomicFlag::new(false),
-                contents <- new_spinlock!(Contents { news, notify }),
+                has_events: AtomicFlag::new(false),
+                contents <- new_spinlock!(Contents { events, notify }),
             }),
             GFP_KERNEL,
         )
@@ -40,8 +40,8 @@ impl<T: Unpin> Mailbox<T> {
     /// Lets `write` add to the news, and wakes the consumer.
     pub(crate) fn post<R>(&self, write: impl FnOnce(&mut T) -> R) -> R {
         let mut contents = self.contents.lock();
-        let result = write(&mut contents.news);
-        self.has_news.store(true, Release);
+        let result = write(&mut contents.events);
+        self.has_events.store(true, Release);
         if let Some(notify) = &contents.notify {
             notify.notify();
         }
@@ -51,12 +51,12 @@ impl<T: Unpin> Mailbox<T> {
     /// Lets `take` remove one event, if there may be any.
     #[inline]
     pub(crate) fn collect<E>(&self, take: impl FnOnce(&mut T) -> Option<E>) -> Option<E> {
-        if !self.has_news.load(Acquire) {
+        if !self.has_events.load(Acquire) {
             return None;
         }
         let mut contents = self.contents.lock();
-        let event = take(&mut contents.news);
-        self.has_news.store(event.is_some(), Release);
+        let event = take(&mut contents.events);
+        self.has_events.store(event.is_some(), Release);
         event
     }
 

@@ -101,18 +101,18 @@ impl Drop for Pd {
 /// # Invariants
 ///
 /// `ah` is a live address handle in `pd`.
-pub struct UdTarget {
+pub struct UdDest {
     pub(crate) ah: *mut bindings::ib_ah,
     pub(crate) qpn: u32,
     pub(crate) pd: Arc<Pd>,
 }
 
 // SAFETY: An address handle may be used and destroyed on any thread.
-unsafe impl Send for UdTarget {}
+unsafe impl Send for UdDest {}
 // SAFETY: Nothing changes it.
-unsafe impl Sync for UdTarget {}
+unsafe impl Sync for UdDest {}
 
-impl UdTarget {
+impl UdDest {
     /// Queue pair `qpn` at the end of `path`.
     pub fn unicast(pd: &Arc<Pd>, path: &Path, qpn: u32) -> Result<Arc<Self>> {
         let mut record = path.0;
@@ -156,7 +156,7 @@ impl UdTarget {
     }
 }
 
-impl Drop for UdTarget {
+impl Drop for UdDest {
     fn drop(&mut self) {
         // SAFETY: The handle is live, and each send that named it held a reference to `self`.
         unsafe { bindings::rdma_destroy_ah_user(self.ah, 0, ptr::null_mut()) };

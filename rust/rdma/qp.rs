@@ -2,7 +2,7 @@
 
 //! Queue pairs: their life, their states and their asynchronous events.
 
-use crate::{abandon, alarm::Alarm, bindings, cq::Cq, sa::Group, KeepAlive, Pd};
+use crate::{abandon, bindings, cq::Cq, notify::RevocableNotify, sa::Group, KeepAlive, Pd};
 use core::{mem::ManuallyDrop, ptr};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -28,8 +28,8 @@ impl QpKey {
     }
 }
 
-const HEARD_IN_RTR: u64 = 1 << 0;
-const LAST_WQE: u64 = 1 << 1;
+const COMM_EST: u64 = 1 << 0;
+const LAST_WQE_REACHED: u64 = 1 << 1;
 const FAILED: u64 = 1 << 2;
 /// No event: it has been moved out of RESET.
 const STARTED: u64 = 1 << 3;
@@ -38,7 +38,7 @@ const MAY_DMA: u64 = 1 << 4;
 
 struct Context {
     events: Bits,
-    alarm: Alarm,
+    notify: RevocableNotify,
 }
 
 /// Where a queue pair receives.
@@ -71,7 +71,7 @@ pub(crate) fn least_attributes(kind: bindings::ib_qp_type) -> bindings::ib_qp_in
 }
 
 /// A queue pair. Work is posted through its [`SendQueue`](crate::SendQueue) and its
-/// [`ReceiveQueue`](crate::ReceiveQueue), whose memory is freed only after it is destroyed.
+/// [`RecvQueue`](crate::ReceiveQueue), whose memory is freed only after it is destroyed.
 ///
 /// # Invariants
 ///
@@ -98,8 +98,8 @@ impl Qp {
         mut attributes: bindings::ib_qp_init_attr,
         notify: Arc<dyn Notify>,
     ) -> Result<Arc<Self>> {
-        let (events, alarm) = (Bits::empty(), Alarm::new(notify)?);
-        let context = KBox::new(Context { events, alarm }, GFP_KERNEL)?;
+        let (events, notify) = (Bits::empty(), RevocableNotify::new(notify)?);
+        let context = KBox::new(Context { events, notify }, GFP_KERNEL)?;
         attributes.event_handler = Some(Self::on_event);
         attributes.qp_context = ptr::from_ref(&*context).cast_mut().cast();
         attributes.send_cq = parts.send_cq.as_raw();
@@ -124,7 +124,7 @@ impl Qp {
     }
 
     /// Its number.
-    pub fn number(&self) -> u32 {
+    pub fn qp_num(&self) -> u32 {
         // SAFETY: The queue pair is live.
         unsafe { (*self.raw).qp_num }
     }
@@ -141,18 +141,19 @@ impl Qp {
     }
 
     /// Whether a packet has come while it was in RTR: the communication-established event.
-    pub fn has_heard_peer(&self) -> bool {
-        self.context.events.peek() & HEARD_IN_RTR != 0
+    pub fn comm_est(&self) -> bool {
+        self.context.events.peek() & COMM_EST != 0
     }
 
     /// Whether it is in error and will take nothing more from its shared receive queue.
-    pub fn has_left_srq(&self) -> bool {
-        self.context.events.peek() & LAST_WQE != 0
+    pub fn last_wqe_reached(&self) -> bool {
+        self.context.events.peek() & LAST_WQE_REACHED != 0
     }
 
     /// Whether the adapter has reported that it is in error.
     pub fn has_failed(&self) -> bool {
-        self.context.events.peek() & (FAILED | LAST_WQE) != 0 || self.parts.send_cq.has_failed()
+        self.context.events.peek() & (FAILED | LAST_WQE_REACHED) != 0
+            || self.parts.send_cq.has_failed()
     }
 
     /// Whether the adapter has given up one of its completion queues.
@@ -202,7 +203,7 @@ impl Qp {
 
     /// Moves it to the error state, which flushes its work. Fails if it is in RESET, and so has
     /// none.
-    pub fn stop(&self) -> Result {
+    pub fn modify_to_err(&self) -> Result {
         if !self.has_started() {
             return Err(EINVAL);
         }
@@ -217,7 +218,7 @@ impl Qp {
     }
 
     /// Takes a UD queue pair from RESET to RTS, in the partition at `pkey_index`.
-    pub fn start_datagrams(&self, pkey_index: u16) -> Result {
+    pub fn modify_ud_to_rts(&self, pkey_index: u16) -> Result {
         let init = bindings::ib_qp_attr_mask_IB_QP_PKEY_INDEX
             | bindings::ib_qp_attr_mask_IB_QP_PORT
             | bindings::ib_qp_attr_mask_IB_QP_QKEY;
@@ -239,7 +240,7 @@ impl Qp {
     }
 
     /// Lets a UD queue pair send again after a send has failed. Fails if it is past that.
-    pub fn resume_sending(&self) -> Result {
+    pub fn recover_from_sqe(&self) -> Result {
         let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
         let mut creation: bindings::ib_qp_init_attr = pin_init::zeroed();
         let mask = bindings::ib_qp_attr_mask_IB_QP_STATE as c_int;
@@ -267,14 +268,14 @@ impl Qp {
         // SAFETY: Destroying the queue pair waits for this call, and the event is valid during it.
         let (event, context) = unsafe { ((*event).event, &*context.cast::<Context>()) };
         context.events.set(match event {
-            bindings::ib_event_type_IB_EVENT_COMM_EST => HEARD_IN_RTR,
-            bindings::ib_event_type_IB_EVENT_QP_LAST_WQE_REACHED => LAST_WQE,
+            bindings::ib_event_type_IB_EVENT_COMM_EST => COMM_EST,
+            bindings::ib_event_type_IB_EVENT_QP_LAST_WQE_REACHED => LAST_WQE_REACHED,
             bindings::ib_event_type_IB_EVENT_QP_FATAL
             | bindings::ib_event_type_IB_EVENT_QP_REQ_ERR
             | bindings::ib_event_type_IB_EVENT_QP_ACCESS_ERR => FAILED,
             _ => return,
         });
-        context.alarm.ring();
+        context.notify.notify();
     }
 }
 
@@ -285,9 +286,9 @@ impl Drop for Qp {
         if self.context.events.peek() & MAY_DMA != 0 && self.reset().is_err() {
             pr_err!(
                 "cannot reset QP {:#x}: its posted memory is lost\n",
-                self.number()
+                self.qp_num()
             );
-            let receives = (self.parts.receives.memory.iter()).filter(|_| !self.has_left_srq());
+            let receives = (self.parts.receives.memory.iter()).filter(|_| !self.last_wqe_reached());
             Iterator::chain(receives, &self.parts.sends).for_each(|memory| memory.abandon());
         }
         // SAFETY: The queue pair is live, and each attachment held a reference to `self`.
@@ -296,13 +297,13 @@ impl Drop for Qp {
             Ok(()) => unsafe { ManuallyDrop::drop(&mut self.context) },
             // An adapter that has failed may not have let go of a group.
             Err(error) => {
-                pr_err!("cannot destroy QP {:#x}: {:?}\n", self.number(), error);
+                pr_err!("cannot destroy QP {:#x}: {:?}\n", self.qp_num(), error);
                 // SAFETY: The queue pair is still live. The core looks for a handler at each event.
                 unsafe {
                     (&raw mut (*self.raw).registered_event_handler).write_volatile(None);
                     abandon::disown(self.parts.pd.device(), &raw mut (*self.raw).res);
                 }
-                self.context.alarm.silence();
+                self.context.notify.revoke();
                 self.parts.pd.abandon();
             }
         }
@@ -310,12 +311,12 @@ impl Drop for Qp {
 }
 
 /// A UD queue pair's reception of a multicast group. Dropping it detaches.
-pub struct Attachment {
+pub struct McastAttachment {
     qp: Arc<Qp>,
     group: Group,
 }
 
-impl Attachment {
+impl McastAttachment {
     /// Attaches `qp` to `group`.
     pub fn new(qp: &Arc<Qp>, group: &Group) -> Result<Self> {
         let mut gid = group.0.mgid;
@@ -333,7 +334,7 @@ impl Attachment {
     }
 }
 
-impl Drop for Attachment {
+impl Drop for McastAttachment {
     fn drop(&mut self) {
         let lid = self.lid();
         // SAFETY: The queue pair is live and is attached to this group.

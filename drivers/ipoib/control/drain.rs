@@ -41,7 +41,7 @@ pub(super) enum Role {
         /// Where its unsent packets go, unless they are to be dropped.
         requeue_to: Option<Arc<Destination>>,
     },
-    Receiver {
+    RecvCq {
         /// Its place among its lane's own receivers, if it has one.
         place: Option<usize>,
     },
@@ -70,7 +70,7 @@ struct Drain {
 
 impl Drain {
     fn flush(&mut self, link: &Link, now: Millis) {
-        if self.stage == Stage::Running && self.qp.stop().is_ok() {
+        if self.stage == Stage::Running && self.qp.modify_to_err().is_ok() {
             self.stage = Stage::Flushing;
         }
         if !matches!(self.stage, Stage::Running | Stage::Flushing) {
@@ -80,7 +80,7 @@ impl Drain {
         // A failed completion queue reports nothing more.
         let is_mute = self.qp.has_lost_cq();
         let mut is_flushed =
-            self.stage == Stage::Flushing && (!self.qp.uses_srq() || self.qp.has_left_srq());
+            self.stage == Stage::Flushing && (!self.qp.uses_srq() || self.qp.last_wqe_reached());
         if let Role::Sender { sender, requeue_to } = &mut self.role {
             sender.pipe.reap(statistics);
             let has_all = sender.pipe.is_settled();
@@ -91,7 +91,7 @@ impl Drain {
         }
         if is_flushed || now >= self.deadline {
             statistics.add(Counter::DrainTimeout, (!is_flushed && !is_mute).into());
-            self.may_hold_buffers = self.qp.uses_srq() && !self.qp.has_left_srq();
+            self.may_hold_buffers = self.qp.uses_srq() && !self.qp.last_wqe_reached();
             self.stage = Stage::Flushed;
         }
     }
@@ -104,7 +104,7 @@ impl Drain {
         let statistics = &link.common.statistics;
         // Only now, since the queue pair's own failure may be reported first. The session counts a
         // lane's completion queue.
-        let has_own_cq = !matches!(self.role, Role::Receiver { place: None });
+        let has_own_cq = !matches!(self.role, Role::RecvCq { place: None });
         if has_own_cq && self.qp.has_lost_send_cq() {
             statistics.count(Counter::CqError);
         }
@@ -117,7 +117,7 @@ impl Drain {
     fn vacate(&self, link: &Link, slots: &mut IdPool) {
         match self.role {
             Role::Sender { ref sender, .. } => slots.release_id(sender.slot),
-            Role::Receiver { place } => {
+            Role::RecvCq { place } => {
                 link.inlets.remove(&self.qp.key());
                 if let Some(cell) = place.and_then(|place| link.own_receivers(self.lane).get(place))
                 {
@@ -177,7 +177,9 @@ impl Drains {
     pub(super) fn add(&mut self, qp: Arc<Qp>, lane: u16, role: Role) {
         let stage = match qp.has_started() {
             // A failure is tried again.
-            true => qp.stop().map_or(Stage::Running, |()| Stage::Flushing),
+            true => qp
+                .modify_to_err()
+                .map_or(Stage::Running, |()| Stage::Flushing),
             false => Stage::Done,
         };
         let deadline = now_ms().saturating_add(FLUSH_LIMIT);
@@ -249,7 +251,7 @@ impl Drains {
         }
         for cell in link.lanes().flat_map(|lane| link.own_receivers(lane)) {
             if let Some(own) = cell.get(ReadSection::new(&rcu::read_lock())) {
-                discard_receives(&own.receiver, &link.common);
+                discard_receives(&own.recv_cq, &link.common);
             }
         }
         for drain in self.list.drain_all() {
@@ -260,9 +262,9 @@ impl Drains {
 
 /// Throws away the receives that NAPI has left, since other interfaces still need their buffers.
 fn return_buffers(link: &Link, lease: &Lease) {
-    for receiver in link.lanes().filter_map(|lane| link.shared_receiver(lane)) {
-        let polled = discard_receives(receiver, &link.common);
-        if receiver.has_lost_cq() {
+    for recv_cq in link.lanes().filter_map(|lane| link.shared_receiver(lane)) {
+        let polled = discard_receives(recv_cq, &link.common);
+        if recv_cq.has_lost_cq() {
             return lease.give_up();
         }
         if polled.needs_repair {

@@ -5,7 +5,7 @@
 use super::{identity::Identity, Hardware};
 use crate::{
     common::{Common, Interrupt, Source, UD_LANE},
-    datapath::{discard_receives, Receiver, UdPipe},
+    datapath::{discard_receives, RecvCq, UdPipe},
     statistics::Counter,
 };
 use ipoib_proto::wire::{Grh, Header, LinkAddress, Qpn};
@@ -15,7 +15,7 @@ use rdma::{BufferConfig, PortState, Qp, SendQueue};
 
 pub(super) struct Endpoint {
     pub(super) qp: Arc<Qp>,
-    pub(super) receiver: Receiver,
+    pub(super) recv_cq: RecvCq,
     /// Absent while a session has it, and for good if the queue pair could not be reset.
     pub(super) pipe: Option<UdPipe>,
     interrupt: Arc<Interrupt>,
@@ -29,16 +29,16 @@ impl Endpoint {
             count: hardware.rings().now.receive,
             size: port.max_mtu.saturating_add(Grh::LEN as u32),
         };
-        let (queue, receiver) = SendQueue::datagram(
+        let (queue, recv_cq) = SendQueue::datagram(
             &hardware.pd,
             hardware.send_config(UD_LANE, &interrupt),
             buffers,
             hardware.receive_completions(UD_LANE)?,
         )?;
-        hardware.moderate_new(&receiver)?;
+        hardware.moderate_new(&recv_cq)?;
         Ok(Self {
             qp: queue.qp().clone(),
-            receiver,
+            recv_cq,
             pipe: Some(UdPipe::new(
                 queue,
                 interrupt.clone(),
@@ -50,14 +50,14 @@ impl Endpoint {
 
     /// The largest IP packet that it can receive, on a link with one of InfiniBand's MTUs.
     pub(super) fn mtu(&self) -> u32 {
-        let room = self.receiver.queue().size().saturating_sub(Grh::LEN as u32);
+        let room = self.recv_cq.queue().size().saturating_sub(Grh::LEN as u32);
         let link_mtu = 1u32.wrapping_shl(room.checked_ilog2().unwrap_or(0));
         link_mtu.saturating_sub(Header::LEN as u32)
     }
 
     pub(super) fn address(&self, hardware: &Hardware, identity: &Identity) -> LinkAddress {
         let accepts_rc = hardware.connected_mode().mtu().is_some();
-        LinkAddress::new(Qpn::new(self.qp.number()), identity.gid, accepts_rc)
+        LinkAddress::new(Qpn::new(self.qp.qp_num()), identity.gid, accepts_rc)
     }
 
     pub(super) fn is_usable(&self) -> bool {
@@ -65,9 +65,9 @@ impl Endpoint {
     }
 
     pub(super) fn start(&self, pkey_index: u16) -> Result {
-        self.qp.start_datagrams(pkey_index)?;
-        self.receiver.disarm();
-        self.receiver.queue().fill(u32::MAX).map(drop)
+        self.qp.modify_ud_to_rts(pkey_index)?;
+        self.recv_cq.disarm();
+        self.recv_cq.queue().fill(u32::MAX).map(drop)
     }
 
     /// Takes back what is posted and frees the buffers, without waiting for the adapter.
@@ -79,12 +79,12 @@ impl Endpoint {
         common
             .statistics
             .add(Counter::DropLinkDown, pipe.stranded());
-        self.receiver.queue().pause();
-        discard_receives(&self.receiver, common);
+        self.recv_cq.queue().pause();
+        discard_receives(&self.recv_cq, common);
         let mut queue = pipe.into_queue();
         if queue
-            .reset(&self.receiver, |skb, _, _| {
-                skb.discard(DropReason::QueuePurged)
+            .reset(&self.recv_cq, |skb, _, _| {
+                skb.free_reason(DropReason::QueuePurged)
             })
             .is_ok()
         {

@@ -35,7 +35,7 @@ use kernel::{
 };
 use rdma::{
     sa::{self, JoinEvent, JoinRequest, Membership},
-    Attachment, UdTarget,
+    McastAttachment, UdDest,
 };
 use sync_ext::random_u32;
 
@@ -61,12 +61,12 @@ pub(super) struct Group {
     is_broadcast: bool,
     machine: Machine,
     leaving: Leaving,
-    attachment: Option<Attachment>,
+    attachment: Option<McastAttachment>,
     membership: Option<Membership>,
     /// The join was refused, and the probe with this ticket will show whether by a working SA.
     refusal: Option<Ticket>,
     /// The LID of the latest join, and the way to it.
-    target: Option<(u16, Arc<UdTarget>)>,
+    target: Option<(u16, Arc<UdDest>)>,
     /// What the packet path is given. It outlives a membership, and so the subnet manager.
     route: UdRoute,
     /// The subnet's `broadcast_changes`, if the lanes were last given the broadcast group's route.
@@ -355,11 +355,12 @@ impl Group {
     }
 
     fn adopt(&mut self, group: &sa::Group, subnet: &mut Subnet, pass: &mut Pass<'_>) -> Result {
-        let target = UdTarget::multicast(&pass.hardware.pd, group)?;
-        if self.listens() && self.attachment.as_ref().map(Attachment::lid) != Some(group.lid()) {
+        let target = UdDest::multicast(&pass.hardware.pd, group)?;
+        if self.listens() && self.attachment.as_ref().map(McastAttachment::lid) != Some(group.lid())
+        {
             // mlx4 and mlx5 know an attachment by its GID alone, so the old one must go first.
             self.attachment = None;
-            self.attachment = Some(Attachment::new(&subnet.ud_qp, group)?);
+            self.attachment = Some(McastAttachment::new(&subnet.ud_qp, group)?);
         }
         if self.is_broadcast {
             subnet.adopt(group, pass)?;

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     common::{Common, Interrupt, Source},
-    datapath::{Link, Pipe, Receiver, Receivers},
+    datapath::{Link, Pipe, Receivers, RecvCq},
     interface::Interface,
     parameters::{self, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
 };
@@ -23,30 +23,30 @@ use net::{
     Family,
 };
 use rdma::{
-    cm::Tuning, sa, BufferConfig, CqConfig, Moderation, Pd, Port, PortEvents, Qp, SendConfig,
+    cm::ConnParam, sa, BufferConfig, CqConfig, Moderation, Pd, Port, PortEvents, Qp, SendConfig,
     SendQueue, MAX_BUFFER_SIZE,
 };
 use sync_ext::Notify;
 
 /// Times are 4.096 µs times two to the power of the number.
-pub(super) const TUNING: Tuning = Tuning {
+pub(super) const CONN_PARAM: ConnParam = ConnParam {
     // 134 ms, which is opensm's default of a second cut down to what a real fabric needs.
-    packet_life: 15,
+    packet_life_time: 15,
     // With that, a lost REQ is repeated after 0.8 s, and given up after 12 s. A lost REP is
     // repeated after 4.3 s, and UD stands in meanwhile.
-    req_timeout: 17,
-    rep_timeout: 20,
-    cm_retries: 15,
+    remote_cm_response_timeout: 17,
+    local_cm_response_timeout: 20,
+    max_cm_retries: 15,
     // A lost message is repeated after 268 ms, and a dead peer is given up after 2 s.
     ack_timeout: 16,
-    retries: 7,
+    retry_count: 7,
     // 7 would mean for ever. Six pauses of 20 ms outlast a refill.
-    rnr_retries: 6,
-    rnr_timer: 22,
+    rnr_retry_count: 6,
+    min_rnr_timer: 22,
 };
 
 /// The head of a packet and `MAX_SKB_FRAGS` pages.
-const SEND_SEGMENTS: u32 = 18;
+const MAX_SEND_SGE: u32 = 18;
 
 /// The most buffers of a connection that has no SRQ to share.
 pub(super) const OWN_BUFFERS: u32 = 64;
@@ -119,8 +119,8 @@ impl Hardware {
         let limits = self.port().device().limits();
         let depth = 1u32.wrapping_shl(
             limits
-                .qp_depth
-                .min(limits.cq_depth)
+                .max_qp_wr
+                .min(limits.max_cqe)
                 .checked_ilog2()
                 .unwrap_or(0),
         );
@@ -140,17 +140,17 @@ impl Hardware {
     }
 
     /// As with `ib_ipoib`, it is no error that the adapter cannot.
-    pub(super) fn moderate(&self, receiver: &Receiver) -> Result {
-        match receiver.moderate(self.moderation) {
+    pub(super) fn moderate(&self, recv_cq: &RecvCq) -> Result {
+        match recv_cq.moderate(self.moderation) {
             Err(EOPNOTSUPP) => Ok(()),
             result => result,
         }
     }
 
-    pub(super) fn moderate_new(&self, receiver: &Receiver) -> Result {
+    pub(super) fn moderate_new(&self, recv_cq: &RecvCq) -> Result {
         match self.moderation == Moderation::default() {
             true => Ok(()),
-            false => self.moderate(receiver),
+            false => self.moderate(recv_cq),
         }
     }
 
@@ -183,9 +183,9 @@ impl Hardware {
     fn probe_connected_mode(&mut self) -> Result {
         let shared = || -> Result<ConnectedMode> {
             let lease = SharedQueue::lease(&self.shared_queue, &self.common)?;
-            let receiver = self.new_shared_receiver(&lease, 0)?;
-            self.new_pipe(Some(&receiver), 0, 0)?;
-            let buffer_size = receiver.queue().size();
+            let recv_cq = self.new_shared_receiver(&lease, 0)?;
+            self.new_pipe(Some(&recv_cq), 0, 0)?;
+            let buffer_size = recv_cq.queue().size();
             Ok(ConnectedMode::Shared { buffer_size })
         };
         let per_connection = || -> Result<ConnectedMode> {
@@ -222,7 +222,7 @@ impl Hardware {
     pub(super) fn send_config(&self, lane: u16, interrupt: &Arc<Interrupt>) -> SendConfig {
         SendConfig {
             depth: self.rings.transmit,
-            segments: SEND_SEGMENTS,
+            max_sge: MAX_SEND_SGE,
             completions: self.completions(lane, interrupt.clone()),
             events: self.alarm(),
         }
@@ -242,15 +242,15 @@ impl Hardware {
         }
     }
 
-    fn new_shared_receiver(&self, lease: &Lease, lane: u16) -> Result<Receiver> {
-        let receiver = Receiver::new(&lease.srq, self.receive_completions(lane)?)?;
-        self.moderate_new(&receiver).map(|()| receiver)
+    fn new_shared_receiver(&self, lease: &Lease, lane: u16) -> Result<RecvCq> {
+        let recv_cq = RecvCq::new(&lease.srq, self.receive_completions(lane)?)?;
+        self.moderate_new(&recv_cq).map(|()| recv_cq)
     }
 
     /// The receive queues of a link.
     pub(super) fn new_receivers(
         &self,
-        datagrams: Receiver,
+        datagrams: RecvCq,
         lease: Option<&Lease>,
     ) -> Result<Receivers> {
         let (lanes, mut shared) = (self.common.lanes(), KVec::new());
@@ -277,32 +277,32 @@ impl Hardware {
     }
 
     /// A queue pair for a peer's connection, where there is no SRQ.
-    pub(super) fn new_own_receiver(&self, lane: u16) -> Result<(Arc<Qp>, Receiver)> {
+    pub(super) fn new_own_receiver(&self, lane: u16) -> Result<(Arc<Qp>, RecvCq)> {
         let buffers = BufferConfig {
             count: self.rings.receive.min(OWN_BUFFERS),
             size: MAX_BUFFER_SIZE,
         };
-        let (qp, receiver) = Receiver::with_own_qp(
+        let (qp, recv_cq) = RecvCq::with_own_qp(
             &self.pd,
             buffers,
             self.receive_completions(lane)?,
             self.alarm(),
         )?;
-        self.moderate_new(&receiver).map(|()| (qp, receiver))
+        self.moderate_new(&recv_cq).map(|()| (qp, recv_cq))
     }
 
     /// A queue pair for a connection of ours. RFC 4755 lets the peer send on it too, so it is given
     /// the SRQ if there is one.
     pub(super) fn new_pipe(
         &self,
-        receiver: Option<&Receiver>,
+        recv_cq: Option<&RecvCq>,
         lane: u16,
         slot: usize,
     ) -> Result<Pipe<()>> {
         let interrupt = Interrupt::new(&self.common, lane, Source::RcSends { slot })?;
         let config = self.send_config(lane, &interrupt);
-        let queue = match receiver {
-            Some(receiver) => SendQueue::connected(receiver, config),
+        let queue = match recv_cq {
+            Some(recv_cq) => SendQueue::connected(recv_cq, config),
             None => SendQueue::send_only(&self.pd, config),
         }?;
         Ok(Pipe::new(queue, interrupt, &self.common.budget))

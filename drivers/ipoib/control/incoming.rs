@@ -2,9 +2,9 @@
 
 //! A connection that a peer has opened. We only receive on it.
 
-use super::{drain::Role, hardware::TUNING, journal::NO_CAUSE, pass::Pass};
+use super::{drain::Role, hardware::CONN_PARAM, journal::NO_CAUSE, pass::Pass};
 use crate::{
-    datapath::{Inlet, OwnReceiver, Receiver},
+    datapath::{Inlet, OwnReceiver, RecvCq},
     statistics::Counter,
 };
 use core::mem;
@@ -44,16 +44,16 @@ impl Socket {
         let (hardware, link) = (pass.hardware, pass.link);
         let socket = pass.drains.track(|| {
             let (qp, own) = match link.shared_receiver(lane) {
-                Some(receiver) => (receiver.new_qp(hardware.alarm())?, None),
+                Some(recv_cq) => (recv_cq.new_qp(hardware.alarm())?, None),
                 None => {
                     let mut cells = link.own_receivers(lane).iter();
                     let place = cells
                         .position(|cell| cell.get(ReadSection::new(&rcu::read_lock())).is_none());
                     let place = place.ok_or(ENOSPC)?;
-                    let (qp, receiver) = hardware.new_own_receiver(lane)?;
+                    let (qp, recv_cq) = hardware.new_own_receiver(lane)?;
                     (
                         qp,
-                        Some((place, Arc::new(OwnReceiver::new(receiver), GFP_KERNEL)?)),
+                        Some((place, Arc::new(OwnReceiver::new(recv_cq), GFP_KERNEL)?)),
                     )
                 }
             };
@@ -71,7 +71,7 @@ impl Socket {
                 drop(cell.replace(Some(own.clone())));
             }
             // The end of a poll arms its completion queue.
-            link.common.device.poll_from_task(lane);
+            link.common.device.napi_schedule_from_task(lane);
         }
         Ok(socket)
     }
@@ -79,16 +79,16 @@ impl Socket {
     /// Makes it ready to receive, and sends the REP.
     pub(super) fn accept(&self, id: &Id, pass: &Pass<'_>) -> Result {
         let greeting = Greeting::new(pass.hello(), self.inlet.leaves_checksums);
-        id.accept(&self.qp, &TUNING, greeting.as_bytes(), || {
+        id.send_rep(&self.qp, &CONN_PARAM, greeting.as_bytes(), || {
             match self.own_receiver() {
-                Some(receiver) => receiver.queue().fill(u32::MAX).map(drop),
+                Some(recv_cq) => recv_cq.queue().fill(u32::MAX).map(drop),
                 None => pass.lease.ok_or(ENODEV)?.prime(),
             }
         })
     }
 
-    pub(super) fn own_receiver(&self) -> Option<&Receiver> {
-        self.own.as_ref().map(|(_, own)| &own.receiver)
+    pub(super) fn own_receiver(&self) -> Option<&RecvCq> {
+        self.own.as_ref().map(|(_, own)| &own.recv_cq)
     }
 
     fn has_failed(&self) -> bool {
@@ -98,11 +98,11 @@ impl Socket {
     pub(super) fn close(&self, pass: &mut Pass<'_>) {
         let place = self.own.as_ref().map(|(place, own)| {
             // Or NAPI would post each flushed buffer again.
-            own.receiver.queue().pause();
+            own.recv_cq.queue().pause();
             *place
         });
         pass.drains
-            .add(self.qp.clone(), self.lane, Role::Receiver { place });
+            .add(self.qp.clone(), self.lane, Role::RecvCq { place });
     }
 }
 
@@ -174,7 +174,7 @@ impl Incoming {
         }
         // The adapter's event and the first completion each prove that the peer has our REP.
         let has_event =
-            self.socket.qp.has_heard_peer() && !mem::replace(&mut self.has_heard_in_rtr, true);
+            self.socket.qp.comm_est() && !mem::replace(&mut self.has_heard_in_rtr, true);
         let packets = self.packets();
         if mem::replace(&mut self.heard_packets, packets) != packets || has_event {
             self.heard_at = pass.now;
@@ -190,13 +190,13 @@ impl Incoming {
         match self.machine.handle(event, pass.now) {
             // After a failure the machine asks again.
             Some(Action::Notify) => {
-                if self.id.notify_established() == Ok(true) {
+                if self.id.notify_comm_est() == Ok(true) {
                     pass.count(Counter::EstablishedByData);
                     self.note("first-data", NO_CAUSE, pass);
                 }
             }
             Some(Action::Activate) => {
-                if self.id.prepare_to_send(&self.socket.qp, &TUNING).is_err() {
+                if self.id.modify_to_rts(&self.socket.qp, &CONN_PARAM).is_err() {
                     pass.count(Counter::ConnectionFailed);
                     return Err("error");
                 }

@@ -10,7 +10,7 @@ use super::{
     Hardware,
 };
 use crate::{
-    datapath::{Link, Receiver, MAX_CONNECTIONS},
+    datapath::{Link, RecvCq, MAX_CONNECTIONS},
     parameters,
     statistics::Counter,
 };
@@ -97,7 +97,7 @@ impl Listeners {
         self.should_close_all = true;
     }
 
-    pub(super) fn own_receivers(&self) -> impl Iterator<Item = &Receiver> {
+    pub(super) fn own_receivers(&self) -> impl Iterator<Item = &RecvCq> {
         self.connections
             .iter()
             .filter_map(|connection| connection.socket.own_receiver())
@@ -114,8 +114,8 @@ impl Listeners {
                 .inspect_err(|cause| connection.close(cause, pass))
                 .is_ok()
         });
-        let turned_away = self.listeners.iter().map(Listener::take_turned_away);
-        turned_away.for_each(|count| pass.link.common.statistics.add(Counter::Refused, count));
+        let overflows = self.listeners.iter().map(Listener::take_overflows);
+        overflows.for_each(|count| pass.link.common.statistics.add(Counter::Refused, count));
 
         if pass.now >= self.window_end {
             (self.window_end, self.allowance) = (pass.after(WINDOW), ANSWERS_PER_WINDOW);
@@ -161,7 +161,7 @@ impl Listeners {
                 };
                 pass.note_connection(&peer, None, "refused", cause);
                 // Dropping the ID sends a REJ too.
-                let _ = request.id.reject(reason, pass.hello().as_bytes());
+                let _ = request.id.send_rej(reason, pass.hello().as_bytes());
             }
         }
     }

@@ -18,7 +18,7 @@ use crate::{
 use core::mem;
 use ipoib_proto::{lru::Eviction, machine::outgoing::GRACE, route::UdStatus, Millis};
 use kernel::{prelude::*, sync::Arc};
-use rdma::{sa::Path, UdTarget};
+use rdma::{sa::Path, UdDest};
 
 /// A new peer uses a record of up to this age at once. For an older one it asks again, and waits
 /// for the answer for up to [`GRACE`].
@@ -33,7 +33,7 @@ const BUSY_AGE: Millis = 2000;
 /// What is known of the way to a peer.
 pub(super) struct Route {
     pub(super) path: Path,
-    target: Arc<UdTarget>,
+    target: Arc<UdDest>,
 }
 
 /// How far a peer has come with finding a current record.
@@ -151,7 +151,7 @@ impl Peer {
         }
         if let Some(&path) = record {
             let qpn = self.destination.address.qpn.get();
-            let target = UdTarget::unicast(&pass.hardware.pd, &path, qpn)?;
+            let target = UdDest::unicast(&pass.hardware.pd, &path, qpn)?;
             self.route = Some(Route { path, target });
             self.note("resolved", NO_CAUSE, pass);
         }

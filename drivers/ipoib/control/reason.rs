@@ -43,7 +43,7 @@ impl Reason {
 impl Control {
     /// The first of the steps to a carrier that is not done.
     fn find_reason(&self) -> Reason {
-        if self.hardware.common.device.has_carrier() {
+        if self.hardware.common.device.carrier_ok() {
             Reason::None
         } else if self.events.is_fatal() {
             Reason::AdapterFailed

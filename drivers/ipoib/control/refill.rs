@@ -28,9 +28,9 @@ impl Refill {
         }
         self.is_starved |= is_starved;
         if self.is_starved && pass.now >= self.retry_at {
-            let datagrams = iter::once(&pass.link.datagrams.receiver);
+            let datagrams = iter::once(&pass.link.datagrams.recv_cq);
             self.is_starved = Iterator::chain(datagrams, listeners.own_receivers())
-                .any(|receiver| receiver.queue().fill(u32::MAX).is_err());
+                .any(|recv_cq| recv_cq.queue().fill(u32::MAX).is_err());
             if self.is_starved {
                 pass.count(Counter::RefillFailure);
                 self.retry_at = pass.after(RETRY_INTERVAL);

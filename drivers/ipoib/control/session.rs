@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     common::UD_LANE,
-    datapath::{Link, OutboxHealth, Receiver, SWEEP_INTERVAL},
+    datapath::{Link, OutboxHealth, RecvCq, SWEEP_INTERVAL},
     settings::Settings,
     statistics::Counter,
 };
@@ -88,10 +88,10 @@ impl Session {
     ) -> Result<Self> {
         if hardware.common.is_adaptive() {
             // It still has the setting for the last session's load.
-            hardware.moderate(&endpoint.receiver)?;
+            hardware.moderate(&endpoint.recv_cq)?;
         }
         let lease = hardware.lease()?;
-        let receivers = hardware.new_receivers(endpoint.receiver.clone(), lease.as_ref())?;
+        let receivers = hardware.new_receivers(endpoint.recv_cq.clone(), lease.as_ref())?;
         let address = endpoint.address(hardware, identity);
         let link = Link::new(
             &hardware.common,
@@ -122,7 +122,7 @@ impl Session {
         drop(published.replace(Some(link.clone())));
         // The end of a poll arms the completion queues.
         link.lanes()
-            .for_each(|lane| hardware.common.device.poll_from_task(lane));
+            .for_each(|lane| hardware.common.device.napi_schedule_from_task(lane));
         Ok(session)
     }
 
@@ -210,7 +210,7 @@ impl Session {
             .and_then(|()| self.check_outbox(now));
         // Looked at last, since it is the cause of whatever else has failed with it. Stopping then
         // gives up the SRQ too, if nobody knows which of its buffers were used.
-        if self.ud_qp.has_lost_cq() || self.shared_receivers().any(Receiver::has_lost_cq) {
+        if self.ud_qp.has_lost_cq() || self.shared_receivers().any(RecvCq::has_lost_cq) {
             return Err(Fault::CompletionQueue);
         }
         let outbox_at = health?;
@@ -231,22 +231,22 @@ impl Session {
         self.sweep_at
     }
 
-    fn shared_receivers(&self) -> impl Iterator<Item = &Receiver> {
+    fn shared_receivers(&self) -> impl Iterator<Item = &RecvCq> {
         self.link
             .lanes()
             .filter_map(|lane| self.link.shared_receiver(lane))
     }
 
     /// A lane's completion queues, but for those of connections that have no SRQ.
-    pub(super) fn receivers_of(&self, lane: u16) -> impl Iterator<Item = &Receiver> {
-        let datagrams = (lane == UD_LANE).then_some(&self.link.datagrams.receiver);
+    pub(super) fn receivers_of(&self, lane: u16) -> impl Iterator<Item = &RecvCq> {
+        let datagrams = (lane == UD_LANE).then_some(&self.link.datagrams.recv_cq);
         Iterator::chain(datagrams.into_iter(), self.link.shared_receiver(lane))
     }
 
     /// Gives the connections' receive queues the interface's moderation.
     pub(super) fn moderate(&self, hardware: &Hardware) -> Result {
         Iterator::chain(self.shared_receivers(), self.listeners.own_receivers())
-            .try_for_each(|receiver| hardware.moderate(receiver))
+            .try_for_each(|recv_cq| hardware.moderate(recv_cq))
     }
 
     fn check_receive_queues(&self) -> Result<(), Fault> {
@@ -268,7 +268,7 @@ impl Session {
             OutboxHealth::Stalled => Err(Fault::Stall),
             OutboxHealth::Halted => {
                 self.ud_qp
-                    .resume_sending()
+                    .recover_from_sqe()
                     .map_err(|_| Fault::UdQueuePair)?;
                 common.statistics.count(Counter::UdRecovery);
                 self.link.resume_datagrams();

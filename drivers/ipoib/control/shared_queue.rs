@@ -5,7 +5,7 @@
 //! It has a worker of its own, since each of them may go down while the others still need buffers.
 
 use super::pass::{NEVER, RETRY_INTERVAL};
-use crate::{common::Common, datapath::ReceiveQueue, parameters, statistics::Counter};
+use crate::{common::Common, datapath::RecvQueue, parameters, statistics::Counter};
 use core::mem;
 use ipoib_proto::Millis;
 use kernel::{
@@ -32,7 +32,7 @@ enum Level {
 
 /// One SRQ, until it is given up or has no user left.
 struct Supply {
-    srq: ReceiveQueue,
+    srq: RecvQueue,
     users: KVVec<Arc<Common>>,
     level: Level,
     retry_at: Millis,
@@ -57,7 +57,7 @@ impl Supply {
 
     /// Returns when more is due.
     fn fill(&mut self, now: Millis) -> Millis {
-        if self.srq.take_ran_low() {
+        if self.srq.take_limit_reached() {
             self.count(Counter::SrqLow);
             self.has_kept_level = Some(false);
             self.watch_at = now.saturating_add(RETRY_INTERVAL);
@@ -76,7 +76,7 @@ impl Supply {
         if self.level == Level::Full && now >= self.watch_at {
             // Not every adapter has the event, and a limit of 0 is none.
             let limit = (self.srq.count() / LOW_LEVEL).max(1);
-            if self.srq.watch_level(limit).is_ok() {
+            if self.srq.arm_limit(limit).is_ok() {
                 self.has_kept_level.get_or_insert(true);
             }
             self.watch_at = NEVER;
@@ -144,9 +144,9 @@ impl SharedQueue {
         Ok(this)
     }
 
-    fn new_srq(&self, count: u32) -> Result<ReceiveQueue> {
+    fn new_srq(&self, count: u32) -> Result<RecvQueue> {
         let size = MAX_BUFFER_SIZE;
-        ReceiveQueue::shared(&self.pd, BufferConfig { count, size }, self.worker.clone())
+        RecvQueue::shared(&self.pd, BufferConfig { count, size }, self.worker.clone())
     }
 
     /// Lets `user` receive through the SRQ, which is made if there is none.
@@ -193,7 +193,7 @@ impl Drop for SharedQueue {
 
 /// One interface's use of one SRQ.
 pub(super) struct Lease {
-    pub(super) srq: ReceiveQueue,
+    pub(super) srq: RecvQueue,
     serial: u64,
     user: Arc<Common>,
     owner: Arc<SharedQueue>,

@@ -2,7 +2,7 @@
 
 //! What can go wrong with a path, a connection or a join, in the words of debugfs and the traces.
 
-use rdma::{cm::Reject, Status};
+use rdma::{cm::Reject, WcStatus};
 
 /// `Documentation/diagnostics.md` says what each means.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,10 +65,10 @@ impl Trouble {
         }
     }
 
-    pub(super) fn of_send(status: Option<Status>) -> Self {
+    pub(super) fn of_send(status: Option<WcStatus>) -> Self {
         match status {
-            Some(Status::RetriesExceeded) => Self::RetriesExceeded,
-            Some(Status::RnrRetriesExceeded) => Self::RnrRetriesExceeded,
+            Some(WcStatus::RetryExcErr) => Self::RetriesExceeded,
+            Some(WcStatus::RnrRetryExcErr) => Self::RnrRetriesExceeded,
             _ => Self::QueueFailed,
         }
     }

@@ -8,7 +8,7 @@ use core::mem;
 use ipoib_proto::wire::{Gid, Guid};
 use kernel::prelude::*;
 use net::{
-    ethtool::{Coalescing, Rings},
+    ethtool::{Coalesce, Rings},
     Rtnl,
 };
 use rdma::Moderation;
@@ -32,7 +32,7 @@ impl Control {
     pub(crate) fn moderate(&mut self, moderation: Moderation, is_adaptive: bool) -> Result {
         if let Some(endpoint) = self.endpoint.as_ref().filter(|_| is_adaptive) {
             // Here it is an error that the adapter cannot.
-            endpoint.receiver.moderate(self.hardware.moderation)?;
+            endpoint.recv_cq.moderate(self.hardware.moderation)?;
         }
         let old = mem::replace(&mut self.hardware.moderation, moderation);
         self.apply_moderation().inspect_err(|_| {
@@ -45,19 +45,19 @@ impl Control {
     }
 
     /// Gives a lane the moderation that its load calls for.
-    pub(crate) fn adapt(&self, lane: u16, wish: Coalescing) {
+    pub(crate) fn dim_work(&self, lane: u16, wish: Coalesce) {
         let session = self.session.as_ref();
         let session = session.filter(|_| self.hardware.common.is_adaptive());
-        for receiver in session
+        for recv_cq in session
             .into_iter()
             .flat_map(|session| session.receivers_of(lane))
         {
             // The SRQ must not run dry while all lanes put their interrupts off.
             let share =
-                (receiver.queue().count() / 4).checked_div(self.hardware.common.lanes().into());
+                (recv_cq.queue().count() / 4).checked_div(self.hardware.common.lanes().into());
             let count = wish.frames.min(share.unwrap_or(0)).max(1);
             // After a failure the last setting stays, which does as well.
-            let _ = receiver.moderate(Moderation {
+            let _ = recv_cq.moderate(Moderation {
                 count: count as u16,
                 period_us: wish.microseconds as u16,
             });
@@ -66,7 +66,7 @@ impl Control {
 
     fn apply_moderation(&self) -> Result {
         if let Some(endpoint) = &self.endpoint {
-            self.hardware.moderate(&endpoint.receiver)?;
+            self.hardware.moderate(&endpoint.recv_cq)?;
         }
         self.session
             .as_ref()
@@ -96,7 +96,7 @@ impl Control {
         // The stack complains of a packet for a queue that it has given up.
         let (common, old) = (&interface.common, interface.common.lanes());
         common.set_lanes(count.min(old));
-        let result = common.device.set_queues_in_use(rtnl, count);
+        let result = common.device.set_real_num_queues(rtnl, count);
         common.set_lanes(result.map_or(old, |()| count));
         result
     }

@@ -40,8 +40,8 @@ impl Packet {
 
     /// The memory that it takes.
     #[inline]
-    pub(super) fn footprint(&self) -> usize {
-        self.skb.footprint() as usize
+    pub(super) fn truesize(&self) -> usize {
+        self.skb.truesize() as usize
     }
 
     /// Whether this ARP, neighbour discovery or DHCP packet expects an answer.
@@ -54,7 +54,7 @@ impl Packet {
     /// The size that an MTU limits.
     #[inline]
     pub(super) fn ip_size(&self) -> u32 {
-        self.skb.size().saturating_sub(Header::LEN as u32)
+        self.skb.len().saturating_sub(Header::LEN as u32)
     }
 
     /// The same on UD, where the adapter may cut it into segments.
@@ -111,7 +111,7 @@ impl<T> Backlog<T> {
 
     /// Drops `packet` if it would take the backlog past `limit` bytes, or the port past its cap.
     pub(super) fn push(&mut self, packet: Packet, to: T, limit: usize) -> Result<(), Counter> {
-        let size = packet.footprint();
+        let size = packet.truesize();
         if self.bytes().saturating_add(size) > limit {
             return Err(Counter::DropQueueFull.discard(packet.skb));
         }
@@ -135,7 +135,7 @@ impl<T> Backlog<T> {
             is_admitted: cb.is_admitted,
             held_since: Some(cb.held_since),
         };
-        self.account.uncharge(packet.footprint());
+        self.account.uncharge(packet.truesize());
         self.account.settle();
         Some((packet, to))
     }

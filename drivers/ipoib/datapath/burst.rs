@@ -17,7 +17,7 @@ use core::cell::Cell;
 use ipoib_proto::wire::LinkAddress;
 use kernel::sync::{atomic::Relaxed, Arc};
 use net::{Skb, TxQueue};
-use rdma::UdTarget;
+use rdma::UdDest;
 use sync_ext::PendingSet;
 
 pub(crate) struct Burst<'a> {
@@ -114,11 +114,11 @@ impl<'a> Burst<'a> {
     pub(super) fn send_datagram(
         &self,
         mut skb: Skb,
-        target: &Arc<UdTarget>,
+        target: &Arc<UdDest>,
         stands_in: bool,
         is_last: bool,
     ) -> Result<(), Counter> {
-        let (common, size) = (self.common(), skb.size());
+        let (common, size) = (self.common(), skb.len());
         or_discard!(checksum::prepare_for_ud(&mut skb, common), skb);
         let mut outbox = self.link.outbox.lock();
         let result = outbox.push(skb, target.clone(), stands_in, common);
@@ -148,7 +148,7 @@ impl<'a> Burst<'a> {
     pub(super) fn unthrottle(&self) {
         if self.lane.is_throttled.load(Relaxed) {
             self.lane.is_throttled.store(false, Relaxed);
-            self.common().device.wake_queue(self.queue.index());
+            self.common().device.tx_wake_queue(self.queue.index());
         }
     }
 

@@ -17,7 +17,7 @@ fn reason(error: Error) -> Counter {
 /// The packet's EtherType, if its checksum is unfinished and is that of plain TCP or UDP.
 #[inline]
 fn plain_kind(skb: &Skb) -> Option<u16> {
-    let (start, offset) = skb.unfinished_checksum()?;
+    let (start, offset) = skb.csum_partial()?;
     let (header, packet) = Header::ref_from_prefix(skb.linear()).ok()?;
     let place = ChecksumPlace::of(header.ether_type(), packet)?;
     (start.checked_sub(Header::LEN) == Some(place.start.into()) && offset == place.offset.into())
@@ -27,10 +27,10 @@ fn plain_kind(skb: &Skb) -> Option<u16> {
 /// Finishes it, unless the UD queue pair will.
 #[inline]
 pub(super) fn prepare_for_ud(skb: &mut Skb, common: &Common) -> Result<(), Counter> {
-    if skb.needs_segmentation() || (common.offloads_sends && plain_kind(skb) == Some(IPV4)) {
+    if skb.is_gso() || (common.offloads_sends && plain_kind(skb) == Some(IPV4)) {
         return Ok(());
     }
-    skb.finish_checksum().map_err(reason)
+    skb.checksum_help().map_err(reason)
 }
 
 /// Finishes it, unless the connection `has_agreement` and this host has made the packet.
@@ -38,7 +38,7 @@ pub(super) fn prepare_for_ud(skb: &mut Skb, common: &Common) -> Result<(), Count
 pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), Counter> {
     let stays_unfinished = has_agreement && skb.is_local() && plain_kind(skb).is_some();
     if !stays_unfinished {
-        skb.finish_checksum().map_err(reason)?;
+        skb.checksum_help().map_err(reason)?;
     }
     match has_agreement {
         // A raw frame may have anything in the header's reserved bytes.
@@ -58,7 +58,7 @@ fn mark(skb: &mut Skb, is_unfinished: bool) -> Result<(), Counter> {
     if new == old {
         return Ok(());
     }
-    skb.strip(Header::LEN)
-        .and_then(|()| skb.prepend(new.as_bytes()))
+    skb.pull(Header::LEN)
+        .and_then(|()| skb.push(new.as_bytes()))
         .map_err(reason)
 }

@@ -60,7 +60,7 @@ impl Link {
         waiting.push(packet, address, DETOUR_LIMIT)?;
         detour.is_used.store(true, Relaxed);
         drop(waiting);
-        self.common.device.schedule_poll(lane);
+        self.common.device.napi_schedule(lane);
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 //! What NAPI tells the worker about the connections that peers have opened.
 
-use super::Receiver;
+use super::RecvCq;
 use kernel::sync::atomic::Relaxed;
 use rdma::QpKey;
 use sync_ext::{InlineAtomic, Keyed, Notify};
@@ -57,20 +57,20 @@ impl Keyed for Inlet {
 
 /// A receive queue that belongs to one queue pair: the UD one, or any on an adapter with no SRQ.
 pub(crate) struct OwnReceiver {
-    pub(crate) receiver: Receiver,
+    pub(crate) recv_cq: RecvCq,
     /// Not every error raises an event, so a flushed receive may be the only sign of one.
     pub(super) was_flushed: InlineAtomic<bool>,
 }
 
 impl OwnReceiver {
-    pub(crate) fn new(receiver: Receiver) -> Self {
+    pub(crate) fn new(recv_cq: RecvCq) -> Self {
         Self {
-            receiver,
+            recv_cq,
             was_flushed: InlineAtomic::new(false),
         }
     }
 
     pub(crate) fn has_failed(&self) -> bool {
-        self.was_flushed.load(Relaxed) || self.receiver.has_failed()
+        self.was_flushed.load(Relaxed) || self.recv_cq.has_failed()
     }
 }

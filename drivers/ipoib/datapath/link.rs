@@ -12,7 +12,7 @@ use super::{
     pulse::Pulse,
     sender::Sender,
     way::Way,
-    Receiver,
+    RecvCq,
 };
 use crate::{common::Common, statistics::Counter};
 use ipoib_proto::wire::{Gid, LinkAddress, Pkey};
@@ -49,7 +49,7 @@ pub(super) struct Lane {
     pub(super) busy: PendingSet,
     pub(super) detour: Pin<KBox<Detour>>,
     /// The lane's completion queue on the SRQ.
-    pub(super) receiver: Option<Receiver>,
+    pub(super) recv_cq: Option<RecvCq>,
     /// With no SRQ: a place for each connection that the lane may accept.
     pub(super) own_receivers: KVec<RcuCell<OwnReceiver>>,
     /// Which of those is polled first.
@@ -60,9 +60,9 @@ pub(super) struct Lane {
 
 /// The receive queues of a new link.
 pub(crate) struct Receivers {
-    pub(crate) datagrams: Receiver,
+    pub(crate) datagrams: RecvCq,
     /// One for each lane, or none.
-    pub(crate) shared: KVec<Receiver>,
+    pub(crate) shared: KVec<RecvCq>,
     /// For each lane, how many connections may have a receive queue of their own.
     pub(crate) own_per_lane: usize,
 }
@@ -105,7 +105,7 @@ impl Lane {
             is_throttled: InlineAtomic::new(false),
             busy: PendingSet::empty(),
             detour: KBox::pin_init(Detour::new(&common.budget), GFP_KERNEL)?,
-            receiver: receivers.shared.get(usize::from(index)).cloned(),
+            recv_cq: receivers.shared.get(usize::from(index)).cloned(),
             own_receivers,
             rotation: InlineAtomic::new(0),
             owed: InlineAtomic::new(0),
@@ -181,7 +181,7 @@ impl Link {
         lane: u16,
         locked: impl FnOnce(&Burst<'_>) -> Option<R>,
     ) -> Option<R> {
-        self.common.device.with_queue(lane, |queue| {
+        self.common.device.with_tx_lock(lane, |queue| {
             let burst = Burst::new(self, queue, false)?;
             let result = locked(&burst);
             burst.finish();
@@ -302,8 +302,8 @@ impl Link {
         self.is_starved.xchg(false, Full)
     }
 
-    pub(crate) fn shared_receiver(&self, lane: u16) -> Option<&Receiver> {
-        self.lane(lane)?.receiver.as_ref()
+    pub(crate) fn shared_receiver(&self, lane: u16) -> Option<&RecvCq> {
+        self.lane(lane)?.recv_cq.as_ref()
     }
 
     pub(crate) fn own_receivers(&self, lane: u16) -> &[RcuCell<OwnReceiver>] {
@@ -321,7 +321,7 @@ impl Link {
     pub(crate) fn flush_receives(&self, index: u16, depth: u32) {
         if let Some(lane) = self.lane(index) {
             lane.owed.store(depth, Release);
-            self.common.device.poll_from_task(index);
+            self.common.device.napi_schedule_from_task(index);
         }
     }
 }

@@ -30,5 +30,5 @@ pub(crate) use receive::discard_receives;
 pub(crate) use sender::{Health, Sender};
 pub(crate) use way::{Report, UdRoute};
 
-pub(crate) type Receiver = rdma::Receiver<net::PagePool>;
-pub(crate) type ReceiveQueue = rdma::ReceiveQueue<net::PagePool>;
+pub(crate) type RecvCq = rdma::RecvCq<net::PagePool>;
+pub(crate) type RecvQueue = rdma::RecvQueue<net::PagePool>;

@@ -23,7 +23,7 @@ use kernel::{
     sync::Arc,
 };
 use net::{Skb, TxQueue};
-use rdma::UdTarget;
+use rdma::UdDest;
 use sync_ext::{ones, Notify};
 
 /// UD waits for no peer, so this long a silence means that the adapter is stuck.
@@ -39,7 +39,7 @@ const SPARSE_FALLBACK_DEPTH: u32 = 112;
 /// However full other traffic keeps the ring, this many may follow once the earlier ones have left.
 const FALLBACK_SHARE: u32 = 32;
 
-pub(crate) type UdPipe = Pipe<Arc<UdTarget>>;
+pub(crate) type UdPipe = Pipe<Arc<UdDest>>;
 
 /// A peer's place among those that wait for a turn at the ring, on one lane. It is allocated with
 /// the peer, which lends it to the list while it waits.
@@ -79,7 +79,7 @@ pub(crate) struct Outbox {
     /// The interface lends it, from just before the link is published until just after.
     pipe: Option<UdPipe>,
     /// What did not fit the ring: the rest of a fragmented packet, for one.
-    overflow: Backlog<Arc<UdTarget>>,
+    overflow: Backlog<Arc<UdDest>>,
     /// The transmit queues that wait for `overflow` to be empty.
     stopped_lanes: u64,
     /// The peers whose packets wait to stand in for RC, each with the lane that holds them.
@@ -126,7 +126,7 @@ impl Outbox {
     pub(super) fn push(
         &mut self,
         skb: Skb,
-        target: Arc<UdTarget>,
+        target: Arc<UdDest>,
         stands_in: bool,
         common: &Common,
     ) -> Result<(), Counter> {
@@ -205,7 +205,7 @@ impl Outbox {
 
     fn wake_lanes(&mut self, common: &Common) {
         for lane in ones(mem::take(&mut self.stopped_lanes)) {
-            common.device.wake_queue(lane as u16);
+            common.device.tx_wake_queue(lane as u16);
         }
     }
 
@@ -287,7 +287,7 @@ impl Outbox {
         let lane = self.next_lane(common);
         common.set_fallback_lane(lane);
         if let Some(lane) = lane {
-            common.device.schedule_poll(lane);
+            common.device.napi_schedule(lane);
         }
     }
 

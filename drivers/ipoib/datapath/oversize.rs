@@ -26,7 +26,7 @@ fn reason(error: Error) -> Counter {
 }
 
 fn with_header(mut skb: Skb, header: Header) -> Result<Skb, Counter> {
-    or_discard!(skb.prepend(header.as_bytes()).map_err(reason), skb);
+    or_discard!(skb.push(header.as_bytes()).map_err(reason), skb);
     Ok(skb)
 }
 
@@ -41,7 +41,7 @@ impl<'a> Oversize<'a> {
     pub(super) fn new(mut skb: Skb, device: &'a Device) -> Result<Self, Counter> {
         let header = Header::read_from_prefix(skb.linear()).map(|(header, _)| header);
         let header = or_discard!(header.map_err(|_| Counter::DropMalformed), skb);
-        or_discard!(skb.strip(Header::LEN).map_err(reason), skb);
+        or_discard!(skb.pull(Header::LEN).map_err(reason), skb);
         let packet = ip::Packet::new(skb, header.ether_type(), device).map_err(reason)?;
         Ok(Self { header, packet })
     }

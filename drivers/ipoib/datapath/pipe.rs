@@ -16,7 +16,7 @@ use core::mem;
 use ipoib_proto::Millis;
 use kernel::{prelude::*, sync::Arc};
 use net::{Skb, SkbQueue};
-use rdma::{Addressing, Qp, SendQueue, Status};
+use rdma::{Addressing, Qp, SendQueue, WcStatus};
 use sync_ext::Notify;
 
 /// The time between sweeps, and so the longest that a completion goes unseen.
@@ -39,7 +39,7 @@ struct Ledger<A> {
     silent_sweeps: u32,
     delivered: u64,
     /// How the first send ended that failed.
-    failure: Option<Status>,
+    failure: Option<WcStatus>,
     /// The packets that came back through no fault of their own, oldest first.
     unsent: SkbQueue<A>,
     unsent_bytes: usize,
@@ -49,12 +49,12 @@ struct Ledger<A> {
 
 impl<A> Ledger<A> {
     #[inline]
-    fn record(&mut self, skb: Skb, target: A, status: Status, statistics: &Statistics) {
+    fn record(&mut self, skb: Skb, target: A, status: WcStatus, statistics: &Statistics) {
         self.awaited = self.awaited.saturating_sub(1);
         self.silent_sweeps = 0;
-        if status == Status::Success {
+        if status == WcStatus::Success {
             self.delivered = self.delivered.wrapping_add(1);
-            self.account.uncharge(skb.footprint() as usize);
+            self.account.uncharge(skb.truesize() as usize);
             skb.consume();
         } else {
             self.record_failure(skb, target, status, statistics);
@@ -62,22 +62,22 @@ impl<A> Ledger<A> {
     }
 
     #[cold]
-    fn record_failure(&mut self, skb: Skb, target: A, status: Status, statistics: &Statistics) {
+    fn record_failure(&mut self, skb: Skb, target: A, status: WcStatus, statistics: &Statistics) {
         self.failure.get_or_insert(status);
         match status {
-            Status::RetriesExceeded => statistics.count(Counter::RetryError),
-            Status::RnrRetriesExceeded => statistics.count(Counter::RnrError),
+            WcStatus::RetryExcErr => statistics.count(Counter::RetryError),
+            WcStatus::RnrRetryExcErr => statistics.count(Counter::RnrError),
             // The packet itself may be the cause, and would fail again.
-            Status::Failed => return self.lose(Counter::SendError, skb, statistics),
-            Status::Flushed | Status::Success => {}
+            WcStatus::OtherErr => return self.lose(Counter::SendError, skb, statistics),
+            WcStatus::WrFlushErr | WcStatus::Success => {}
         }
-        self.unsent_bytes = self.unsent_bytes.saturating_add(skb.footprint() as usize);
+        self.unsent_bytes = self.unsent_bytes.saturating_add(skb.truesize() as usize);
         self.unsent.queue_tail(skb, target);
     }
 
     #[cold]
     fn lose(&mut self, cause: Counter, skb: Skb, statistics: &Statistics) {
-        self.account.uncharge(skb.footprint() as usize);
+        self.account.uncharge(skb.truesize() as usize);
         self.account.settle();
         statistics.count_drop(cause, skb);
     }
@@ -125,7 +125,7 @@ impl<A: Addressing> Pipe<A> {
         self.ledger.failure.is_some()
     }
 
-    pub(super) fn failure(&self) -> Option<Status> {
+    pub(super) fn failure(&self) -> Option<WcStatus> {
         self.ledger.failure
     }
 
@@ -152,13 +152,13 @@ impl<A: Addressing> Pipe<A> {
     /// Chains a packet for the next [`Pipe::post`].
     #[inline(always)]
     pub(super) fn push(&mut self, mut skb: Skb, target: A) -> Result<(), Counter> {
-        let limited = skb.limit_segments(self.queue.segments());
+        let limited = skb.limit_frags(self.queue.max_sge());
         or_discard!(limited.map_err(|_| Counter::DropNoMemory), skb);
-        let (account, size) = (&mut self.ledger.account, skb.footprint() as usize);
+        let (account, size) = (&mut self.ledger.account, skb.truesize() as usize);
         or_discard!(account.charge_in_batches(size), skb);
-        skb.timestamp();
+        skb.tx_timestamp();
         let is_awaited =
-            self.queue.outstanding() >= LAZY_LIMIT || !account.has_slack() || skb.is_zerocopy();
+            self.queue.outstanding() >= LAZY_LIMIT || !account.has_slack() || skb.is_zcopy();
         if !is_awaited {
             skb.orphan();
         }
@@ -189,7 +189,7 @@ impl<A: Addressing> Pipe<A> {
     pub(super) fn post(&mut self, statistics: &Statistics) {
         let refused = |skb, _, _| self.ledger.lose(Counter::PostError, skb, statistics);
         if self.queue.post(refused).is_err() {
-            self.ledger.failure.get_or_insert(Status::Failed);
+            self.ledger.failure.get_or_insert(WcStatus::OtherErr);
             self.ledger.awaited = self.ledger.awaited.min(self.queue.outstanding());
             // The chain's last request was the signalled one, so those before it may stay for long.
             self.queue.release_senders();

@@ -5,7 +5,7 @@
 use super::{
     inlet::OwnReceiver,
     link::{Lane, Link},
-    Receiver,
+    RecvCq,
 };
 use crate::{
     common::{Common, UD_LANE},
@@ -21,7 +21,7 @@ use kernel::{
     sync::atomic::{Acquire, Relaxed, Release},
 };
 use net::{DropReason, Napi, PacketType, PagePool};
-use rdma::{Polled, Status};
+use rdma::{Polled, WcStatus};
 use sync_ext::{Notify, PendingSet, ReadSection};
 
 /// A packet up to this size is copied, which costs less than replacing its page.
@@ -62,21 +62,21 @@ fn deliver(
         }
     };
     let mut packet = napi
-        .start_packet(HardHeader::received(header).as_bytes(), copied)
+        .alloc_skb(HardHeader::received(header).as_bytes(), copied)
         .map_err(|_| Counter::ReceiveNoMemory)?;
     let (mut start, has_rest) = (start.wrapping_add(copied.len()), copied.len() < size);
     let mut result = Ok(());
     if let Some(place) = place {
-        result = packet.leave_checksum(place.start, place.offset);
+        result = packet.partial_csum_set(place.start, place.offset);
     } else if message.has_good_checksums {
-        packet.trust_checksums();
+        packet.set_csum_unnecessary();
     }
     if has_rest && result.is_ok() {
-        let add = |(page, end)| packet.add_page(page, mem::take(&mut start), end);
+        let add = |(page, end)| packet.add_rx_frag(page, mem::take(&mut start), end);
         result = message.into_pages().try_for_each(add);
     }
     if result.is_err() {
-        packet.discard(DropReason::BadHeader);
+        packet.free_reason(DropReason::BadHeader);
         return Err(Counter::ReceiveLengthError);
     }
     packet.deliver(header.ether_type(), packet_type, skips_gro);
@@ -84,9 +84,9 @@ fn deliver(
 }
 
 /// Drops the messages that have come since NAPI's last poll of a link that is no longer published.
-pub(crate) fn discard_receives(receiver: &Receiver, common: &Common) -> Polled {
-    receiver.disarm();
-    receiver.poll(receiver.queue().count(), |message| {
+pub(crate) fn discard_receives(recv_cq: &RecvCq, common: &Common) -> Polled {
+    recv_cq.disarm();
+    recv_cq.poll(recv_cq.queue().count(), |message| {
         common
             .statistics
             .add(Counter::ReceiveLinkDown, message.is_ok().into());
@@ -115,7 +115,7 @@ impl Link {
         }
         // Neither transport may starve the other.
         let share = budget.div_ceil(2);
-        let datagrams = match index == UD_LANE && !self.datagrams.receiver.is_armed() {
+        let datagrams = match index == UD_LANE && !self.datagrams.recv_cq.is_armed() {
             true => self.poll_datagrams(napi, share),
             false => 0,
         };
@@ -144,7 +144,7 @@ impl Link {
     fn poll_datagrams(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
         let own = &self.datagrams;
         self.poll_queue(
-            &own.receiver,
+            &own.recv_cq,
             Some(own),
             budget,
             #[inline(always)]
@@ -156,12 +156,12 @@ impl Link {
     fn poll_receiver(
         &self,
         napi: &mut Napi<'_>,
-        receiver: &Receiver,
+        recv_cq: &RecvCq,
         own: Option<&OwnReceiver>,
         budget: u32,
     ) -> u32 {
         self.poll_queue(
-            receiver,
+            recv_cq,
             own,
             budget,
             #[inline(always)]
@@ -187,23 +187,23 @@ impl Link {
             .filter_map(|cell| cell.get(section))
             .fold(0, |done, own| {
                 if is_forced {
-                    own.receiver.disarm();
+                    own.recv_cq.disarm();
                 }
                 let left = budget.saturating_sub(done);
-                done.saturating_add(self.poll_receiver(napi, &own.receiver, Some(own), left))
+                done.saturating_add(self.poll_receiver(napi, &own.recv_cq, Some(own), left))
             })
     }
 
     #[inline(always)]
     fn poll_connections(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32) -> u32 {
         let owed = lane.owed.load(Acquire);
-        let done = match &lane.receiver {
-            Some(receiver) if owed == 0 && receiver.is_armed() => 0,
-            Some(receiver) => {
+        let done = match &lane.recv_cq {
+            Some(recv_cq) if owed == 0 && recv_cq.is_armed() => 0,
+            Some(recv_cq) => {
                 if owed != 0 {
-                    receiver.disarm();
+                    recv_cq.disarm();
                 }
-                self.poll_receiver(napi, receiver, None, budget)
+                self.poll_receiver(napi, recv_cq, None, budget)
             }
             None => self.poll_own_receivers(napi, lane, budget, owed != 0),
         };
@@ -221,16 +221,16 @@ impl Link {
         done
     }
 
-    /// `own` is `receiver`'s owner, unless that is the SRQ.
+    /// `own` is `recv_cq`'s owner, unless that is the SRQ.
     #[inline(always)]
     fn poll_queue(
         &self,
-        receiver: &Receiver,
+        recv_cq: &RecvCq,
         own: Option<&OwnReceiver>,
         budget: u32,
         mut receive: impl FnMut(Message<'_>) -> Result<(), Counter>,
     ) -> u32 {
-        let polled = receiver.poll(
+        let polled = recv_cq.poll(
             budget,
             #[inline(always)]
             |message| match message {
@@ -248,10 +248,10 @@ impl Link {
     }
 
     #[cold]
-    fn note_failure(&self, status: Status, own: Option<&OwnReceiver>) {
+    fn note_failure(&self, status: WcStatus, own: Option<&OwnReceiver>) {
         match (status, own) {
-            (Status::Flushed, None) => {}
-            (Status::Flushed, Some(own)) => {
+            (WcStatus::WrFlushErr, None) => {}
+            (WcStatus::WrFlushErr, Some(own)) => {
                 own.was_flushed.store(true, Relaxed);
                 self.common.notify();
             }
@@ -315,14 +315,14 @@ impl Link {
         let Some(lane) = self.lane(index) else {
             return true;
         };
-        let mut is_armed = index != UD_LANE || self.datagrams.receiver.arm();
-        is_armed &= lane.receiver.as_ref().is_none_or(Receiver::arm);
+        let mut is_armed = index != UD_LANE || self.datagrams.recv_cq.arm();
+        is_armed &= lane.recv_cq.as_ref().is_none_or(RecvCq::arm);
         for own in lane
             .own_receivers
             .iter()
             .filter_map(|cell| cell.get(section))
         {
-            is_armed &= own.receiver.arm();
+            is_armed &= own.recv_cq.arm();
         }
         is_armed
     }

@@ -5,7 +5,7 @@
 use super::pipe::{Pipe, SWEEP_INTERVAL};
 use crate::statistics::Statistics;
 use ipoib_proto::{budget::Progress, machine::outgoing::PATIENCE};
-use rdma::Status;
+use rdma::WcStatus;
 
 /// From this silence on, the peer counts as stuck.
 const STALL_SWEEPS: u32 = 2;
@@ -25,7 +25,7 @@ pub(crate) enum Health {
     /// It was on probation, and the peer does not answer.
     Forgotten,
     /// With the end of the send that failed, if one has.
-    Failed(Option<Status>),
+    Failed(Option<WcStatus>),
 }
 
 pub(crate) struct Sender {
@@ -84,7 +84,7 @@ impl Sender {
     /// Whether the packets that it has not delivered may have arrived all the same. A peer that has
     /// no buffer for one message discards the later ones too.
     pub(super) fn may_have_lost_acks(&self) -> bool {
-        self.pipe.failure() != Some(Status::RnrRetriesExceeded)
+        self.pipe.failure() != Some(WcStatus::RnrRetryExcErr)
     }
 
     pub(super) fn health(&self) -> Health {

@@ -65,7 +65,7 @@ impl<'a> Packet<'a> {
                 device,
             }),
             Err(error) => {
-                skb.discard(drop_reason(error));
+                skb.free_reason(drop_reason(error));
                 Err(error)
             }
         }
@@ -73,11 +73,11 @@ impl<'a> Packet<'a> {
 
     /// Establishes the type's invariants.
     fn examine(skb: &mut Skb, protocol: u16, device: &Device) -> Result<Layout> {
-        if skb.needs_segmentation() {
+        if skb.is_gso() {
             return Err(EMSGSIZE);
         }
-        skb.pull_up(HEADERS_LEN)?;
-        skb.finish_checksum()?;
+        skb.may_pull(HEADERS_LEN.min(skb.len() as usize))?;
+        skb.checksum_help()?;
         let raw = skb.as_raw();
         // SAFETY: The packet is valid and ours, and the device is valid.
         unsafe {
@@ -124,7 +124,7 @@ impl<'a> Packet<'a> {
     /// Cuts the packet into pieces of at most `mtu` bytes, and passes them to `emit` in order.
     pub fn split(mut self, mtu: u32, emit: impl FnMut(Skb) -> Result) -> Result {
         let _for_the_namespace = rcu::read_lock();
-        let result = match self.method(mtu).filter(|_| self.skb.size() > mtu) {
+        let result = match self.method(mtu).filter(|_| self.skb.len() > mtu) {
             None => Err(EMSGSIZE),
             Some(Method::Segment { headers_len }) => {
                 tcp::segment(&mut self, headers_len, mtu, emit)
@@ -135,7 +135,7 @@ impl<'a> Packet<'a> {
         };
         match result {
             Ok(()) => self.skb.consume(),
-            Err(error) => self.skb.discard(drop_reason(error)),
+            Err(error) => self.skb.free_reason(drop_reason(error)),
         }
         result
     }
@@ -158,7 +158,7 @@ impl<'a> Packet<'a> {
             }
             bindings::bh_enable();
         }
-        self.skb.discard(DropReason::TooBig);
+        self.skb.free_reason(DropReason::TooBig);
     }
 }
 
@@ -182,7 +182,7 @@ fn be16(bytes: &[u8], at: usize) -> Option<u16> {
 /// # Safety
 ///
 /// `raw` is an error pointer, or a new packet that the caller owns.
-unsafe fn new_piece(raw: *mut bindings::sk_buff) -> Result<Skb> {
+unsafe fn new_skb(raw: *mut bindings::sk_buff) -> Result<Skb> {
     // SAFETY: By the function's contract.
     from_err_ptr(raw).map(|raw| unsafe { Skb::from_raw(raw) })
 }

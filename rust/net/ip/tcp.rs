@@ -72,7 +72,7 @@ pub(super) fn segment(
         };
         match result {
             Ok(()) => result = emit(piece),
-            Err(error) => piece.discard(drop_reason(error)),
+            Err(error) => piece.free_reason(drop_reason(error)),
         }
     }
     result

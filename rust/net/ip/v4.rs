@@ -2,7 +2,7 @@
 
 //! IPv4 fragmentation.
 
-use super::{be16, ignores_df, linear_mut, new_piece, Layout, Packet, HEADROOM};
+use super::{be16, ignores_df, linear_mut, new_skb, Layout, Packet, HEADROOM};
 use crate::{bindings, Skb};
 use kernel::prelude::*;
 
@@ -20,7 +20,7 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
     let total_len = be16(fixed, 2)?;
     let is_sound = fixed[0] >> 4 == 4
         && (FIXED_LEN..=bytes.len()).contains(&header_len)
-        && u32::from(total_len) == skb.size()
+        && u32::from(total_len) == skb.len()
         && total_len.checked_add((field & OFFSET) * 8).is_some();
     is_sound.then(|| Layout {
         is_v6: false,
@@ -59,7 +59,7 @@ pub(super) fn fragment(
     }
     while state.left > 0 {
         // SAFETY: `state` belongs to the packet, and some of it is left.
-        emit(unsafe { new_piece(bindings::ip_frag_next(skb, &mut state)) }?)?;
+        emit(unsafe { new_skb(bindings::ip_frag_next(skb, &mut state)) }?)?;
         // SAFETY: By `Packet`'s invariants.
         let header = unsafe { linear_mut(&mut packet.skb) };
         keep_copied_options(header.get_mut(FIXED_LEN..header_len).ok_or(EINVAL)?);

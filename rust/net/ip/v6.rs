@@ -2,7 +2,7 @@
 
 //! IPv6 fragmentation.
 
-use super::{be16, ignores_df, linear_mut, new_piece, Layout, Packet, HEADROOM};
+use super::{be16, ignores_df, linear_mut, new_skb, Layout, Packet, HEADROOM};
 use crate::{bindings, Skb};
 use core::ptr;
 use kernel::prelude::*;
@@ -26,7 +26,7 @@ fn unfragmentable(skb: &Skb) -> Option<(usize, *mut u8)> {
 pub(super) fn layout(skb: &Skb) -> Option<Layout> {
     let bytes = skb.linear();
     let fixed: &[u8; FIXED_LEN] = bytes.first_chunk()?;
-    if fixed[0] >> 4 != 6 || usize::from(be16(fixed, 4)?) + FIXED_LEN != skb.size() as usize {
+    if fixed[0] >> 4 != 6 || usize::from(be16(fixed, 4)?) + FIXED_LEN != skb.len() as usize {
         return None;
     }
     let (header_len, next_header) = unfragmentable(skb)?;
@@ -34,7 +34,7 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
     // SAFETY: The field is in one of the headers before `header_len`, which are linear.
     let next_header = unsafe { *next_header };
     let is_fragment = next_header == FRAGMENT;
-    let mut end = skb.size() as usize - FIXED_LEN;
+    let mut end = skb.len() as usize - FIXED_LEN;
     if is_fragment {
         end += usize::from(be16(following, 2)? & OFFSET);
         end -= FRAGMENT_HEADER_LEN;
@@ -97,7 +97,7 @@ pub(super) fn fragment(
 
     while state.left > 0 {
         // SAFETY: `state` belongs to the packet, and some of it is left.
-        let mut piece = unsafe { new_piece(bindings::ip6_frag_next(skb, &mut state)) }?;
+        let mut piece = unsafe { new_skb(bindings::ip6_frag_next(skb, &mut state)) }?;
         if !is_last {
             // SAFETY: The piece is new, so it has no clone.
             let header = unsafe { linear_mut(&mut piece) };

@@ -2,13 +2,9 @@
 
 //! A device that is never registered, so that the stack never calls it.
 
-use crate::{
-    ethtool::Coalescing, Addresses, Device, Napi, Operations, Rtnl, SendOffloads, Skb, Stats,
-    TxQueue, Volume,
-};
-use dma_ext::VirtualFunctions;
-use kernel::{prelude::*, sync::Arc};
-use sync_ext::ReadSection;
+use crate::{Device, Operations, Skb, TxQueue};
+use core::ptr;
+use kernel::{prelude::*, sync::Arc, ModuleMetadata};
 
 pub(super) fn device(name: &CStr, queues: u16) -> Result<Arc<Device>> {
     Ok(Arc::new(
@@ -19,43 +15,21 @@ pub(super) fn device(name: &CStr, queues: u16) -> Result<Arc<Device>> {
 
 enum NoDriver {}
 
-macro_rules! uncallable {
-    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        $(fn $name(&self, $(_: $argument),*) $(-> $result)? {
-            match *self {}
-        })*
-    };
+impl ModuleMetadata for NoDriver {
+    const NAME: &'static CStr = c"net_tests";
+    // SAFETY: A null pointer stands for built-in code, and nothing reads it.
+    const THIS_MODULE: ThisModule = unsafe { ThisModule::from_ptr(ptr::null_mut()) };
 }
 
+#[vtable]
 impl Operations for NoDriver {
-    const ADDRESS_LEN: u8 = 0;
-    const HEADER_LEN: u8 = 0;
+    type OwnerModule = Self;
+
+    const ADDR_LEN: u8 = 0;
+    const HARD_HEADER_LEN: u8 = 0;
     const MAX_QUEUES: u16 = 8;
 
-    fn write_header(_: &mut [u8], _: u16, _: &[u8]) {}
-
-    fn named(_: &Arc<Self>, _: &Rtnl) {}
-
-    uncallable! {
-        fn device() -> &Device;
-        fn open(&Rtnl) -> Result;
-        fn expect_stop(&Rtnl);
-        fn stop(&Rtnl);
-        fn unregistered(&Rtnl);
-        fn change_address(&Rtnl, &[u8]) -> Result;
-        fn send_offloads() -> SendOffloads;
-        fn virtual_functions() -> &dyn VirtualFunctions;
-        fn select_queue(&Skb) -> u16;
-        fn transmit(Skb, &TxQueue<'_>, bool);
-        fn poll(&mut Napi<'_>, u32) -> u32;
-        fn enable_interrupts(u16, ReadSection<'_>) -> bool;
-        fn adapt(u16, Coalescing);
-        fn change_mtu(&Rtnl, u32) -> Result;
-        fn set_multicast(&Rtnl, Addresses<'_>) -> Result;
-        fn work(&Rtnl);
-        fn transmit_timeout();
-        fn stats() -> Stats;
-        fn received_by(u16) -> Volume;
-        fn sent_by(u16) -> Volume;
+    fn start_xmit(&self, _: Skb, _: &TxQueue<'_>, _: bool) {
+        match *self {}
     }
 }

@@ -16,8 +16,8 @@ mod suite {
         assert_eq!(device(c"test%d", 0).err(), Some(EINVAL));
         assert_eq!(device(c"sixteen_letters_", 1).err(), Some(EINVAL));
         let device = device(c"test%d", 2)?;
-        assert_eq!(device.with_queue(1, |queue| queue.index()), Some(1));
-        assert_eq!(device.with_queue(2, |queue| queue.index()), None);
+        assert_eq!(device.with_tx_lock(1, |queue| queue.index()), Some(1));
+        assert_eq!(device.with_tx_lock(2, |queue| queue.index()), None);
         assert!(TxCell::new(&device, 2, ()).is_none());
         Ok(())
     }
@@ -28,7 +28,7 @@ mod suite {
         let cell = TxCell::new(&own, 1, 0).ok_or(ENOENT)?;
         let tries = [(&own, 1), (&own, 0), (&other, 1), (&own, 1)];
         let counts = tries.map(|(device, index)| {
-            device.with_queue(index, |queue| {
+            device.with_tx_lock(index, |queue| {
                 let mut count = cell.get(queue)?;
                 *count += 1;
                 cell.get(queue).is_none().then_some(*count)

@@ -42,8 +42,8 @@ fn chained(bytes: &[u8], split: usize) -> Result<Skb> {
     );
     // SAFETY: Both are ours and have no clone, and the first takes over the second.
     unsafe {
-        (*head.as_raw()).len += tail.size();
-        (*head.as_raw()).data_len += tail.size();
+        (*head.as_raw()).len += tail.len();
+        (*head.as_raw()).data_len += tail.len();
         (*head.shared_info()).frag_list = tail.into_raw();
     }
     Ok(head)
@@ -54,35 +54,36 @@ mod suite {
     use super::*;
 
     #[test]
-    fn strip_stays_within_the_linear_part() -> Result {
+    fn pull_stays_within_the_linear_part() -> Result {
         let bytes = pattern(100)?;
         let mut skb = skb_of(&bytes, 30)?;
-        assert_eq!(skb.strip(31), Err(EINVAL));
-        skb.strip(24)?;
-        assert_eq!((skb.size(), skb.linear()), (76, &bytes[24..30]));
+        assert_eq!(skb.pull(31), Err(EINVAL));
+        skb.pull(24)?;
+        assert_eq!((skb.len(), skb.linear()), (76, &bytes[24..30]));
         assert_eq!(bytes_of(&skb)?, bytes[24..]);
         Ok(())
     }
 
     #[test]
-    fn pull_up_takes_what_there_is() -> Result {
+    fn may_pull_fails_only_for_a_short_packet() -> Result {
         let bytes = pattern(PAGE_SIZE + 100)?;
         let mut skb = skb_of(&bytes, 4)?;
-        skb.pull_up(60)?;
+        skb.may_pull(60)?;
         assert!(skb.linear().starts_with(&bytes[..60]));
         // The first page now starts in its middle.
         assert!(is_gathered_as(&skb, &bytes, 3));
-        skb.pull_up(1 << 20)?;
+        assert_eq!(skb.may_pull(bytes.len() + 1), Err(EINVAL));
+        skb.may_pull(bytes.len())?;
         assert_eq!(bytes, skb.linear());
         Ok(())
     }
 
     #[test]
-    fn prepend_makes_room() -> Result {
+    fn push_makes_room() -> Result {
         let bytes = pattern(100)?;
         let mut skb = skb_of(&bytes, 30)?;
-        assert_eq!(skb.prepend(&[0; 256]), Err(EINVAL));
-        skb.prepend(&[7; 255])?;
+        assert_eq!(skb.push(&[0; 256]), Err(EINVAL));
+        skb.push(&[7; 255])?;
         assert_eq!(bytes_of(&skb)?, join(&[&[7; 255], &bytes])?);
         Ok(())
     }
@@ -92,8 +93,8 @@ mod suite {
         let bytes = pattern(100)?;
         let mut skb = skb_of(&bytes, 100)?;
         let clone = clone_of(&skb)?;
-        skb.strip(24)?;
-        skb.prepend(b"head")?;
+        skb.pull(24)?;
+        skb.push(b"head")?;
         assert_eq!(bytes_of(&skb)?, join(&[b"head", &bytes[24..]])?);
         assert_eq!(bytes_of(&clone)?, bytes);
         Ok(())
@@ -127,9 +128,9 @@ mod suite {
     fn packet_is_copied_only_if_it_has_too_many_segments() -> Result {
         let bytes = pattern(2 * PAGE_SIZE)?;
         let mut skb = skb_of(&bytes, 10)?;
-        skb.limit_segments(3)?;
+        skb.limit_frags(3)?;
         assert!(is_gathered_as(&skb, &bytes, 3));
-        skb.limit_segments(2)?;
+        skb.limit_frags(2)?;
         assert!(is_gathered_as(&skb, &bytes, 1));
         Ok(())
     }
@@ -139,7 +140,7 @@ mod suite {
         let bytes = pattern(100)?;
         let mut skb = chained(&bytes, 40)?;
         assert_eq!(gathered(&skb).err(), Some(EINVAL));
-        skb.limit_segments(32)?;
+        skb.limit_frags(32)?;
         assert!(is_gathered_as(&skb, &bytes, 1));
         Ok(())
     }

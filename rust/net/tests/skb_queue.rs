@@ -26,7 +26,7 @@ mod suite {
         queue.splice_tail(queue_of(&[3, 4])?);
         let mut queue = KBox::into_inner(queue);
         assert_eq!((queue.len(), queue.front()), (4, Some(&1)));
-        let pairs = queue.drain().map(|(skb, value)| (skb.size(), value));
+        let pairs = queue.drain().map(|(skb, value)| (skb.len(), value));
         assert!(pairs.eq((1..=4).map(|len| (len, len))));
         assert!(queue.is_empty() && queue.dequeue().is_none());
         Ok(())

@@ -17,23 +17,23 @@ pub type PrivateData = [u8; 32];
 /// Timers and retry counts, in their encodings on the wire.
 ///
 /// Left alone, the core lets the subnet manager and the peer choose most of these.
-pub struct Tuning {
+pub struct ConnParam {
     /// The greatest packet lifetime to believe. Most timeouts include twice this.
-    pub packet_life: u8,
+    pub packet_life_time: u8,
     /// How long the peer may take to answer our REQ.
-    pub req_timeout: u8,
+    pub remote_cm_response_timeout: u8,
     /// How long the peer should wait for our RTU.
-    pub rep_timeout: u8,
+    pub local_cm_response_timeout: u8,
     /// How often a CM message is repeated.
-    pub cm_retries: u8,
+    pub max_cm_retries: u8,
     /// The greatest ACK timeout.
     pub ack_timeout: u8,
     /// How often a message is repeated after an ACK timeout.
-    pub retries: u8,
+    pub retry_count: u8,
     /// How often a message is repeated after an RNR NAK, by either side.
-    pub rnr_retries: u8,
+    pub rnr_retry_count: u8,
     /// How long the peer should wait after our RNR NAK.
-    pub rnr_timer: u8,
+    pub min_rnr_timer: u8,
 }
 
 /// The reason in a REJ.
@@ -55,20 +55,20 @@ impl Reject {
 /// News of a connection. Any but the first two is the last.
 #[derive(Clone, Copy)]
 pub enum Event {
-    /// The REP has come. Answer with [`Id::confirm`] or [`Id::reject`].
-    Reply(PrivateData),
-    /// The RTU has come, or [`Id::notify_established`] has taken its place.
+    /// The REP has come. Answer with [`Id::send_rtu`] or [`Id::send_rej`].
+    RepReceived(PrivateData),
+    /// The RTU has come, or [`Id::notify_comm_est`] has taken its place.
     Established,
     /// The peer sent a REJ.
-    Rejected(Reject),
+    RejReceived(Reject),
     /// The peer sent a DREQ.
-    Disconnected,
+    DreqReceived,
     /// The peer did not answer our REQ or REP.
-    Unanswered,
+    TimedOut,
 }
 
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct Events {
     progress: Option<Event>,
     end: Option<Event>,
 }
@@ -77,10 +77,10 @@ pub(super) struct News {
 ///
 /// # Invariants
 ///
-/// `raw` is a live ID on `device` whose handler is [`Id::on_event`] and whose context is `news`.
+/// `raw` is a live ID on `device` whose handler is [`Id::on_event`] and whose context is `events`.
 pub struct Id {
     raw: *mut bindings::ib_cm_id,
-    news: Arc<Mailbox<News>>,
+    events: Arc<Mailbox<Events>>,
     device: Arc<Device>,
 }
 
@@ -112,49 +112,53 @@ impl Id {
     /// running or can start during this call.
     pub(super) unsafe fn adopt(
         raw: *mut bindings::ib_cm_id,
-        news: Arc<Mailbox<News>>,
+        events: Arc<Mailbox<Events>>,
         device: Arc<Device>,
     ) -> Self {
         // SAFETY: By the function's contract.
         unsafe {
             (*raw).cm_handler = Some(Self::on_event);
-            (*raw).context = Arc::as_ptr(&news).cast_mut().cast();
+            (*raw).context = Arc::as_ptr(&events).cast_mut().cast();
         }
-        Self { raw, news, device }
+        Self {
+            raw,
+            events,
+            device,
+        }
     }
 
     /// Sends a REQ for `qp`, which is in RESET, along `path`.
-    pub fn connect(
+    pub fn send_req(
         qp: &Qp,
         path: &Path,
         service_id: u64,
-        tuning: &Tuning,
+        param: &ConnParam,
         private: &[u8],
         notify: Arc<dyn Notify>,
     ) -> Result<Self> {
         let device = qp.parts.pd.port().device().clone();
-        let news = Mailbox::new(News::default(), notify)?;
+        let events = Mailbox::new(Events::default(), notify)?;
         // SAFETY: The device is usable. The new ID is idle, so it has no events yet.
         let id = unsafe {
             let raw = bindings::ib_create_cm_id(device.as_raw(), None, ptr::null_mut());
-            Self::adopt(from_err_ptr(raw)?, news, device)
+            Self::adopt(from_err_ptr(raw)?, events, device)
         };
         let mut path = path.0;
-        path.packet_life_time = path.packet_life_time.min(tuning.packet_life);
+        path.packet_life_time = path.packet_life_time.min(param.packet_life_time);
         let (private_data, private_data_len) = private_parts(private)?;
         let mut request = bindings::ib_cm_req_param {
             primary_path: &mut path,
             service_id: service_id.to_be(),
-            qp_num: qp.number(),
+            qp_num: qp.qp_num(),
             qp_type: bindings::ib_qp_type_IB_QPT_RC,
             starting_psn: random_psn(),
             private_data,
             private_data_len,
-            remote_cm_response_timeout: tuning.req_timeout,
-            local_cm_response_timeout: tuning.rep_timeout,
-            max_cm_retries: tuning.cm_retries,
-            retry_count: tuning.retries,
-            rnr_retry_count: tuning.rnr_retries,
+            remote_cm_response_timeout: param.remote_cm_response_timeout,
+            local_cm_response_timeout: param.local_cm_response_timeout,
+            max_cm_retries: param.max_cm_retries,
+            retry_count: param.retry_count,
+            rnr_retry_count: param.rnr_retry_count,
             srq: qp.uses_srq().into(),
             ..pin_init::zeroed()
         };
@@ -163,50 +167,50 @@ impl Id {
         Ok(id)
     }
 
-    /// Answers [`Event::Reply`]: takes `qp` from RESET to RTS and sends the RTU.
-    pub fn confirm(&self, qp: &Qp, tuning: &Tuning, private: &[u8]) -> Result {
+    /// Answers [`Event::RepReceived`]: takes `qp` from RESET to RTS and sends the RTU.
+    pub fn send_rtu(&self, qp: &Qp, param: &ConnParam, private: &[u8]) -> Result {
         let (data, len) = private_parts(private)?;
-        self.prepare_to_receive(qp, tuning, None)?;
-        self.prepare_to_send(qp, tuning)?;
+        self.modify_to_rtr(qp, param, None)?;
+        self.modify_to_rts(qp, param)?;
         // SAFETY: The ID is live, and the call copies the data.
         to_result(unsafe { bindings::ib_send_cm_rtu(self.raw, data, len) })
     }
 
     /// Answers a [`Request`](super::Request): takes `qp` from RESET to RTR, lets `post_receives`
     /// give it buffers, and sends the REP.
-    pub fn accept(
+    pub fn send_rep(
         &self,
         qp: &Qp,
-        tuning: &Tuning,
+        param: &ConnParam,
         private: &[u8],
         post_receives: impl FnOnce() -> Result,
     ) -> Result {
         let (private_data, private_data_len) = private_parts(private)?;
         let mut reply = bindings::ib_cm_rep_param {
-            qp_num: qp.number(),
+            qp_num: qp.qp_num(),
             starting_psn: random_psn(),
             private_data,
             private_data_len,
-            rnr_retry_count: tuning.rnr_retries,
+            rnr_retry_count: param.rnr_retry_count,
             srq: qp.uses_srq().into(),
             ..pin_init::zeroed()
         };
         // The core learns the PSN only from the REP, and data may follow that at once.
-        self.prepare_to_receive(qp, tuning, Some(reply.starting_psn))?;
+        self.modify_to_rtr(qp, param, Some(reply.starting_psn))?;
         post_receives()?;
         // SAFETY: The ID is live, and the call copies what the reply points to.
         to_result(unsafe { bindings::ib_send_cm_rep(self.raw, &mut reply) })
     }
 
     /// Turns down a request or a reply.
-    pub fn reject(&self, reason: Reject, private: &[u8]) -> Result {
+    pub fn send_rej(&self, reason: Reject, private: &[u8]) -> Result {
         // SAFETY: The ID is live.
         unsafe { send_reject(self.raw, reason, private) }
     }
 
     /// Says that data has come, which proves that the peer has our REP.
     /// Returns true if [`Event::Established`] follows from this, and false if the RTU came first.
-    pub fn notify_established(&self) -> Result<bool> {
+    pub fn notify_comm_est(&self) -> Result<bool> {
         let event = bindings::ib_event_type_IB_EVENT_COMM_EST;
         // SAFETY: The ID is live.
         match to_result(unsafe { bindings::ib_cm_notify(self.raw, event) }) {
@@ -215,26 +219,26 @@ impl Id {
         }
     }
 
-    fn prepare_to_receive(&self, qp: &Qp, tuning: &Tuning, psn: Option<u32>) -> Result {
+    fn modify_to_rtr(&self, qp: &Qp, param: &ConnParam, psn: Option<u32>) -> Result {
         self.advance(qp, bindings::ib_qp_state_IB_QPS_INIT, |attributes| {
             attributes.qp_access_flags = 0;
         })?;
         self.advance(qp, bindings::ib_qp_state_IB_QPS_RTR, |attributes| {
             attributes.rq_psn = psn.unwrap_or(attributes.rq_psn);
-            attributes.min_rnr_timer = tuning.rnr_timer;
+            attributes.min_rnr_timer = param.min_rnr_timer;
             attributes.max_dest_rd_atomic = 0;
         })
     }
 
     /// Takes `qp` from RTR to RTS.
-    pub fn prepare_to_send(&self, qp: &Qp, tuning: &Tuning) -> Result {
+    pub fn modify_to_rts(&self, qp: &Qp, param: &ConnParam) -> Result {
         self.advance(qp, bindings::ib_qp_state_IB_QPS_RTS, |attributes| {
             // 0 would mean no timeout.
-            if !(1..=tuning.ack_timeout).contains(&attributes.timeout) {
-                attributes.timeout = tuning.ack_timeout;
+            if !(1..=param.ack_timeout).contains(&attributes.timeout) {
+                attributes.timeout = param.ack_timeout;
             }
-            attributes.retry_cnt = tuning.retries;
-            attributes.rnr_retry = tuning.rnr_retries;
+            attributes.retry_cnt = param.retry_count;
+            attributes.rnr_retry = param.rnr_retry_count;
             attributes.max_rd_atomic = 0;
         })
     }
@@ -260,8 +264,8 @@ impl Id {
     /// The next event, once.
     #[inline]
     pub fn take_event(&self) -> Option<Event> {
-        self.news
-            .collect(|news| news.progress.take().or_else(|| news.end.take()))
+        self.events
+            .collect(|events| events.progress.take().or_else(|| events.end.take()))
     }
 
     /// # Safety
@@ -272,26 +276,26 @@ impl Id {
         event: *const bindings::ib_cm_event,
     ) -> c_int {
         // SAFETY: Destroying the ID waits for this call, and the event is valid during it.
-        let (news, event) = unsafe { (&*(*raw).context.cast::<Mailbox<News>>(), &*event) };
+        let (events, event) = unsafe { (&*(*raw).context.cast::<Mailbox<Events>>(), &*event) };
         let event = match event.event {
             bindings::ib_cm_event_type_IB_CM_REP_RECEIVED => {
                 // SAFETY: The event is a REP's.
-                Event::Reply(unsafe { private_data(event) })
+                Event::RepReceived(unsafe { private_data(event) })
             }
             bindings::ib_cm_event_type_IB_CM_RTU_RECEIVED
             | bindings::ib_cm_event_type_IB_CM_USER_ESTABLISHED => Event::Established,
             bindings::ib_cm_event_type_IB_CM_REJ_RECEIVED => {
                 // SAFETY: The event is a REJ's.
-                Event::Rejected(Reject(unsafe { event.param.rej_rcvd.reason }))
+                Event::RejReceived(Reject(unsafe { event.param.rej_rcvd.reason }))
             }
-            bindings::ib_cm_event_type_IB_CM_DREQ_RECEIVED => Event::Disconnected,
+            bindings::ib_cm_event_type_IB_CM_DREQ_RECEIVED => Event::DreqReceived,
             bindings::ib_cm_event_type_IB_CM_REQ_ERROR
-            | bindings::ib_cm_event_type_IB_CM_REP_ERROR => Event::Unanswered,
+            | bindings::ib_cm_event_type_IB_CM_REP_ERROR => Event::TimedOut,
             _ => return 0,
         };
-        news.post(|news| match event {
-            Event::Reply(_) | Event::Established => news.progress = Some(event),
-            _ => news.end = Some(event),
+        events.post(|events| match event {
+            Event::RepReceived(_) | Event::Established => events.progress = Some(event),
+            _ => events.end = Some(event),
         });
         // Anything else would make the core destroy the ID.
         0

@@ -2,7 +2,7 @@
 
 //! Waiting for connection requests.
 
-use super::id::{private_data, send_reject, Id, News, PrivateData, Reject};
+use super::id::{private_data, send_reject, Events, Id, PrivateData, Reject};
 use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, sa::Path, Device, Gid};
 use core::ptr;
 use kernel::{
@@ -18,7 +18,7 @@ use sync_ext::{NoIo, Notify};
 /// A received REQ. The core matches only the device and the service ID; the rest is for the
 /// consumer to check.
 pub struct Request {
-    /// The new connection, to [`accept`](Id::accept) or [`reject`](Id::reject).
+    /// The new connection, to [`send_rep`](Id::accept) or [`send_rej`](Id::reject).
     pub id: Id,
     /// Whether it asks for RC.
     pub is_reliable: bool,
@@ -45,7 +45,7 @@ struct Context {
     /// Has room for `backlog` requests.
     requests: Arc<Mailbox<KVVec<Request>>>,
     busy_data: KVec<u8>,
-    turned_away: Atomic<u64>,
+    overflows: Atomic<u64>,
 }
 
 /// Listens on one service ID, on all of an adapter's ports.
@@ -80,7 +80,7 @@ impl Listener {
             requests: Mailbox::new(KVVec::with_capacity(backlog, GFP_KERNEL)?, notify.clone())?,
             notify,
             busy_data: KVec::new(),
-            turned_away: Atomic::new(0),
+            overflows: Atomic::new(0),
         };
         context.busy_data.extend_from_slice(busy_data, GFP_KERNEL)?;
         let context = KBox::new(context, GFP_KERNEL)?;
@@ -104,8 +104,8 @@ impl Listener {
     }
 
     /// How many requests were rejected for a full backlog since the last call.
-    pub fn take_turned_away(&self) -> u64 {
-        self.context.turned_away.xchg(0, Relaxed)
+    pub fn take_overflows(&self) -> u64 {
+        self.context.overflows.xchg(0, Relaxed)
     }
 
     /// # Safety
@@ -125,7 +125,7 @@ impl Listener {
             }
             let _noio = NoIo::enter();
             // On `ENOMEM` the CM sends no REJ, so the peer tries again.
-            let news = Mailbox::new(News::default(), context.notify.clone())?;
+            let events = Mailbox::new(Events::default(), context.notify.clone())?;
             let queued = context.requests.post(|requests| {
                 if requests.len() >= context.backlog {
                     return false;
@@ -136,7 +136,7 @@ impl Listener {
                     let details = &event.param.req_rcvd;
                     let path = &*details.primary_path;
                     Request {
-                        id: Id::adopt(raw, news.clone(), context.device.clone()),
+                        id: Id::adopt(raw, events.clone(), context.device.clone()),
                         is_reliable: details.qp_type == bindings::ib_qp_type_IB_QPT_RC,
                         port: details.port.into(),
                         packet_pkey: details.bth_pkey,
@@ -152,7 +152,7 @@ impl Listener {
             if queued {
                 return Ok(0);
             }
-            context.turned_away.add(1, Relaxed);
+            context.overflows.add(1, Relaxed);
             // SAFETY: The ID is live until we return.
             unsafe { send_reject(raw, Reject::NO_RESOURCES, &context.busy_data) }.and(Err(EBUSY))
         })

@@ -7,5 +7,5 @@
 mod id;
 mod listener;
 
-pub use id::{Event, Id, PrivateData, Reject, Tuning};
+pub use id::{ConnParam, Event, Id, PrivateData, Reject};
 pub use listener::{Listener, Request};

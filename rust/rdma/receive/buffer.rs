@@ -304,11 +304,11 @@ impl<Page> Buffer<Page> {
         chain: &mut *mut bindings::ib_recv_wr,
     ) -> u64 {
         self.generation = self.generation.checked_add(1).unwrap_or(1);
-        let ticket = (u64::from(self.generation) << u32::BITS) | u64::from(index);
+        let wr_id = (u64::from(self.generation) << u32::BITS) | u64::from(index);
         self.request.next = *chain;
-        self.request.__bindgen_anon_1.wr_id = ticket;
+        self.request.__bindgen_anon_1.wr_id = wr_id;
         self.request.sg_list = self.entries[usize::from(shape.apart == 0)..].as_mut_ptr();
         *chain = &raw mut self.request;
-        ticket
+        wr_id
     }
 }

@@ -6,7 +6,7 @@
 //! non-zero ticket) and *claimed* (by the one thread that cleared the ticket).
 
 use super::buffer::{Buffer, Pool, Shape, MAX_PAGES};
-use crate::{bindings, Lent, Pd};
+use crate::{bindings, Pd, PostedMemory};
 use core::{cell::UnsafeCell, mem, ptr};
 use dma_ext::PageSource;
 use kernel::{
@@ -44,7 +44,7 @@ pub(super) type Post<'a> =
 
 struct Slot<Page> {
     /// The `wr_id` while the buffer is posted, and otherwise 0.
-    ticket: InlineAtomic<u64>,
+    wr_id: InlineAtomic<u64>,
     /// The next buffer on the pile, while this one is there.
     below: InlineAtomic<u32>,
     buffer: UnsafeCell<Buffer<Page>>,
@@ -92,13 +92,13 @@ impl<P: PageSource> Buffers<P> {
         config: BufferConfig,
         is_ud: bool,
         max_count: u32,
-        max_segments: u32,
+        max_sge: u32,
     ) -> Result<Arc<Self>> {
         let count = config
             .count
             .min(max_count)
-            .min(pd.device().limits().cq_depth);
-        let size = (config.size as usize).min((max_segments as usize).min(MAX_PAGES) * PAGE_SIZE);
+            .min(pd.device().limits().max_cqe);
+        let size = (config.size as usize).min((max_sge as usize).min(MAX_PAGES) * PAGE_SIZE);
         if count == 0 || size == 0 {
             return Err(EOPNOTSUPP);
         }
@@ -113,7 +113,7 @@ impl<P: PageSource> Buffers<P> {
         let spare = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         for index in 0..count {
             let slot = Slot {
-                ticket: InlineAtomic::new(0),
+                wr_id: InlineAtomic::new(0),
                 below: InlineAtomic::new(0),
                 buffer: UnsafeCell::new(Buffer::new(pd, shape)),
             };
@@ -144,7 +144,7 @@ impl<P: PageSource> Buffers<P> {
         (self.shape.apart + self.shape.size) as u32
     }
 
-    pub(super) fn segments(&self) -> u32 {
+    pub(super) fn max_sge(&self) -> u32 {
         self.shape.pages() + u32::from(self.shape.apart != 0)
     }
 
@@ -172,14 +172,14 @@ impl<P: PageSource> Buffers<P> {
     ///
     /// # Safety
     ///
-    /// A completion of this queue gave `ticket`. The caller ends its use of the result before it
+    /// A completion of this queue gave `wr_id`. The caller ends its use of the result before it
     /// passes the ticket to [`Buffers::recycle`].
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
-    pub(super) unsafe fn claim(&self, ticket: u64) -> Option<&mut Buffer<P::Page>> {
-        let slot = self.slots.get(ticket as u32 as usize);
-        let slot = slot.filter(|_| ticket != 0)?;
-        slot.ticket.cmpxchg(ticket, 0, Acquire).ok()?;
+    pub(super) unsafe fn claim(&self, wr_id: u64) -> Option<&mut Buffer<P::Page>> {
+        let slot = self.slots.get(wr_id as u32 as usize);
+        let slot = slot.filter(|_| wr_id != 0)?;
+        slot.wr_id.cmpxchg(wr_id, 0, Acquire).ok()?;
         // SAFETY: We cleared the ticket, and the completion says that the adapter is done.
         Some(unsafe { &mut *slot.buffer.get() })
     }
@@ -199,10 +199,10 @@ impl<P: PageSource> Buffers<P> {
     ///
     /// # Safety
     ///
-    /// The caller claimed the buffer with `ticket`, and gives it up.
+    /// The caller claimed the buffer with `wr_id`, and gives it up.
     #[inline(always)]
-    pub(super) unsafe fn recycle(&self, ticket: u64) -> bool {
-        let index = ticket as u32;
+    pub(super) unsafe fn recycle(&self, wr_id: u64) -> bool {
+        let index = wr_id as u32;
         let below = &self.slots[index as usize].below;
         let mut pile = self.pile.load(Relaxed);
         loop {
@@ -276,7 +276,7 @@ impl<P: PageSource> Buffers<P> {
         self.unused.store(self.slots.len(), Relaxed);
         let mut live = self.lock_live();
         for (index, slot) in (0..).zip(self.slots.iter()) {
-            if slot.ticket.xchg(0, Acquire) != 0 {
+            if slot.wr_id.xchg(0, Acquire) != 0 {
                 let _ = live.idle.push_within_capacity(index);
             }
         }
@@ -325,8 +325,8 @@ impl<P: PageSource> Buffers<P> {
                     break;
                 }
                 idle.pop();
-                let ticket = buffer.link(index, self.shape, &mut chain);
-                slot.ticket.store(ticket, Release);
+                let wr_id = buffer.link(index, self.shape, &mut chain);
+                slot.wr_id.store(wr_id, Release);
             }
             let mut refused = ptr::null();
             if !chain.is_null() && post(chain, &mut refused) != 0 {
@@ -335,7 +335,7 @@ impl<P: PageSource> Buffers<P> {
                 while let Some(request) = unsafe { refused.as_ref() } {
                     // SAFETY: We wrote this member.
                     let index = unsafe { request.__bindgen_anon_1.wr_id } as u32;
-                    self.slots[index as usize].ticket.store(0, Relaxed);
+                    self.slots[index as usize].wr_id.store(0, Relaxed);
                     let _ = idle.push_within_capacity(index);
                     refused = request.next;
                 }
@@ -347,7 +347,7 @@ impl<P: PageSource> Buffers<P> {
     }
 }
 
-impl<P: PageSource> Lent for Buffers<P> {
+impl<P: PageSource> PostedMemory for Buffers<P> {
     fn abandon(&self) {
         self.is_abandoned.store(true, Relaxed);
     }

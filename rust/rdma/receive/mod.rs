@@ -9,13 +9,13 @@ mod queue;
 pub use buffer::MAX_BUFFER_SIZE;
 pub use buffers::BufferConfig;
 use buffers::Buffers;
-pub use queue::ReceiveQueue;
+pub use queue::RecvQueue;
 
 use crate::{
     bindings,
     cq::Cq,
     qp::{least_attributes, Parts, ReceiveSide},
-    CqConfig, Moderation, Pd, Qp, QpKey, Status,
+    CqConfig, Moderation, Pd, Qp, QpKey, WcStatus,
 };
 use buffer::Buffer;
 use buffers::GRH_SIZE;
@@ -78,12 +78,12 @@ impl<'a, P: PageSource> Message<'a, P> {
     }
 }
 
-/// What came of a [`Receiver::poll`].
+/// What came of a [`RecvCq::poll`].
 #[derive(Clone, Copy, Default)]
 pub struct Polled {
     /// The completions that were handled. Fewer than the budget means that none is left.
     pub count: u32,
-    /// The queue needs a [`ReceiveQueue::fill`], or [`Receiver::has_failed`].
+    /// The queue needs a [`RecvQueue::fill`], or [`RecvCq::has_failed`].
     pub needs_repair: bool,
 }
 
@@ -101,7 +101,7 @@ impl<P: PageSource> OwnQueue<P> {
         completions: CqConfig,
     ) -> Result<Self> {
         let limits = pd.device().limits();
-        let buffers = Buffers::new(pd, config, is_ud, limits.qp_depth, limits.receive_segments)?;
+        let buffers = Buffers::new(pd, config, is_ud, limits.max_qp_wr, limits.max_recv_sge)?;
         let cq = Cq::new(pd, buffers.count(), completions)?;
         Ok(Self { buffers, cq })
     }
@@ -112,7 +112,7 @@ impl<P: PageSource> OwnQueue<P> {
     ) -> (ReceiveSide, bindings::ib_qp_init_attr) {
         let mut attributes = least_attributes(kind);
         attributes.cap.max_recv_wr = self.buffers.count();
-        attributes.cap.max_recv_sge = self.buffers.segments();
+        attributes.cap.max_recv_sge = self.buffers.max_sge();
         let side = ReceiveSide {
             cq: self.cq.clone(),
             memory: Some(self.buffers.clone()),
@@ -121,12 +121,12 @@ impl<P: PageSource> OwnQueue<P> {
     }
 
     /// `qp` was made with [`OwnQueue::side`].
-    pub(crate) fn into_receiver(self, qp: &Arc<Qp>, is_ud: bool) -> Receiver<P> {
-        let queue = ReceiveQueue {
+    pub(crate) fn into_recv_cq(self, qp: &Arc<Qp>, is_ud: bool) -> RecvCq<P> {
+        let queue = RecvQueue {
             owner: Owner::Qp(qp.clone()),
             buffers: self.buffers,
         };
-        Receiver {
+        RecvCq {
             queue,
             cq: self.cq,
             is_ud,
@@ -134,19 +134,19 @@ impl<P: PageSource> OwnQueue<P> {
     }
 }
 
-/// A completion queue of a [`ReceiveQueue`]. A shared queue may have one for each CPU. A clone is
+/// A completion queue of a [`RecvQueue`]. A shared queue may have one for each CPU. A clone is
 /// the same completion queue.
 ///
 /// # Invariants
 ///
 /// All completions on `cq` are receives from `queue`, on a UD queue pair if `is_ud`.
-pub struct Receiver<P: PageSource> {
-    queue: ReceiveQueue<P>,
+pub struct RecvCq<P: PageSource> {
+    queue: RecvQueue<P>,
     cq: Arc<Cq>,
     is_ud: bool,
 }
 
-impl<P: PageSource> Clone for Receiver<P> {
+impl<P: PageSource> Clone for RecvCq<P> {
     fn clone(&self) -> Self {
         Self {
             queue: self.queue.clone(),
@@ -156,9 +156,9 @@ impl<P: PageSource> Clone for Receiver<P> {
     }
 }
 
-impl<P: PageSource> Receiver<P> {
+impl<P: PageSource> RecvCq<P> {
     /// Adds a completion queue to a shared receive queue.
-    pub fn new(queue: &ReceiveQueue<P>, config: CqConfig) -> Result<Self> {
+    pub fn new(queue: &RecvQueue<P>, config: CqConfig) -> Result<Self> {
         let cq = Cq::new(&queue.buffers.pd, queue.count(), config)?;
         Ok(Self {
             queue: queue.clone(),
@@ -179,7 +179,7 @@ impl<P: PageSource> Receiver<P> {
         let (receives, attributes) = own.side(bindings::ib_qp_type_IB_QPT_RC);
         // SAFETY: There is no shared receive queue.
         let qp = unsafe { Qp::new(receive_only(pd, receives), attributes, events) }?;
-        let this = own.into_receiver(&qp, false);
+        let this = own.into_recv_cq(&qp, false);
         Ok((qp, this))
     }
 
@@ -188,7 +188,7 @@ impl<P: PageSource> Receiver<P> {
     }
 
     /// The receive queue.
-    pub fn queue(&self) -> &ReceiveQueue<P> {
+    pub fn queue(&self) -> &RecvQueue<P> {
         &self.queue
     }
 
@@ -244,7 +244,7 @@ impl<P: PageSource> Receiver<P> {
     pub fn poll(
         &self,
         budget: u32,
-        mut handle: impl FnMut(Result<Message<'_, P>, Status>),
+        mut handle: impl FnMut(Result<Message<'_, P>, WcStatus>),
     ) -> Polled {
         const BATCH: usize = 8;
         let mut polled = Polled::default();
@@ -259,26 +259,26 @@ impl<P: PageSource> Receiver<P> {
                 limit,
                 #[inline(always)]
                 |completion, batch| {
-                    let ticket = completion.id();
+                    let wr_id = completion.id();
                     // SAFETY: By the type invariants, and `handle` cannot keep the message.
-                    let Some(buffer) = (unsafe { buffers.claim(ticket) }) else {
+                    let Some(buffer) = (unsafe { buffers.claim(wr_id) }) else {
                         return;
                     };
-                    match completion.arrival(self.is_ud) {
-                        Ok(arrival) => handle(Ok(Message {
+                    match completion.recv(self.is_ud) {
+                        Ok(recv) => handle(Ok(Message {
                             // SAFETY: It is claimed, until after `handle`.
-                            apart: unsafe { buffers.open(buffer, arrival.len) },
+                            apart: unsafe { buffers.open(buffer, recv.len) },
                             buffer,
                             qp: completion.qp(),
                             is_alone: batch == 1 && polled.count == 0,
-                            has_grh: arrival.has_grh,
-                            has_good_checksums: arrival.has_good_checksums,
-                            source_qpn: arrival.source_qpn,
+                            has_grh: recv.has_grh,
+                            has_good_checksums: recv.has_good_checksums,
+                            source_qpn: recv.source_qpn,
                         })),
                         Err(status) => handle(Err(status)),
                     }
                     // SAFETY: We claimed it, and have finished with it.
-                    is_refill_due = unsafe { buffers.recycle(ticket) };
+                    is_refill_due = unsafe { buffers.recycle(wr_id) };
                 },
             );
             if count == 0 {
@@ -314,7 +314,7 @@ impl<P: PageSource> Receiver<P> {
         self.cq.moderate(moderation)
     }
 
-    /// Makes the next [`Receiver::poll`] look, even if no notification has come.
+    /// Makes the next [`RecvCq::poll`] look, even if no notification has come.
     pub fn disarm(&self) {
         self.cq.disarm();
     }

@@ -3,7 +3,7 @@
 //! Receive queues: a shared one, or a queue pair's own.
 
 use super::{BufferConfig, Buffers};
-use crate::{abandon, alarm::Alarm, bindings, KeepAlive, Lent, Pd, Qp};
+use crate::{abandon, bindings, notify::RevocableNotify, KeepAlive, Pd, PostedMemory, Qp};
 use core::{mem::ManuallyDrop, ptr};
 use dma_ext::PageSource;
 use kernel::{
@@ -18,8 +18,8 @@ use sync_ext::Notify;
 
 struct SrqContext {
     failed: AtomicFlag,
-    ran_low: AtomicFlag,
-    alarm: Alarm,
+    limit_reached: AtomicFlag,
+    notify: RevocableNotify,
 }
 
 /// # Invariants
@@ -47,11 +47,11 @@ impl Srq {
         match event {
             bindings::ib_event_type_IB_EVENT_SRQ_ERR => context.failed.store(true, Relaxed),
             bindings::ib_event_type_IB_EVENT_SRQ_LIMIT_REACHED => {
-                context.ran_low.store(true, Relaxed)
+                context.limit_reached.store(true, Relaxed)
             }
             _ => return,
         }
-        context.alarm.ring();
+        context.notify.notify();
     }
 }
 
@@ -66,14 +66,14 @@ impl Drop for Srq {
             (&raw mut (*self.raw).event_handler).write_volatile(None);
             abandon::disown(self.pd.device(), &raw mut (*self.raw).res);
         }
-        self.context.alarm.silence();
+        self.context.notify.revoke();
         pr_err!("cannot destroy an SRQ: its buffers are lost\n");
         self.pd.abandon();
         self.abandon();
     }
 }
 
-impl Lent for Srq {
+impl PostedMemory for Srq {
     fn abandon(&self) {
         self.buffers.abandon();
     }
@@ -90,12 +90,12 @@ pub(super) enum Owner {
 /// # Invariants
 ///
 /// `owner` keeps `buffers` alive, and nothing else is posted to it.
-pub struct ReceiveQueue<P: PageSource> {
+pub struct RecvQueue<P: PageSource> {
     pub(super) owner: Owner,
     pub(super) buffers: Arc<Buffers<P>>,
 }
 
-impl<P: PageSource> Clone for ReceiveQueue<P> {
+impl<P: PageSource> Clone for RecvQueue<P> {
     fn clone(&self) -> Self {
         Self {
             owner: self.owner.clone(),
@@ -104,17 +104,17 @@ impl<P: PageSource> Clone for ReceiveQueue<P> {
     }
 }
 
-impl<P: PageSource> ReceiveQueue<P> {
+impl<P: PageSource> RecvQueue<P> {
     /// Creates an empty shared receive queue, whose events `notify` is told of.
     ///
     /// Fails with `EOPNOTSUPP` if the adapter has none.
     pub fn shared(pd: &Arc<Pd>, config: BufferConfig, notify: Arc<dyn Notify>) -> Result<Self> {
         let limits = pd.device().limits();
-        let buffers = Buffers::new(pd, config, false, limits.srq_depth, limits.srq_segments)?;
+        let buffers = Buffers::new(pd, config, false, limits.max_srq_wr, limits.max_srq_sge)?;
         let context = SrqContext {
             failed: AtomicFlag::new(false),
-            ran_low: AtomicFlag::new(false),
-            alarm: Alarm::new(notify)?,
+            limit_reached: AtomicFlag::new(false),
+            notify: RevocableNotify::new(notify)?,
         };
         let context = KBox::new(context, GFP_KERNEL)?;
         let mut attributes: bindings::ib_srq_init_attr = pin_init::zeroed();
@@ -122,7 +122,7 @@ impl<P: PageSource> ReceiveQueue<P> {
         attributes.srq_context = ptr::from_ref(&*context).cast_mut().cast();
         attributes.srq_type = bindings::ib_srq_type_IB_SRQT_BASIC;
         attributes.attr.max_wr = buffers.count();
-        attributes.attr.max_sge = buffers.segments();
+        attributes.attr.max_sge = buffers.max_sge();
         // SAFETY: The domain is live. It and the context outlive the queue.
         let raw = from_err_ptr(unsafe {
             bindings::ib_create_srq_user(
@@ -180,7 +180,7 @@ impl<P: PageSource> ReceiveQueue<P> {
     /// Asks a shared queue for one event when it has fewer than `limit` buffers. Sleeps.
     ///
     /// Not every adapter can do this.
-    pub fn watch_level(&self, limit: u32) -> Result {
+    pub fn arm_limit(&self, limit: u32) -> Result {
         let Owner::Shared(srq) = &self.owner else {
             return Err(EOPNOTSUPP);
         };
@@ -194,11 +194,11 @@ impl<P: PageSource> ReceiveQueue<P> {
     }
 
     /// Whether that event has come since the last call.
-    pub fn take_ran_low(&self) -> bool {
-        matches!(&self.owner, Owner::Shared(srq) if srq.context.ran_low.xchg(false, Full))
+    pub fn take_limit_reached(&self) -> bool {
+        matches!(&self.owner, Owner::Shared(srq) if srq.context.limit_reached.xchg(false, Full))
     }
 
-    /// Posts nothing more until the next [`ReceiveQueue::fill`]. Sleeps.
+    /// Posts nothing more until the next [`RecvQueue::fill`]. Sleeps.
     pub fn pause(&self) {
         self.buffers.pause();
     }

@@ -82,16 +82,16 @@ pub enum JoinEvent {
     Lost,
 }
 
-type News = Mailbox<Option<JoinEvent>>;
+type Events = Mailbox<Option<JoinEvent>>;
 
 /// A join, whatever its outcome. Dropping it leaves the group, and does not wait for the answer.
 ///
 /// # Invariants
 ///
-/// `raw` is a live handle whose context is `news`.
+/// `raw` is a live handle whose context is `events`.
 pub struct Membership {
     raw: *mut bindings::ib_sa_multicast,
-    news: Arc<News>,
+    events: Arc<Events>,
     _port: Port,
 }
 
@@ -136,7 +136,7 @@ impl Membership {
         record.pkey = request.pkey.to_be();
         record.join_state = request.join_state;
 
-        let news = Mailbox::new(None, notify)?;
+        let events = Mailbox::new(None, notify)?;
         // SAFETY: The client is registered and the device has the port. The record is copied, and
         // the context outlives the handle.
         let raw = from_err_ptr(unsafe {
@@ -148,16 +148,16 @@ impl Membership {
                 mask,
                 bindings::GFP_KERNEL,
                 Some(Self::on_event),
-                Arc::as_ptr(&news).cast_mut().cast(),
+                Arc::as_ptr(&events).cast_mut().cast(),
             )
         })?;
         let _port = port.clone();
-        Ok(Self { raw, news, _port })
+        Ok(Self { raw, events, _port })
     }
 
     /// The latest news, once.
     pub fn take_event(&self) -> Option<JoinEvent> {
-        self.news.collect(Option::take)
+        self.events.collect(Option::take)
     }
 
     /// # Safety
@@ -165,7 +165,7 @@ impl Membership {
     /// Only the core calls this.
     unsafe extern "C" fn on_event(status: c_int, handle: *mut bindings::ib_sa_multicast) -> c_int {
         // SAFETY: Freeing the handle waits for this call.
-        let (news, record) = unsafe { (&*(*handle).context.cast::<News>(), (*handle).rec) };
+        let (events, record) = unsafe { (&*(*handle).context.cast::<Events>(), (*handle).rec) };
         let event = match to_result(status) {
             Ok(()) => JoinEvent::Joined(Group(record)),
             Err(EINVAL) => JoinEvent::Refused,
@@ -173,7 +173,7 @@ impl Membership {
             Err(ENETRESET) => JoinEvent::Lost,
             Err(_) => JoinEvent::Failed,
         };
-        news.post(|slot| *slot = Some(event));
+        events.post(|slot| *slot = Some(event));
         // Anything else would make the core free the handle.
         0
     }

@@ -12,7 +12,7 @@ use crate::{
     cq::Cq,
     qp::{least_attributes, Parts, ReceiveSide},
     receive::OwnQueue,
-    BufferConfig, CqConfig, Lent, Pd, Qp, Receiver, Status, UdTarget,
+    BufferConfig, CqConfig, Pd, PostedMemory, Qp, RecvCq, UdDest, WcStatus,
 };
 use core::{cell::UnsafeCell, ptr};
 use dma_ext::{Gather, Offload, PageSource};
@@ -35,7 +35,7 @@ const MODEST_DEPTH: u32 = 128;
 
 /// mlx5 copies the header of segments into the request, and sizes its queue without that. This many
 /// unused pieces make the room.
-const HEADER_SEGMENTS: u32 = 8;
+const LSO_HEADER_SGES: u32 = 8;
 
 /// Up to this size, a copy costs less than a mapping and the adapter's read across the bus.
 pub(crate) const INLINE_LIMIT: u32 = 256;
@@ -67,24 +67,24 @@ mod private {
     pub trait Sealed {}
 }
 
-/// What a send must say of its destination: `()` on RC, and an [`Arc<UdTarget>`] on UD.
+/// What a send must say of its destination: `()` on RC, and an [`Arc<UdDest>`] on UD.
 pub trait Addressing: private::Sealed + Send + 'static {
     #[doc(hidden)]
-    fn target(&self) -> Option<&UdTarget>;
+    fn target(&self) -> Option<&UdDest>;
 }
 
 impl private::Sealed for () {}
 impl Addressing for () {
     #[inline]
-    fn target(&self) -> Option<&UdTarget> {
+    fn target(&self) -> Option<&UdDest> {
         None
     }
 }
 
-impl private::Sealed for Arc<UdTarget> {}
-impl Addressing for Arc<UdTarget> {
+impl private::Sealed for Arc<UdDest> {}
+impl Addressing for Arc<UdDest> {
     #[inline]
-    fn target(&self) -> Option<&UdTarget> {
+    fn target(&self) -> Option<&UdDest> {
         Some(self)
     }
 }
@@ -94,7 +94,7 @@ pub struct SendConfig {
     /// How many messages may be outstanding.
     pub depth: u32,
     /// How many pieces a message may have.
-    pub segments: u32,
+    pub max_sge: u32,
     /// How sends report their completion.
     pub completions: CqConfig,
     /// Told of the queue pair's asynchronous events.
@@ -107,7 +107,7 @@ struct SharedRing<B: Gather, A> {
     is_abandoned: AtomicFlag,
 }
 
-impl<B: Gather, A: Send> Lent for SharedRing<B, A> {
+impl<B: Gather, A: Send> PostedMemory for SharedRing<B, A> {
     fn abandon(&self) {
         self.is_abandoned.store(true, Relaxed);
     }
@@ -138,18 +138,18 @@ pub struct SendQueue<B: Gather, A: Addressing> {
     qp: Arc<Qp>,
     cq: Arc<Cq>,
     ring: Arc<SharedRing<B, A>>,
-    segments: u32,
+    max_sge: u32,
     /// The longest message that is copied into its request.
     inline_limit: usize,
     qkey: u32,
 }
 
 impl<B: Gather> SendQueue<B, ()> {
-    /// Creates an RC queue pair that receives through `receiver`'s shared receive queue. Sleeps.
-    pub fn connected<P: PageSource>(receiver: &Receiver<P>, config: SendConfig) -> Result<Self> {
-        let (receives, attributes) = receiver.shared_side()?;
+    /// Creates an RC queue pair that receives through `recv_cq`'s shared receive queue. Sleeps.
+    pub fn connected<P: PageSource>(recv_cq: &RecvCq<P>, config: SendConfig) -> Result<Self> {
+        let (receives, attributes) = recv_cq.shared_side()?;
         // SAFETY: `receives` keeps the shared receive queue alive.
-        unsafe { Self::new(receiver.pd(), Some(receives), attributes, config) }
+        unsafe { Self::new(recv_cq.pd(), Some(receives), attributes, config) }
     }
 
     /// Creates an RC queue pair that never has a receive buffer. Sleeps.
@@ -160,14 +160,14 @@ impl<B: Gather> SendQueue<B, ()> {
     }
 }
 
-impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
+impl<B: Gather> SendQueue<B, Arc<UdDest>> {
     /// Creates a UD queue pair with a receive queue of its own, which is empty. Sleeps.
     pub fn datagram<P: PageSource>(
         pd: &Arc<Pd>,
         config: SendConfig,
         buffers: BufferConfig,
         receive_completions: CqConfig,
-    ) -> Result<(Self, Receiver<P>)> {
+    ) -> Result<(Self, RecvCq<P>)> {
         let own = OwnQueue::new(pd, buffers, true, receive_completions)?;
         let (receives, mut attributes) = own.side(bindings::ib_qp_type_IB_QPT_UD);
         let device = pd.device();
@@ -182,8 +182,8 @@ impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
         }
         // SAFETY: There is no shared receive queue.
         let this = unsafe { Self::new(pd, Some(receives), attributes, config) }?;
-        let receiver = own.into_receiver(&this.qp, true);
-        Ok((this, receiver))
+        let recv_cq = own.into_recv_cq(&this.qp, true);
+        Ok((this, recv_cq))
     }
 
     /// Sets the Q_Key of the messages that are pushed from now on.
@@ -193,13 +193,13 @@ impl<B: Gather> SendQueue<B, Arc<UdTarget>> {
 
     /// Takes the queue pair to RESET, and takes back all that was posted to either side. Sleeps.
     ///
-    /// `receiver` must be the one that was made with this queue. Its buffers are freed.
+    /// `recv_cq` must be the one that was made with this queue. Its buffers are freed.
     pub fn reset<P: PageSource>(
         &mut self,
-        receiver: &Receiver<P>,
-        done: impl FnMut(B, Arc<UdTarget>, Status),
+        recv_cq: &RecvCq<P>,
+        done: impl FnMut(B, Arc<UdDest>, WcStatus),
     ) -> Result {
-        receiver.reset_with(&self.qp)?;
+        recv_cq.reset_with(&self.qp)?;
         self.cq.discard();
         // SAFETY: The queue pair was just reset, and `&mut self` has kept posts out.
         unsafe { self.ring().clear(done) };
@@ -221,19 +221,19 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         let lso = bindings::ib_qp_create_flags_IB_QP_CREATE_IPOIB_UD_LSO as u32;
         let spare = match attributes.create_flags & lso {
             0 => 0,
-            _ => HEADER_SEGMENTS.min(limits.send_segments.saturating_sub(1)),
+            _ => LSO_HEADER_SGES.min(limits.max_send_sge.saturating_sub(1)),
         };
-        let segments = config.segments.min(limits.send_segments - spare).max(1);
-        let depth = config.depth.min(limits.qp_depth).min(limits.cq_depth);
+        let max_sge = config.max_sge.min(limits.max_send_sge - spare).max(1);
+        let depth = config.depth.min(limits.max_qp_wr).min(limits.max_cqe);
         let mut depth = 1 << depth.checked_ilog2().ok_or(EINVAL)?;
         let cq = Cq::new(pd, depth, config.completions)?;
         let receives = receives.unwrap_or_else(|| ReceiveSide {
             cq: cq.clone(),
             memory: None,
         });
-        attributes.cap.max_send_sge = segments + spare;
+        attributes.cap.max_send_sge = max_sge + spare;
         loop {
-            let ring = UnsafeCell::new(Ring::new(pd, depth, segments)?);
+            let ring = UnsafeCell::new(Ring::new(pd, depth, max_sge)?);
             let ring = Arc::new(
                 SharedRing {
                     ring,
@@ -256,7 +256,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
                         qp,
                         cq,
                         ring,
-                        segments,
+                        max_sge,
                         qkey: 0,
                     });
                 }
@@ -288,8 +288,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
 
     /// How many pieces a message may have.
     #[inline]
-    pub fn segments(&self) -> u32 {
-        self.segments
+    pub fn max_sge(&self) -> u32 {
+        self.max_sge
     }
 
     /// The messages that were pushed and have not come back.
@@ -361,7 +361,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
     ///
     /// The last one is signalled, so that all of them can be reaped without a further send.
     #[inline(always)]
-    pub fn post(&mut self, refused: impl FnMut(B, A, Status)) -> Result {
+    pub fn post(&mut self, refused: impl FnMut(B, A, WcStatus)) -> Result {
         let (qp, has_started) = (self.qp.as_raw(), self.qp.has_started());
         let ring = self.ring();
         if ring.staged == ring.posted {
@@ -390,7 +390,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
 
     /// Passes the messages that have completed to `done`, oldest first.
     #[inline]
-    pub fn reap(&mut self, mut done: impl FnMut(B, A, Status)) {
+    pub fn reap(&mut self, mut done: impl FnMut(B, A, WcStatus)) {
         const BATCH: usize = 8;
         // SAFETY: By the type invariants.
         let ring = unsafe { &mut *self.ring.ring.get() };

@@ -3,7 +3,7 @@
 //! The slots of a send queue: messages, their DMA mappings and their work requests.
 
 use super::{SendFlag, SendFlags};
-use crate::{bindings, Pd, Status};
+use crate::{bindings, Pd, WcStatus};
 use core::{
     mem,
     ptr::{self, NonNull},
@@ -15,7 +15,7 @@ use kernel::{prelude::*, sync::Arc};
 const INLINE: c_int = bindings::ib_send_flags_IB_SEND_INLINE as c_int;
 
 /// mlx4 leaves this much room in a request for the header of its segments, and does not check.
-const MAX_SEGMENT_HEADER: u16 = 124;
+const MAX_LSO_HEADER: u16 = 124;
 
 struct Slot<M> {
     request: bindings::ib_ud_wr,
@@ -26,7 +26,7 @@ struct Slot<M> {
 ///
 /// # Invariants
 ///
-/// - The number of slots is a power of two. Each one's request points to `max_segments` entries of
+/// - The number of slots is a power of two. Each one's request points to `max_sge` entries of
 ///   `segments` that are its own, and to at least one. `segments` is reached in no other way.
 /// - `device` is `pd`'s.
 /// - `finished <= posted <= staged <= finished + slots.len()`.
@@ -35,8 +35,8 @@ struct Slot<M> {
 ///   and no others.
 pub(super) struct Ring<B: Gather, A> {
     slots: KVVec<Slot<(B, A)>>,
-    _segments: KVVec<bindings::ib_sge>,
-    max_segments: usize,
+    _sges: KVVec<bindings::ib_sge>,
+    max_sge: usize,
     pub(super) finished: u64,
     pub(super) posted: u64,
     pub(super) staged: u64,
@@ -47,27 +47,27 @@ pub(super) struct Ring<B: Gather, A> {
 }
 
 impl<B: Gather, A> Ring<B, A> {
-    pub(super) fn new(pd: &Arc<Pd>, depth: u32, max_segments: u32) -> Result<Self> {
-        let (depth, max_segments) = (depth as usize, max_segments as usize);
-        if !depth.is_power_of_two() || max_segments == 0 {
+    pub(super) fn new(pd: &Arc<Pd>, depth: u32, max_sge: u32) -> Result<Self> {
+        let (depth, max_sge) = (depth as usize, max_sge as usize);
+        if !depth.is_power_of_two() || max_sge == 0 {
             return Err(EINVAL);
         }
         let segment = bindings::ib_sge {
             lkey: pd.lkey,
             ..pin_init::zeroed()
         };
-        let count = depth.checked_mul(max_segments).ok_or(EINVAL)?;
+        let count = depth.checked_mul(max_sge).ok_or(EINVAL)?;
         let mut segments = KVVec::from_elem(segment, count, GFP_KERNEL)?;
         let mut slots = KVVec::with_capacity(depth, GFP_KERNEL)?;
         for index in 0..depth {
             let (mut request, held) = (pin_init::zeroed::<bindings::ib_ud_wr>(), None);
-            request.wr.sg_list = segments.as_mut_ptr().wrapping_add(index * max_segments);
+            request.wr.sg_list = segments.as_mut_ptr().wrapping_add(index * max_sge);
             slots.push(Slot { request, held }, GFP_KERNEL)?;
         }
         Ok(Self {
             slots,
-            _segments: segments,
-            max_segments,
+            _sges: segments,
+            max_sge,
             finished: 0,
             posted: 0,
             staged: 0,
@@ -123,7 +123,7 @@ impl<B: Gather, A> Ring<B, A> {
         if self.is_full() {
             return Err(refuse(message, ENOSPC));
         }
-        let (number, device, max_segments) = (self.staged, self.device, self.max_segments);
+        let (number, device, max_sge) = (self.staged, self.device, self.max_sge);
         let slot = self.slot(number);
         let request = &mut slot.request;
         // SAFETY: By the type invariants, and the adapter is not using this slot.
@@ -150,7 +150,7 @@ impl<B: Gather, A> Ring<B, A> {
                 unsafe { map_segment(device, Segment::Linear { start, len }, first) }
             }
             // SAFETY: As above, and the request has that many entries.
-            None => unsafe { map(device, &message, offload, request, max_segments) },
+            None => unsafe { map(device, &message, offload, request, max_sge) },
         };
         if let Err(error) = mapped {
             return Err(refuse(message, error));
@@ -205,7 +205,7 @@ impl<B: Gather, A> Ring<B, A> {
     pub(super) fn take_refusal(
         &mut self,
         bad: *const bindings::ib_send_wr,
-        refused: impl FnMut(B, A, Status),
+        refused: impl FnMut(B, A, WcStatus),
     ) {
         while self.posted != self.staged && !ptr::eq(&self.request(self.posted).wr, bad) {
             let is_signalled = self.has_flag(self.posted, SendFlag::Signalled);
@@ -219,12 +219,12 @@ impl<B: Gather, A> Ring<B, A> {
 
     /// Takes back the messages that were staged and not posted.
     #[cold]
-    pub(super) fn unstage(&mut self, mut done: impl FnMut(B, A, Status)) {
+    pub(super) fn unstage(&mut self, mut done: impl FnMut(B, A, WcStatus)) {
         while self.staged != self.posted {
             self.staged -= 1;
             // SAFETY: The adapter does not have it.
             if let Some((message, target)) = unsafe { self.release(self.staged) } {
-                done(message, target, Status::Failed);
+                done(message, target, WcStatus::OtherErr);
             }
         }
     }
@@ -239,8 +239,8 @@ impl<B: Gather, A> Ring<B, A> {
     pub(super) unsafe fn finish(
         &mut self,
         number: u64,
-        status: Status,
-        mut done: impl FnMut(B, A, Status),
+        status: WcStatus,
+        mut done: impl FnMut(B, A, WcStatus),
     ) {
         while self.finished <= number && number < self.posted {
             let oldest = self.finished;
@@ -253,7 +253,7 @@ impl<B: Gather, A> Ring<B, A> {
                     if oldest == number {
                         status
                     } else {
-                        Status::Success
+                        WcStatus::Success
                     },
                 );
             }
@@ -265,12 +265,12 @@ impl<B: Gather, A> Ring<B, A> {
     /// # Safety
     ///
     /// The queue pair has been reset or destroyed since the last post.
-    pub(super) unsafe fn clear(&mut self, mut done: impl FnMut(B, A, Status)) {
+    pub(super) unsafe fn clear(&mut self, mut done: impl FnMut(B, A, WcStatus)) {
         self.unstage(&mut done);
         for number in self.finished..self.posted {
             // SAFETY: By the function's contract.
             if let Some((message, target)) = unsafe { self.release(number) } {
-                done(message, target, Status::Flushed);
+                done(message, target, WcStatus::WrFlushErr);
             }
         }
         self.finished = self.posted;
@@ -325,7 +325,7 @@ unsafe fn map_segment(
 ///
 /// # Safety
 ///
-/// `device` is valid, and the request has `max_segments` entries that nothing else uses. The
+/// `device` is valid, and the request has `max_sge` entries that nothing else uses. The
 /// message is neither dropped nor changed until they are unmapped.
 #[inline(never)]
 unsafe fn map(
@@ -333,10 +333,10 @@ unsafe fn map(
     message: &impl Gather,
     offload: Offload,
     request: &mut bindings::ib_ud_wr,
-    max_segments: usize,
+    max_sge: usize,
 ) -> Result {
     // SAFETY: By the function's contract.
-    let entries = unsafe { slice::from_raw_parts_mut(request.wr.sg_list, max_segments) };
+    let entries = unsafe { slice::from_raw_parts_mut(request.wr.sg_list, max_sge) };
     let (mut count, mut header) = (0, ptr::null_mut::<u8>());
     let mut result = message.segments(|mut segment| {
         // The provider copies the header of the segments, so that is not mapped.
@@ -363,8 +363,7 @@ unsafe fn map(
         payload_len,
     } = offload
     {
-        let is_sound =
-            (1..=MAX_SEGMENT_HEADER).contains(&header_len) && payload_len != 0 && count != 0;
+        let is_sound = (1..=MAX_LSO_HEADER).contains(&header_len) && payload_len != 0 && count != 0;
         result = result.and(is_sound.then_some(()).ok_or(EINVAL));
         request.wr.opcode = bindings::ib_wr_opcode_IB_WR_LSO;
         request.header = header.cast();

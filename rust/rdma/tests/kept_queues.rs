@@ -3,7 +3,7 @@
 //! Queues that the adapter will not destroy. These cases leak a few pages, as they must.
 
 use super::{completions, memory::*, provider::Adapter, start, Bell};
-use crate::{BufferConfig, Pd, ReceiveQueue, Receiver, SendConfig, SendQueue};
+use crate::{BufferConfig, Pd, RecvCq, RecvQueue, SendConfig, SendQueue};
 use kernel::{
     prelude::*,
     sync::{atomic::Relaxed, Arc},
@@ -30,7 +30,7 @@ fn keeping_adapter(keeps_queues: bool) -> Result<(Adapter, Arc<Pd>)> {
 fn send_queue(pd: &Arc<Pd>) -> Result<SendQueue<Letter, ()>> {
     let config = SendConfig {
         depth: 2,
-        segments: 1,
+        max_sge: 1,
         completions: completions(&Bell::new()?),
         events: Bell::new()?,
     };
@@ -71,12 +71,12 @@ mod suite {
         for (keeps_queues, keeps_state) in FAILURES {
             let (adapter, pd) = keeping_adapter(keeps_queues)?;
             let bell = Bell::new()?;
-            let (qp, receiver) =
-                Receiver::<Pages>::with_own_qp(&pd, BUFFERS, completions(&bell), bell)?;
+            let (qp, recv_cq) =
+                RecvCq::<Pages>::with_own_qp(&pd, BUFFERS, completions(&bell), bell)?;
             start(&qp)?;
-            receiver.queue().fill(u32::MAX)?;
+            recv_cq.queue().fill(u32::MAX)?;
             adapter.script().keeps_state = keeps_state;
-            drop((qp, receiver));
+            drop((qp, recv_cq));
             assert!(lets_go_of_the_device(pd));
             assert_eq!(LIVE_PAGES.load(Relaxed), if keeps_state { 2 } else { 0 });
         }
@@ -87,24 +87,23 @@ mod suite {
     fn nothing_is_posted_in_reset() -> Result {
         let (adapter, pd) = keeping_adapter(false)?;
         let bell = Bell::new()?;
-        let (_qp, receiver) =
-            Receiver::<Pages>::with_own_qp(&pd, BUFFERS, completions(&bell), bell)?;
+        let (_qp, recv_cq) = RecvCq::<Pages>::with_own_qp(&pd, BUFFERS, completions(&bell), bell)?;
         let (mut queue, mut refusals) = (send_queue(&pd)?, 0);
         queue.push(Letter::new(&adapter.script, 0, 1)?, ())?;
         let results = (
-            receiver.queue().fill(u32::MAX).is_err(),
+            recv_cq.queue().fill(u32::MAX).is_err(),
             queue.post(|_, (), _| refusals += 1),
         );
         assert_eq!(results, (true, Err(EINVAL)));
         assert_eq!((adapter.posts(), refusals), ((0, 0), 1));
-        assert_eq!(receiver.queue().in_use(), 0);
+        assert_eq!(recv_cq.queue().in_use(), 0);
         Ok(())
     }
 
     #[test]
     fn kept_queues_leave_the_core_no_pointer_into_the_module() -> Result {
         let (adapter, pd) = keeping_adapter(true)?;
-        let srq = ReceiveQueue::<Pages>::shared(&pd, BUFFERS, Bell::new()?)?;
+        let srq = RecvQueue::<Pages>::shared(&pd, BUFFERS, Bell::new()?)?;
         let queue = send_queue(&pd)?;
         let ours = adapter.comp_handler();
         assert_eq!(adapter.resources(), 4);
@@ -118,7 +117,7 @@ mod suite {
     fn shared_pages_are_freed_only_with_their_queue() -> Result {
         for (keeps_queues, pages) in [(true, 2), (false, 0)] {
             let (_adapter, pd) = keeping_adapter(keeps_queues)?;
-            ReceiveQueue::<Pages>::shared(&pd, BUFFERS, Bell::new()?)?.fill(u32::MAX)?;
+            RecvQueue::<Pages>::shared(&pd, BUFFERS, Bell::new()?)?.fill(u32::MAX)?;
             assert!(lets_go_of_the_device(pd));
             assert_eq!(LIVE_PAGES.load(Relaxed), pages);
         }

@@ -23,7 +23,7 @@ const OWNER: &CStr = c"kunit";
 
 pub(super) const LKEY: u32 = 0x1234;
 pub(super) const MAX_DEPTH: u32 = 1024;
-pub(super) const MAX_SEGMENTS: u32 = 8;
+pub(super) const MAX_SGE: u32 = 8;
 
 /// A work request that was accepted.
 #[derive(Clone, Copy, Default)]
@@ -31,7 +31,7 @@ pub(super) struct Request {
     pub(super) id: u64,
     pub(super) flags: u32,
     /// The address and the length of each entry. The rest are zero.
-    pub(super) entries: [(u64, u32); MAX_SEGMENTS as usize],
+    pub(super) entries: [(u64, u32); MAX_SGE as usize],
 }
 
 /// What has happened, and how to answer.
@@ -213,8 +213,8 @@ fn describe(device: &mut bindings::ib_device) {
     let limits = &mut device.attrs;
     limits.kernel_cap_flags = bindings::ib_kernel_cap_flags_IBK_LOCAL_DMA_LKEY.into();
     (limits.max_qp_wr, limits.max_cqe) = (MAX_DEPTH, MAX_DEPTH);
-    (limits.max_send_sge, limits.max_recv_sge) = (MAX_SEGMENTS, MAX_SEGMENTS);
-    (limits.max_srq, limits.max_srq_wr, limits.max_srq_sge) = (1, MAX_DEPTH, MAX_SEGMENTS);
+    (limits.max_send_sge, limits.max_recv_sge) = (MAX_SGE, MAX_SGE);
+    (limits.max_srq, limits.max_srq_wr, limits.max_srq_sge) = (1, MAX_DEPTH, MAX_SGE);
     let ops = &mut device.ops;
     ops.alloc_pd = Some(accept);
     ops.dealloc_pd = Some(accept);

@@ -3,7 +3,7 @@
 //! Who has each receive buffer, and when it is posted again.
 
 use super::{completions, memory::*, provider::*, start, Bell};
-use crate::{bindings, BufferConfig, Message, Polled, Receiver, SendConfig, SendQueue, Status};
+use crate::{bindings, BufferConfig, Message, Polled, RecvCq, SendConfig, SendQueue, WcStatus};
 use core::ops::Range;
 use dma_ext::PageSource;
 use kernel::{
@@ -16,8 +16,8 @@ const SUCCESS: bindings::ib_wc_status = bindings::ib_wc_status_IB_WC_SUCCESS;
 const SIZE: u32 = 2 * PAGE_SIZE as u32 + 100;
 
 struct Rig {
-    receiver: Receiver<Pages>,
-    sender: SendQueue<Letter, Arc<crate::UdTarget>>,
+    recv_cq: RecvCq<Pages>,
+    sender: SendQueue<Letter, Arc<crate::UdDest>>,
     bell: Arc<Bell>,
     adapter: Adapter,
 }
@@ -30,15 +30,15 @@ impl Rig {
         let ((adapter, pd), bell) = (Adapter::new()?, Bell::new()?);
         let sends = SendConfig {
             depth: 1,
-            segments: 1,
+            max_sge: 1,
             completions: completions(&Bell::new()?),
             events: Bell::new()?,
         };
         let buffers = BufferConfig { count, size };
-        let (sender, receiver) = SendQueue::datagram(&pd, sends, buffers, completions(&bell))?;
+        let (sender, recv_cq) = SendQueue::datagram(&pd, sends, buffers, completions(&bell))?;
         start(sender.qp())?;
         Ok(Self {
-            receiver,
+            recv_cq,
             sender,
             bell,
             adapter,
@@ -52,11 +52,11 @@ impl Rig {
     }
 
     fn fill(&self) -> Result<bool> {
-        self.receiver.queue().fill(u32::MAX)
+        self.recv_cq.queue().fill(u32::MAX)
     }
 
     fn in_use(&self) -> u32 {
-        self.receiver.queue().in_use()
+        self.recv_cq.queue().in_use()
     }
 
     /// Completes these of the requests that were accepted, in their order.
@@ -70,7 +70,7 @@ impl Rig {
     /// Returns how many messages `handle` was given, too.
     fn poll(&self, budget: u32, mut handle: impl FnMut(Message<'_, Pages>)) -> (u32, Polled) {
         let mut messages = 0;
-        let polled = self.receiver.poll(budget, |message| {
+        let polled = self.recv_cq.poll(budget, |message| {
             messages += u32::from(message.map(&mut handle).is_ok());
         });
         (messages, polled)
@@ -95,8 +95,8 @@ mod suite {
     #[test]
     fn queue_is_cut_to_the_limits_and_has_no_pages_until_it_is_filled() -> Result {
         let rig = Rig::new(5000, crate::MAX_BUFFER_SIZE)?;
-        let queue = rig.receiver.queue();
-        let size = (MAX_SEGMENTS * PAGE_SIZE as u32).min(crate::MAX_BUFFER_SIZE);
+        let queue = rig.recv_cq.queue();
+        let size = (MAX_SGE * PAGE_SIZE as u32).min(crate::MAX_BUFFER_SIZE);
         assert_eq!((queue.count(), queue.size()), (MAX_DEPTH, size));
         assert_eq!((LIVE_PAGES.load(Relaxed), rig.in_use()), (0, 0));
         assert_eq!(Rig::new(0, 100).err(), Some(EOPNOTSUPP));
@@ -106,7 +106,7 @@ mod suite {
     #[test]
     fn fill_goes_in_steps_and_in_chains() -> Result {
         let rig = Rig::new(100, 100)?;
-        assert!(!rig.receiver.queue().fill(10)?);
+        assert!(!rig.recv_cq.queue().fill(10)?);
         assert_eq!((rig.adapter.posts(), rig.in_use()), ((10, 1), 10));
         assert!(rig.fill()?);
         assert_eq!((rig.adapter.posts(), rig.in_use()), ((100, 3), 100));
@@ -120,7 +120,7 @@ mod suite {
         let rig = Rig::new(6, 100)?;
         for is_last in [false, false, true] {
             let before = rig.adapter.posts().0;
-            assert_eq!(rig.receiver.queue().fill(2)?, is_last);
+            assert_eq!(rig.recv_cq.queue().fill(2)?, is_last);
             rig.arrive(before..rig.adapter.posts().0, 10)?;
             rig.messages();
         }
@@ -144,7 +144,7 @@ mod suite {
         const PAGE: u32 = PAGE_SIZE as u32;
         let rig = Rig::filled(2, 40 + PAGE)?;
         assert_eq!(LIVE_PAGES.load(Relaxed), 3);
-        assert_eq!(rig.receiver.queue().size(), 40 + PAGE);
+        assert_eq!(rig.recv_cq.queue().size(), 40 + PAGE);
         let [first, second] = [rig.adapter.request(0)?, rig.adapter.request(1)?].map(|r| r.entries);
         assert_eq!((first[0].1, first[1].1), (40, PAGE));
         assert!(first[0].0.abs_diff(second[0].0) >= 40);
@@ -229,16 +229,16 @@ mod suite {
         let rig = Rig::filled(1, SIZE)?;
         let mut seen = Ok(0);
         rig.arrive(0..1, u32::MAX)?;
-        rig.receiver
+        rig.recv_cq
             .poll(1, |message| seen = message.map(|message| message.size()));
         assert_eq!(seen, Ok(SIZE as usize));
 
         let status = bindings::ib_wc_status_IB_WC_LOC_LEN_ERR;
         rig.adapter
             .complete(rig.adapter.request(1)?.id, status, 10)?;
-        rig.receiver
+        rig.recv_cq
             .poll(1, |message| seen = message.map(|message| message.size()));
-        assert_eq!((seen, rig.adapter.posts().0), (Err(Status::Failed), 3));
+        assert_eq!((seen, rig.adapter.posts().0), (Err(WcStatus::OtherErr), 3));
         Ok(())
     }
 
@@ -294,7 +294,7 @@ mod suite {
     #[test]
     fn paused_queue_posts_nothing() -> Result {
         let rig = Rig::filled(2, 100)?;
-        rig.receiver.queue().pause();
+        rig.recv_cq.queue().pause();
         rig.arrive(0..2, 10)?;
         assert_eq!((rig.messages(), rig.in_use()), (2, 0));
         assert_eq!((rig.fill()?, rig.in_use()), (true, 2));
@@ -304,7 +304,7 @@ mod suite {
     #[test]
     fn reset_frees_the_pages_and_forgets_old_requests() -> Result {
         let mut rig = Rig::filled(2, 100)?;
-        rig.sender.reset(&rig.receiver, |_, _, _| {})?;
+        rig.sender.reset(&rig.recv_cq, |_, _, _| {})?;
         start(rig.sender.qp())?;
         assert_eq!((rig.in_use(), LIVE_PAGES.load(Relaxed)), (0, 0));
         assert!(rig.fill()?);
@@ -316,7 +316,7 @@ mod suite {
     #[test]
     fn armed_queue_is_polled_only_after_its_notification() -> Result {
         let rig = Rig::filled(2, 100)?;
-        assert!(rig.receiver.arm());
+        assert!(rig.recv_cq.arm());
         rig.arrive(0..1, 10)?;
         assert_eq!(rig.messages(), 0);
         rig.adapter.interrupt(false)?;
@@ -324,7 +324,7 @@ mod suite {
 
         rig.arrive(1..2, 10)?;
         rig.adapter.script().missed = 1;
-        assert!(!rig.receiver.arm());
+        assert!(!rig.recv_cq.arm());
         assert_eq!(rig.messages(), 1);
         Ok(())
     }
@@ -333,7 +333,7 @@ mod suite {
     fn queue_that_cannot_be_armed_has_failed() -> Result {
         let rig = Rig::filled(1, 100)?;
         rig.adapter.script().missed = EIO.to_errno();
-        assert!(!rig.receiver.arm() && rig.receiver.has_failed());
+        assert!(!rig.recv_cq.arm() && rig.recv_cq.has_failed());
         assert!(rig.poll(8, |_| {}).1.needs_repair);
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! What a send queue posts, and when it gives each message back.
 
 use super::{completions, memory::*, provider::*, start, Bell};
-use crate::{bindings, SendConfig, SendFlag, SendFlags, SendQueue, Status};
+use crate::{bindings, SendConfig, SendFlag, SendFlags, SendQueue, WcStatus};
 use core::ops::Range;
 use kernel::{
     prelude::*,
@@ -12,7 +12,7 @@ use kernel::{
 
 const SUCCESS: bindings::ib_wc_status = bindings::ib_wc_status_IB_WC_SUCCESS;
 
-type Returned = KVec<(u32, Status)>;
+type Returned = KVec<(u32, WcStatus)>;
 
 struct Rig {
     queue: SendQueue<Letter, ()>,
@@ -34,7 +34,7 @@ impl Rig {
         change(&mut adapter.script());
         let config = SendConfig {
             depth,
-            segments: u32::MAX,
+            max_sge: u32::MAX,
             completions: completions(&bell),
             events: Bell::new()?,
         };
@@ -84,7 +84,7 @@ impl Rig {
     }
 
     fn reaps_as_sent(&mut self, serials: Range<u32>) -> bool {
-        let sent = serials.map(|serial| (serial, Status::Success));
+        let sent = serials.map(|serial| (serial, WcStatus::Success));
         self.reap().is_ok_and(|done| done.into_iter().eq(sent))
     }
 }
@@ -158,8 +158,8 @@ mod suite {
     #[test]
     fn request_lists_the_pieces_and_one_too_many_takes_no_slot() -> Result {
         let mut rig = Rig::new(4)?;
-        assert_eq!(rig.queue.segments(), MAX_SEGMENTS);
-        assert_eq!(rig.push(0, MAX_SEGMENTS as usize + 1), Err(EMSGSIZE));
+        assert_eq!(rig.queue.max_sge(), MAX_SGE);
+        assert_eq!(rig.push(0, MAX_SGE as usize + 1), Err(EMSGSIZE));
         assert_eq!(rig.queue.outstanding(), 0);
 
         let letter = Letter::new(&rig.adapter.script, 1, 2)?;
@@ -198,11 +198,11 @@ mod suite {
         rig.complete(3, bindings::ib_wc_status_IB_WC_LOC_PROT_ERR)?;
         rig.complete(4, bindings::ib_wc_status_IB_WC_WR_FLUSH_ERR)?;
         let ends = [
-            Status::Success,
-            Status::RetriesExceeded,
-            Status::RnrRetriesExceeded,
-            Status::Failed,
-            Status::Flushed,
+            WcStatus::Success,
+            WcStatus::RetryExcErr,
+            WcStatus::RnrRetryExcErr,
+            WcStatus::OtherErr,
+            WcStatus::WrFlushErr,
         ];
         assert!(rig.reap()?.into_iter().eq((0..).zip(ends)));
         Ok(())
@@ -234,7 +234,7 @@ mod suite {
         let (result, mut refused) = rig.send(0..4)?;
         refused.sort_unstable_by_key(|&(serial, _)| serial);
         assert_eq!(result, Err(ENOMEM));
-        assert_eq!(refused, [(2, Status::Failed), (3, Status::Failed)]);
+        assert_eq!(refused, [(2, WcStatus::OtherErr), (3, WcStatus::OtherErr)]);
 
         rig.adapter.script().room = None;
         rig.send(2..3)?.0?;

@@ -4,7 +4,9 @@
 
 use super::{Outgoing, Stage};
 use crate::{
-    control::{hardware::TUNING, journal::NO_CAUSE, pass::Pass, peers::Route, trouble::Trouble},
+    control::{
+        hardware::CONN_PARAM, journal::NO_CAUSE, pass::Pass, peers::Route, trouble::Trouble,
+    },
     datapath::Sender,
     statistics::Counter,
 };
@@ -19,18 +21,18 @@ use rdma::cm::{self, Id, Reject};
 impl Outgoing {
     /// Sends the REQ.
     pub(super) fn dial(&mut self, form: ServiceForm, route: &Route, pass: &mut Pass<'_>) -> Result {
-        let (hardware, receiver) = (pass.hardware, pass.link.shared_receiver(self.lane));
+        let (hardware, recv_cq) = (pass.hardware, pass.link.shared_receiver(self.lane));
         let sender = pass.drains.track_sender(|slot| {
-            let pipe = hardware.new_pipe(receiver, self.lane, slot)?;
+            let pipe = hardware.new_pipe(recv_cq, self.lane, slot)?;
             Ok(KBox::new(Sender::new(pipe, slot), GFP_KERNEL)?)
         })?;
         let service_id = form.service_id(self.destination.address.qpn);
         let greeting = Greeting::new(pass.hello(), pass.link.common.negotiates_checksums());
-        match Id::connect(
+        match Id::send_req(
             sender.pipe.qp(),
             &route.path,
             service_id,
-            &TUNING,
+            &CONN_PARAM,
             greeting.as_bytes(),
             hardware.alarm(),
         ) {
@@ -47,10 +49,10 @@ impl Outgoing {
 
     pub(super) fn interpret(&mut self, event: cm::Event, pass: &mut Pass<'_>) -> Option<Event> {
         Some(match event {
-            cm::Event::Reply(private) => self.confirm(&private, pass),
-            cm::Event::Rejected(reason) => self.suffer(Trouble::of_reject(reason), pass),
-            cm::Event::Disconnected => Event::Disconnected,
-            cm::Event::Unanswered => {
+            cm::Event::RepReceived(private) => self.confirm(&private, pass),
+            cm::Event::RejReceived(reason) => self.suffer(Trouble::of_reject(reason), pass),
+            cm::Event::DreqReceived => Event::Disconnected,
+            cm::Event::TimedOut => {
                 self.doubts_path = true;
                 self.suffer(Trouble::NoAnswer, pass)
             }
@@ -70,11 +72,11 @@ impl Outgoing {
         };
         let Some(theirs) = Hello::parse(private).ok().filter(is_sound) else {
             // Dropping the ID sends a REJ too.
-            let _ = id.reject(Reject::CONSUMER, ours.as_bytes());
+            let _ = id.send_rej(Reject::CONSUMER, ours.as_bytes());
             return self.suffer(Trouble::BadReply, pass);
         };
         if id
-            .confirm(sender.pipe.qp(), &TUNING, ours.as_bytes())
+            .send_rtu(sender.pipe.qp(), &CONN_PARAM, ours.as_bytes())
             .is_err()
         {
             return self.suffer(Trouble::LocalError, pass);

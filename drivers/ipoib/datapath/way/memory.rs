@@ -42,7 +42,7 @@ impl Way {
     #[inline(never)]
     pub(super) fn admit(&self, packet: &Packet, burst: &Burst<'_>) -> Result<(), Counter> {
         let usage = burst.common().budget.usage();
-        match usage.admit(self.progress(packet), self.bytes(), packet.footprint()) {
+        match usage.admit(self.progress(packet), self.bytes(), packet.truesize()) {
             _ if packet.is_admitted => {}
             Admission::Accept => {}
             Admission::AcceptAndStop => burst.throttle(),
@@ -66,7 +66,7 @@ impl Way {
         or_discard!(self.admit(&packet, burst), packet.skb);
         packet.is_admitted = true;
         self.set_stuck(self.progress(&packet) == Progress::Stuck);
-        if self.has_released_senders && self.may_orphan(packet.footprint(), burst) {
+        if self.has_released_senders && self.may_orphan(packet.truesize(), burst) {
             packet.skb.orphan();
         }
         self.backlog.push(packet, (), BACKLOG_LIMIT)

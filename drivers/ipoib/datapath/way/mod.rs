@@ -26,7 +26,7 @@ use ipoib_proto::{
     Millis,
 };
 use kernel::{list::ListArc, prelude::*, sync::Arc};
-use rdma::UdTarget;
+use rdma::UdDest;
 use sync_ext::now_ms;
 
 /// The gaps at which a stack repeats a question that was not answered.
@@ -36,7 +36,7 @@ const REPETITION: Range<Millis> = 200..1500;
 #[derive(Clone)]
 pub(crate) enum UdRoute {
     Coming,
-    Up(Arc<UdTarget>),
+    Up(Arc<UdDest>),
     Down,
 }
 
@@ -172,7 +172,7 @@ impl Way {
             sender.pipe.await_all();
             return self.hold(packet, to, burst);
         }
-        let (size, mut skb) = (packet.skb.size(), packet.skb);
+        let (size, mut skb) = (packet.skb.len(), packet.skb);
         or_discard!(
             checksum::prepare_for_rc(&mut skb, sender.leaves_checksums),
             skb
@@ -246,7 +246,7 @@ impl Way {
     fn send_datagram_in_pieces(
         &mut self,
         mut packet: Packet,
-        target: Arc<UdTarget>,
+        target: Arc<UdDest>,
         to: &Destination,
         burst: &Burst<'_>,
     ) -> Result<(), Counter> {

@@ -8,46 +8,30 @@ use crate::{
     bindings,
     device::allocate,
     operations::{driver, with_rtnl},
-    registration::Tenancy,
+    registration::RegisteredDevice,
     Child, Driver, Rtnl,
 };
 use core::{marker::PhantomData, ptr, slice};
 use kernel::{
-    error::{from_result, to_result},
+    error::{from_result, to_result, VTABLE_DEFAULT_ERROR},
     prelude::*,
     sync::Arc,
     types::Opaque,
 };
 
-/// The attributes of the kind `ipoib`.
-pub mod ipoib {
-    use crate::bindings;
-
-    /// The partition key.
-    pub const PKEY: u16 = bindings::IFLA_IPOIB_PKEY as u16;
-    /// [`MODE_DATAGRAM`] or [`MODE_CONNECTED`].
-    pub const MODE: u16 = bindings::IFLA_IPOIB_MODE as u16;
-    /// Whether user space manages multicast groups.
-    pub const UMCAST: u16 = bindings::IFLA_IPOIB_UMCAST as u16;
-    /// A value of [`MODE`].
-    pub const MODE_DATAGRAM: u16 = bindings::IPOIB_MODE_DATAGRAM as u16;
-    /// A value of [`MODE`].
-    pub const MODE_CONNECTED: u16 = bindings::IPOIB_MODE_CONNECTED as u16;
-}
-
 const MAX_ATTRIBUTE: usize = 15;
 
 /// An error, with the message that `ip` prints for it.
-pub struct Rejection(pub Error, pub &'static CStr);
+pub struct ExtAckError(pub Error, pub &'static CStr);
 
-impl From<Error> for Rejection {
+impl From<Error> for ExtAckError {
     /// `ip` then prints the error's usual text.
     fn from(error: Error) -> Self {
         Self(error, c"")
     }
 }
 
-impl Rejection {
+impl ExtAckError {
     /// The status that C expects, with any message put in `ack`.
     ///
     /// # Safety
@@ -68,31 +52,36 @@ impl Rejection {
     }
 }
 
-/// The settings of a driver's links.
+/// The operations of `struct rtnl_link_ops`, for a kind whose new links are children of its others.
+#[vtable]
 pub trait Operations: Send + Sync + Sized + 'static {
     /// The name of the kind.
     const KIND: &'static CStr;
     /// The attributes are numbered from 1 to this, which is at most 15.
-    const LAST_ATTRIBUTE: u16;
+    const MAXTYPE: u16;
 
-    /// The value of an attribute, without sleeping.
-    fn attribute(&self, number: u16) -> Option<u16>;
-
-    /// Applies `ip link set`.
-    fn change(&self, rtnl: &Rtnl, request: &Request<'_>) -> Result<(), Rejection>;
-
-    /// Applies `ip link add`, by registering `child`. `self` is its parent.
-    fn create(
+    /// `ip link add`: registers `child`, whose parent is `self`.
+    fn newlink(
         &self,
         rtnl: &Rtnl,
         child: Child<'_, Self>,
         request: &Request<'_>,
-        wishes: Wishes<'_>,
-    ) -> Result<(), Rejection>;
+        params: NewlinkParams<'_>,
+    ) -> Result<(), ExtAckError>;
+
+    /// `ip link set`.
+    fn changelink(&self, _rtnl: &Rtnl, _request: &Request<'_>) -> Result<(), ExtAckError> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+
+    /// `ip -d link show`: the value of attribute `number`, if it has one. Must not sleep.
+    fn fill_info(&self, _number: u16) -> Option<u16> {
+        None
+    }
 }
 
 /// What a user has asked of a new link, apart from the attributes of its kind.
-pub struct Wishes<'a> {
+pub struct NewlinkParams<'a> {
     /// Its MTU.
     pub mtu: Option<u32>,
     /// Its link address.
@@ -134,7 +123,7 @@ impl Request<'_> {
             return Self(&[]);
         }
         // SAFETY: The table has an entry for each number up to `maxtype`.
-        Self(unsafe { slice::from_raw_parts(table, usize::from(T::LAST_ATTRIBUTE) + 1) })
+        Self(unsafe { slice::from_raw_parts(table, usize::from(T::MAXTYPE) + 1) })
     }
 
     /// The value of an attribute, if it was given.
@@ -152,7 +141,7 @@ impl Request<'_> {
 /// `ops` is registered. Only devices that are registered with a `T` point to it, and their
 /// parents' registrations keep this alive.
 #[pin_data(PinnedDrop)]
-pub struct LinkKind<T> {
+pub struct RtnlLink<T> {
     policy: KBox<[bindings::nla_policy; MAX_ATTRIBUTE + 1]>,
     #[pin]
     ops: Opaque<bindings::rtnl_link_ops>,
@@ -160,20 +149,20 @@ pub struct LinkKind<T> {
 }
 
 // SAFETY: A kind may be unregistered from any thread.
-unsafe impl<T> Send for LinkKind<T> {}
+unsafe impl<T> Send for RtnlLink<T> {}
 // SAFETY: A shared reference gives only the address.
-unsafe impl<T> Sync for LinkKind<T> {}
+unsafe impl<T> Sync for RtnlLink<T> {}
 
-impl<T> LinkKind<T> {
+impl<T> RtnlLink<T> {
     pub(crate) fn as_raw(&self) -> *const bindings::rtnl_link_ops {
         self.ops.get()
     }
 }
 
-impl<T: Driver> LinkKind<T> {
+impl<T: Driver + Operations> RtnlLink<T> {
     /// Registers the kind. Fails with `EEXIST` if another module has it.
     pub fn register() -> Result<Arc<Self>> {
-        build_assert!(T::LAST_ATTRIBUTE as usize <= MAX_ATTRIBUTE);
+        build_assert!(T::MAXTYPE as usize <= MAX_ATTRIBUTE);
         let mut rule: bindings::nla_policy = pin_init::zeroed();
         rule.type_ = bindings::NLA_U16 as u8;
         let mut policy = KBox::new([rule; MAX_ATTRIBUTE + 1], GFP_KERNEL)?;
@@ -181,15 +170,15 @@ impl<T: Driver> LinkKind<T> {
         let ops = bindings::rtnl_link_ops {
             kind: T::KIND.as_char_ptr(),
             netns_refund: true,
-            maxtype: T::LAST_ATTRIBUTE.into(),
+            maxtype: T::MAXTYPE.into(),
             policy: policy.as_ptr(),
             alloc: Some(Self::allocate),
-            newlink: Some(Self::create),
-            dellink: Some(Self::delete),
-            get_link_net: Some(Self::parents_namespace),
-            changelink: Some(Self::change),
-            get_size: Some(Self::size),
-            fill_info: Some(Self::fill),
+            newlink: Some(Self::newlink),
+            dellink: Some(Self::dellink),
+            get_link_net: Some(Self::get_link_net),
+            changelink: const { optional!(T::HAS_CHANGELINK, Self::changelink) },
+            get_size: Some(Self::get_size),
+            fill_info: Some(Self::fill_info),
             ..pin_init::zeroed()
         };
         Arc::try_pin_init(
@@ -211,7 +200,7 @@ impl<T: Driver> LinkKind<T> {
     /// # Safety
     ///
     /// Only rtnetlink calls this.
-    unsafe extern "C" fn change(
+    unsafe extern "C" fn changelink(
         device: *mut bindings::net_device,
         _generic: *mut *mut bindings::nlattr,
         attributes: *mut *mut bindings::nlattr,
@@ -220,8 +209,8 @@ impl<T: Driver> LinkKind<T> {
         // SAFETY: The device is of this kind, RTNL is held, and the rest is lent to us.
         unsafe {
             let request = Request::new::<T>(attributes);
-            Rejection::report(
-                with_rtnl(device, |driver: &T, rtnl| driver.change(rtnl, &request)),
+            ExtAckError::report(
+                with_rtnl(device, |driver: &T, rtnl| driver.changelink(rtnl, &request)),
                 ack,
             )
         }
@@ -248,45 +237,45 @@ impl<T: Driver> LinkKind<T> {
     ///
     /// Only rtnetlink calls this, under RTNL, with a device from `allocate` that it frees if we
     /// fail.
-    unsafe extern "C" fn create(
+    unsafe extern "C" fn newlink(
         device: *mut bindings::net_device,
-        parameters: *mut bindings::rtnl_newlink_params,
+        raw_params: *mut bindings::rtnl_newlink_params,
         ack: *mut bindings::netlink_ext_ack,
     ) -> c_int {
         // SAFETY: By the function's contract. The core has checked the attributes' lengths, and
         // holds the namespaces. A registered device of this kind has a tenancy for a `T`.
-        let create = || unsafe {
-            let table = (*parameters).tb;
+        let newlink = || unsafe {
+            let table = (*raw_params).tb;
             let number = |which| {
                 Some(u32::from_ne_bytes(
                     *payload(table, which, 4)?.first_chunk()?,
                 ))
             };
             let index = number(bindings::IFLA_LINK)
-                .ok_or(Rejection(EINVAL, c"A parent link must be given"))?;
+                .ok_or(ExtAckError(EINVAL, c"A parent link must be given"))?;
             let parent = bindings::__dev_get_by_index(
-                bindings::rtnl_newlink_link_net(parameters),
+                bindings::rtnl_newlink_link_net(raw_params),
                 index as c_int,
             );
             if parent.is_null() || (*parent).rtnl_link_ops != (*device).rtnl_link_ops {
-                return Err(Rejection(ENODEV, c"The parent is no link of this kind"));
+                return Err(ExtAckError(ENODEV, c"The parent is no link of this kind"));
             }
-            let parent = Tenancy::<T>::of(parent);
+            let parent = RegisteredDevice::<T>::of(parent);
             if parent.parent.is_some() {
-                return Err(Rejection(EINVAL, c"The parent is itself a child"));
+                return Err(ExtAckError(EINVAL, c"The parent is itself a child"));
             }
-            let wishes = Wishes {
+            let params = NewlinkParams {
                 mtu: number(bindings::IFLA_MTU),
-                address: payload(table, bindings::IFLA_ADDRESS, T::ADDRESS_LEN.into()),
-                broadcast: payload(table, bindings::IFLA_BROADCAST, T::ADDRESS_LEN.into()),
+                address: payload(table, bindings::IFLA_ADDRESS, T::ADDR_LEN.into()),
+                broadcast: payload(table, bindings::IFLA_BROADCAST, T::ADDR_LEN.into()),
             };
-            let (rtnl, request) = (Rtnl::assume_held(), Request::new::<T>((*parameters).data));
+            let (rtnl, request) = (Rtnl::assume_held(), Request::new::<T>((*raw_params).data));
             Child::offer(&rtnl, device, parent, |child| {
-                parent.driver.create(&rtnl, child, &request, wishes)
+                parent.driver.newlink(&rtnl, child, &request, params)
             })
         };
         // SAFETY: The acknowledgement is lent to us.
-        unsafe { Rejection::report(create(), ack) }
+        unsafe { ExtAckError::report(newlink(), ack) }
     }
 
     /// A parent lasts as long as its hardware, and the core has no way to refuse.
@@ -294,13 +283,13 @@ impl<T: Driver> LinkKind<T> {
     /// # Safety
     ///
     /// Only rtnetlink calls this.
-    unsafe extern "C" fn delete(
+    unsafe extern "C" fn dellink(
         device: *mut bindings::net_device,
         doomed: *mut bindings::list_head,
     ) {
         // SAFETY: The device is registered and of this kind, and RTNL is held.
         unsafe {
-            if Tenancy::<T>::of(device).parent.is_some() {
+            if RegisteredDevice::<T>::of(device).parent.is_some() {
                 bindings::unregister_netdevice_queue(device, doomed);
             }
         }
@@ -309,30 +298,28 @@ impl<T: Driver> LinkKind<T> {
     /// # Safety
     ///
     /// Only rtnetlink calls this.
-    unsafe extern "C" fn parents_namespace(
-        device: *const bindings::net_device,
-    ) -> *mut bindings::net {
+    unsafe extern "C" fn get_link_net(device: *const bindings::net_device) -> *mut bindings::net {
         // SAFETY: The caller holds the device, and its parent is unregistered only after that.
-        unsafe { bindings::dev_net(Tenancy::<T>::of(device).lower()) }
+        unsafe { bindings::dev_net(RegisteredDevice::<T>::of(device).lower()) }
     }
 
-    extern "C" fn size(_device: *const bindings::net_device) -> usize {
+    extern "C" fn get_size(_device: *const bindings::net_device) -> usize {
         const HEADER_AND_PADDED_VALUE: usize = 8;
-        usize::from(T::LAST_ATTRIBUTE) * HEADER_AND_PADDED_VALUE
+        usize::from(T::MAXTYPE) * HEADER_AND_PADDED_VALUE
     }
 
     /// # Safety
     ///
     /// Only rtnetlink calls this.
-    unsafe extern "C" fn fill(
+    unsafe extern "C" fn fill_info(
         message: *mut bindings::sk_buff,
         device: *const bindings::net_device,
     ) -> c_int {
         // SAFETY: The device is of this kind, and the caller holds it registered.
         let driver = unsafe { driver::<T>(device) };
         from_result(|| {
-            for number in 1..=T::LAST_ATTRIBUTE {
-                if let Some(value) = driver.attribute(number) {
+            for number in 1..=T::MAXTYPE {
+                if let Some(value) = driver.fill_info(number) {
                     let value = ptr::from_ref(&value).cast();
                     // SAFETY: The message is ours to append to, and the value has two bytes.
                     to_result(unsafe { bindings::nla_put(message, number.into(), 2, value) })?;
@@ -344,7 +331,7 @@ impl<T: Driver> LinkKind<T> {
 }
 
 #[pinned_drop]
-impl<T> PinnedDrop for LinkKind<T> {
+impl<T> PinnedDrop for RtnlLink<T> {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: By the type invariants it is registered, and no device has it any more.
         unsafe { bindings::rtnl_link_unregister(self.ops.get()) }
