@@ -13,26 +13,21 @@
     clippy::unwrap_used
 )]
 
-mod attributes;
-mod children;
-mod common;
+mod budget;
 mod control;
 mod datapath;
-mod debugfs;
-mod ethtool;
-mod interface;
 mod netdev;
-mod parameters;
+mod params;
 mod port;
 mod settings;
-mod statistics;
+mod shared;
+mod stats;
 
 use control::RingMemory;
-use debugfs::Root;
 use dma_ext::HeldNetdev;
-use interface::Interface;
 use kernel::{prelude::*, sync::Arc};
 use net::{rtnl_link::RtnlLink, Notifier};
+use netdev::{Interface, Root};
 use port::ServedPort;
 use rdma::{sa, NetDevParams};
 
@@ -50,8 +45,8 @@ struct Module {
 
 impl kernel::Module for Module {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        parameters::settle();
-        let entries = parameters::recv_queue_size();
+        params::settle();
+        let entries = params::recv_queue_size();
         RingMemory::default()
             .resized(entries, true)
             .inspect_err(|_| pr_err!("too little memory for recv_queue_size={}\n", entries))?;
@@ -70,7 +65,7 @@ impl kernel::Module for Module {
 /// Whoever has the link kind is the host's IPoIB driver, and another serves only by invitation.
 fn register_kind() -> Result<Option<Arc<RtnlLink<Interface>>>> {
     match RtnlLink::register() {
-        Err(EEXIST) if parameters::chooses_adapters() => {
+        Err(EEXIST) if params::chooses_adapters() => {
             pr_info!("ib_ipoib has the link kind, so modes can be set only through sysfs\n");
             Ok(None)
         }
@@ -99,7 +94,7 @@ impl rdma::Client for Client {
         let name = adapter
             .name()
             .inspect_err(|error| pr_err!("cannot serve an adapter: {:?}\n", error))?;
-        if !parameters::serves(name.to_bytes()) {
+        if !params::serves(name.to_bytes()) {
             return Err(ENODEV);
         }
         let mut served = KVec::new();

@@ -3,13 +3,12 @@
 //! A port that the driver serves, with its parent interface.
 
 use crate::{
-    attributes,
-    common::{Common, MAX_LANES},
-    control::{Hardware, Leaves, Wishes},
-    datapath::Budget,
-    debugfs::Root,
-    interface::{Interface, Origin, Plan},
-    parameters,
+    budget::Budget,
+    control::{IbResources, Leaves, Origin, Overrides, Plan},
+    netdev::{Interface, Root, PARENT_FILES},
+    params,
+    params::MAX_LANES,
+    shared::Shared,
 };
 use dma_ext::{Adapter, HeldNetdev};
 use ipoib_proto::wire::Pkey;
@@ -47,22 +46,23 @@ impl ServedPort {
             .num_comp_vectors
             .min(MAX_LANES as u32);
         let allocation = net::Allocation::new(c"ib%d", max_lanes as u16)?;
-        let budget = Budget::new(parameters::tx_memory())?;
-        let common = Common::new(allocation.device().clone(), port.device(), budget)?;
+        let budget = Budget::new(params::tx_memory())?;
+        let shared = Shared::new(allocation.device().clone(), port.device(), budget)?;
         let family = Family::new()?;
-        let hardware = Hardware::for_parent(port.clone(), sa.clone(), family.clone(), common)?;
-        let (connected_mode, leaves) = (hardware.connected_mode(), hardware.leaves.clone());
+        let ib = IbResources::for_parent(port.clone(), sa.clone(), shared)?;
+        let (connected_mode, leaves) = (ib.connected_mode(), ib.leaves.clone());
         let interface = Interface::new(
-            hardware,
-            Plan::new(Origin::Port, Wishes::default()),
+            ib,
+            Plan::new(Origin::Port, Overrides::default()),
+            family.clone(),
             debugfs,
         )?;
 
         let place: (&dyn Adapter, u16) = (&**port.device(), port.number().saturating_sub(1) as u16);
-        let registration = interface.register(attributes::PARENT_FILES, |config| {
+        let registration = interface.register(PARENT_FILES, |config| {
             allocation.register_parent(place, kind, config, interface.clone(), family.clone())
         })?;
-        netdev_log!(interface.common.device, Info, "{}\n", connected_mode);
+        netdev_log!(interface.shared.device, Info, "{}\n", connected_mode);
         Ok(Self {
             _registration: registration,
             _leaves: AwaitedLeaves(leaves),
@@ -94,11 +94,11 @@ impl ServedPort {
             });
             let first = fitting.next()?;
             let Some(second) = fitting.next() else {
-                return first.common.device.hold_representative();
+                return first.shared.device.hold_representative();
             };
             let address = query.address?;
             Iterator::chain([first, second].into_iter(), fitting)
-                .find_map(|member| member.common.device.hold_owner_of(address))
+                .find_map(|member| member.shared.device.hold_owner_of(address))
         })
     }
 }

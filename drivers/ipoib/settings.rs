@@ -5,7 +5,7 @@
 //! The worker may not take RTNL, since link-down waits for it under RTNL. So it writes here, and
 //! the stack's own work item makes the device follow.
 
-use crate::common::Common;
+use crate::shared::Shared;
 use core::mem;
 use ipoib_proto::{
     mtu::{Mode, MtuPolicy},
@@ -34,7 +34,7 @@ struct State {
 
 #[pin_data]
 pub(crate) struct Settings {
-    common: Arc<Common>,
+    shared: Arc<Shared>,
     /// Outside the lock, since netlink reads it without sleeping.
     pkey: Atomic<u32>,
     #[pin]
@@ -43,12 +43,12 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn new(
-        common: Arc<Common>,
+        shared: Arc<Shared>,
         policy: MtuPolicy,
         address: LinkAddress,
         pkey: Pkey,
     ) -> Result<Arc<Self>> {
-        common.set_mode(policy.mode());
+        shared.set_mode(policy.mode());
         let state = State {
             policy,
             is_following_policy: false,
@@ -59,7 +59,7 @@ impl Settings {
         };
         Arc::pin_init(
             pin_init!(Self {
-                common,
+                shared,
                 pkey: Atomic::new(pkey.get().into()),
                 state <- new_mutex!(state),
             }),
@@ -78,7 +78,7 @@ impl Settings {
     /// The broadcast group that the device's address names, in the interface's partition. An
     /// address that is no group's stands for the usual one.
     pub(crate) fn broadcast(&self, rtnl: &Rtnl) -> Gid {
-        let address = LinkAddress::read_from_prefix(&self.common.device.broadcast(rtnl))
+        let address = LinkAddress::read_from_prefix(&self.shared.device.broadcast(rtnl))
             .map_or(Gid::BROADCAST, |(address, _)| address.gid);
         let group = Some(address).filter(Gid::is_multicast);
         group.unwrap_or(Gid::BROADCAST).with_pkey(self.pkey())
@@ -96,7 +96,7 @@ impl Settings {
         drop(state);
         // A packet above the UD MTU must never meet datagram mode for want of this order.
         if mode == Mode::Connected {
-            self.common.set_mode(mode);
+            self.shared.set_mode(mode);
         }
         let result = self.apply_mtu(rtnl);
         let mut state = self.state.lock();
@@ -104,11 +104,11 @@ impl Settings {
             // The mode was in force a moment ago, so it is possible.
             let _ = state.policy.set_mode(previous.mode());
             state.policy.choose(previous.mtu());
-            self.common.device.work_sched();
+            self.shared.device.work_sched();
         }
-        self.common.set_mode(state.policy.mode());
+        self.shared.set_mode(state.policy.mode());
         drop(state);
-        self.common.device.update_features(rtnl);
+        self.shared.device.update_features(rtnl);
         result
     }
 
@@ -129,14 +129,14 @@ impl Settings {
         state.is_following_policy = true;
         let (mtu, max_mtu) = (state.policy.mtu(), state.policy.max_mtu());
         drop(state);
-        let result = self.common.device.set_mtu(rtnl, mtu, max_mtu);
+        let result = self.shared.device.set_mtu(rtnl, mtu, max_mtu);
         self.state.lock().is_following_policy = false;
         result
     }
 
     /// Makes the device follow what the worker has written.
     pub(crate) fn apply(&self, rtnl: &Rtnl) -> Result {
-        let device = &self.common.device;
+        let device = &self.shared.device;
         let address = self.address();
         let broadcast = LinkAddress::group(self.broadcast(rtnl));
         device.set_addresses(rtnl, address.as_bytes(), broadcast.as_bytes())?;
@@ -146,7 +146,7 @@ impl Settings {
         if state.carrier_ok != device.carrier_ok() {
             device.set_carrier(state.carrier_ok);
             // It logs the change.
-            self.common.worker.wake();
+            self.shared.worker.wake();
         }
         let should_announce = mem::take(&mut state.should_announce) && state.carrier_ok;
         drop(state);
@@ -159,7 +159,7 @@ impl Settings {
 
     fn update(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state.lock());
-        self.common.device.work_sched();
+        self.shared.device.work_sched();
     }
 
     pub(crate) fn set_identity(&self, address: LinkAddress, pkey: Pkey) {
@@ -180,7 +180,7 @@ impl Settings {
         self.update(|state| {
             state.policy.set_group_mtu(None);
             state.carrier_ok = false;
-            self.common.device.set_carrier(false);
+            self.shared.device.set_carrier(false);
         });
     }
 

@@ -4,59 +4,42 @@
 //!
 //! This file decides whether a [`Session`] runs, and replaces one that has failed.
 
-mod connected_mode;
-mod drain;
-mod endpoint;
-mod group;
-mod groups;
-mod hardware;
-mod identity;
-mod incoming;
-mod journal;
-mod leaves;
-mod listen;
-mod listing;
-mod outgoing;
-mod pass;
+mod cm;
+mod ctx;
+mod hw;
+mod mcast;
 mod paths;
 mod peers;
-mod reason;
 mod refill;
-mod refusal;
-mod ring_memory;
 mod sa_probe;
 mod session;
-mod shared_queue;
-mod subnet;
-mod trouble;
+mod status;
+mod tables;
+mod time;
 mod tuning;
 
-pub(crate) use hardware::Hardware;
-pub(crate) use identity::Wishes;
-pub(crate) use leaves::Leaves;
-pub(crate) use ring_memory::RingMemory;
+pub(crate) use hw::{IbResources, Leaves, Overrides, RingMemory};
+pub(crate) use mcast::GroupRow;
+pub(crate) use peers::PeerRow;
+pub(crate) use session::Session;
+pub(crate) use status::{Failure, NoCarrier};
 
-use crate::{
-    interface::{Interface, Origin},
-    statistics::Counter,
-};
-use endpoint::Endpoint;
-use identity::Identity;
+use crate::{datapath::Datapath, params, settings::Settings, stats::Counter};
+use core::mem;
+use hw::{Identity, UdQp};
 use ipoib_proto::{
     machine::Backoff,
-    wire::{Gid, LinkAddress, Pkey},
+    mtu::{Mode, MtuPolicy},
+    wire::{Gid, LinkAddress},
     Millis,
 };
-use kernel::{
-    prelude::*,
-    sync::atomic::{Full, Relaxed},
-};
+use ipoib_trace::{Change, Subject};
+use kernel::{prelude::*, sync::Arc};
 use net::netdev_log;
-use pass::{NEVER, RETRY_INTERVAL};
 use rdma::{PortEvents, PortState};
-use reason::Reason;
-use session::{Fault, Session};
-use sync_ext::{now_ms, random_u32, Notify};
+use session::Fault;
+use sync_ext::{now_ms, random_u32, Notify, RcuCell};
+use time::{delay_until, NEVER, RETRY_INTERVAL};
 
 /// How often the port is read with no event, since the core may lose one.
 const PORT_CHECK_INTERVAL: Millis = 5000;
@@ -73,17 +56,47 @@ const RESTART_LIMIT: Millis = 800;
 /// How long a bond gets to notice that its active member has lost the carrier.
 const BOND_PATIENCE: Millis = 5000;
 
-/// How long a job may sleep if it is next due at `time`.
-fn delay_until(time: Millis) -> Option<u32> {
-    (time != NEVER).then(|| time.saturating_sub(now_ms()).try_into().unwrap_or(u32::MAX))
+/// What an interface was made by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// It is the port's parent.
+    Port,
+    Sysfs,
+    Netlink,
 }
 
+/// How a new interface starts out.
+pub(crate) struct Plan {
+    pub(crate) origin: Origin,
+    pub(crate) overrides: Overrides,
+    /// Connected mode is left out where the adapter has none.
+    pub(crate) mode: Mode,
+    pub(crate) mtu: Option<u32>,
+}
+
+impl Plan {
+    pub(crate) fn new(origin: Origin, overrides: Overrides) -> Self {
+        let mode = match params::CONNECTED.get() {
+            true => Mode::Connected,
+            false => Mode::Datagram,
+        };
+        Self {
+            origin,
+            overrides,
+            mode,
+            mtu: None,
+        }
+    }
+}
+
+/// An interface's control path. The `Interface` owns it behind the control mutex, which the worker
+/// holds while it runs.
 pub(crate) struct Control {
     session: Option<Session>,
     /// It outlives sessions, since its queue pair's number is the interface's address.
-    endpoint: Option<Endpoint>,
+    ud_qp: Option<UdQp>,
     port: PortState,
-    wishes: Wishes,
+    overrides: Overrides,
     identity: Identity,
     /// The groups that the host listens to, in canonical form and in order.
     groups: KVVec<Gid>,
@@ -95,26 +108,41 @@ pub(crate) struct Control {
     restarts: Backoff,
     has_port_event: bool,
     check_port_at: Millis,
-    /// As it was last told.
-    reason: Reason,
+    /// The reason that was last logged.
+    no_carrier: Option<NoCarrier>,
     events: Pin<KBox<PortEvents>>,
-    hardware: Hardware,
+    is_parent: bool,
+    settings: Arc<Settings>,
+    /// Where a session publishes its half of the packet path.
+    datapath: Arc<RcuCell<Datapath>>,
+    ib: IbResources,
     ring_memory: RingMemory,
 }
 
 impl Control {
-    pub(crate) fn new(hardware: Hardware, wishes: Wishes, origin: Origin) -> Result<Self> {
-        let entries = hardware.rings().now.receive;
-        let ring_memory = RingMemory::default().resized(entries, origin == Origin::Port)?;
+    pub(crate) fn new(ib: IbResources, plan: &Plan) -> Result<Self> {
+        let (entries, overrides) = (ib.rings().now.receive, plan.overrides);
+        let ring_memory = RingMemory::default().resized(entries, plan.origin == Origin::Port)?;
         // Before the port is read, so that no change falls between the two.
-        let events = hardware.watch()?;
-        let port = hardware.port().state()?;
+        let events = ib.watch()?;
+        let port = ib.port().state()?;
+        let ud_qp = UdQp::new(&ib, &port)?;
+        let identity = Identity::resolve(&overrides, ib.port(), &port);
+
+        let mut policy = MtuPolicy::new(ud_qp.mtu(), ib.connected_mode().mtu());
+        // An adapter with no connected mode stays in datagram mode. The parent has logged why.
+        let _ = policy.set_mode(plan.mode);
+        if let Some(mtu) = plan.mtu {
+            policy.choose(mtu.min(policy.max_mtu()));
+        }
+        let address = ud_qp.address(&ib, &identity);
+        let settings = Settings::new(ib.shared.clone(), policy, address, identity.pkey)?;
         Ok(Self {
             session: None,
-            endpoint: Some(Endpoint::new(&hardware, &port)?),
+            ud_qp: Some(ud_qp),
             port,
-            wishes,
-            identity: Identity::resolve(&wishes, hardware.port(), &port),
+            overrides,
+            identity,
             groups: KVVec::new(),
             is_up: false,
             start_at: 0,
@@ -122,111 +150,111 @@ impl Control {
             restarts: Backoff::new(random_u32()),
             has_port_event: false,
             check_port_at: NEVER,
-            reason: Reason::InterfaceDown,
+            no_carrier: Some(NoCarrier::InterfaceDown),
+            is_parent: plan.origin == Origin::Port,
+            settings,
+            datapath: Arc::new(RcuCell::empty(), GFP_KERNEL)?,
             events,
-            hardware,
+            ib,
             ring_memory,
         })
     }
 
-    pub(crate) fn hardware(&self) -> &Hardware {
-        &self.hardware
+    pub(crate) fn ib(&self) -> &IbResources {
+        &self.ib
     }
 
-    pub(crate) fn wishes(&self) -> Wishes {
-        self.wishes
+    pub(crate) fn overrides(&self) -> Overrides {
+        self.overrides
     }
 
-    pub(crate) fn pkey(&self) -> Pkey {
-        self.identity.pkey
+    pub(crate) fn session(&self) -> Option<&Session> {
+        self.session.as_ref()
+    }
+
+    pub(crate) fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    pub(crate) fn datapath(&self) -> &Arc<RcuCell<Datapath>> {
+        &self.datapath
     }
 
     pub(crate) fn broadcast(&self) -> Gid {
         self.identity.broadcast
     }
 
-    /// The interface's address, and the largest IP packet that it can receive by UD.
-    pub(crate) fn endpoint(&self) -> Option<(LinkAddress, u32)> {
-        let endpoint = self.endpoint.as_ref()?;
-        Some((
-            endpoint.address(&self.hardware, &self.identity),
-            endpoint.mtu(),
-        ))
-    }
-
-    pub(crate) fn open(&mut self, interface: &Interface) -> Result {
+    pub(crate) fn open(&mut self) -> Result {
         if self.events.is_fatal() {
             return Err(EIO);
         }
-        self.port = interface.port.state()?;
-        self.follow_identity(interface);
-        self.start(interface)?;
+        self.port = self.ib.port().state()?;
+        self.follow_identity();
+        self.start()?;
         self.is_up = true;
-        self.explain();
+        self.update_no_carrier();
         self.plan_port_check();
-        interface.common.notify();
+        self.ib.shared.notify();
         Ok(())
     }
 
     /// Has the worker end the session, so that a family's interfaces wait for the adapter together.
-    pub(crate) fn begin_close(&mut self, interface: &Interface) {
+    pub(crate) fn begin_close(&mut self) {
         self.is_up = false;
-        interface.common.notify();
+        self.ib.shared.notify();
     }
 
-    pub(crate) fn close(&mut self, interface: &Interface) {
+    pub(crate) fn close(&mut self) {
         self.is_up = false;
-        self.stop(interface);
+        self.stop();
         self.groups = KVVec::new();
-        self.explain();
+        self.update_no_carrier();
     }
 
     /// Does what is due, and returns how long it may sleep.
-    pub(crate) fn run(&mut self, interface: &Interface) -> Option<u32> {
-        let next = self.advance(interface);
-        self.explain();
+    pub(crate) fn run(&mut self) -> Option<u32> {
+        let next = self.advance();
+        self.update_no_carrier();
         delay_until(next)
     }
 
-    fn advance(&mut self, interface: &Interface) -> Millis {
-        let has_news = interface.common.take_news();
+    fn advance(&mut self) -> Millis {
+        let has_events = self.ib.shared.take_events();
         if self.events.is_fatal() {
-            self.stop(interface);
+            self.stop();
             return NEVER;
         }
         if !self.is_up {
-            self.stop(interface);
+            self.stop();
         }
         self.has_port_event |= self.events.take_change();
         if self.has_port_event || now_ms() >= self.check_port_at {
-            self.follow_port(interface);
+            self.follow_port();
         }
-        if let Some(groups) = interface.settings.take_groups() {
+        if let Some(groups) = self.settings.take_groups() {
             self.groups = groups;
             self.adopt_groups();
         }
-        self.run_session(interface, has_news)
-            .min(self.check_port_at)
+        self.run_session(has_events).min(self.check_port_at)
     }
 
-    fn run_session(&mut self, interface: &Interface, has_news: bool) -> Millis {
-        let has_timed_out =
-            interface.has_timed_out.load(Relaxed) && interface.has_timed_out.xchg(false, Full);
+    fn run_session(&mut self, has_events: bool) -> Millis {
+        let has_timed_out = self.ib.shared.take_tx_timeout();
         if let Some(session) = &mut self.session {
             let outcome = match has_timed_out {
                 true => Err(Fault::Stall),
-                false => session.run(&self.hardware, &interface.settings, &self.groups, has_news),
+                false => session.run(&self.ib, &self.settings, &self.groups, has_events),
             };
-            return outcome.unwrap_or_else(|fault| self.restart(interface, fault));
+            return outcome.unwrap_or_else(|fault| self.restart(fault));
         }
         if !self.is_up || self.identity.pkey_index().is_err() {
             return NEVER;
         }
         if now_ms() >= self.start_at {
-            if let Err(error) = self.start(interface) {
-                if self.hardware.common.failure_log.allow() {
+            if let Err(error) = self.start() {
+                if self.ib.shared.failure_log.allow() {
                     netdev_log!(
-                        interface.common.device,
+                        self.ib.shared.device,
                         Warning,
                         "cannot restart yet: {:?}\n",
                         error
@@ -250,20 +278,20 @@ impl Control {
         }
     }
 
-    fn follow_port(&mut self, interface: &Interface) {
-        let Ok(port) = interface.port.state() else {
+    fn follow_port(&mut self) {
+        let Ok(port) = self.ib.port().state() else {
             self.check_port_at = now_ms().saturating_add(RETRY_INTERVAL);
             return;
         };
-        let old = core::mem::replace(&mut self.port, port);
+        let old = mem::replace(&mut self.port, port);
         self.plan_port_check();
         if (old.active, old.lid) != (port.active, port.lid) {
             self.trace(if port.active { "active" } else { "inactive" }, "none");
         }
-        let had_event = core::mem::take(&mut self.has_port_event);
-        self.follow_identity(interface);
+        let had_event = mem::take(&mut self.has_port_event);
+        self.follow_identity();
         if let Some(session) = self.session.as_mut().filter(|_| had_event || old != port) {
-            session.follow_port(&old, &port, &interface.settings);
+            session.follow_port(&old, &port, &self.settings);
         }
     }
 
@@ -276,83 +304,79 @@ impl Control {
     }
 
     /// Ends the session if the interface is no longer who it was.
-    fn follow_identity(&mut self, interface: &Interface) {
-        let identity = Identity::resolve(&self.wishes, &interface.port, &self.port);
-        if core::mem::replace(&mut self.identity, identity) != identity {
+    fn follow_identity(&mut self) {
+        let identity = Identity::resolve(&self.overrides, self.ib.port(), &self.port);
+        if mem::replace(&mut self.identity, identity) != identity {
             if self.session.is_some() {
-                self.restart(interface, Fault::NewIdentity);
+                self.restart(Fault::NewIdentity);
             }
-            self.publish_identity(interface);
+            self.publish_identity();
         }
     }
 
-    fn publish_identity(&self, interface: &Interface) {
-        if let Some((address, _)) = self.endpoint() {
-            interface.settings.set_identity(address, self.pkey());
+    fn publish_identity(&self) {
+        if let Some(ud_qp) = &self.ud_qp {
+            let address = ud_qp.address(&self.ib, &self.identity);
+            self.settings.set_identity(address, self.identity.pkey);
         }
     }
 
-    fn start(&mut self, interface: &Interface) -> Result {
+    fn start(&mut self) -> Result {
         // The broken one goes first, in case the adapter has no room for two.
-        self.endpoint.take_if(|endpoint| !endpoint.is_usable());
-        if self.endpoint.is_none() {
-            self.endpoint = Some(Endpoint::new(&self.hardware, &self.port)?);
+        self.ud_qp.take_if(|ud_qp| !ud_qp.is_usable());
+        if self.ud_qp.is_none() {
+            self.ud_qp = Some(UdQp::new(&self.ib, &self.port)?);
         }
-        self.publish_identity(interface);
+        self.publish_identity();
         self.adopt_groups();
         if self.identity.pkey_index().is_err() {
             return Ok(());
         }
-        if self.waits_for_bond(interface) {
+        if self.waits_for_bond() {
             self.start_at = now_ms().saturating_add(RETRY_INTERVAL);
             return Ok(());
         }
-        let endpoint = self.endpoint.as_mut().ok_or(ENODEV)?;
-        let session = Session::start(
-            &self.hardware,
-            endpoint,
-            &self.port,
-            &self.identity,
-            &interface.link,
-        );
-        self.session = Some(session.inspect_err(|_| endpoint.reset(&interface.common))?);
+        let ud_qp = self.ud_qp.as_mut().ok_or(ENODEV)?;
+        let session = Session::start(&self.ib, ud_qp, &self.port, &self.identity, &self.datapath);
+        self.session = Some(session.inspect_err(|_| ud_qp.reset(&self.ib.shared))?);
         self.start_at = now_ms();
         Ok(())
     }
 
     /// A bond takes a member's address only when it chooses that member, so it must first give up
     /// one whose address has changed.
-    fn waits_for_bond(&self, interface: &Interface) -> bool {
+    fn waits_for_bond(&self) -> bool {
         self.ended.is_some_and(|(old, ended_at)| {
-            old != interface.settings.address()
+            old != self.settings.address()
                 && now_ms() < ended_at.saturating_add(BOND_PATIENCE)
-                && interface.common.device.is_active_in_bond()
+                && self.ib.shared.device.is_active_in_bond()
         })
     }
 
-    fn stop(&mut self, interface: &Interface) {
+    fn stop(&mut self) {
         let Some(mut session) = self.session.take() else {
             return;
         };
-        interface.settings.lower_carrier();
+        self.settings.lower_carrier();
         self.ended = Some((session.address(), now_ms()));
-        session.stop_receiving(&self.hardware, &interface.settings);
-        drop(interface.link.replace(None));
-        if let Some(endpoint) = &mut self.endpoint {
-            session.stop(&self.hardware, &interface.settings, endpoint);
-            endpoint.reset(&interface.common);
+        session.stop_receiving(&self.ib, &self.settings);
+        drop(self.datapath.replace(None));
+        if let Some(ud_qp) = &mut self.ud_qp {
+            session.stop(&self.ib, &self.settings, ud_qp);
+            ud_qp.reset(&self.ib.shared);
         }
     }
 
     /// Ends the session. Returns when the next may begin.
-    fn restart(&mut self, interface: &Interface, fault: Fault) -> Millis {
-        let statistics = &interface.common.statistics;
-        statistics.count(Counter::Restart);
+    fn restart(&mut self, fault: Fault) -> Millis {
+        let shared = self.ib.shared.clone();
+        let stats = &shared.stats;
+        stats.count(Counter::Restart);
         self.trace("restart", fault.describe());
-        statistics.add(Counter::TxTimeout, matches!(fault, Fault::Stall).into());
-        if self.hardware.common.failure_log.allow() {
+        stats.add(Counter::TxTimeout, matches!(fault, Fault::Stall).into());
+        if self.ib.shared.failure_log.allow() {
             netdev_log!(
-                interface.common.device,
+                self.ib.shared.device,
                 Warning,
                 "restarting: {}\n",
                 fault.describe()
@@ -363,16 +387,67 @@ impl Control {
         } else {
             self.delay_start();
         }
-        self.stop(interface);
+        self.stop();
         // Only now, since the queue pair's failure may be reported before that of its cause.
         let has_lost_cq = matches!(fault, Fault::CompletionQueue)
-            || (self.endpoint.as_ref()).is_some_and(|endpoint| endpoint.qp.has_lost_cq());
-        statistics.add(Counter::CqError, has_lost_cq.into());
+            || (self.ud_qp.as_ref()).is_some_and(|ud_qp| ud_qp.qp.has_lost_cq());
+        stats.add(Counter::CqError, has_lost_cq.into());
         self.start_at
     }
 
     fn delay_start(&mut self) {
         let delay = self.restarts.retry_at(0).min(RESTART_LIMIT);
         self.start_at = now_ms().saturating_add(delay);
+    }
+}
+
+/// Reporting why there is no carrier.
+impl Control {
+    /// The first of the steps toward a carrier that is not done.
+    fn find_no_carrier(&self) -> Option<NoCarrier> {
+        Some(if self.ib.shared.device.carrier_ok() {
+            return None;
+        } else if self.events.is_fatal() {
+            NoCarrier::AdapterFailed
+        } else if !self.is_up {
+            NoCarrier::InterfaceDown
+        } else if !self.port.has_link {
+            NoCarrier::PortDown
+        } else if !self.port.active {
+            NoCarrier::NoSubnetManager
+        } else if let Err(reason) = self.identity.pkey_index() {
+            reason
+        } else {
+            let session = self.session.as_ref();
+            session.map_or(NoCarrier::Joining, Session::no_carrier)
+        })
+    }
+
+    /// Returns why there is no carrier, and logs the reason if it has changed.
+    pub(crate) fn update_no_carrier(&mut self) -> Option<NoCarrier> {
+        let reason = self.find_no_carrier();
+        if mem::replace(&mut self.no_carrier, reason) == reason {
+            return reason;
+        }
+        let (shared, name) = (&self.ib.shared, NoCarrier::name(reason));
+        self.trace(reason.map_or("carrier", |_| "no-carrier"), name);
+        match (shared.state_log.allow(), reason) {
+            (true, None) => netdev_log!(shared.device, Info, "carrier is on\n"),
+            (true, Some(_)) => netdev_log!(shared.device, Info, "no carrier: {}\n", name),
+            (false, _) => {}
+        }
+        reason
+    }
+
+    fn trace(&self, event: &str, cause: &str) {
+        let change = Change {
+            subject: Subject::Port,
+            gid: &self.identity.gid.0,
+            qpn: 0,
+            lid: self.port.lid,
+            event,
+            cause,
+        };
+        change.trace(self.ib.port(), &self.ib.shared.device);
     }
 }

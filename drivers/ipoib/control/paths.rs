@@ -6,11 +6,12 @@
 //! manager.
 
 use super::{
-    pass::{Pass, NEVER, RETRY_INTERVAL},
+    ctx::WorkCtx,
     sa_probe::SaProbe,
-    trouble::Trouble,
+    status::Failure,
+    time::{NEVER, RETRY_INTERVAL},
 };
-use crate::statistics::Counter;
+use crate::stats::Counter;
 use ipoib_proto::{
     lru::Eviction,
     machine::{
@@ -22,8 +23,11 @@ use ipoib_proto::{
     wire::Gid,
     Millis,
 };
-use kernel::prelude::*;
-use rdma::sa::{Path, PathQuery, PathRequest};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{
+    sa::{Path, PathQuery, PathRequest},
+    UdDest,
+};
 use sync_ext::random_u32;
 
 /// The most records that are kept for ports which have gone idle.
@@ -37,6 +41,12 @@ const QUERY_TIMEOUT_MS: u32 = 1000;
 
 /// Each timeout doubles the next, up to this. An SA that is slow must not be asked ever more.
 const LONGEST_QUERY_TIMEOUT_MS: u32 = 8000;
+
+/// A peer's path record, and the AH that was made from it for that peer's UD QP.
+pub(super) struct PeerPath {
+    pub(super) path: Path,
+    pub(super) target: Arc<UdDest>,
+}
 
 /// What a pass allows path queries.
 pub(super) struct Queries {
@@ -66,7 +76,7 @@ pub(super) struct Entry {
     /// When the SA last granted or refused a query.
     pub(super) answered_at: Option<Millis>,
     /// How a query has ended in this pass.
-    pub(super) outcome: Option<Result<(), Trouble>>,
+    pub(super) outcome: Option<Result<(), Failure>>,
     /// A peer has used it in this pass.
     is_used: bool,
     used_at: Millis,
@@ -83,8 +93,8 @@ impl Entry {
     }
 
     /// Sends a query if one is due. Returns whether it has tried to.
-    pub(super) fn ask(&mut self, queries: &mut Queries, pass: &mut Pass<'_>) -> bool {
-        let Some(traffic_class) = queries.traffic_class.filter(|_| pass.is_online) else {
+    pub(super) fn ask(&mut self, queries: &mut Queries, ctx: &mut WorkCtx<'_>) -> bool {
+        let Some(traffic_class) = queries.traffic_class.filter(|_| ctx.is_online) else {
             return false;
         };
         // Absent peers must leave room for a new one, and idle ones for all others.
@@ -93,53 +103,53 @@ impl Entry {
             (true, true) => MAX_QUERIES / 2,
             (false, _) => 1,
         };
-        if pass.now >= self.machine.deadline().unwrap_or(NEVER) && queries.in_flight >= limit {
-            pass.wake_after(RETRY_INTERVAL);
+        if ctx.now >= self.machine.deadline().unwrap_or(NEVER) && queries.in_flight >= limit {
+            ctx.wake_after(RETRY_INTERVAL);
             return false;
         }
-        let asks = self.machine.handle(Event::Needed, pass.now) == Some(Action::Query);
+        let asks = self.machine.handle(Event::Needed, ctx.now) == Some(Action::Query);
         if asks {
             let request = PathRequest::Unicast {
-                source: pass.link.address.gid.0,
+                source: ctx.datapath.address.gid.0,
                 destination: self.gid.0,
-                pkey: pass.link.pkey.get(),
+                pkey: ctx.datapath.pkey.get(),
                 traffic_class,
             };
-            match pass.ask(request, self.timeout_ms) {
+            match ctx.ask(request, self.timeout_ms) {
                 Some(query) => {
                     self.query = Query::Sent(query);
                     queries.in_flight = queries.in_flight.saturating_add(1);
                 }
-                None => self.fail(Trouble::LocalError, pass),
+                None => self.fail(Failure::LocalError, ctx),
             }
         }
-        pass.wake_at(self.machine.deadline());
+        ctx.wake_at(self.machine.deadline());
         asks
     }
 
-    fn fail(&mut self, trouble: Trouble, pass: &Pass<'_>) {
-        (self.query, self.outcome) = (Query::None, Some(Err(trouble)));
-        pass.count(Counter::PathFailure);
-        self.machine.handle(Event::Failed, pass.now);
-        match trouble {
-            Trouble::SaRefused => {
-                (self.record, self.lid, self.answered_at) = (None, None, Some(pass.now));
-                self.validity.handle(validity::Event::Refused, pass.now);
+    fn fail(&mut self, failure: Failure, ctx: &WorkCtx<'_>) {
+        (self.query, self.outcome) = (Query::None, Some(Err(failure)));
+        ctx.count(Counter::PathFailure);
+        self.machine.handle(Event::Failed, ctx.now);
+        match failure {
+            Failure::SaRefused => {
+                (self.record, self.lid, self.answered_at) = (None, None, Some(ctx.now));
+                self.validity.handle(validity::Event::Refused, ctx.now);
             }
-            Trouble::SaSilent => self.validity.handle(validity::Event::Unanswered, pass.now),
+            Failure::SaSilent => self.validity.handle(validity::Event::Unanswered, ctx.now),
             _ => {}
         }
     }
 
     /// Returns the LID, if the SA has given one that the entry did not have.
-    fn take_answer(&mut self, sa: &mut SaProbe, pass: &Pass<'_>) -> Option<u32> {
+    fn take_answer(&mut self, sa: &mut SaProbe, ctx: &WorkCtx<'_>) -> Option<u32> {
         let answer = match &self.query {
             Query::None => return None,
             Query::Sent(query) => query.take_answer()?,
             Query::Refused(ticket) => {
                 match sa.verdict(*ticket)? {
-                    true => self.fail(Trouble::SaRefused, pass),
-                    false => self.fail(Trouble::SaSilent, pass),
+                    true => self.fail(Failure::SaRefused, ctx),
+                    false => self.fail(Failure::SaSilent, ctx),
                 }
                 return None;
             }
@@ -150,25 +160,25 @@ impl Entry {
         };
         match answer {
             Ok(path) if path.destination() == self.gid.0 => {
-                sa.note_answer(pass);
+                sa.note_answer(ctx);
                 (self.query, self.outcome) = (Query::None, Some(Ok(())));
-                self.answered_at = Some(pass.now);
-                self.machine.handle(Event::Resolved, pass.now);
-                self.validity.handle(validity::Event::Resolved, pass.now);
+                self.answered_at = Some(ctx.now);
+                self.machine.handle(Event::Resolved, ctx.now);
+                self.validity.handle(validity::Event::Resolved, ctx.now);
                 self.record = Some(path);
                 let old = self.lid.replace(path.lid());
                 return self.lid.filter(|_| self.lid != old);
             }
-            Ok(_) => self.fail(Trouble::BadReply, pass),
+            Ok(_) => self.fail(Failure::BadReply, ctx),
             Err(EINVAL) => {
                 self.query = Query::Refused(sa.inquire());
-                self.validity.handle(validity::Event::Suspected, pass.now);
+                self.validity.handle(validity::Event::Suspected, ctx.now);
             }
             Err(ETIMEDOUT) => {
                 sa.inquire();
-                self.fail(Trouble::SaSilent, pass);
+                self.fail(Failure::SaSilent, ctx);
             }
-            Err(_) => self.fail(Trouble::LocalError, pass),
+            Err(_) => self.fail(Failure::LocalError, ctx),
         }
         None
     }
@@ -246,7 +256,7 @@ impl Paths {
         &mut self,
         traffic_class: Option<u8>,
         sa: &mut SaProbe,
-        pass: &mut Pass<'_>,
+        ctx: &mut WorkCtx<'_>,
     ) {
         let mut in_flight = 0usize;
         for index in 0..self.list.len() {
@@ -254,16 +264,16 @@ impl Paths {
                 break;
             };
             (entry.outcome, entry.is_used) = (None, false);
-            let (new_lid, gid) = (entry.take_answer(sa, pass), entry.gid);
+            let (new_lid, gid) = (entry.take_answer(sa, ctx), entry.gid);
             let event = match sa.is_silent() {
                 true => validity::Event::Unanswered,
                 false => validity::Event::Tick,
             };
-            entry.validity.handle(event, pass.now);
-            pass.wake_at(entry.validity.deadline());
+            entry.validity.handle(event, ctx.now);
+            ctx.wake_at(entry.validity.deadline());
             in_flight = in_flight.saturating_add(matches!(entry.query, Query::Sent(_)).into());
             if let Some(lid) = new_lid {
-                self.claim_lid(lid, gid, pass.now);
+                self.claim_lid(lid, gid, ctx.now);
             }
         }
         self.queries = Queries {
@@ -300,7 +310,7 @@ impl Paths {
 
     /// Ends a pass. Of the entries that no peer has used, it keeps those that have a record, and
     /// has the ones in doubt confirmed while there is still an SA to ask.
-    pub(super) fn tend_idle(&mut self, sa: &SaProbe, pass: &mut Pass<'_>) {
+    pub(super) fn tend_idle(&mut self, sa: &SaProbe, ctx: &mut WorkCtx<'_>) {
         let idle = self
             .list
             .iter()
@@ -313,7 +323,7 @@ impl Paths {
             }
             let is_kept = entry.record.is_some() && !eviction.takes(entry.used_at);
             if is_kept && !entry.validity.is_confirmed() && !sa.is_silent() {
-                entry.ask(&mut self.queries, pass);
+                entry.ask(&mut self.queries, ctx);
             }
             is_kept
         });

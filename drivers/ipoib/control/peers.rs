@@ -3,20 +3,21 @@
 //! Unicast destinations: their routes, and the connections that we open to them.
 
 use super::{
-    journal::NO_CAUSE,
-    listing::PeerRow,
-    outgoing::{Fitness, Outgoing, Peering},
-    pass::{Pass, RETRY_INTERVAL},
-    paths::{Entry, Paths},
+    cm::{ActiveConn, Fitness, Peering},
+    ctx::{WorkCtx, NO_CAUSE},
+    paths::{Entry, Paths, PeerPath},
     sa_probe::SaProbe,
-    trouble::Trouble,
+    status::Failure,
+    time::RETRY_INTERVAL,
 };
 use crate::{
-    datapath::{Destination, News, UdRoute, MAX_CONNECTIONS, MAX_PEERS},
-    statistics::Counter,
+    datapath::{Datapath, Neigh, NeighEvents, UdRoute, MAX_CONNECTIONS, MAX_PEERS},
+    stats::Counter,
 };
 use core::mem;
-use ipoib_proto::{lru::Eviction, machine::outgoing::GRACE, route::UdStatus, Millis};
+use ipoib_proto::{
+    lru::Eviction, machine::outgoing::GRACE, mtu::Mode, route::UdStatus, wire::LinkAddress, Millis,
+};
 use kernel::{prelude::*, sync::Arc};
 use rdma::{sa::Path, UdDest};
 
@@ -30,12 +31,6 @@ const SPARE_CONNECTIONS: usize = 64;
 /// A connection that has carried a packet within this is never closed to make room.
 const BUSY_AGE: Millis = 2000;
 
-/// What is known of the way to a peer.
-pub(super) struct Route {
-    pub(super) path: Path,
-    target: Arc<UdDest>,
-}
-
 /// How far a peer has come with finding a current record.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -44,47 +39,117 @@ enum Stage {
     Settled,
 }
 
+/// A line of the `peers` table. `Documentation/diagnostics.md` describes the fields.
+pub(crate) struct PeerRow {
+    pub(crate) address: LinkAddress,
+    pub(crate) lid: u32,
+    pub(crate) transport: &'static str,
+    pub(crate) state: &'static str,
+    pub(crate) mtu: u32,
+    pub(crate) lanes: usize,
+    pub(crate) accepted: usize,
+    pub(crate) made_at: Millis,
+    pub(crate) tx_packets: u64,
+    pub(crate) rx_packets: u64,
+    pub(crate) reconnects: u32,
+    pub(crate) last_error: Option<Failure>,
+    pub(crate) ud_reason: Option<&'static str>,
+}
+
+impl PeerRow {
+    /// The row of a peer that we do not send to.
+    pub(super) fn receiving(address: LinkAddress, lid: u32, made_at: Millis) -> Self {
+        Self {
+            address,
+            lid,
+            transport: "none",
+            state: "receiving",
+            mtu: 0,
+            lanes: 0,
+            accepted: 0,
+            made_at,
+            tx_packets: 0,
+            rx_packets: 0,
+            reconnects: 0,
+            last_error: None,
+            ud_reason: None,
+        }
+    }
+}
+
 struct Peer {
-    destination: Arc<Destination>,
+    neigh: Arc<Neigh>,
     /// It follows the record in [`Paths`].
-    route: Option<Route>,
+    route: Option<PeerPath>,
     /// Whether packets may use the route.
     status: UdStatus,
     stage: Stage,
     /// One for each lane that has had a packet for it.
-    lanes: KVec<Outgoing>,
+    lanes: KVec<ActiveConn>,
     used_at: Millis,
     made_at: Millis,
-    trouble: Option<Trouble>,
+    failure: Option<Failure>,
 }
 
 impl Peer {
-    fn row(&self) -> PeerRow<'_> {
+    /// Why packets go by UD, if they do.
+    fn ud_reason(&self, mode: Mode) -> Option<&'static str> {
+        Some(match self.lanes.iter().find_map(|lane| lane.failure) {
+            _ if mode == Mode::Datagram => "datagram-mode",
+            _ if !self.neigh.accepts_rc() => "peer-has-no-rc",
+            _ if self.is_connected() => return None,
+            Some(failure) if failure.is_refusal() => "refused",
+            Some(_) => "failed",
+            None if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
+            None => "idle",
+        })
+    }
+
+    fn row(&self, datapath: &Datapath) -> PeerRow {
+        let lid = self.route.as_ref().map(|route| route.path.lid());
+        let mtus = || self.lanes.iter().filter_map(ActiveConn::mtu);
+        let ud_reason = lid.and(self.ud_reason(datapath.shared.mode()));
+        let (transport, mtu) = match (lid, ud_reason) {
+            (None, _) => ("none", 0),
+            (_, Some(_)) => ("ud", datapath.ud_mtu()),
+            (_, None) => ("rc", mtus().min().unwrap_or(0)),
+        };
+        let state = match lid {
+            None if self.status == UdStatus::Down => "unreachable",
+            None => "resolving",
+            _ if self.is_connected() => "connected",
+            _ if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
+            _ => "resolved",
+        };
+        let reconnects = self.lanes.iter().map(ActiveConn::reconnects);
         PeerRow {
-            destination: &self.destination,
-            lid: self.route.as_ref().map(|route| route.path.lid()),
-            is_unreachable: self.status == UdStatus::Down,
-            lanes: &self.lanes,
-            made_at: self.made_at,
-            trouble: self.trouble,
+            transport,
+            state,
+            mtu,
+            lanes: mtus().count(),
+            tx_packets: datapath.packets_for(&self.neigh),
+            reconnects: reconnects.fold(0, u32::saturating_add),
+            last_error: self.failure,
+            ud_reason,
+            ..PeerRow::receiving(self.neigh.address, lid.unwrap_or(0), self.made_at)
         }
     }
 
-    fn note(&self, event: &str, cause: &str, pass: &Pass<'_>) {
+    fn note(&self, event: &str, cause: &str, ctx: &WorkCtx<'_>) {
         let lid = self.route.as_ref().map_or(0, |route| route.path.lid());
-        pass.note_path(&self.destination.address, lid, event, cause);
+        ctx.note_path(&self.neigh.address, lid, event, cause);
     }
 
     /// Returns whether the lanes have anything to learn.
-    fn follow_path(&mut self, path: &mut Entry, sa: &SaProbe, pass: &mut Pass<'_>) -> bool {
+    fn follow_path(&mut self, path: &mut Entry, sa: &SaProbe, ctx: &mut WorkCtx<'_>) -> bool {
         let is_fresh = path
             .answered_at
             .is_some_and(|at| at.saturating_add(FRESH_AGE) >= self.made_at);
         if self.stage == Stage::New && path.answered_at.is_some() && !is_fresh {
-            path.refresh(pass.now);
+            path.refresh(ctx.now);
         }
         let patience_end = self.made_at.saturating_add(GRACE);
-        self.stage = match is_fresh || sa.is_silent() || pass.now >= patience_end {
+        self.stage = match is_fresh || sa.is_silent() || ctx.now >= patience_end {
             false if self.stage != Stage::Settled && path.answered_at.is_some() => Stage::Waiting,
             _ => Stage::Settled,
         };
@@ -93,41 +158,41 @@ impl Peer {
             .as_ref()
             .filter(|_| self.stage == Stage::Settled);
         let is_news = path.outcome.is_some() || record.is_some() != self.route.is_some();
-        if let Some(Err(trouble)) = path.outcome {
-            self.fail(trouble, pass);
+        if let Some(Err(failure)) = path.outcome {
+            self.fail(failure, ctx);
         }
         if is_news
             && self
-                .adopt(record, path.outcome == Some(Ok(())), pass)
+                .adopt(record, path.outcome == Some(Ok(())), ctx)
                 .is_err()
         {
-            pass.count(Counter::PathFailure);
-            self.fail(Trouble::LocalError, pass);
+            ctx.count(Counter::PathFailure);
+            self.fail(Failure::LocalError, ctx);
         }
         let status = match (self.stage, path.status()) {
             (Stage::Waiting, _) => {
-                pass.wake_at(Some(patience_end));
+                ctx.wake_at(Some(patience_end));
                 UdStatus::Coming
             }
             (_, UdStatus::Up) if self.route.is_none() => {
-                pass.wake_after(RETRY_INTERVAL);
+                ctx.wake_after(RETRY_INTERVAL);
                 UdStatus::Coming
             }
             (_, status) => status,
         };
         if status == UdStatus::Down {
-            self.trouble.get_or_insert(Trouble::SaRefused);
+            self.failure.get_or_insert(Failure::SaRefused);
         }
         (mem::replace(&mut self.status, status) != status) | is_news
     }
 
-    fn fail(&mut self, trouble: Trouble, pass: &Pass<'_>) {
-        self.trouble = Some(trouble);
-        self.note("failed", trouble.name(), pass);
+    fn fail(&mut self, failure: Failure, ctx: &WorkCtx<'_>) {
+        self.failure = Some(failure);
+        self.note("failed", failure.name(), ctx);
     }
 
     /// Makes the route follow `record`. Connections do not outlive the route that they were made on.
-    fn adopt(&mut self, record: Option<&Path>, is_answer: bool, pass: &mut Pass<'_>) -> Result {
+    fn adopt(&mut self, record: Option<&Path>, is_answer: bool, ctx: &mut WorkCtx<'_>) -> Result {
         if self
             .route
             .as_ref()
@@ -135,7 +200,7 @@ impl Peer {
             .is_some_and(|(route, path)| route.path.is_same_route(path))
         {
             if is_answer {
-                self.note("confirmed", NO_CAUSE, pass);
+                self.note("confirmed", NO_CAUSE, ctx);
             }
             return Ok(());
         }
@@ -146,22 +211,22 @@ impl Peer {
                 } else {
                     "no-path"
                 },
-                pass,
+                ctx,
             );
         }
         if let Some(&path) = record {
-            let qpn = self.destination.address.qpn.get();
-            let target = UdDest::unicast(&pass.hardware.pd, &path, qpn)?;
-            self.route = Some(Route { path, target });
-            self.note("resolved", NO_CAUSE, pass);
+            let qpn = self.neigh.address.qpn.get();
+            let target = UdDest::unicast(&ctx.ib.pd, &path, qpn)?;
+            self.route = Some(PeerPath { path, target });
+            self.note("resolved", NO_CAUSE, ctx);
         }
         Ok(())
     }
 
-    fn close_all(&mut self, cause: &str, pass: &mut Pass<'_>) {
+    fn close_all(&mut self, cause: &str, ctx: &mut WorkCtx<'_>) {
         self.lanes
             .iter_mut()
-            .for_each(|lane| lane.start_over(cause, pass));
+            .for_each(|lane| lane.start_over(cause, ctx));
     }
 
     fn is_connected(&self) -> bool {
@@ -174,22 +239,22 @@ impl Peer {
         is_doubted: bool,
         paths: &mut Paths,
         sa: &SaProbe,
-        pass: &mut Pass<'_>,
+        ctx: &mut WorkCtx<'_>,
     ) -> bool {
-        let Ok((path, queries)) = paths.lookup(self.destination.address.gid, pass.now) else {
-            pass.wake_after(RETRY_INTERVAL);
+        let Ok((path, queries)) = paths.lookup(self.neigh.address.gid, ctx.now) else {
+            ctx.wake_after(RETRY_INTERVAL);
             return true;
         };
-        let news = self.destination.take_news();
-        self.add_lanes(news, pass);
-        if news.has(News::ANNOUNCED) || news.has(News::UNHEARD) {
-            path.refresh(pass.now);
+        let events = self.neigh.take_events();
+        self.add_lanes(events, ctx);
+        if events.has(NeighEvents::ANNOUNCED) || events.has(NeighEvents::UNHEARD) {
+            path.refresh(ctx.now);
         }
-        let may_have_moved = is_doubted || news.has(News::ANNOUNCED);
-        let has_changed = self.follow_path(path, sa, pass);
+        let may_have_moved = is_doubted || events.has(NeighEvents::ANNOUNCED);
+        let has_changed = self.follow_path(path, sa, ctx);
 
         let mut is_busy = false;
-        let is_due = has_changed || may_have_moved || pass.is_thorough || !news.is_empty();
+        let is_due = has_changed || may_have_moved || ctx.is_full_scan || !events.is_empty();
         let route = self.route.as_ref().filter(|_| self.status == UdStatus::Up);
         let ud = match route {
             Some(route) => UdRoute::Up(route.target.clone()),
@@ -206,25 +271,25 @@ impl Peer {
                 break;
             };
             if may_have_moved {
-                lane.doubt(pass);
+                lane.doubt(ctx);
             }
-            lane.advance(is_due, &peering, pass);
+            lane.advance(is_due, &peering, ctx);
             if mem::take(&mut lane.doubts_path) {
-                path.refresh(pass.now);
+                path.refresh(ctx.now);
             }
-            self.trouble = lane.take_trouble().or(self.trouble);
+            self.failure = lane.take_failure().or(self.failure);
             self.used_at = self.used_at.max(lane.used_at);
             is_busy |= lane.is_busy();
         }
-        if !is_busy && pass.is_thorough && pass.is_idle(self.used_at) {
-            self.note("forgotten", "idle", pass);
-            pass.link.retire(&self.destination);
+        if !is_busy && ctx.is_full_scan && ctx.is_idle(self.used_at) {
+            self.note("forgotten", "idle", ctx);
+            ctx.datapath.retire(&self.neigh);
             return false;
         }
-        if path.ask(queries, pass) {
-            self.note("querying", NO_CAUSE, pass);
-            if let Some(Err(trouble @ Trouble::LocalError)) = path.outcome {
-                self.fail(trouble, pass);
+        if path.ask(queries, ctx) {
+            self.note("querying", NO_CAUSE, ctx);
+            if let Some(Err(failure @ Failure::LocalError)) = path.outcome {
+                self.fail(failure, ctx);
             }
         }
         true
@@ -236,20 +301,20 @@ impl Peer {
         fit.max()
     }
 
-    fn add_lanes(&mut self, news: News, pass: &mut Pass<'_>) {
-        for lane in news.lanes() {
+    fn add_lanes(&mut self, events: NeighEvents, ctx: &mut WorkCtx<'_>) {
+        for lane in events.lanes() {
             let is_known = self.lanes.iter().any(|known| known.lane == lane);
             if !is_known
                 && self
                     .lanes
                     .push(
-                        Outgoing::new(self.destination.clone(), lane, pass.now),
+                        ActiveConn::new(self.neigh.clone(), lane, ctx.now),
                         GFP_KERNEL,
                     )
                     .is_err()
             {
-                self.destination.put_back(News::lane(lane));
-                pass.wake_after(RETRY_INTERVAL);
+                self.neigh.restore_events(NeighEvents::lane(lane));
+                ctx.wake_after(RETRY_INTERVAL);
             }
         }
     }
@@ -262,15 +327,15 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             list: KVVec::new(),
             is_doubted: false,
         }
     }
 
-    pub(super) fn rows(&self) -> impl Iterator<Item = PeerRow<'_>> {
-        self.list.iter().map(Peer::row)
+    pub(super) fn rows<'a>(&'a self, datapath: &'a Datapath) -> impl Iterator<Item = PeerRow> + 'a {
+        self.list.iter().map(|peer| peer.row(datapath))
     }
 
     /// Has every connection prove itself.
@@ -278,27 +343,27 @@ impl Peers {
         self.is_doubted = true;
     }
 
-    pub(super) fn advance(&mut self, paths: &mut Paths, sa: &SaProbe, pass: &mut Pass<'_>) {
-        let link = pass.link;
-        pass.take_arrivals(&link.peers, &mut self.list, |destination, pass| Peer {
-            destination,
+    pub(crate) fn advance(&mut self, paths: &mut Paths, sa: &SaProbe, ctx: &mut WorkCtx<'_>) {
+        let datapath = ctx.datapath;
+        ctx.take_arrivals(&datapath.peers, &mut self.list, |neigh, ctx| Peer {
+            neigh,
             route: None,
             status: UdStatus::Coming,
             stage: Stage::New,
             lanes: KVec::new(),
-            used_at: pass.now,
-            made_at: pass.now,
-            trouble: None,
+            used_at: ctx.now,
+            made_at: ctx.now,
+            failure: None,
         });
         let is_doubted = mem::take(&mut self.is_doubted);
         self.list
-            .retain(|peer| peer.advance(is_doubted, paths, sa, pass));
-        self.evict_peers(pass);
-        self.evict_connections(pass);
+            .retain(|peer| peer.advance(is_doubted, paths, sa, ctx));
+        self.evict_peers(ctx);
+        self.evict_connections(ctx);
     }
 
     /// Forgets the least recently used peers that are beyond the cap and have no connection.
-    fn evict_peers(&mut self, pass: &mut Pass<'_>) {
+    fn evict_peers(&mut self, ctx: &mut WorkCtx<'_>) {
         let Some(excess @ 1..) = self.list.len().checked_sub(MAX_PEERS) else {
             return;
         };
@@ -307,29 +372,26 @@ impl Peers {
         self.list.retain(|peer| {
             let is_evicted = !peer.is_connected() && eviction.takes(peer.used_at);
             if is_evicted {
-                peer.close_all("evicted", pass);
-                peer.note("forgotten", "evicted", pass);
-                pass.link.purge(&peer.destination, Counter::DropTableFull);
-                pass.link.retire(&peer.destination);
+                peer.close_all("evicted", ctx);
+                peer.note("forgotten", "evicted", ctx);
+                ctx.datapath.purge(&peer.neigh, Counter::DropTableFull);
+                ctx.datapath.retire(&peer.neigh);
             }
             !is_evicted
         });
     }
 
     /// Closes the least recently used connections when few slots are left.
-    fn evict_connections(&mut self, pass: &mut Pass<'_>) {
+    fn evict_connections(&mut self, ctx: &mut WorkCtx<'_>) {
         const PLENTY: usize = MAX_CONNECTIONS - SPARE_CONNECTIONS;
-        if pass.drains.in_use() <= PLENTY {
+        if ctx.drains.in_use() <= PLENTY {
             return;
         }
-        let (now, lanes) = (
-            pass.now,
-            self.list.iter().flat_map(|peer| peer.lanes.iter()),
-        );
+        let (now, lanes) = (ctx.now, self.list.iter().flat_map(|peer| peer.lanes.iter()));
         let taken = lanes
             .clone()
-            .filter(|lane| lane.is_dialing() || lane.last_use(now).is_some());
-        let idle_since = |lane: &Outgoing| {
+            .filter(|lane| lane.is_connecting() || lane.last_use(now).is_some());
+        let idle_since = |lane: &ActiveConn| {
             lane.last_use(now)
                 .filter(|&at| now.saturating_sub(at) >= BUSY_AGE)
         };
@@ -337,20 +399,20 @@ impl Peers {
         let mut eviction = Eviction::new(lanes.filter_map(idle_since), excess);
         for lane in self.list.iter_mut().flat_map(|peer| peer.lanes.iter_mut()) {
             if idle_since(lane).is_some_and(|at| eviction.takes(at)) {
-                pass.count(Counter::Evicted);
-                lane.give_way(pass);
+                ctx.count(Counter::Evicted);
+                lane.give_way(ctx);
             }
         }
     }
 
     /// Closes every connection.
-    pub(super) fn stop(&mut self, pass: &mut Pass<'_>) {
+    pub(crate) fn stop(&mut self, ctx: &mut WorkCtx<'_>) {
         for mut peer in self.list.drain_all() {
-            peer.close_all("link-down", pass);
-            pass.link.purge(&peer.destination, Counter::DropLinkDown);
+            peer.close_all("link-down", ctx);
+            ctx.datapath.purge(&peer.neigh, Counter::DropLinkDown);
         }
-        while let Some(destination) = pass.link.peers.take_arrival() {
-            pass.link.purge(&destination, Counter::DropLinkDown);
+        while let Some(neigh) = ctx.datapath.peers.take_arrival() {
+            ctx.datapath.purge(&neigh, Counter::DropLinkDown);
         }
     }
 }

@@ -2,11 +2,8 @@
 
 //! Giving an interface's receive queues their buffers, where NAPI has not or could not.
 
-use super::{
-    listen::Listeners,
-    pass::{Pass, RETRY_INTERVAL},
-};
-use crate::statistics::Counter;
+use super::{cm::Listeners, ctx::WorkCtx, time::RETRY_INTERVAL};
+use crate::stats::Counter;
 use core::iter;
 use ipoib_proto::Millis;
 
@@ -18,26 +15,26 @@ pub(super) struct Refill {
 }
 
 impl Refill {
-    pub(super) fn advance(&mut self, listeners: &Listeners, pass: &mut Pass<'_>) {
-        let is_starved = pass.link.take_starved();
-        if let Some(lease) = pass
-            .lease
-            .filter(|_| is_starved || pass.drains.in_use() != 0)
+    pub(super) fn advance(&mut self, listeners: &Listeners, ctx: &mut WorkCtx<'_>) {
+        let is_starved = ctx.datapath.take_starved();
+        if let Some(srq_ref) = ctx
+            .srq_ref
+            .filter(|_| is_starved || ctx.drains.in_use() != 0)
         {
-            lease.want_buffers(is_starved);
+            srq_ref.want_buffers(is_starved);
         }
         self.is_starved |= is_starved;
-        if self.is_starved && pass.now >= self.retry_at {
-            let datagrams = iter::once(&pass.link.datagrams.recv_cq);
-            self.is_starved = Iterator::chain(datagrams, listeners.own_receivers())
+        if self.is_starved && ctx.now >= self.retry_at {
+            let datagrams = iter::once(&ctx.datapath.datagrams.recv_cq);
+            self.is_starved = Iterator::chain(datagrams, listeners.own_rqs())
                 .any(|recv_cq| recv_cq.queue().fill(u32::MAX).is_err());
             if self.is_starved {
-                pass.count(Counter::RefillFailure);
-                self.retry_at = pass.after(RETRY_INTERVAL);
+                ctx.count(Counter::RefillFailure);
+                self.retry_at = ctx.after(RETRY_INTERVAL);
             }
         }
         if self.is_starved {
-            pass.wake_at(Some(self.retry_at));
+            ctx.wake_at(Some(self.retry_at));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 //! Probing the subnet administrator, and logging when it stops or starts answering.
 
-use super::pass::Pass;
+use super::ctx::WorkCtx;
 use ipoib_proto::machine::sa::{Action, Event, Machine, Ticket};
 use kernel::{prelude::*, sync::atomic::Relaxed};
 use net::netdev_log;
@@ -38,14 +38,14 @@ impl SaProbe {
     }
 
     /// Has it probe soon, unless it has just done so.
-    pub(super) fn suspect(&mut self, pass: &Pass<'_>) {
-        self.machine.handle(Event::Suspected, pass.now);
+    pub(super) fn suspect(&mut self, ctx: &WorkCtx<'_>) {
+        self.machine.handle(Event::Suspected, ctx.now);
     }
 
     /// Takes the news that a path query or a join was granted.
-    pub(super) fn note_answer(&mut self, pass: &Pass<'_>) {
-        self.machine.handle(Event::Heard, pass.now);
-        report(false, pass);
+    pub(super) fn note_answer(&mut self, ctx: &WorkCtx<'_>) {
+        self.machine.handle(Event::Heard, ctx.now);
+        report(false, ctx);
     }
 
     pub(super) fn follow_port(&mut self) {
@@ -54,7 +54,7 @@ impl SaProbe {
     }
 
     /// Begins a pass.
-    pub(super) fn take_answer(&mut self, pass: &Pass<'_>) {
+    pub(super) fn take_answer(&mut self, ctx: &WorkCtx<'_>) {
         let Some(answer) = self.query.as_ref().and_then(PathQuery::take_answer) else {
             return;
         };
@@ -64,36 +64,36 @@ impl SaProbe {
             Err(_) => Event::Unsent,
         };
         self.query = None;
-        self.machine.handle(event, pass.now);
+        self.machine.handle(event, ctx.now);
         if event != Event::Unsent {
-            report(self.is_silent(), pass);
+            report(self.is_silent(), ctx);
         }
     }
 
     /// Ends a pass. The probe asks for the path to the subnet manager's own port.
-    pub(super) fn ask(&mut self, pass: &mut Pass<'_>) {
-        if !pass.is_online {
+    pub(super) fn ask(&mut self, ctx: &mut WorkCtx<'_>) {
+        if !ctx.is_online {
             return;
         }
-        if self.machine.handle(Event::Tick, pass.now) == Some(Action::Probe) {
-            let port = pass.hardware.port().state().ok();
+        if self.machine.handle(Event::Tick, ctx.now) == Some(Action::Probe) {
+            let port = ctx.ib.port().state().ok();
             let request = port.map(|port| PathRequest::ToLid(port.gid, port.manager_lid));
-            self.query = request.and_then(|request| pass.ask(request, PROBE_TIMEOUT_MS));
+            self.query = request.and_then(|request| ctx.ask(request, PROBE_TIMEOUT_MS));
             if self.query.is_none() {
-                self.machine.handle(Event::Unsent, pass.now);
+                self.machine.handle(Event::Unsent, ctx.now);
             }
         }
-        pass.wake_at(self.machine.deadline());
+        ctx.wake_at(self.machine.deadline());
     }
 }
 
 /// Logs a change, once for all of the port's interfaces.
-fn report(is_silent: bool, pass: &Pass<'_>) {
-    let log = &pass.link.common.state_log;
-    if pass.hardware.is_sa_silent.xchg(is_silent, Relaxed) == is_silent || !log.allow() {
+fn report(is_silent: bool, ctx: &WorkCtx<'_>) {
+    let log = &ctx.datapath.shared.state_log;
+    if ctx.ib.is_sa_silent.xchg(is_silent, Relaxed) == is_silent || !log.allow() {
         return;
     }
-    let device = &pass.link.common.device;
+    let device = &ctx.datapath.shared.device;
     match is_silent {
         true => netdev_log!(
             device,

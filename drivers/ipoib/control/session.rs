@@ -3,24 +3,22 @@
 //! An interface's life from link-up to link-down, or to a fault that only rebuilding can repair.
 
 use super::{
-    drain::Drains,
-    groups::Groups,
-    identity::Identity,
-    listen::Listeners,
-    pass::{Pass, NEVER, POLL_INTERVAL, RETRY_INTERVAL},
+    cm::Listeners,
+    ctx::WorkCtx,
+    hw::{Drains, IbResources, Identity, SrqRef, UdQp},
+    mcast::Groups,
     paths::Paths,
     peers::Peers,
-    reason::Reason,
     refill::Refill,
     sa_probe::SaProbe,
-    shared_queue::Lease,
-    Endpoint, Hardware,
+    status::NoCarrier,
+    time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
 };
 use crate::{
-    common::UD_LANE,
-    datapath::{Link, OutboxHealth, RecvCq, SWEEP_INTERVAL},
+    datapath::{Datapath, RecvCq, UdTxHealth, REAP_INTERVAL},
     settings::Settings,
-    statistics::Counter,
+    shared::UD_LANE,
+    stats::Counter,
 };
 use core::mem;
 use ipoib_proto::{
@@ -33,7 +31,7 @@ use rdma::{PortState, Qp};
 use sync_ext::{now_ms, RcuCell};
 
 /// How often idleness is looked for.
-const THOROUGH_INTERVAL: Millis = 1000;
+const FULL_SCAN_INTERVAL: Millis = 1000;
 
 /// Why a session cannot go on.
 #[derive(Clone, Copy)]
@@ -59,7 +57,7 @@ impl Fault {
     }
 }
 
-pub(super) struct Session {
+pub(crate) struct Session {
     pub(super) listeners: Listeners,
     pub(super) groups: Groups,
     pub(super) peers: Peers,
@@ -68,113 +66,109 @@ pub(super) struct Session {
     drains: Drains,
     refill: Refill,
     ud_qp: Arc<Qp>,
-    pub(super) link: Arc<Link>,
-    lease: Option<Lease>,
+    pub(super) datapath: Arc<Datapath>,
+    srq_ref: Option<SrqRef>,
     is_online: bool,
     mode: Mode,
-    sweep_at: Millis,
-    pass_at: Millis,
-    thorough_at: Millis,
+    tick_at: Millis,
+    work_at: Millis,
+    full_scan_at: Millis,
 }
 
 impl Session {
-    /// On failure the caller resets `endpoint`.
+    /// On failure the caller resets `ud_qp`.
     pub(super) fn start(
-        hardware: &Hardware,
-        endpoint: &mut Endpoint,
+        ib: &IbResources,
+        ud_qp: &mut UdQp,
         port: &PortState,
         identity: &Identity,
-        published: &RcuCell<Link>,
+        published: &RcuCell<Datapath>,
     ) -> Result<Self> {
-        if hardware.common.is_adaptive() {
+        if ib.shared.is_adaptive() {
             // It still has the setting for the last session's load.
-            hardware.moderate(&endpoint.recv_cq)?;
+            ib.moderate(&ud_qp.recv_cq)?;
         }
-        let lease = hardware.lease()?;
-        let receivers = hardware.new_receivers(endpoint.recv_cq.clone(), lease.as_ref())?;
-        let address = endpoint.address(hardware, identity);
-        let link = Link::new(
-            &hardware.common,
+        let srq_ref = ib.srq_ref()?;
+        let recv_cqs = ib.new_recv_cqs(ud_qp.recv_cq.clone(), srq_ref.as_ref())?;
+        let address = ud_qp.address(ib, identity);
+        let datapath = Datapath::new(
+            &ib.shared,
             address,
             identity.pkey,
             identity.broadcast,
-            receivers,
+            recv_cqs,
         )?;
-        endpoint.start(identity.pkey_index().map_err(|_| ENODEV)?)?;
+        ud_qp.start(identity.pkey_index().map_err(|_| ENODEV)?)?;
         let session = Self {
-            listeners: Listeners::new(hardware, &link)?,
-            groups: Groups::new(endpoint.qp.clone(), endpoint.mtu()),
+            listeners: Listeners::new(ib, &datapath)?,
+            groups: Groups::new(ud_qp.qp.clone(), ud_qp.mtu()),
             peers: Peers::new(),
             paths: Paths::new(),
             sa: SaProbe::new(),
             drains: Drains::new()?,
             refill: Refill::default(),
-            lease,
-            ud_qp: endpoint.qp.clone(),
-            link: link.clone(),
+            srq_ref,
+            ud_qp: ud_qp.qp.clone(),
+            datapath: datapath.clone(),
             is_online: port.active,
-            mode: hardware.common.mode(),
-            sweep_at: 0,
-            pass_at: 0,
-            thorough_at: 0,
+            mode: ib.shared.mode(),
+            tick_at: 0,
+            work_at: 0,
+            full_scan_at: 0,
         };
-        link.outbox.lock().install(endpoint.pipe.take().ok_or(EIO)?);
-        drop(published.replace(Some(link.clone())));
+        datapath.ud_tx.lock().install(ud_qp.ring.take().ok_or(EIO)?);
+        drop(published.replace(Some(datapath.clone())));
         // The end of a poll arms the completion queues.
-        link.lanes()
-            .for_each(|lane| hardware.common.device.napi_schedule_from_task(lane));
+        datapath
+            .lanes()
+            .for_each(|lane| ib.shared.device.napi_schedule_from_task(lane));
         Ok(session)
     }
 
     /// Precedes the link's withdrawal, after which nothing would give the port's other interfaces
     /// back the buffers that peers use.
-    pub(super) fn stop_receiving(&mut self, hardware: &Hardware, settings: &Settings) {
-        self.listeners.stop(&mut Pass::new(
+    pub(super) fn stop_receiving(&mut self, ib: &IbResources, settings: &Settings) {
+        self.listeners.stop(&mut WorkCtx::new(
             now_ms(),
-            hardware,
-            &self.link,
-            self.lease.as_ref(),
+            ib,
+            &self.datapath,
+            self.srq_ref.as_ref(),
             settings,
             &mut self.drains,
         ));
     }
 
-    /// Follows the link's withdrawal from the packet path. The caller then resets `endpoint`.
-    pub(super) fn stop(
-        mut self,
-        hardware: &Hardware,
-        settings: &Settings,
-        endpoint: &mut Endpoint,
-    ) {
-        endpoint.pipe = self.link.outbox.lock().remove(&hardware.common);
-        let lease = self.lease.as_ref();
-        let mut pass = Pass::new(
+    /// Follows the link's withdrawal from the packet path. The caller then resets `ud_qp`.
+    pub(super) fn stop(mut self, ib: &IbResources, settings: &Settings, ud_qp: &mut UdQp) {
+        ud_qp.ring = self.datapath.ud_tx.lock().remove(&ib.shared);
+        let srq_ref = self.srq_ref.as_ref();
+        let mut ctx = WorkCtx::new(
             now_ms(),
-            hardware,
-            &self.link,
-            lease,
+            ib,
+            &self.datapath,
+            srq_ref,
             settings,
             &mut self.drains,
         );
-        self.groups.stop(&pass);
-        self.peers.stop(&mut pass);
-        self.drains.finish(&self.link, lease);
-        self.link.release_lanes();
-        self.link.complaints.send(&hardware.common.device);
+        self.groups.stop(&ctx);
+        self.peers.stop(&mut ctx);
+        self.drains.finish(&self.datapath, srq_ref);
+        self.datapath.release_lanes();
+        self.datapath.pmtu_queue.send(&ib.shared.device);
     }
 
     pub(super) fn address(&self) -> LinkAddress {
-        self.link.address
+        self.datapath.address
     }
 
     /// What keeps it out of the broadcast group, if it is out.
-    pub(super) fn obstacle(&self) -> Reason {
-        self.groups.obstacle()
+    pub(super) fn no_carrier(&self) -> NoCarrier {
+        self.groups.no_carrier()
     }
 
     pub(super) fn note_new_groups(&mut self) {
         self.groups.note_new_list();
-        self.pass_at = 0;
+        self.work_at = 0;
     }
 
     /// Follows an event at the port. Any of them may mean that the routes have changed.
@@ -189,131 +183,131 @@ impl Session {
         self.peers.doubt_all();
         if old.lid != new.lid {
             self.paths
-                .claim_lid(new.lid, self.link.address.gid, now_ms());
+                .claim_lid(new.lid, self.datapath.address.gid, now_ms());
             self.listeners.close_all();
         }
-        (self.pass_at, self.thorough_at) = (0, 0);
+        (self.work_at, self.full_scan_at) = (0, 0);
     }
 
     /// Does what is due, and returns when more will be.
     pub(super) fn run(
         &mut self,
-        hardware: &Hardware,
+        ib: &IbResources,
         settings: &Settings,
         groups: &[Gid],
-        has_news: bool,
+        has_events: bool,
     ) -> Result<Millis, Fault> {
         let now = now_ms();
-        let sweep_at = self.sweep(now);
+        let tick_at = self.reap_tick(now);
         let health = self
             .check_receive_queues()
-            .and_then(|()| self.check_outbox(now));
+            .and_then(|()| self.check_ud_tx(now));
         // Looked at last, since it is the cause of whatever else has failed with it. Stopping then
         // gives up the SRQ too, if nobody knows which of its buffers were used.
-        if self.ud_qp.has_lost_cq() || self.shared_receivers().any(RecvCq::has_lost_cq) {
+        if self.ud_qp.has_lost_cq() || self.srq_cqs().any(RecvCq::has_lost_cq) {
             return Err(Fault::CompletionQueue);
         }
-        let outbox_at = health?;
-        if has_news || now >= self.pass_at {
-            self.pass_at = self.pass(now, hardware, settings, groups);
+        let ud_tx_at = health?;
+        if has_events || now >= self.work_at {
+            self.work_at = self.work(now, ib, settings, groups);
         }
-        Ok(self.pass_at.min(sweep_at).min(outbox_at))
+        Ok(self.work_at.min(tick_at).min(ud_tx_at))
     }
 
-    fn sweep(&mut self, now: Millis) -> Millis {
-        if self.link.pulse.is_asleep() {
+    fn reap_tick(&mut self, now: Millis) -> Millis {
+        if self.datapath.reap_pending.is_clear() {
             return NEVER;
         }
-        if now >= self.sweep_at {
-            self.link.sweep();
-            self.sweep_at = now.saturating_add(SWEEP_INTERVAL);
+        if now >= self.tick_at {
+            self.datapath.reap_tick();
+            self.tick_at = now.saturating_add(REAP_INTERVAL);
         }
-        self.sweep_at
+        self.tick_at
     }
 
-    fn shared_receivers(&self) -> impl Iterator<Item = &RecvCq> {
-        self.link
+    fn srq_cqs(&self) -> impl Iterator<Item = &RecvCq> {
+        self.datapath
             .lanes()
-            .filter_map(|lane| self.link.shared_receiver(lane))
+            .filter_map(|lane| self.datapath.srq_cq(lane))
     }
 
     /// A lane's completion queues, but for those of connections that have no SRQ.
-    pub(super) fn receivers_of(&self, lane: u16) -> impl Iterator<Item = &RecvCq> {
-        let datagrams = (lane == UD_LANE).then_some(&self.link.datagrams.recv_cq);
-        Iterator::chain(datagrams.into_iter(), self.link.shared_receiver(lane))
+    pub(super) fn recv_cqs_of(&self, lane: u16) -> impl Iterator<Item = &RecvCq> {
+        let datagrams = (lane == UD_LANE).then_some(&self.datapath.datagrams.recv_cq);
+        Iterator::chain(datagrams.into_iter(), self.datapath.srq_cq(lane))
     }
 
     /// Gives the connections' receive queues the interface's moderation.
-    pub(super) fn moderate(&self, hardware: &Hardware) -> Result {
-        Iterator::chain(self.shared_receivers(), self.listeners.own_receivers())
-            .try_for_each(|recv_cq| hardware.moderate(recv_cq))
+    pub(super) fn moderate(&self, ib: &IbResources) -> Result {
+        Iterator::chain(self.srq_cqs(), self.listeners.own_rqs())
+            .try_for_each(|recv_cq| ib.moderate(recv_cq))
     }
 
     fn check_receive_queues(&self) -> Result<(), Fault> {
-        if self.lease.as_ref().is_some_and(Lease::is_void) {
+        if self.srq_ref.as_ref().is_some_and(SrqRef::is_void) {
             Err(Fault::SharedReceiveQueue)
-        } else if self.link.datagrams.has_failed() {
+        } else if self.datapath.datagrams.has_failed() {
             Err(Fault::UdQueuePair)
         } else {
             Ok(())
         }
     }
 
-    fn check_outbox(&self, now: Millis) -> Result<Millis, Fault> {
-        let common = &self.link.common;
-        let health = self.link.outbox.lock().health(common);
+    fn check_ud_tx(&self, now: Millis) -> Result<Millis, Fault> {
+        let shared = &self.datapath.shared;
+        let health = self.datapath.ud_tx.lock().health(shared);
         match health {
-            OutboxHealth::Working => Ok(NEVER),
-            OutboxHealth::Flushing => Ok(now.saturating_add(POLL_INTERVAL)),
-            OutboxHealth::Stalled => Err(Fault::Stall),
-            OutboxHealth::Halted => {
+            UdTxHealth::Working => Ok(NEVER),
+            UdTxHealth::Flushing => Ok(now.saturating_add(POLL_INTERVAL)),
+            UdTxHealth::Stalled => Err(Fault::Stall),
+            UdTxHealth::Halted => {
                 self.ud_qp
                     .recover_from_sqe()
                     .map_err(|_| Fault::UdQueuePair)?;
-                common.statistics.count(Counter::UdRecovery);
-                self.link.resume_datagrams();
+                shared.stats.count(Counter::UdRecovery);
+                self.datapath.resume_datagrams();
                 Ok(NEVER)
             }
         }
     }
 
-    fn pass(
+    fn work(
         &mut self,
         now: Millis,
-        hardware: &Hardware,
+        ib: &IbResources,
         settings: &Settings,
         groups: &[Gid],
     ) -> Millis {
-        let mut pass = Pass::new(
+        let mut ctx = WorkCtx::new(
             now,
-            hardware,
-            &self.link,
-            self.lease.as_ref(),
+            ib,
+            &self.datapath,
+            self.srq_ref.as_ref(),
             settings,
             &mut self.drains,
         );
-        let mode = hardware.common.mode();
-        pass.is_online = self.is_online;
-        pass.is_thorough = mem::replace(&mut self.mode, mode) != mode || now >= self.thorough_at;
-        if pass.is_thorough {
-            self.thorough_at = pass.after(THOROUGH_INTERVAL);
+        let mode = ib.shared.mode();
+        ctx.is_online = self.is_online;
+        ctx.is_full_scan = mem::replace(&mut self.mode, mode) != mode || now >= self.full_scan_at;
+        if ctx.is_full_scan {
+            self.full_scan_at = ctx.after(FULL_SCAN_INTERVAL);
         }
-        pass.wake_at(Some(self.thorough_at));
+        ctx.wake_at(Some(self.full_scan_at));
 
-        self.sa.take_answer(&pass);
-        self.groups.advance(groups, &mut self.sa, &mut pass);
+        self.sa.take_answer(&ctx);
+        self.groups.advance(groups, &mut self.sa, &mut ctx);
         self.paths
-            .take_answers(self.groups.traffic_class(), &mut self.sa, &mut pass);
-        self.peers.advance(&mut self.paths, &self.sa, &mut pass);
-        self.paths.tend_idle(&self.sa, &mut pass);
-        self.sa.ask(&mut pass);
-        self.listeners.advance(&mut self.paths, &mut pass);
-        Drains::advance(&mut pass);
-        self.refill.advance(&self.listeners, &mut pass);
-        self.link.complaints.send(&hardware.common.device);
-        if self.link.reclaim() {
-            pass.wake_after(RETRY_INTERVAL);
+            .take_answers(self.groups.traffic_class(), &mut self.sa, &mut ctx);
+        self.peers.advance(&mut self.paths, &self.sa, &mut ctx);
+        self.paths.tend_idle(&self.sa, &mut ctx);
+        self.sa.ask(&mut ctx);
+        self.listeners.advance(&mut self.paths, &mut ctx);
+        ctx.advance_drains();
+        self.refill.advance(&self.listeners, &mut ctx);
+        self.datapath.pmtu_queue.send(&ib.shared.device);
+        if self.datapath.reclaim() {
+            ctx.wake_after(RETRY_INTERVAL);
         }
-        pass.next()
+        ctx.next()
     }
 }

@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection that a peer has opened. We only receive on it.
+
+use crate::{
+    control::{
+        ctx::{WorkCtx, NO_CAUSE},
+        hw::{Role, CONN_PARAM},
+    },
+    datapath::{OwnRq, RcRx, RecvCq},
+    stats::Counter,
+};
+use core::mem;
+use ipoib_proto::{
+    machine::incoming::{Action, Event, Machine},
+    wire::{Greeting, LinkAddress},
+    Millis,
+};
+use kernel::{
+    prelude::*,
+    sync::{rcu, Arc},
+};
+use rdma::{
+    cm::{self, Id},
+    Qp,
+};
+use sync_ext::ReadSection;
+
+/// The opener closes an idle connection. We wait this much longer, in case it has vanished.
+const IDLE_FACTOR: Millis = 4;
+
+/// No host restarts within this, and each thorough pass is a chance to hear a connection.
+const LIVELY_SILENCE: Millis = 5000;
+
+/// A queue pair for a peer's connection, known to NAPI.
+pub(crate) struct RxQp {
+    qp: Arc<Qp>,
+    lane: u16,
+    /// With no SRQ: its place on the lane, and its receive queue.
+    own: Option<(usize, Arc<OwnRq>)>,
+    rc_rx: Arc<RcRx>,
+}
+
+impl RxQp {
+    /// Fails with `ENOSPC` if the lane has no room. It must end with [`RxQp::close`].
+    pub(crate) fn new(lane: u16, leaves_checksums: bool, ctx: &mut WorkCtx<'_>) -> Result<Self> {
+        let (ib, datapath) = (ctx.ib, ctx.datapath);
+        let rx_qp = ctx.drains.track(|| {
+            let (qp, own) = match datapath.srq_cq(lane) {
+                Some(recv_cq) => (recv_cq.new_qp(ib.notify())?, None),
+                None => {
+                    let mut cells = datapath.own_rqs(lane).iter();
+                    let place = cells
+                        .position(|cell| cell.get(ReadSection::new(&rcu::read_lock())).is_none());
+                    let place = place.ok_or(ENOSPC)?;
+                    let (qp, recv_cq) = ib.new_own_rq(lane)?;
+                    (
+                        qp,
+                        Some((place, Arc::new(OwnRq::new(recv_cq), GFP_KERNEL)?)),
+                    )
+                }
+            };
+            let rc_rx = Arc::new(RcRx::new(qp.key(), leaves_checksums), GFP_KERNEL)?;
+            datapath.rc_rxs.insert(rc_rx.clone(), GFP_KERNEL)?;
+            Ok(Self {
+                qp,
+                lane,
+                own,
+                rc_rx,
+            })
+        })?;
+        if let Some((place, own)) = &rx_qp.own {
+            if let Some(cell) = datapath.own_rqs(lane).get(*place) {
+                drop(cell.replace(Some(own.clone())));
+            }
+            // The end of a poll arms its completion queue.
+            datapath.shared.device.napi_schedule_from_task(lane);
+        }
+        Ok(rx_qp)
+    }
+
+    /// Makes it ready to receive, and sends the REP.
+    pub(super) fn accept(&self, id: &Id, ctx: &WorkCtx<'_>) -> Result {
+        let greeting = Greeting::new(ctx.hello(), self.rc_rx.leaves_checksums);
+        id.send_rep(&self.qp, &CONN_PARAM, greeting.as_bytes(), || {
+            match self.own_rq() {
+                Some(recv_cq) => recv_cq.queue().fill(u32::MAX).map(drop),
+                None => ctx.srq_ref.ok_or(ENODEV)?.prime(),
+            }
+        })
+    }
+
+    pub(super) fn own_rq(&self) -> Option<&RecvCq> {
+        self.own.as_ref().map(|(_, own)| &own.recv_cq)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.qp.has_failed() || self.own.as_ref().is_some_and(|(_, own)| own.has_failed())
+    }
+
+    pub(super) fn close(&self, ctx: &mut WorkCtx<'_>) {
+        let place = self.own.as_ref().map(|(place, own)| {
+            // Or NAPI would post each flushed buffer again.
+            own.recv_cq.queue().pause();
+            *place
+        });
+        ctx.drains
+            .add(self.qp.clone(), self.lane, Role::Rx { place });
+    }
+}
+
+pub(crate) struct PassiveConn {
+    id: Id,
+    pub(super) rx_qp: RxQp,
+    machine: Machine,
+    /// By its own word.
+    pub(crate) peer: LinkAddress,
+    pub(super) heard_at: Millis,
+    /// The packets that had come by then.
+    heard_packets: u64,
+    has_heard_in_rtr: bool,
+    pub(crate) made_at: Millis,
+    pub(crate) lid: u32,
+}
+
+impl PassiveConn {
+    pub(crate) fn new(id: Id, rx_qp: RxQp, peer: LinkAddress, lid: u32, now: Millis) -> Self {
+        Self {
+            id,
+            rx_qp,
+            machine: Machine::new(now),
+            peer,
+            heard_at: now,
+            has_heard_in_rtr: false,
+            heard_packets: 0,
+            made_at: now,
+            lid,
+        }
+    }
+
+    pub(super) fn is_half_open(&self) -> bool {
+        self.machine.is_half_open()
+    }
+
+    pub(crate) fn packets(&self) -> u64 {
+        self.rx_qp.rc_rx.packets()
+    }
+
+    pub(super) fn is_lively(&self, now: Millis) -> bool {
+        now.saturating_sub(self.heard_at) < LIVELY_SILENCE || self.packets() != self.heard_packets
+    }
+
+    pub(super) fn note(&self, event: &str, cause: &str, ctx: &WorkCtx<'_>) {
+        ctx.note_connection(&self.peer, Some(self.rx_qp.lane), event, cause);
+    }
+
+    pub(super) fn close(&self, cause: &str, ctx: &mut WorkCtx<'_>) {
+        self.note("ended", cause, ctx);
+        self.rx_qp.close(ctx);
+    }
+
+    /// Fails, with the cause, once the connection must be closed.
+    pub(crate) fn advance(&mut self, ctx: &mut WorkCtx<'_>) -> Result<(), &'static str> {
+        while let Some(event) = self.id.take_event() {
+            let event = match event {
+                cm::Event::Established => Event::Established,
+                _ => Event::Ended,
+            };
+            self.handle(event, ctx)?;
+        }
+        if self.rx_qp.has_failed() {
+            ctx.count(Counter::ConnectionFailed);
+            return Err("error");
+        }
+        if !self.is_half_open() && !ctx.is_full_scan {
+            return Ok(());
+        }
+        // The adapter's event and the first completion each prove that the peer has our REP.
+        let has_event = self.rx_qp.qp.comm_est() && !mem::replace(&mut self.has_heard_in_rtr, true);
+        let packets = self.packets();
+        if mem::replace(&mut self.heard_packets, packets) != packets || has_event {
+            self.heard_at = ctx.now;
+            self.handle(Event::Data, ctx)?;
+        }
+        let idle_limit = ctx.idle_limit.saturating_mul(IDLE_FACTOR);
+        self.handle(Event::Tick { idle_limit }, ctx)?;
+        ctx.wake_at(self.machine.deadline());
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event, ctx: &WorkCtx<'_>) -> Result<(), &'static str> {
+        match self.machine.handle(event, ctx.now) {
+            // After a failure the machine asks again.
+            Some(Action::Notify) => {
+                if self.id.notify_comm_est() == Ok(true) {
+                    ctx.count(Counter::EstablishedByData);
+                    self.note("first-data", NO_CAUSE, ctx);
+                }
+            }
+            Some(Action::Activate) => {
+                if self.id.modify_to_rts(&self.rx_qp.qp, &CONN_PARAM).is_err() {
+                    ctx.count(Counter::ConnectionFailed);
+                    return Err("error");
+                }
+                self.note("established", NO_CAUSE, ctx);
+            }
+            Some(Action::Close) if event == Event::Ended => return Err("peer"),
+            Some(Action::Close) => return Err("idle"),
+            None => {}
+        }
+        Ok(())
+    }
+}

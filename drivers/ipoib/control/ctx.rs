@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One pass of the worker over a session's state machines.
+
+use super::{
+    hw::{Drains, IbResources, SrqRef},
+    time::{NEVER, RETRY_INTERVAL},
+};
+use crate::{
+    datapath::{Datapath, Neigh, NeighTable},
+    params,
+    settings::Settings,
+    stats::Counter,
+};
+use core::net::Ipv6Addr;
+use ipoib_proto::{
+    wire::{Greeting, Hello, LinkAddress},
+    Millis,
+};
+use ipoib_trace::{Change, Subject};
+use kernel::{prelude::*, sync::Arc};
+use net::netdev_log;
+use rdma::sa::{PathQuery, PathRequest};
+
+/// However the neighbour tables are tuned.
+const LEAST_IDLE_LIMIT: Millis = 1000;
+
+fn take_one(budget: &mut u32) -> bool {
+    budget.checked_sub(1).map(|left| *budget = left).is_some()
+}
+
+pub(super) struct WorkCtx<'a> {
+    pub(super) now: Millis,
+    pub(super) ib: &'a IbResources,
+    pub(super) datapath: &'a Datapath,
+    /// The port's SRQ, if it has one.
+    pub(super) srq_ref: Option<&'a SrqRef>,
+    pub(super) settings: &'a Settings,
+    pub(super) drains: &'a mut Drains,
+    /// Whether the port is active, so that the fabric is worth asking.
+    pub(super) is_online: bool,
+    /// Whether to look at everything, and not only at what has news.
+    pub(super) is_full_scan: bool,
+    /// The silence after which a destination and its connections are forgotten: `ib_ipoib`'s.
+    pub(super) idle_limit: Millis,
+    next: Millis,
+    qp_budget: u32,
+}
+
+impl<'a> WorkCtx<'a> {
+    /// The queue pairs that one pass may make or destroy, so that link-down never waits long for
+    /// it.
+    const QP_BUDGET: u32 = 16;
+
+    pub(super) fn new(
+        now: Millis,
+        ib: &'a IbResources,
+        datapath: &'a Datapath,
+        srq_ref: Option<&'a SrqRef>,
+        settings: &'a Settings,
+        drains: &'a mut Drains,
+    ) -> Self {
+        Self {
+            now,
+            ib,
+            datapath,
+            srq_ref,
+            settings,
+            drains,
+            is_online: false,
+            is_full_scan: false,
+            idle_limit: net::neighbour_gc_interval_ms()
+                .saturating_mul(2)
+                .max(LEAST_IDLE_LIMIT),
+            next: NEVER,
+            qp_budget: Self::QP_BUDGET,
+        }
+    }
+
+    /// When the next pass is due.
+    pub(super) fn next(&self) -> Millis {
+        match self.qp_budget {
+            0 => self.now,
+            _ => self.next,
+        }
+    }
+
+    pub(super) fn wake_at(&mut self, time: Option<Millis>) {
+        self.next = self.next.min(time.unwrap_or(NEVER));
+    }
+
+    pub(super) fn after(&self, delay: Millis) -> Millis {
+        self.now.saturating_add(delay)
+    }
+
+    pub(super) fn wake_after(&mut self, delay: Millis) {
+        self.wake_at(Some(self.after(delay)));
+    }
+
+    /// Whether something last used at `used_at` has been idle for too long.
+    pub(super) fn is_idle(&self, used_at: Millis) -> bool {
+        self.now.saturating_sub(used_at) >= self.idle_limit
+    }
+
+    /// Adds to `list` what `adopt` makes of each destination that is new in `table`.
+    pub(super) fn take_arrivals<T>(
+        &mut self,
+        table: &NeighTable,
+        list: &mut KVVec<T>,
+        adopt: impl Fn(Arc<Neigh>, &Self) -> T,
+    ) {
+        while table.has_arrivals() {
+            if list.reserve(1, GFP_KERNEL).is_err() {
+                return self.wake_after(RETRY_INTERVAL);
+            }
+            if let Some(neigh) = table.take_arrival() {
+                let _ = list.push_within_capacity(adopt(neigh, self));
+            }
+        }
+    }
+
+    /// Whether another QP may be made or destroyed. If not, the worker runs again at once.
+    pub(super) fn take_qp_budget(&mut self) -> bool {
+        take_one(&mut self.qp_budget)
+    }
+
+    pub(super) fn advance_drains(&mut self) {
+        let may_destroy = || take_one(&mut self.qp_budget);
+        let next = (self.drains).advance(self.datapath, self.srq_ref, self.now, may_destroy);
+        self.wake_at(Some(next));
+    }
+
+    pub(super) fn count(&self, counter: Counter) {
+        self.datapath.shared.stats.count(counter);
+    }
+
+    /// Sends a path query, if it can.
+    pub(super) fn ask(&self, request: PathRequest, timeout_ms: u32) -> Option<PathQuery> {
+        let ib = self.ib;
+        PathQuery::new(&ib.sa, ib.port(), request, timeout_ms, ib.notify()).ok()
+    }
+
+    /// Whether a connection may leave checksums unfinished, given the peer's private data.
+    pub(super) fn agrees_on_checksums(&self, private: &[u8]) -> bool {
+        self.datapath.shared.negotiates_checksums() && Greeting::offers_checksums(private)
+    }
+
+    /// Our private data.
+    pub(super) fn hello(&self) -> Hello {
+        self.ib.hello(self.datapath)
+    }
+}
+
+/// The cause of an event that needs none.
+pub(super) const NO_CAUSE: &str = "none";
+
+impl WorkCtx<'_> {
+    pub(super) fn note_connection(
+        &self,
+        peer: &LinkAddress,
+        lane: Option<u16>,
+        event: &str,
+        cause: &str,
+    ) {
+        self.note(Subject::Connection(lane), peer, 0, event, cause);
+    }
+
+    pub(super) fn note_path(&self, peer: &LinkAddress, lid: u32, event: &str, cause: &str) {
+        self.note(Subject::Path, peer, lid, event, cause);
+    }
+
+    pub(super) fn note_group(&self, group: &LinkAddress, lid: u16, event: &str, cause: &str) {
+        self.note(Subject::Group, group, lid.into(), event, cause);
+    }
+
+    fn note(&self, subject: Subject, address: &LinkAddress, lid: u32, event: &str, cause: &str) {
+        let (device, gid, qpn) = (
+            &self.datapath.shared.device,
+            &address.gid.0,
+            address.qpn.get(),
+        );
+        let change = Change {
+            subject,
+            gid,
+            qpn,
+            lid,
+            event,
+            cause,
+        };
+        change.trace(self.ib.port(), device);
+        if params::wants_log(address.is_multicast()) {
+            let what = match subject {
+                Subject::Connection(_) => "connection",
+                Subject::Path => "path",
+                Subject::Group | Subject::Port => "group",
+            };
+            let gid = Ipv6Addr::from(*gid);
+            netdev_log!(
+                device,
+                Debug,
+                "{:?} QP {:#08x}: {} {}, cause {}\n",
+                gid,
+                qpn,
+                what,
+                event,
+                cause
+            );
+        }
+    }
+}

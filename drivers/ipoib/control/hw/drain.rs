@@ -1,0 +1,281 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The end of an RC queue pair, without ever waiting for it.
+//!
+//! It is moved to the error state. Its sends are flushed, and are sent again by another route. Once
+//! it has left the SRQ, NAPI handles its last receives, which destroying it would throw away with
+//! their buffers. Then it is destroyed, and only that frees memory which never came back.
+
+use super::{srq::SrqRef, OWN_RQ_SIZE};
+use crate::{
+    control::time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
+    datapath::{discard_receives, Datapath, Neigh, RcTx, MAX_CONNECTIONS},
+    stats::Counter,
+};
+use ipoib_proto::Millis;
+use kernel::{
+    id_pool::IdPool,
+    prelude::*,
+    sync::{rcu, Arc},
+    time::{delay::fsleep, Delta},
+};
+use rdma::Qp;
+use sync_ext::{now_ms, ones, ReadSection};
+
+/// How long the adapter gets to flush a queue pair.
+const FLUSH_LIMIT: Millis = 500;
+
+/// With this many waiting to be destroyed, no more are made.
+const MAX_DRAINS: usize = MAX_CONNECTIONS;
+
+/// With this many queue pairs in use, the rest are kept for peers that have none.
+const PLENTY: usize = MAX_CONNECTIONS / 2;
+
+pub(crate) enum Role {
+    Tx {
+        rc_tx: KBox<RcTx>,
+        /// Where its unsent packets go, unless they are to be dropped.
+        requeue_to: Option<Arc<Neigh>>,
+    },
+    Rx {
+        /// Its place among its lane's own receivers, if it has one.
+        place: Option<usize>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Running,
+    Flushing,
+    /// The adapter has finished with it.
+    Flushed,
+    /// NAPI has been asked for its last receives.
+    Polling,
+    Done,
+}
+
+struct Drain {
+    qp: Arc<Qp>,
+    lane: u16,
+    role: Role,
+    stage: Stage,
+    deadline: Millis,
+    /// It is destroyed while it may still hold buffers of the SRQ.
+    may_hold_buffers: bool,
+}
+
+impl Drain {
+    fn flush(&mut self, datapath: &Datapath, now: Millis) {
+        if self.stage == Stage::Running && self.qp.modify_to_err().is_ok() {
+            self.stage = Stage::Flushing;
+        }
+        if !matches!(self.stage, Stage::Running | Stage::Flushing) {
+            return;
+        }
+        let stats = &datapath.shared.stats;
+        // A failed completion queue reports nothing more.
+        let is_mute = self.qp.has_lost_cq();
+        let mut is_flushed =
+            self.stage == Stage::Flushing && (!self.qp.uses_srq() || self.qp.last_wqe_reached());
+        if let Role::Tx { rc_tx, requeue_to } = &mut self.role {
+            rc_tx.ring.reap(stats);
+            let has_all = rc_tx.ring.is_settled();
+            is_flushed &= has_all || is_mute;
+            if let Some(to) = requeue_to.take_if(|_| has_all || is_mute || now >= self.deadline) {
+                datapath.with_tx(&to, self.lane, |tx, tx_ctx| tx.requeue(rc_tx, &to, tx_ctx));
+            }
+        }
+        if is_flushed || now >= self.deadline {
+            stats.add(Counter::DrainTimeout, (!is_flushed && !is_mute).into());
+            self.may_hold_buffers = self.qp.uses_srq() && !self.qp.last_wqe_reached();
+            self.stage = Stage::Flushed;
+        }
+    }
+
+    /// Counts what is lost with it.
+    fn write_off(&self, datapath: &Datapath, srq_ref: Option<&SrqRef>, loss: Counter) {
+        if let Some(srq_ref) = srq_ref.filter(|_| self.may_hold_buffers) {
+            srq_ref.doubt_buffers();
+        }
+        let stats = &datapath.shared.stats;
+        // Only now, since the queue pair's own failure may be reported first. The session counts a
+        // lane's completion queue.
+        let has_own_cq = !matches!(self.role, Role::Rx { place: None });
+        if has_own_cq && self.qp.has_lost_send_cq() {
+            stats.count(Counter::CqError);
+        }
+        if let Role::Tx { rc_tx, .. } = &self.role {
+            stats.add(loss, rc_tx.ring.stranded());
+        }
+    }
+
+    /// Frees its slot or its place for another.
+    fn vacate(&self, datapath: &Datapath, slots: &mut IdPool) {
+        match self.role {
+            Role::Tx { ref rc_tx, .. } => slots.release_id(rc_tx.slot),
+            Role::Rx { place } => {
+                datapath.rc_rxs.remove(&self.qp.key());
+                if let Some(cell) = place.and_then(|place| datapath.own_rqs(self.lane).get(place)) {
+                    drop(cell.replace(None));
+                }
+            }
+        }
+    }
+}
+
+/// Keeps count of a session's RC queue pairs, so that ending one never has to allocate.
+pub(crate) struct Drains {
+    list: KVVec<Drain>,
+    /// The queue pairs that are in use. `list` has room for them all.
+    in_use: usize,
+    slots: IdPool,
+}
+
+impl Drains {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            list: KVVec::new(),
+            in_use: 0,
+            slots: IdPool::with_capacity(MAX_CONNECTIONS, GFP_KERNEL)?,
+        })
+    }
+
+    /// How many queue pairs are in use, in both directions.
+    pub(crate) fn in_use(&self) -> usize {
+        self.in_use
+    }
+
+    pub(crate) fn has_plenty(&self) -> bool {
+        self.in_use >= PLENTY
+    }
+
+    /// Has `create` make a queue pair, which must end with [`Drains::add`].
+    pub(crate) fn track<T>(&mut self, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.list.len() >= MAX_DRAINS {
+            return Err(ENOSPC);
+        }
+        let in_use = self.in_use.saturating_add(1);
+        self.list.reserve(in_use, GFP_KERNEL)?;
+        create().inspect(|_| self.in_use = in_use)
+    }
+
+    /// The same for one that sends, which is given a slot. `ENOSPC` means that there is none.
+    pub(crate) fn track_rc_tx(
+        &mut self,
+        create: impl FnOnce(usize) -> Result<KBox<RcTx>>,
+    ) -> Result<KBox<RcTx>> {
+        let slot = self.slots.find_unused_id(0).ok_or(ENOSPC)?.acquire();
+        self.track(|| create(slot))
+            .inspect_err(|_| self.slots.release_id(slot))
+    }
+
+    pub(crate) fn add(&mut self, qp: Arc<Qp>, lane: u16, role: Role) {
+        let stage = match qp.has_started() {
+            // A failure is tried again.
+            true => qp
+                .modify_to_err()
+                .map_or(Stage::Running, |()| Stage::Flushing),
+            false => Stage::Done,
+        };
+        let deadline = now_ms().saturating_add(FLUSH_LIMIT);
+        self.in_use = self.in_use.saturating_sub(1);
+        // `track` has made room.
+        let _ = self.list.push_within_capacity(Drain {
+            qp,
+            lane,
+            role,
+            stage,
+            deadline,
+            may_hold_buffers: false,
+        });
+    }
+
+    /// Takes each QP a step further, and destroys those that are done while `may_destroy` allows.
+    /// Returns when to call again, unless NAPI or an event will say so.
+    pub(crate) fn advance(
+        &mut self,
+        datapath: &Datapath,
+        srq_ref: Option<&SrqRef>,
+        now: Millis,
+        mut may_destroy: impl FnMut() -> bool,
+    ) -> Millis {
+        let mut delay = NEVER;
+        let bit = |lane: u16| 1u64.wrapping_shl(lane.into());
+        let flushed = datapath
+            .lanes()
+            .filter(|&lane| datapath.has_flushed_receives(lane));
+        let flushed_lanes = flushed.fold(0, |lanes, lane| lanes | bit(lane));
+        let mut lanes_to_flush = 0;
+
+        self.list.retain(|drain| {
+            drain.flush(datapath, now);
+            match drain.stage {
+                Stage::Flushed if flushed_lanes & bit(drain.lane) != 0 => {
+                    lanes_to_flush |= bit(drain.lane);
+                    drain.stage = Stage::Polling;
+                }
+                Stage::Polling if flushed_lanes & bit(drain.lane) != 0 => drain.stage = Stage::Done,
+                Stage::Running => delay = delay.min(RETRY_INTERVAL),
+                Stage::Flushing => delay = delay.min(POLL_INTERVAL),
+                _ => {}
+            }
+            let is_over = drain.stage == Stage::Done && may_destroy();
+            if is_over {
+                drain.write_off(datapath, srq_ref, Counter::DropExpired);
+                drain.vacate(datapath, &mut self.slots);
+            }
+            !is_over
+        });
+
+        for lane in ones(lanes_to_flush).map(|lane| lane as u16) {
+            let own = OWN_RQ_SIZE.saturating_mul(datapath.own_rqs(lane).len() as u32);
+            datapath.flush_receives(lane, srq_ref.map_or(own, |srq_ref| srq_ref.srq.count()));
+        }
+        now.saturating_add(delay)
+    }
+
+    /// Ends them all, once the link is no longer published.
+    pub(crate) fn finish(&mut self, datapath: &Datapath, srq_ref: Option<&SrqRef>) {
+        loop {
+            let mut is_flushed = true;
+            for drain in self.list.iter_mut() {
+                if let Role::Tx { requeue_to, .. } = &mut drain.role {
+                    *requeue_to = None;
+                }
+                drain.flush(datapath, now_ms());
+                is_flushed &= !matches!(drain.stage, Stage::Running | Stage::Flushing);
+            }
+            if let Some(srq_ref) = srq_ref {
+                return_buffers(datapath, srq_ref);
+            }
+            if is_flushed {
+                break;
+            }
+            fsleep(Delta::from_millis(1));
+        }
+        for cell in datapath.lanes().flat_map(|lane| datapath.own_rqs(lane)) {
+            if let Some(own) = cell.get(ReadSection::new(&rcu::read_lock())) {
+                discard_receives(&own.recv_cq, &datapath.shared);
+            }
+        }
+        for drain in self.list.drain_all() {
+            drain.write_off(datapath, srq_ref, Counter::DropLinkDown);
+        }
+    }
+}
+
+/// Throws away the receives that NAPI has left, since other interfaces still need their buffers.
+fn return_buffers(datapath: &Datapath, srq_ref: &SrqRef) {
+    for recv_cq in datapath.lanes().filter_map(|lane| datapath.srq_cq(lane)) {
+        let polled = discard_receives(recv_cq, &datapath.shared);
+        if recv_cq.has_lost_cq() {
+            return srq_ref.give_up();
+        }
+        if polled.needs_repair {
+            srq_ref.want_buffers(true);
+        }
+    }
+    if datapath.take_starved() {
+        srq_ref.want_buffers(true);
+    }
+}

@@ -1,0 +1,318 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The adapter's port: what it can do, and making queues on it.
+
+mod connected_mode;
+mod drain;
+mod identity;
+mod leaves;
+mod members;
+mod ring_memory;
+mod srq;
+mod ud_qp;
+
+pub(super) use drain::{Drains, Role};
+pub(super) use identity::Identity;
+pub(crate) use identity::Overrides;
+pub(crate) use leaves::Leaves;
+pub(super) use members::FullMember;
+pub(crate) use ring_memory::RingMemory;
+pub(super) use srq::SrqRef;
+pub(super) use ud_qp::UdQp;
+
+use crate::{
+    datapath::{Datapath, RecvCq, RecvCqs, TxRing},
+    params,
+    params::{RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
+    shared::{CqHandler, Shared, Source},
+};
+use connected_mode::ConnectedMode;
+use ipoib_proto::wire::Hello;
+use kernel::{
+    prelude::*,
+    sync::{atomic::AtomicFlag, Arc},
+};
+use members::FullMembers;
+use net::ethtool::{Bounded, Rings};
+use rdma::{
+    cm::ConnParam, sa, BufferConfig, CqConfig, Moderation, Pd, Port, PortEvents, Qp, SendConfig,
+    SendQueue, MAX_BUFFER_SIZE,
+};
+use srq::PortSrq;
+use sync_ext::Notify;
+
+/// Times are 4.096 µs times two to the power of the number.
+pub(super) const CONN_PARAM: ConnParam = ConnParam {
+    // 134 ms, which is opensm's default of a second cut down to what a real fabric needs.
+    packet_life_time: 15,
+    // With that, a lost REQ is repeated after 0.8 s, and given up after 12 s. A lost REP is
+    // repeated after 4.3 s, and UD stands in meanwhile.
+    remote_cm_response_timeout: 17,
+    local_cm_response_timeout: 20,
+    max_cm_retries: 15,
+    // A lost message is repeated after 268 ms, and a dead peer is given up after 2 s.
+    ack_timeout: 16,
+    retry_count: 7,
+    // 7 would mean for ever. Six pauses of 20 ms outlast a refill.
+    rnr_retry_count: 6,
+    min_rnr_timer: 22,
+};
+
+/// The head of a packet and `MAX_SKB_FRAGS` pages.
+const MAX_SEND_SGE: u32 = 18;
+
+/// The most buffers of a connection that has no SRQ to share.
+pub(super) const OWN_RQ_SIZE: u32 = 64;
+
+/// With no SRQ: the places beyond the limit, since an evicted connection keeps its place until it
+/// has drained.
+const DRAINING: usize = 16;
+
+/// One interface's view of its port. All but `shared` and the tunings are its family's too.
+#[derive(Clone)]
+pub(crate) struct IbResources {
+    pub(crate) shared: Arc<Shared>,
+    pub(super) sa: Arc<sa::Client>,
+    /// What the log has last said of the port's subnet administrator.
+    pub(super) is_sa_silent: Arc<AtomicFlag>,
+    pub(crate) leaves: Arc<Leaves>,
+    pub(super) full_members: Arc<FullMembers>,
+    pub(super) pd: Arc<Pd>,
+    port_srq: Arc<PortSrq>,
+    connected_mode: ConnectedMode,
+    pub(super) rings: Rings,
+    pub(super) moderation: Moderation,
+}
+
+fn default_rings() -> Rings {
+    Rings {
+        receive: params::recv_queue_size(),
+        transmit: params::send_queue_size(),
+    }
+}
+
+impl IbResources {
+    pub(crate) fn for_parent(port: Port, sa: Arc<sa::Client>, shared: Arc<Shared>) -> Result<Self> {
+        let pd = Pd::new(port)?;
+        let mut this = Self {
+            shared,
+            full_members: FullMembers::new()?,
+            sa,
+            is_sa_silent: Arc::new(AtomicFlag::new(false), GFP_KERNEL)?,
+            leaves: Leaves::new(pd.port().clone())?,
+            port_srq: PortSrq::new(pd.clone())?,
+            pd,
+            connected_mode: ConnectedMode::Unavailable(EOPNOTSUPP),
+            rings: default_rings(),
+            moderation: Moderation::default(),
+        };
+        this.probe_connected_mode()?;
+        Ok(this)
+    }
+
+    pub(crate) fn for_child(&self, shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            rings: default_rings(),
+            moderation: Moderation::default(),
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn port(&self) -> &Port {
+        self.pd.port()
+    }
+
+    pub(crate) fn rings(&self) -> Bounded<Rings> {
+        let limits = self.port().device().limits();
+        let depth = 1u32.wrapping_shl(
+            limits
+                .max_qp_wr
+                .min(limits.max_cqe)
+                .checked_ilog2()
+                .unwrap_or(0),
+        );
+        let max = Rings {
+            receive: depth.min(*RECEIVE_QUEUE_SIZES.end()),
+            transmit: depth.min(*SEND_QUEUE_SIZES.end()),
+        };
+        let now = Rings {
+            receive: self.rings.receive.min(max.receive),
+            transmit: self.rings.transmit.min(max.transmit),
+        };
+        Bounded { now, max }
+    }
+
+    pub(crate) fn moderation(&self) -> Moderation {
+        self.moderation
+    }
+
+    /// As with `ib_ipoib`, it is no error that the adapter cannot.
+    pub(super) fn moderate(&self, recv_cq: &RecvCq) -> Result {
+        match recv_cq.moderate(self.moderation) {
+            Err(EOPNOTSUPP) => Ok(()),
+            result => result,
+        }
+    }
+
+    pub(super) fn moderate_new(&self, recv_cq: &RecvCq) -> Result {
+        match self.moderation == Moderation::default() {
+            true => Ok(()),
+            false => self.moderate(recv_cq),
+        }
+    }
+
+    pub(crate) fn connected_mode(&self) -> ConnectedMode {
+        self.connected_mode
+    }
+
+    /// The private data of `datapath`'s CM messages.
+    pub(super) fn hello(&self, datapath: &Datapath) -> Hello {
+        Hello::new(
+            datapath.address.qpn,
+            self.connected_mode.receive_size().unwrap_or(0),
+        )
+    }
+
+    /// What wakes the worker.
+    pub(super) fn notify(&self) -> Arc<dyn Notify> {
+        self.shared.clone()
+    }
+
+    pub(super) fn watch(&self) -> Result<Pin<KBox<PortEvents>>> {
+        KBox::pin_init(
+            PortEvents::new(self.port().clone(), self.notify()),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Finds out by trial, since no capability says whether RC works, and a peer that believes our
+    /// RC flag has no fallback.
+    fn probe_connected_mode(&mut self) -> Result {
+        let with_srq = || -> Result<ConnectedMode> {
+            let srq_ref = PortSrq::srq_ref(&self.port_srq, &self.shared)?;
+            let recv_cq = self.new_srq_cq(&srq_ref, 0)?;
+            self.new_rc_ring(Some(&recv_cq), 0, 0)?;
+            let buffer_size = recv_cq.queue().size();
+            Ok(ConnectedMode::Shared { buffer_size })
+        };
+        let per_connection = || -> Result<ConnectedMode> {
+            let buffer_size = self.new_own_rq(0)?.1.queue().size();
+            match params::max_connections_without_srq() {
+                0 => Err(ENOSPC),
+                _ => Ok(ConnectedMode::PerConnection { buffer_size }),
+            }
+        };
+        // A shortage says nothing of the adapter, and must not decide for the interface's life.
+        let found = with_srq().or_else(|error| match error {
+            ENOMEM => Err(error),
+            _ => per_connection(),
+        });
+        self.connected_mode = match found {
+            Err(ENOMEM) => return Err(ENOMEM),
+            found => found.unwrap_or_else(ConnectedMode::Unavailable),
+        };
+        Ok(())
+    }
+
+    /// Ports start at different vectors, so that their first lanes do not share one.
+    fn completions(&self, lane: u16, notify: Arc<CqHandler>) -> CqConfig {
+        let lanes = u32::from(self.shared.lanes());
+        let first = self.port().number().saturating_sub(1).wrapping_mul(lanes);
+        let vector = first.wrapping_add(lane.into());
+        CqConfig { vector, notify }
+    }
+
+    pub(super) fn receive_completions(&self, lane: u16) -> Result<CqConfig> {
+        Ok(self.completions(lane, CqHandler::new(&self.shared, lane, Source::Receives)?))
+    }
+
+    pub(super) fn send_config(&self, lane: u16, handler: &Arc<CqHandler>) -> SendConfig {
+        SendConfig {
+            depth: self.rings.transmit,
+            max_sge: MAX_SEND_SGE,
+            completions: self.completions(lane, handler.clone()),
+            events: self.notify(),
+        }
+    }
+
+    /// The port's SRQ, if it has one. That stays empty until it is needed.
+    pub(super) fn srq_ref(&self) -> Result<Option<SrqRef>> {
+        matches!(self.connected_mode, ConnectedMode::Shared { .. })
+            .then(|| PortSrq::srq_ref(&self.port_srq, &self.shared))
+            .transpose()
+    }
+
+    pub(super) fn resize_srq(&self) -> Result {
+        match self.connected_mode {
+            ConnectedMode::Shared { .. } => self.port_srq.resize(self.rings.receive),
+            _ => Ok(()),
+        }
+    }
+
+    fn new_srq_cq(&self, srq_ref: &SrqRef, lane: u16) -> Result<RecvCq> {
+        let recv_cq = RecvCq::new(&srq_ref.srq, self.receive_completions(lane)?)?;
+        self.moderate_new(&recv_cq).map(|()| recv_cq)
+    }
+
+    /// The receive queues of a link.
+    pub(super) fn new_recv_cqs(
+        &self,
+        datagrams: RecvCq,
+        srq_ref: Option<&SrqRef>,
+    ) -> Result<RecvCqs> {
+        let (lanes, mut srq_cqs) = (self.shared.lanes(), KVec::new());
+        if let Some(srq_ref) = srq_ref {
+            for lane in 0..lanes {
+                srq_cqs.push(self.new_srq_cq(srq_ref, lane)?, GFP_KERNEL)?;
+            }
+        }
+        let own_per_lane = match self.connected_mode {
+            ConnectedMode::PerConnection { .. } => {
+                // Not `div_ceil`: objtool does not know that its panic never returns.
+                let all = params::max_connections_without_srq().saturating_add(DRAINING);
+                let all = all.checked_next_multiple_of(lanes.into());
+                all.and_then(|all| all.checked_div(lanes.into()))
+                    .ok_or(EINVAL)?
+            }
+            _ => 0,
+        };
+        Ok(RecvCqs {
+            datagrams,
+            srq_cqs,
+            own_per_lane,
+        })
+    }
+
+    /// A queue pair for a peer's connection, where there is no SRQ.
+    pub(super) fn new_own_rq(&self, lane: u16) -> Result<(Arc<Qp>, RecvCq)> {
+        let buffers = BufferConfig {
+            count: self.rings.receive.min(OWN_RQ_SIZE),
+            size: MAX_BUFFER_SIZE,
+        };
+        let (qp, recv_cq) = RecvCq::with_own_qp(
+            &self.pd,
+            buffers,
+            self.receive_completions(lane)?,
+            self.notify(),
+        )?;
+        self.moderate_new(&recv_cq).map(|()| (qp, recv_cq))
+    }
+
+    /// A queue pair for a connection of ours. RFC 4755 lets the peer send on it too, so it is given
+    /// the SRQ if there is one.
+    pub(super) fn new_rc_ring(
+        &self,
+        recv_cq: Option<&RecvCq>,
+        lane: u16,
+        slot: usize,
+    ) -> Result<TxRing<()>> {
+        let handler = CqHandler::new(&self.shared, lane, Source::RcSends { slot })?;
+        let config = self.send_config(lane, &handler);
+        let queue = match recv_cq {
+            Some(recv_cq) => SendQueue::connected(recv_cq, config),
+            None => SendQueue::send_only(&self.pd, config),
+        }?;
+        Ok(TxRing::new(queue, handler, &self.shared.budget))
+    }
+}

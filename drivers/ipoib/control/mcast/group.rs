@@ -1,0 +1,465 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One multicast group: its join, its attachment and its address handle.
+//!
+//! A neighbour solicitation goes to the broadcast group if its own group cannot be joined in time or
+//! gives no answer, as ARP always does. So IPv6 neighbours can be found with no subnet manager, or a
+//! swamped one.
+
+use super::{broadcast::Broadcast, diagnosis::Diagnosis};
+use crate::{
+    control::{
+        ctx::{WorkCtx, NO_CAUSE},
+        hw::FullMember,
+        sa_probe::SaProbe,
+        status::{Failure, NoCarrier},
+        time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
+    },
+    datapath::{Datapath, Neigh, NeighEvents, UdRoute},
+    stats::Counter,
+};
+use ipoib_proto::{
+    machine::{
+        group::{Action, Event, JoinState, Machine},
+        outgoing::GRACE,
+        sa::Ticket,
+    },
+    route::RcStatus,
+    wire::Gid,
+    Millis,
+};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{
+    sa::{self, JoinEvent, JoinRequest, Membership},
+    McastAttachment, UdDest,
+};
+use sync_ext::random_u32;
+
+/// The longest wait for the IB core to send a leave. It sends none while another consumer of the
+/// port is a member.
+const LEAVE_PATIENCE: Millis = 1000;
+
+/// How far a group that the host no longer listens to has come with leaving.
+///
+/// The IB core lets a join overtake a leave. If a send-only join does that, opensm takes the leave
+/// for the end of both memberships, and never deletes the group. So packets wait until the leave
+/// has been sent, and only then make a new group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Leaving {
+    No,
+    /// It will, as soon as no join is in flight.
+    Due,
+    Since(Millis),
+}
+
+/// A line of the `groups` table. `Documentation/diagnostics.md` describes the fields.
+pub(crate) struct GroupRow {
+    pub(crate) gid: Gid,
+    pub(crate) lid: u16,
+    pub(crate) listens: bool,
+    pub(crate) state: &'static str,
+    pub(crate) mtu: u32,
+    pub(crate) made_at: Millis,
+    pub(crate) tx_packets: u64,
+    pub(crate) rejoins: u32,
+    pub(crate) last_error: Option<Failure>,
+}
+
+pub(crate) struct Group {
+    pub(super) neigh: Arc<Neigh>,
+    is_broadcast: bool,
+    machine: Machine,
+    leaving: Leaving,
+    attachment: Option<McastAttachment>,
+    membership: Option<Membership>,
+    /// Made before the first full join. It outlives the leave, which the IB core sends later.
+    full_member: Option<FullMember>,
+    /// The join was refused, and the probe with this ticket will show whether by a working SA.
+    refusal: Option<Ticket>,
+    /// The LID of the latest join, and the way to it.
+    target: Option<(u16, Arc<UdDest>)>,
+    /// What the packet path is given. It outlives a membership, and so the subnet manager.
+    route: UdRoute,
+    /// The subnet's `route_changes`, if the lanes were last given the broadcast group's route.
+    borrowed_route: Option<u32>,
+    /// A solicitation has been repeated. The subnet manager deletes a solicited-node group with its
+    /// owner's membership and tells no sender, so the route may lead nowhere.
+    was_unheard: bool,
+    /// There was a packet since the last join failed.
+    is_needed: bool,
+    /// The subnet's generation at the latest join.
+    generation: u32,
+    pub(crate) used_at: Millis,
+    /// When the lanes must next be visited.
+    visit_at: Millis,
+    made_at: Millis,
+    joins: u32,
+    failure: Option<Failure>,
+}
+
+impl Group {
+    pub(crate) fn new(neigh: Arc<Neigh>, is_broadcast: bool, listens: bool, now: Millis) -> Self {
+        Self {
+            machine: Machine::new(JoinState::of(&neigh.address.gid, listens), random_u32()),
+            neigh,
+            is_broadcast,
+            leaving: Leaving::No,
+            refusal: None,
+            borrowed_route: None,
+            was_unheard: false,
+            is_needed: true,
+            attachment: None,
+            membership: None,
+            full_member: None,
+            target: None,
+            route: UdRoute::Coming,
+            generation: 0,
+            used_at: now,
+            visit_at: 0,
+            made_at: now,
+            joins: 0,
+            failure: None,
+        }
+    }
+
+    pub(super) fn listens(&self) -> bool {
+        self.machine.listens()
+    }
+
+    pub(super) fn is_joining(&self) -> bool {
+        self.machine.is_joining()
+    }
+
+    /// Whether only neighbour solicitations use it.
+    pub(super) fn solicits(&self) -> bool {
+        !self.listens() && self.neigh.address.gid.is_solicited_node()
+    }
+
+    pub(super) fn has_waiting_packets(&self) -> bool {
+        self.visit_at != NEVER
+    }
+
+    pub(crate) fn row(&self, datapath: &Datapath) -> GroupRow {
+        GroupRow {
+            gid: self.neigh.address.gid,
+            mtu: datapath.ud_mtu(),
+            tx_packets: datapath.packets_for(&self.neigh),
+            lid: self.lid(),
+            listens: self.listens(),
+            state: match (
+                self.machine.is_joining(),
+                self.machine.is_due_to_join(),
+                &self.route,
+            ) {
+                (false, false, _) => "joined",
+                (.., UdRoute::Down) => "refused",
+                _ => "joining",
+            },
+            made_at: self.made_at,
+            rejoins: self.joins.saturating_sub(1),
+            last_error: self.failure,
+        }
+    }
+
+    fn lid(&self) -> u16 {
+        self.target.as_ref().map_or(0, |(lid, _)| *lid)
+    }
+
+    pub(super) fn note(&self, event: &str, cause: &str, ctx: &WorkCtx<'_>) {
+        ctx.note_group(&self.neigh.address, self.lid(), event, cause);
+    }
+
+    fn fail(&mut self, failure: Failure, ctx: &WorkCtx<'_>) {
+        (self.failure, self.is_needed) = (Some(failure), false);
+        ctx.count(Counter::JoinFailure);
+        self.note("failed", failure.name(), ctx);
+    }
+
+    /// Says whether the host wants the group's packets.
+    pub(super) fn set_wanted(&mut self, is_wanted: bool) {
+        if !is_wanted {
+            if self.listens() && self.leaving == Leaving::No {
+                self.leaving = Leaving::Due;
+            }
+            return;
+        }
+        let has_left = matches!(self.leaving, Leaving::Since(_));
+        if has_left || !self.listens() {
+            (self.machine, self.refusal) = (Machine::new(JoinState::Full, random_u32()), None);
+            self.visit_at = 0;
+        }
+        self.leaving = Leaving::No;
+    }
+
+    /// Why it should be forgotten now, if it should.
+    pub(super) fn cause_to_end(&self, ctx: &mut WorkCtx<'_>) -> Option<&'static str> {
+        let Leaving::Since(since) = self.leaving else {
+            let is_idle = ctx.is_idle(self.used_at) && !self.has_waiting_packets();
+            return (is_idle && !self.listens()).then_some("idle");
+        };
+        let gid = &self.neigh.address.gid;
+        if ctx.now < since.saturating_add(LEAVE_PATIENCE) && ctx.ib.port().receives_from(&gid.0) {
+            ctx.wake_after(POLL_INTERVAL);
+            return None;
+        }
+        Some("unwanted")
+    }
+
+    pub(super) fn follow_port(&mut self, is_active: bool, broadcast: &mut Broadcast, now: Millis) {
+        if is_active {
+            self.machine.handle(Event::PortChanged, now);
+        } else {
+            self.membership = None;
+            self.lose(broadcast, now);
+        }
+    }
+
+    fn lose(&mut self, broadcast: &mut Broadcast, now: Millis) {
+        broadcast.note_loss(self.is_broadcast, now);
+        self.refusal = None;
+        self.machine.handle(Event::Lost, now);
+    }
+
+    /// Takes the news that `lid` is another group's. Groups can share a LID, but one that has yet to
+    /// be joined again has no claim to it.
+    pub(super) fn yield_lid(&mut self, lid: u16, broadcast: &mut Broadcast) {
+        if self.lid() == lid && (self.is_joining() || self.machine.is_due_to_join()) {
+            self.withdraw_route(broadcast);
+        }
+    }
+
+    fn withdraw_route(&mut self, broadcast: &mut Broadcast) {
+        if self.target.take().is_some() {
+            self.set_route(UdRoute::Coming, broadcast);
+        }
+    }
+
+    /// `has_turn` says that another join may be in flight.
+    /// Returns the group's LID, if it has just been joined.
+    pub(crate) fn advance(
+        &mut self,
+        has_turn: bool,
+        broadcast: &mut Broadcast,
+        sa: &mut SaProbe,
+        ctx: &mut WorkCtx<'_>,
+    ) -> Option<u16> {
+        let joins = self.joins;
+        if let Some(event) = self.membership.as_ref().and_then(Membership::take_event) {
+            self.take_answer(event, broadcast, sa, ctx);
+        }
+        if let Some(is_meant) = self.refusal.and_then(|ticket| sa.verdict(ticket)) {
+            self.refusal = None;
+            self.give_up(
+                if is_meant {
+                    Failure::SaRefused
+                } else {
+                    Failure::SaSilent
+                },
+                broadcast,
+                ctx,
+            );
+        }
+        if self.leaving == Leaving::Due && !self.is_joining() {
+            self.leaving = Leaving::Since(ctx.now);
+            (self.attachment, self.membership) = (None, None);
+            self.withdraw_route(broadcast);
+        }
+        if !self.is_broadcast
+            && self.generation != broadcast.generation
+            && self.membership.take().is_some()
+        {
+            // The group can be made anew only once all have left it.
+            self.lose(broadcast, ctx.now);
+        }
+        let allowed_from = match (ctx.is_online, self.is_broadcast) {
+            (false, _) => NEVER,
+            _ if self.leaving != Leaving::No => NEVER,
+            (true, true) => 0,
+            // Most addresses are solicited only once, so the join is repeated only for more packets.
+            (true, false)
+                if self.solicits() && !self.is_needed && self.machine.is_due_to_join() =>
+            {
+                NEVER
+            }
+            (true, false) if has_turn || !self.machine.is_due_to_join() => broadcast.joins_from(),
+            (true, false) => ctx.after(RETRY_INTERVAL),
+        };
+        if ctx.now >= allowed_from {
+            self.handle(Event::Tick, broadcast, ctx);
+        }
+        ctx.wake_at(self.machine.deadline().map(|due| due.max(allowed_from)));
+
+        let events = self.neigh.take_events();
+        if events.has(NeighEvents::UNHEARD) {
+            // A peer cannot answer our ARP unless the SA gives it a path.
+            sa.suspect(ctx);
+            self.was_unheard = true;
+        }
+        let is_stale = self
+            .borrowed_route
+            .is_some_and(|seen| seen != broadcast.route_changes);
+        if !events.is_empty() || is_stale || ctx.is_full_scan || ctx.now >= self.visit_at {
+            let is_late = ctx.now >= self.made_at.saturating_add(GRACE);
+            self.visit_lanes(
+                is_late || self.failure.is_some() || sa.is_silent(),
+                broadcast,
+                ctx,
+            );
+        }
+        ctx.wake_at(Some(self.visit_at));
+        (self.joins != joins).then(|| self.lid())
+    }
+
+    fn take_answer(
+        &mut self,
+        answer: JoinEvent,
+        broadcast: &mut Broadcast,
+        sa: &mut SaProbe,
+        ctx: &mut WorkCtx<'_>,
+    ) {
+        match answer {
+            JoinEvent::Lost => {
+                self.note("lost", NO_CAUSE, ctx);
+                self.lose(broadcast, ctx.now);
+            }
+            // The answer to a join that was superseded.
+            _ if !self.is_joining() => {}
+            JoinEvent::Joined(group) => {
+                sa.note_answer(ctx);
+                if self.adopt(&group, broadcast, ctx).is_err() {
+                    return self.give_up(Failure::LocalError, broadcast, ctx);
+                }
+                self.joins = self.joins.saturating_add(1);
+                self.note("joined", NO_CAUSE, ctx);
+                self.handle(Event::Joined, broadcast, ctx);
+            }
+            JoinEvent::Refused => self.refusal = Some(sa.inquire()),
+            JoinEvent::Unanswered => {
+                sa.inquire();
+                self.give_up(Failure::SaSilent, broadcast, ctx);
+            }
+            JoinEvent::Failed => self.give_up(Failure::LocalError, broadcast, ctx),
+        }
+    }
+
+    /// Ends a join that has failed.
+    fn give_up(&mut self, failure: Failure, broadcast: &mut Broadcast, ctx: &mut WorkCtx<'_>) {
+        self.fail(failure, ctx);
+        if self.is_broadcast && failure == Failure::SaSilent {
+            broadcast.diagnosis = Diagnosis::known(NoCarrier::NoSubnetManager);
+        }
+        if failure == Failure::SaRefused {
+            self.withdraw_route(broadcast);
+            self.handle(Event::Refused, broadcast, ctx);
+        } else {
+            self.handle(Event::Failed, broadcast, ctx);
+        }
+    }
+
+    fn adopt(
+        &mut self,
+        group: &sa::Group,
+        broadcast: &mut Broadcast,
+        ctx: &mut WorkCtx<'_>,
+    ) -> Result {
+        let target = UdDest::multicast(&ctx.ib.pd, group)?;
+        if self.listens() && self.attachment.as_ref().map(McastAttachment::lid) != Some(group.lid())
+        {
+            // mlx4 and mlx5 know an attachment by its GID alone, so the old one must go first.
+            self.attachment = None;
+            self.attachment = Some(McastAttachment::new(&broadcast.ud_qp, group)?);
+        }
+        if self.is_broadcast {
+            broadcast.adopt(group, ctx)?;
+        }
+        let old = self.target.replace((group.lid(), target));
+        if old.is_none_or(|(lid, _)| lid != group.lid()) || matches!(self.route, UdRoute::Down) {
+            self.set_route(UdRoute::Coming, broadcast);
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event, broadcast: &mut Broadcast, ctx: &mut WorkCtx<'_>) {
+        match self.machine.handle(event, ctx.now) {
+            Some(Action::Join(state)) => {
+                self.note("joining", NO_CAUSE, ctx);
+                if self.join(state, broadcast, ctx).is_err() {
+                    self.fail(Failure::LocalError, ctx);
+                    self.machine.handle(Event::Failed, ctx.now);
+                }
+            }
+            Some(Action::Open) => {
+                let target = self.target.as_ref().map(|(_, target)| target.clone());
+                self.set_route(target.map_or(UdRoute::Down, UdRoute::Up), broadcast);
+                if self.is_broadcast {
+                    broadcast.open(ctx);
+                }
+            }
+            Some(Action::Shut) => {
+                self.set_route(UdRoute::Down, broadcast);
+                if self.is_broadcast {
+                    broadcast.shut(ctx);
+                }
+            }
+            None => {}
+        }
+    }
+
+    /// The earlier membership ends only now, so that the group is not left in between.
+    fn join(&mut self, state: JoinState, broadcast: &Broadcast, ctx: &WorkCtx<'_>) -> Result {
+        let request = JoinRequest {
+            group: self.neigh.address.gid.0,
+            member: ctx.datapath.address.gid.0,
+            pkey: ctx.datapath.pkey.get(),
+            join_state: state as u8,
+            model: broadcast.model.as_ref().filter(|_| !self.is_broadcast),
+        };
+        let ib = ctx.ib;
+        if state == JoinState::Full && self.full_member.is_none() {
+            self.full_member = Some(FullMember::new(&ib.full_members, self.neigh.address.gid)?);
+        }
+        self.membership = Some(Membership::new(&ib.sa, ib.port(), &request, ib.notify())?);
+        self.generation = broadcast.generation;
+        Ok(())
+    }
+
+    fn set_route(&mut self, route: UdRoute, broadcast: &mut Broadcast) {
+        if self.is_broadcast {
+            broadcast.route = route.clone();
+            broadcast.route_changes = broadcast.route_changes.wrapping_add(1);
+        }
+        self.route = route;
+        self.visit_at = 0;
+    }
+
+    /// Gives the lanes the route. Solicitations that `cannot_wait` for one go by broadcast.
+    pub(super) fn visit_lanes(
+        &mut self,
+        cannot_wait: bool,
+        broadcast: &Broadcast,
+        ctx: &WorkCtx<'_>,
+    ) {
+        let lacks_route = cannot_wait && !matches!(self.route, UdRoute::Up(_));
+        let borrows = self.solicits() && (lacks_route || self.was_unheard);
+        let route = if borrows {
+            &broadcast.route
+        } else {
+            &self.route
+        };
+        self.borrowed_route = borrows.then_some(broadcast.route_changes);
+        let (to, mut is_waiting) = (&*self.neigh, false);
+        for lane in ctx.datapath.lanes() {
+            ctx.datapath.with_tx(to, lane, |tx, tx_ctx| {
+                if tx.report(tx_ctx).was_used {
+                    (self.used_at, self.is_needed) = (ctx.now, true);
+                }
+                is_waiting |= tx.update(RcStatus::Down, route.clone(), ctx.now, to, tx_ctx);
+            });
+        }
+        self.visit_at = if is_waiting {
+            ctx.after(RETRY_INTERVAL)
+        } else {
+            NEVER
+        };
+    }
+}

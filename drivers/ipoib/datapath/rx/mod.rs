@@ -1,0 +1,317 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A lane's NAPI poll.
+
+mod queues;
+
+pub(crate) use queues::{OwnRq, RcRx};
+
+use super::{Datapath, Lane, RecvCq};
+use crate::{
+    shared::{Shared, UD_LANE},
+    stats::Counter,
+};
+use core::mem;
+use ipoib_proto::wire::{
+    headers_len, is_announcement, ChecksumPlace, Delivery, Grh, HardHeader, Header, LinkAddress,
+    Qpn,
+};
+use kernel::{
+    prelude::*,
+    sync::atomic::{Acquire, Relaxed, Release},
+};
+use net::{DropReason, Napi, PacketType, PagePool};
+use rdma::{Polled, WcStatus};
+use sync_ext::{Notify, PendingSet, ReadSection};
+
+/// A packet up to this size is copied, which costs less than replacing its page.
+const COPY_LIMIT: usize = 256;
+
+type Message<'a> = rdma::Message<'a, PagePool>;
+
+/// Hands the packet that starts at `offset` of `message` to the stack, and returns its size.
+///
+/// `leaves_checksums` says whether its header may tell of an unfinished checksum.
+#[inline(always)]
+fn deliver(
+    napi: &mut Napi<'_>,
+    message: Message<'_>,
+    offset: usize,
+    packet_type: PacketType,
+    leaves_checksums: bool,
+) -> Result<usize, Counter> {
+    let frame = message.head().get(offset..).unwrap_or_default();
+    let (header, head) =
+        Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
+    // The header is there, so neither wraps.
+    let start = offset.wrapping_add(Header::LEN);
+    let size = message.size().wrapping_sub(start);
+    // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
+    let skips_gro = message.is_alone && head.len() == size;
+    let place = match leaves_checksums && header.has_unfinished_checksum() {
+        true => ChecksumPlace::of(header.ether_type(), head),
+        false => None,
+    };
+    let header = place.map_or(header, |_| header.with_unfinished_checksum(false));
+    let copied = match size {
+        ..=COPY_LIMIT => head,
+        _ => {
+            let least = place.map_or(0, ChecksumPlace::end);
+            head.get(..headers_len(header.ether_type(), head).max(least))
+                .unwrap_or(head)
+        }
+    };
+    let mut packet = napi
+        .alloc_skb(HardHeader::received(header).as_bytes(), copied)
+        .map_err(|_| Counter::ReceiveNoMemory)?;
+    let (mut start, has_rest) = (start.wrapping_add(copied.len()), copied.len() < size);
+    let mut result = Ok(());
+    if let Some(place) = place {
+        result = packet.partial_csum_set(place.start, place.offset);
+    } else if message.has_good_checksums {
+        packet.set_csum_unnecessary();
+    }
+    if has_rest && result.is_ok() {
+        let add = |(page, end)| packet.add_rx_frag(page, mem::take(&mut start), end);
+        result = message.into_pages().try_for_each(add);
+    }
+    if result.is_err() {
+        packet.free_reason(DropReason::BadHeader);
+        return Err(Counter::ReceiveLengthError);
+    }
+    packet.deliver(header.ether_type(), packet_type, skips_gro);
+    Ok(size)
+}
+
+/// Drops the messages that have come since NAPI's last poll of a link that is no longer published.
+pub(crate) fn discard_receives(recv_cq: &RecvCq, shared: &Shared) -> Polled {
+    recv_cq.disarm();
+    recv_cq.poll(recv_cq.queue().count(), |message| {
+        shared
+            .stats
+            .add(Counter::ReceiveLinkDown, message.is_ok().into());
+    })
+}
+
+impl Datapath {
+    #[inline(always)]
+    pub(crate) fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
+        let index = napi.index();
+        let Some(lane) = self.lane(index) else {
+            return 0;
+        };
+        let completed = self.shared.completed(index).filter(|set| !set.is_empty());
+        if let Some(completed) = completed {
+            self.complete_sends(index, completed);
+        }
+        if lane.handoff.is_used() {
+            self.send_handed_off(index);
+        }
+        if index == UD_LANE && self.shared.take_ud_completed() {
+            self.complete_datagrams();
+        }
+        if self.shared.is_fallback_lane(index) {
+            self.send_fallback(index);
+        }
+        // Neither transport may starve the other.
+        let share = budget.div_ceil(2);
+        let datagrams = match index == UD_LANE && !self.datagrams.recv_cq.is_armed() {
+            true => self.poll_datagrams(napi, share),
+            false => 0,
+        };
+        let connected = self.poll_connections(napi, lane, budget.wrapping_sub(datagrams));
+        match datagrams < share {
+            true => datagrams.wrapping_add(connected),
+            false => budget,
+        }
+    }
+
+    #[inline(never)]
+    fn complete_sends(&self, lane: u16, completed: &PendingSet) {
+        self.with_tx_ctx(lane, |ctx| {
+            ctx.drain(completed, |tx, to| tx.complete(false, to, ctx));
+            ctx.unthrottle();
+            Some(())
+        });
+    }
+
+    #[inline(never)]
+    fn complete_datagrams(&self) {
+        self.ud_tx.lock().complete(&self.shared);
+    }
+
+    #[inline(never)]
+    fn poll_datagrams(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
+        let own = &self.datagrams;
+        self.poll_queue(
+            &own.recv_cq,
+            Some(own),
+            budget,
+            #[inline(always)]
+            |message| self.receive_datagram(napi, message),
+        )
+    }
+
+    #[inline(never)]
+    fn poll_recv_cq(
+        &self,
+        napi: &mut Napi<'_>,
+        recv_cq: &RecvCq,
+        own: Option<&OwnRq>,
+        budget: u32,
+    ) -> u32 {
+        self.poll_queue(
+            recv_cq,
+            own,
+            budget,
+            #[inline(always)]
+            |message| self.receive_connected(napi, message),
+        )
+    }
+
+    /// They take turns at being first.
+    #[inline(never)]
+    fn poll_own_rqs(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32, is_forced: bool) -> u32 {
+        let (cells, section) = (&lane.own_rqs, napi.section());
+        let first = lane.rotation.load(Relaxed).wrapping_add(1);
+        let first = first.checked_rem(cells.len()).unwrap_or(0);
+        lane.rotation.store(first, Relaxed);
+        let cells = cells.iter().cycle().skip(first).take(cells.len());
+        cells
+            .filter_map(|cell| cell.get(section))
+            .fold(0, |done, own| {
+                if is_forced {
+                    own.recv_cq.disarm();
+                }
+                let left = budget.saturating_sub(done);
+                done.saturating_add(self.poll_recv_cq(napi, &own.recv_cq, Some(own), left))
+            })
+    }
+
+    #[inline(always)]
+    fn poll_connections(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32) -> u32 {
+        let owed = lane.owed.load(Acquire);
+        let done = match &lane.recv_cq {
+            Some(recv_cq) if owed == 0 && recv_cq.is_armed() => 0,
+            Some(recv_cq) => {
+                if owed != 0 {
+                    recv_cq.disarm();
+                }
+                self.poll_recv_cq(napi, recv_cq, None, budget)
+            }
+            None => self.poll_own_rqs(napi, lane, budget, owed != 0),
+        };
+        if owed != 0 {
+            let left = if done < budget {
+                0
+            } else {
+                owed.saturating_sub(done)
+            };
+            lane.owed.store(left, Release);
+            if left == 0 {
+                self.shared.notify();
+            }
+        }
+        done
+    }
+
+    /// `own` is `recv_cq`'s owner, unless that is the SRQ.
+    #[inline(always)]
+    fn poll_queue(
+        &self,
+        recv_cq: &RecvCq,
+        own: Option<&OwnRq>,
+        budget: u32,
+        mut receive: impl FnMut(Message<'_>) -> Result<(), Counter>,
+    ) -> u32 {
+        let polled = recv_cq.poll(
+            budget,
+            #[inline(always)]
+            |message| match message {
+                Ok(message) => {
+                    receive(message).unwrap_or_else(|cause| self.shared.stats.count(cause))
+                }
+                Err(status) => self.note_failure(status, own),
+            },
+        );
+        if polled.needs_repair {
+            self.is_starved.store(true, Relaxed);
+            self.shared.notify();
+        }
+        polled.count
+    }
+
+    #[cold]
+    fn note_failure(&self, status: WcStatus, own: Option<&OwnRq>) {
+        match (status, own) {
+            (WcStatus::WrFlushErr, None) => {}
+            (WcStatus::WrFlushErr, Some(own)) => {
+                own.was_flushed.store(true, Relaxed);
+                self.shared.notify();
+            }
+            _ => self.shared.stats.count(Counter::ReceiveError),
+        }
+    }
+
+    #[inline(always)]
+    fn receive_connected(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
+        let rc_rx = self.rc_rxs.get(&message.qp, napi.section());
+        if let Some(rc_rx) = rc_rx {
+            rc_rx.note_packet(&*self.shared);
+        }
+        let leaves_checksums = rc_rx.is_some_and(|rc_rx| rc_rx.leaves_checksums);
+        let size = deliver(napi, message, 0, PacketType::Host, leaves_checksums)?;
+        self.shared.stats.count_received(napi.index(), size, false);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive_datagram(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
+        let (grh, offset) = message.grh().ok_or(Counter::ReceiveLengthError)?;
+        let grh = Grh::ref_from_bytes(grh).map_err(|_| Counter::ReceiveLengthError)?;
+        let delivery = match message.has_grh {
+            true => grh.delivery(message.source_qpn, &self.address, &self.broadcast),
+            false => Delivery::Unicast,
+        };
+        let packet_type = match delivery {
+            Delivery::Echo => return Err(Counter::OwnMulticast),
+            Delivery::Unicast => PacketType::Host,
+            Delivery::Broadcast => PacketType::Broadcast,
+            Delivery::Multicast => PacketType::Multicast,
+        };
+        if packet_type != PacketType::Host {
+            let source = LinkAddress::new(Qpn::new(message.source_qpn), grh.source, false);
+            let frame = message.head().get(offset..).unwrap_or_default();
+            self.look_for_announcement(&source, frame, napi.section());
+        }
+        let size = deliver(napi, message, offset, packet_type, false)?;
+        let is_multicast = packet_type == PacketType::Multicast;
+        self.shared
+            .stats
+            .count_received(napi.index(), size, is_multicast);
+        Ok(())
+    }
+
+    fn look_for_announcement(&self, source: &LinkAddress, frame: &[u8], section: ReadSection<'_>) {
+        let parts = Header::ref_from_prefix(frame);
+        if parts.is_ok_and(|(header, packet)| is_announcement(header.ether_type(), packet)) {
+            if let Some(peer) = self.peers.get(source, section) {
+                peer.note_announcement(&self.shared);
+            }
+        }
+    }
+
+    /// Asks for the interrupts of a lane's receive queues. Returns false if it must poll again.
+    #[inline]
+    pub(crate) fn arm(&self, index: u16, section: ReadSection<'_>) -> bool {
+        let Some(lane) = self.lane(index) else {
+            return true;
+        };
+        let mut is_armed = index != UD_LANE || self.datagrams.recv_cq.arm();
+        is_armed &= lane.recv_cq.as_ref().is_none_or(RecvCq::arm);
+        for own in lane.own_rqs.iter().filter_map(|cell| cell.get(section)) {
+            is_armed &= own.recv_cq.arm();
+        }
+        is_armed
+    }
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who finishes the checksum of a packet that the stack has left to us.
+
+use crate::{shared::Shared, stats::Counter};
+use ipoib_proto::wire::{ChecksumPlace, Header, IPV4};
+use kernel::prelude::*;
+use net::Skb;
+
+fn reason(error: Error) -> Counter {
+    match error {
+        ENOMEM => Counter::DropNoMemory,
+        _ => Counter::DropMalformed,
+    }
+}
+
+/// The packet's EtherType, if its checksum is unfinished and is that of plain TCP or UDP.
+#[inline]
+fn plain_kind(skb: &Skb) -> Option<u16> {
+    let (start, offset) = skb.csum_partial()?;
+    let (header, packet) = Header::ref_from_prefix(skb.linear()).ok()?;
+    let place = ChecksumPlace::of(header.ether_type(), packet)?;
+    (start.checked_sub(Header::LEN) == Some(place.start.into()) && offset == place.offset.into())
+        .then_some(header.ether_type())
+}
+
+/// Finishes it, unless the UD queue pair will.
+#[inline]
+pub(super) fn prepare_for_ud(skb: &mut Skb, shared: &Shared) -> Result<(), Counter> {
+    if skb.is_gso() || (shared.offloads_sends && plain_kind(skb) == Some(IPV4)) {
+        return Ok(());
+    }
+    skb.checksum_help().map_err(reason)
+}
+
+/// Finishes it, unless the connection `has_agreement` and this host has made the packet.
+#[inline(always)]
+pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), Counter> {
+    let stays_unfinished = has_agreement && skb.is_local() && plain_kind(skb).is_some();
+    if !stays_unfinished {
+        skb.checksum_help().map_err(reason)?;
+    }
+    match has_agreement {
+        // A raw frame may have anything in the header's reserved bytes.
+        true => mark(skb, stays_unfinished),
+        false => Ok(()),
+    }
+}
+
+/// Undoes [`prepare_for_rc`], for a packet that will take another route.
+pub(super) fn withdraw(skb: &mut Skb) -> Result<(), Counter> {
+    mark(skb, false)
+}
+
+fn mark(skb: &mut Skb, is_unfinished: bool) -> Result<(), Counter> {
+    let (old, _) = Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
+    let new = old.with_unfinished_checksum(is_unfinished);
+    if new == old {
+        return Ok(());
+    }
+    skb.pull(Header::LEN)
+        .and_then(|()| skb.push(new.as_bytes()))
+        .map_err(reason)
+}

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeping packets for a destination, within its share of the port's memory.
+
+use super::NeighTx;
+use crate::{
+    datapath::{
+        neigh::{Neigh, NeighEvents},
+        tx::{queue::Packet, TxCtx},
+    },
+    stats::{or_discard, Counter},
+};
+use core::mem;
+use ipoib_proto::{
+    budget::{Admission, Progress},
+    route::RcStatus,
+};
+use kernel::prelude::*;
+
+/// The memory that one destination's backlog may take on one lane: 64 of the largest packets, each
+/// in an allocation of twice its size.
+const BACKLOG_LIMIT: usize = 9 << 20;
+
+impl NeighTx {
+    /// The memory of the packets in its backlog and its send queue.
+    fn bytes(&self) -> usize {
+        let sending = self.rc_tx.as_ref().map_or(0, |rc_tx| rc_tx.ring.bytes());
+        self.backlog.bytes().saturating_add(sending)
+    }
+
+    fn progress(&self, packet: &Packet) -> Progress {
+        match (self.rc, &self.rc_tx) {
+            _ if self.is_stuck => Progress::Stuck,
+            (RcStatus::Up, Some(rc_tx)) => rc_tx.progress(),
+            (RcStatus::Doubtful | RcStatus::Down, _) if packet.prefers_rc => Progress::Stuck,
+            _ => Progress::Waiting,
+        }
+    }
+
+    /// Fails if there is no room for `packet`.
+    #[inline(never)]
+    pub(super) fn admit(&self, packet: &Packet, ctx: &TxCtx<'_>) -> Result<(), Counter> {
+        let usage = ctx.shared().budget.usage();
+        match usage.admit(self.progress(packet), self.bytes(), packet.truesize()) {
+            _ if packet.is_admitted => {}
+            Admission::Accept => {}
+            Admission::AcceptAndStop => ctx.throttle(),
+            Admission::Drop => return Err(Counter::DropQueueFull),
+        }
+        Ok(())
+    }
+
+    /// Adds `packet` to the backlog.
+    #[inline(never)]
+    pub(super) fn hold(
+        &mut self,
+        mut packet: Packet,
+        to: &Neigh,
+        ctx: &TxCtx<'_>,
+    ) -> Result<(), Counter> {
+        // Completions empty the backlog of a working connection, with no help from the worker.
+        if self.rc != RcStatus::Up && !mem::replace(&mut self.is_watched, true) {
+            to.notify_worker(NeighEvents::lane(ctx.queue.index()), ctx.shared());
+        }
+        or_discard!(self.admit(&packet, ctx), packet.skb);
+        packet.is_admitted = true;
+        self.set_stuck(self.progress(&packet) == Progress::Stuck);
+        if self.has_released_senders && self.may_orphan(packet.truesize(), ctx) {
+            packet.skb.orphan();
+        }
+        self.backlog.push(packet, (), BACKLOG_LIMIT)
+    }
+
+    fn may_orphan(&self, more: usize, ctx: &TxCtx<'_>) -> bool {
+        let usage = ctx.shared().budget.usage();
+        usage.may_orphan(self.bytes().saturating_add(more))
+    }
+
+    #[inline]
+    pub(super) fn set_stuck(&mut self, is_stuck: bool) {
+        self.is_stuck = is_stuck;
+        self.backlog.set_stuck(is_stuck);
+        if let Some(rc_tx) = &mut self.rc_tx {
+            rc_tx.ring.set_stuck(is_stuck);
+        }
+    }
+
+    /// Orphans the packets if they `are_late`, since their sockets may have other destinations.
+    /// While the port's memory is scarce they stay charged, which holds those sockets back.
+    #[inline]
+    pub(super) fn release_senders(&mut self, are_late: bool, ctx: &TxCtx<'_>) {
+        let releases = are_late && self.may_orphan(0, ctx);
+        if !mem::replace(&mut self.has_released_senders, releases) && releases {
+            self.backlog.release_senders();
+        }
+        match &mut self.rc_tx {
+            Some(rc_tx) if releases => rc_tx.ring.release_senders(),
+            _ => {}
+        }
+    }
+
+    /// Drops the oldest packets while stuck destinations have more than their share.
+    pub(super) fn shed(&mut self, ctx: &TxCtx<'_>) {
+        while self.is_stuck && !ctx.shared().budget.usage().may_keep(self.bytes()) {
+            let Some((packet, ())) = self.backlog.pop() else {
+                return;
+            };
+            ctx.stats().count_drop(Counter::DropQueueFull, packet.skb);
+        }
+    }
+}

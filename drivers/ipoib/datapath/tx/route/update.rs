@@ -1,0 +1,195 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the worker reads from a way, and changes in it.
+
+use super::{NeighTx, UdRoute};
+use crate::{
+    datapath::{
+        neigh::Neigh,
+        tx::{
+            csum,
+            frag::Oversize,
+            queue::{Backlog, Packet},
+            rc::{Health, RcTx},
+            TxCtx,
+        },
+    },
+    stats::Counter,
+};
+use core::mem;
+use ipoib_proto::{
+    machine::outgoing::{GRACE, PATIENCE},
+    mtu::Mode,
+    route::{RcStatus, UdStatus},
+    Millis,
+};
+use kernel::prelude::*;
+
+/// How long waiting packets may count against their sockets, which may have other destinations.
+const SOCKET_PATIENCE: Millis = 50;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Report {
+    /// There was a packet since the last report.
+    pub(crate) was_used: bool,
+    /// And it went by RC.
+    pub(crate) used_rc: bool,
+    pub(crate) wants_rc: bool,
+    pub(crate) rc_tx: Option<Health>,
+}
+
+impl NeighTx {
+    pub(crate) fn report(&mut self, ctx: &TxCtx<'_>) -> Report {
+        let mut rc_tx = self.rc_tx.as_mut();
+        // A completion says more than the event.
+        if let Some(rc_tx) = rc_tx.as_mut().filter(|rc_tx| rc_tx.ring.qp().has_failed()) {
+            rc_tx.ring.reap(ctx.stats());
+        }
+        Report {
+            was_used: mem::replace(&mut self.reported_packets, self.packets) != self.packets,
+            wants_rc: self.wants_rc,
+            rc_tx: rc_tx.as_ref().map(|rc_tx| rc_tx.health()),
+            used_rc: rc_tx.is_some_and(|rc_tx| mem::take(&mut rc_tx.was_used)),
+        }
+    }
+
+    pub(crate) fn packets(&self) -> u64 {
+        self.packets
+    }
+
+    pub(crate) fn wants_rc(&self) -> bool {
+        self.wants_rc
+    }
+
+    /// Says that the wish for a connection was heard. Waiting packets renew it.
+    pub(crate) fn clear_rc_request(&mut self) {
+        self.wants_rc = false;
+    }
+
+    /// Passes all packets for RC to `lane`, beginning with those that wait, or stops doing so.
+    pub(crate) fn share(&mut self, lane: Option<u16>, to: &Neigh, ctx: &TxCtx<'_>) {
+        self.shared_lane = lane;
+        self.flush_backlog(to, ctx);
+    }
+
+    /// Takes the state of the routes, sends what can be sent, and drops what has waited too long.
+    ///
+    /// Returns whether packets wait that the worker must come back for.
+    pub(crate) fn update(
+        &mut self,
+        rc: RcStatus,
+        ud: UdRoute,
+        now: Millis,
+        to: &Neigh,
+        ctx: &TxCtx<'_>,
+    ) -> bool {
+        self.next_rc = rc;
+        let rc = if self.returning == 0 {
+            rc
+        } else {
+            RcStatus::Coming
+        };
+        let mode = ctx.shared().mode();
+        let has_changed = (self.rc, self.ud.status(), self.mode) != (rc, ud.status(), mode);
+        (self.rc, self.ud, self.mode) = (rc, ud, mode);
+        if has_changed {
+            if rc == RcStatus::Up {
+                self.set_stuck(false);
+                self.release_senders(false, ctx);
+            }
+            self.flush_backlog(to, ctx);
+        }
+        if rc == RcStatus::Up {
+            (self.wants_rc, self.is_watched) = (false, false);
+            return false;
+        }
+        while self.backlog.age(now) >= Some(PATIENCE) {
+            self.expire(ctx);
+        }
+        let age = self.backlog.age(now);
+        self.wants_rc |= age.is_some() && self.ud.status() == UdStatus::Up;
+        self.set_stuck(age.is_some_and(|age| self.is_stuck || age >= GRACE));
+        self.shed(ctx);
+        self.release_senders(age >= Some(SOCKET_PATIENCE), ctx);
+        self.is_watched = age.is_some();
+        self.is_watched
+    }
+
+    fn expire(&mut self, ctx: &TxCtx<'_>) {
+        let Some((packet, ())) = self.backlog.pop() else {
+            return;
+        };
+        let (shared, mtu) = (ctx.shared(), ctx.datapath.ud_mtu());
+        let reason = match self.ud {
+            UdRoute::Up(_) if packet.datagram_size() > mtu => {
+                match Oversize::new(packet.skb, &shared.device) {
+                    // It has waited for a turn at UD, and its size is not at fault.
+                    Ok(packet) if packet.may_split(mtu) => packet
+                        .into_skb()
+                        .map_or_else(|reason| reason, |skb| Counter::DropExpired.discard(skb)),
+                    Ok(packet) => ctx.datapath.pmtu_queue.add(packet, mtu, shared),
+                    Err(reason) => reason,
+                }
+            }
+            _ => Counter::DropExpired.discard(packet.skb),
+        };
+        shared.stats.count(reason);
+    }
+
+    pub(crate) fn attach(&mut self, rc_tx: KBox<RcTx>) -> Option<KBox<RcTx>> {
+        self.rc_tx.replace(rc_tx)
+    }
+
+    /// Packets wait until the next [`NeighTx::update`].
+    pub(crate) fn detach(&mut self, to: &Neigh, ctx: &TxCtx<'_>) -> Option<KBox<RcTx>> {
+        self.post(to, ctx);
+        (self.rc, self.next_rc) = (RcStatus::Coming, RcStatus::Coming);
+        self.wants_rc |= !self.backlog.is_empty();
+        self.rc_tx.take()
+    }
+
+    pub(crate) fn put_on_probation(&mut self, ctx: &TxCtx<'_>) {
+        if let Some(rc_tx) = &mut self.rc_tx {
+            rc_tx.put_on_probation(ctx.stats());
+        }
+    }
+
+    /// Holds back the packets for RC until a call of [`NeighTx::requeue`].
+    pub(crate) fn expect_requeue(&mut self) {
+        self.returning = self.returning.saturating_add(1);
+    }
+
+    /// Sends what a closed connection did not, ahead of what waits. A packet that may have
+    /// arrived twice by now is dropped instead.
+    pub(crate) fn requeue(&mut self, closed: &mut RcTx, to: &Neigh, ctx: &TxCtx<'_>) {
+        self.returning = self.returning.saturating_sub(1);
+        if self.returning == 0 {
+            self.rc = self.next_rc;
+        }
+        let may_have_arrived = closed.may_have_lost_acks();
+        let later = self.backlog.take();
+        let prefers_rc = ctx.shared().mode() == Mode::Connected;
+        for (mut skb, ()) in closed.ring.recover().drain() {
+            let was_repeat = skb.tag();
+            let result = match csum::withdraw(&mut skb) {
+                Ok(()) if was_repeat && may_have_arrived => Err(Counter::DropExpired.discard(skb)),
+                Ok(()) => {
+                    ctx.stats().count(Counter::Requeued);
+                    let mut packet = Packet::new(skb, prefers_rc);
+                    packet.is_repeat = was_repeat || may_have_arrived;
+                    self.dispatch(packet, to, ctx)
+                }
+                Err(cause) => Err(cause.discard(skb)),
+            };
+            if let Err(reason) = result {
+                ctx.stats().count(reason);
+            }
+        }
+        self.backlog.append(later);
+        self.flush_backlog(to, ctx);
+    }
+
+    pub(crate) fn take_backlog(&mut self) -> Backlog {
+        self.backlog.take()
+    }
+}

@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface's folder in debugfs, whose name follows those of the adapter and the interface.
+
+use super::Interface;
+use crate::control::{Failure, GroupRow, PeerRow, Session};
+use core::{
+    fmt::{self, Write},
+    net::Ipv6Addr,
+};
+use debugfs_ext::{Dir, Handlers};
+use ipoib_proto::Millis;
+use kernel::{prelude::*, str::CString, sync::Arc};
+use net::Rtnl;
+use sync_ext::now_ms;
+
+/// The driver's own folder.
+pub(crate) type Root = Dir<crate::LocalModule>;
+
+static FILES: [(&CStr, Handlers<Arc<Interface>>); 2] = [
+    (c"peers", Handlers::Read(show_peers)),
+    (c"groups", Handlers::Read(show_groups)),
+];
+
+fn seconds_since(time: Millis) -> u64 {
+    now_ms().saturating_sub(time) / 1000
+}
+
+fn show_peers(interface: &Arc<Interface>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let control = interface.control.lock();
+    let Some(session) = control.session() else {
+        return Ok(());
+    };
+    let result = session.for_each_peer(|row| Ok(write_peer(out, &row)?));
+    result.map_err(|_| fmt::Error)
+}
+
+fn write_peer(out: &mut dyn Write, row: &PeerRow) -> fmt::Result {
+    let (gid, qpn) = (Ipv6Addr::from(row.address.gid.0), row.address.qpn.get());
+    write!(out, "gid={gid} qpn={qpn:#08x} lid={:#06x} ", row.lid)?;
+    write!(out, "transport={} state={} ", row.transport, row.state)?;
+    write!(out, "mtu={} lanes={} ", row.mtu, row.lanes)?;
+    write!(out, "accepted={} ", row.accepted)?;
+    write!(out, "age={} ", seconds_since(row.made_at))?;
+    write!(out, "tx_packets={} ", row.tx_packets)?;
+    write!(out, "rx_packets={} ", row.rx_packets)?;
+    write!(out, "reconnects={} ", row.reconnects)?;
+    write!(
+        out,
+        "last_error={} ",
+        row.last_error.map_or("none", Failure::name)
+    )?;
+    writeln!(out, "ud_reason={}", row.ud_reason.unwrap_or("none"))
+}
+
+fn show_groups(interface: &Arc<Interface>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let control = interface.control.lock();
+    let mut rows = control.session().into_iter().flat_map(Session::groups);
+    rows.try_for_each(|row| write_group(out, &row))
+}
+
+fn write_group(out: &mut dyn Write, row: &GroupRow) -> fmt::Result {
+    let membership = if row.listens { "full" } else { "send-only" };
+    write!(
+        out,
+        "gid={} lid={:#06x} ",
+        Ipv6Addr::from(row.gid.0),
+        row.lid
+    )?;
+    write!(out, "membership={membership} state={} ", row.state)?;
+    write!(out, "mtu={} age={} ", row.mtu, seconds_since(row.made_at))?;
+    write!(
+        out,
+        "tx_packets={} rejoins={} ",
+        row.tx_packets, row.rejoins
+    )?;
+    writeln!(
+        out,
+        "last_error={}",
+        row.last_error.map_or("none", Failure::name)
+    )
+}
+
+impl Interface {
+    /// `adapter-port-interface`, and then `suffix`. The names are bytes, which may be no text.
+    fn dir_name(&self, suffix: &CStr) -> Result<KVec<u8>> {
+        let (adapter, own) = (self.port.device().name()?, self.shared.device.name()?);
+        let port = CString::try_from_fmt(fmt!("-{}-", self.port.number()))?;
+        let mut name = KVec::new();
+        for part in [
+            adapter.to_bytes(),
+            port.to_bytes(),
+            own.to_bytes(),
+            suffix.to_bytes_with_nul(),
+        ] {
+            name.extend_from_slice(part, GFP_KERNEL)?;
+        }
+        // An adapter's name may have one. sysfs does the same.
+        name.iter_mut()
+            .filter(|byte| **byte == b'/')
+            .for_each(|byte| *byte = b'!');
+        Ok(name)
+    }
+
+    fn claim_dir(self: &Arc<Self>, suffix: &CStr) -> Result {
+        let root = self.debugfs.as_ref().ok_or(ENODEV)?;
+        let name = self.dir_name(suffix)?;
+        let name = CStr::from_bytes_with_nul(&name).map_err(|_| EINVAL)?;
+        match &mut *self.dir.lock() {
+            Some(files) => files.rename_dir(name),
+            place => {
+                *place = Some(root.dir(name)?.files(self.clone(), &FILES)?);
+                Ok(())
+            }
+        }
+    }
+
+    /// Makes the folder or renames it. If its name is taken, the namespace's number is added.
+    pub(crate) fn name_dir(self: &Arc<Self>, rtnl: &Rtnl) {
+        let claim_apart = || {
+            let number = self.shared.device.namespace_number(rtnl)?;
+            self.claim_dir(&CString::try_from_fmt(fmt!("@{}", number))?)
+        };
+        let result = match self.claim_dir(c"") {
+            Err(EEXIST) => claim_apart(),
+            result => result,
+        };
+        // The interface works without one, and a wrong name would mislead.
+        if result.is_err() {
+            self.remove_dir();
+        }
+    }
+
+    /// The folder holds the interface until this is called.
+    pub(crate) fn remove_dir(&self) {
+        let dir = self.dir.lock().take();
+        drop(dir);
+    }
+}

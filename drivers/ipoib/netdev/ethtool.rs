@@ -1,0 +1,131 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What operators read and set through ethtool.
+
+use super::Interface;
+use crate::{
+    params::{fit, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
+    stats::Stats,
+};
+use kernel::prelude::*;
+use net::{
+    ethtool::{self, Bounded, Coalesce, Rings},
+    rtnl_link::ExtAckError,
+    Rtnl,
+};
+use rdma::Moderation;
+
+const VERSION: &[u8] = b"ipoib-rs 0.1.0";
+
+#[vtable]
+impl ethtool::Operations for Interface {
+    const STATS_COUNT: u16 = Stats::NAMED as u16;
+    const PRIV_FLAGS: &'static [&'static str] = &["negotiate-checksums"];
+
+    fn get_drvinfo(&self, report: impl FnOnce(ethtool::DrvInfo<'_>)) {
+        let adapter = self.port.device();
+        let firmware = adapter.firmware_version();
+        report(ethtool::DrvInfo {
+            driver: b"ib_ipoib",
+            version: VERSION,
+            firmware: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
+            bus: adapter.parent().map_or(b"", |bus| bus.name().to_bytes()),
+        });
+    }
+
+    fn get_ethtool_stats(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.shared.stats.named()
+    }
+
+    fn get_link_ksettings(&self) -> Result<u32> {
+        self.port.speed()
+    }
+
+    fn get_coalesce(&self) -> Coalesce {
+        let moderation = self.control.lock().ib().moderation();
+        Coalesce {
+            microseconds: moderation.period_us.into(),
+            frames: moderation.count.into(),
+            is_adaptive: self.shared.is_adaptive(),
+        }
+    }
+
+    fn set_coalesce(&self, rtnl: &Rtnl, wanted: Coalesce) -> Result<(), ExtAckError> {
+        let (Ok(period_us), Ok(count)) = (wanted.microseconds.try_into(), wanted.frames.try_into())
+        else {
+            return Err(ExtAckError(
+                EINVAL,
+                c"rx-usecs and rx-frames are at most 65535",
+            ));
+        };
+        self.reconfigure(rtnl, |control| {
+            let moderation = Moderation { count, period_us };
+            // A script that was written for `ib_ipoib` sets only the values, and means them.
+            let overrides = self.shared.is_adaptive() && moderation != control.ib().moderation();
+            control.moderate(moderation, wanted.is_adaptive && !overrides)
+        })
+        .map_err(|error| ExtAckError(error, c"The adapter has refused these values"))
+    }
+
+    fn get_ringparam(&self) -> Bounded<Rings> {
+        self.control.lock().ib().rings()
+    }
+
+    fn set_ringparam(&self, rtnl: &Rtnl, wanted: Rings) -> Result<(), ExtAckError> {
+        if wanted.receive == 0 || wanted.transmit == 0 {
+            return Err(ExtAckError(EINVAL, c"A queue cannot have no entries"));
+        }
+        let Bounded { now, max } = self.get_ringparam();
+        let rings = Rings {
+            receive: fit(wanted.receive, RECEIVE_QUEUE_SIZES).min(max.receive),
+            transmit: fit(wanted.transmit, SEND_QUEUE_SIZES).min(max.transmit),
+        };
+        if rings == now {
+            return Ok(());
+        }
+        if self.shared.device.is_enslaved() {
+            return Err(ExtAckError(
+                EBUSY,
+                c"New queues bring a new address, which the bond would not take",
+            ));
+        }
+        self.reconfigure(rtnl, |control| control.resize(rings))
+            .map_err(|error| match error {
+                ENOMEM => ExtAckError(
+                    ENOMEM,
+                    c"There is too little memory for queues of this size",
+                ),
+                _ => error.into(),
+            })
+    }
+
+    fn get_channels(&self) -> Bounded<u16> {
+        Bounded {
+            now: self.shared.lanes(),
+            max: self.shared.device.queues(),
+        }
+    }
+
+    fn set_channels(&self, rtnl: &Rtnl, count: u16) -> Result {
+        if count == self.shared.lanes() {
+            return Ok(());
+        }
+        self.reconfigure(rtnl, |control| control.set_lanes(rtnl, count))
+    }
+
+    fn get_priv_flags(&self) -> u32 {
+        self.shared.negotiates_checksums().into()
+    }
+
+    fn set_priv_flags(&self, rtnl: &Rtnl, flags: u32) -> Result {
+        if flags == self.get_priv_flags() {
+            return Ok(());
+        }
+        let result = self.reconfigure(rtnl, |control| {
+            control.negotiate_checksums(flags != 0);
+            Ok(())
+        });
+        self.shared.device.update_features(rtnl);
+        result
+    }
+}

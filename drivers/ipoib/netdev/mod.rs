@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface, parent or child: making it, and changing its address.
+
+mod child;
+mod debugfs;
+mod ethtool;
+mod netlink;
+mod ops;
+mod sysfs;
+
+pub(crate) use debugfs::Root;
+pub(crate) use sysfs::PARENT_FILES;
+
+use crate::{
+    control::{Control, IbResources, Origin, Plan},
+    datapath::Datapath,
+    settings::Settings,
+    shared::Shared,
+};
+use debugfs_ext::Files;
+use ipoib_proto::{
+    mtu::MIN_MTU,
+    wire::{Guid, LinkAddress},
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+use net::{sysfs::Attribute, Family, Rtnl};
+use rdma::Port;
+use sync_ext::{Job, NoIo, RcuCell};
+
+/// Longer than the worker takes to notice a stall by itself.
+const WATCHDOG_MS: u32 = 5000;
+
+/// Locks nest in this order: RTNL, `control`, `family`, then `settings` or a transmit queue.
+#[pin_data]
+pub(crate) struct Interface {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) port: Port,
+    pub(crate) family: Arc<Family<Interface>>,
+    pub(crate) origin: Origin,
+    /// The packet path's state, while the interface is up and its adapter works.
+    pub(crate) datapath: Arc<RcuCell<Datapath>>,
+    #[pin]
+    pub(crate) control: Mutex<Control>,
+    /// The driver's folder, unless the kernel has no debugfs.
+    pub(crate) debugfs: Option<Root>,
+    #[pin]
+    pub(crate) dir: Mutex<Option<Files<Arc<Interface>>>>,
+}
+
+impl Job for Interface {
+    fn run(&self) -> Option<u32> {
+        self.control.lock().run()
+    }
+}
+
+impl Interface {
+    pub(crate) fn new(
+        ib: IbResources,
+        plan: Plan,
+        family: Arc<Family<Self>>,
+        debugfs: Option<Root>,
+    ) -> Result<Arc<Self>> {
+        let (shared, port) = (ib.shared.clone(), ib.port().clone());
+        let control = Control::new(ib, &plan)?;
+        let (settings, datapath) = (control.settings().clone(), control.datapath().clone());
+        Arc::pin_init(
+            pin_init!(Self {
+                shared,
+                settings,
+                port,
+                family,
+                origin: plan.origin,
+                datapath,
+                control <- new_mutex!(control),
+                debugfs,
+                dir <- new_mutex!(None),
+            }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Has `register` make it known to the stack. Its worker runs until the stack lets go.
+    pub(crate) fn register<R>(
+        self: &Arc<Self>,
+        attributes: &'static [Attribute<Self>],
+        register: impl FnOnce(net::Config<'_, Self>) -> Result<R>,
+    ) -> Result<R> {
+        let (adapter, policy) = (self.port.device(), self.settings.policy());
+        let address = self.settings.address();
+        let broadcast = LinkAddress::group(self.control.lock().broadcast());
+        let registered = register(net::Config {
+            hardware_type: net::HardwareType::Infiniband,
+            address: address.as_bytes(),
+            broadcast: broadcast.as_bytes(),
+            mtu: policy.mtu(),
+            min_mtu: MIN_MTU,
+            max_mtu: policy.max_mtu(),
+            real_num_queues: self.shared.lanes(),
+            scatter_gather: adapter.limits().max_send_sge > 1,
+            offloads_sends: adapter.offloads_sends(),
+            verifies_checksums: adapter.verifies_checksums(),
+            watchdog_ms: WATCHDOG_MS,
+            attributes,
+        })?;
+        self.shared.worker.start(self.clone());
+        Ok(registered)
+    }
+
+    /// Changes the control path's state for somebody who holds RTNL, and makes the device follow.
+    pub(crate) fn reconfigure(
+        &self,
+        rtnl: &Rtnl,
+        change: impl FnOnce(&mut Control) -> Result,
+    ) -> Result {
+        let noio = NoIo::enter();
+        let result = change(&mut self.control.lock());
+        drop(noio);
+        result.and(self.settings.apply(rtnl))
+    }
+
+    /// Has the control path use the device's broadcast address, which the operator may have set.
+    pub(crate) fn follow_broadcast(&self, rtnl: &Rtnl) {
+        let (group, _noio) = (self.settings.broadcast(rtnl), NoIo::enter());
+        self.control.lock().choose_broadcast(group);
+    }
+
+    /// The IB core lets a port join a group under one GID only, so a second would have no carrier.
+    pub(crate) fn check_sole_guid(&self, rtnl: &Rtnl) -> Result {
+        let (pkey, gid) = (self.settings.pkey(), self.settings.address().gid);
+        let is_rival = |member: &Self| {
+            member.shared.device.running(rtnl)
+                && member.settings.pkey() == pkey
+                && member.settings.address().gid.guid() != gid.guid()
+        };
+        match self
+            .family
+            .with_members(|mut members| Iterator::any(&mut members, is_rival))
+        {
+            true => Err(EADDRINUSE),
+            false => Ok(()),
+        }
+    }
+
+    /// Only the GUID may change. A parent's children take it too.
+    pub(crate) fn set_address(&self, rtnl: &Rtnl, wish: &LinkAddress) -> Result {
+        if self.port.device().is_virtual_function() {
+            return Err(EOPNOTSUPP);
+        }
+        if self.shared.device.running(rtnl) {
+            return Err(EBUSY);
+        }
+        let (mut address, guid) = (self.settings.address(), wish.gid.guid());
+        address.gid = address.gid.with_guid(guid);
+        if address != *wish || guid == Guid::default() {
+            return Err(EINVAL);
+        }
+        let children = self
+            .family
+            .children(rtnl)
+            .filter(|_| self.origin == Origin::Port);
+        let take = |interface: &Self| {
+            interface.reconfigure(rtnl, |control| {
+                control.choose_guid(guid);
+                Ok(())
+            })
+        };
+        children.fold(take(self), |result, child| result.and(take(&child)))
+    }
+}

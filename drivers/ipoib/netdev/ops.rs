@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The stack's calls. Each packet is sorted here into what belongs on RC and what on UD.
+
+use super::Interface;
+use crate::{
+    datapath::{Packet, TxCtx},
+    params::MAX_LANES,
+    stats::{or_discard, Counter},
+};
+use dma_ext::VirtualFunctions;
+use ipoib_proto::{
+    lane::{flow_of_addresses, lane},
+    mtu::Mode,
+    route::{heralds_rc, may_connect, prefers_rc},
+    wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
+};
+use kernel::{prelude::*, sync::Arc};
+use net::{
+    ethtool::Coalesce, netdev_log, Addresses, LinkStats64, Napi, QueueStats, Rtnl, SendOffloads,
+    Skb, TxQueue,
+};
+use sync_ext::{NoIo, Notify, ReadSection};
+
+#[inline(always)]
+fn read_traffic(frame: &[u8]) -> Result<Traffic, Unclassified> {
+    let (hard, packet) = HardHeader::ref_from_prefix(frame).map_err(|_| Unclassified::Truncated)?;
+    Traffic::of(hard.header.ether_type(), packet)
+}
+
+/// Takes the address off the front of a frame, and says what the rest is.
+#[inline(always)]
+fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
+    let traffic = read_traffic(skb.linear()).or_else(|_| may_pull_and_read(skb))?;
+    match LinkAddress::read_from_prefix(skb.linear()) {
+        Ok((address, _)) if address.is_deliverable() => {
+            skb.pull(LinkAddress::LEN)
+                .map_err(|_| Counter::DropMalformed)?;
+            Ok((address, traffic))
+        }
+        _ => Err(Counter::DropMalformed),
+    }
+}
+
+#[cold]
+fn may_pull_and_read(skb: &mut Skb) -> Result<Traffic, Counter> {
+    const HEADERS: usize = HardHeader::LEN + Traffic::LOOKAHEAD;
+    skb.may_pull(HEADERS.min(skb.len() as usize))
+        .map_err(|_| Counter::DropNoMemory)?;
+    read_traffic(skb.linear()).map_err(|error| match error {
+        Unclassified::ForeignProtocol => Counter::DropProtocol,
+        Unclassified::Truncated => Counter::DropMalformed,
+    })
+}
+
+impl Interface {
+    #[inline(always)]
+    fn submit(&self, mut skb: Skb, ctx: &TxCtx<'_>) -> Result<(), Counter> {
+        let (address, traffic) = or_discard!(classify(&mut skb), skb);
+        let mode = self.shared.mode();
+        // The stack may have prepared it for datagram mode, and RC has no large sends.
+        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.is_gso();
+        let packet = Packet::new(skb, prefers_rc);
+        if traffic != Traffic::Data && (!address.is_multicast() || packet.is_question()) {
+            ctx.note_discovery(address, heralds_rc(mode, &address, traffic));
+        }
+        ctx.submit(&address, packet)
+    }
+}
+
+#[vtable]
+impl net::Operations for Interface {
+    const ADDR_LEN: u8 = LinkAddress::LEN as u8;
+    const HARD_HEADER_LEN: u8 = HardHeader::LEN as u8;
+    const MAX_QUEUES: u16 = MAX_LANES as u16;
+
+    fn header_create(header: &mut [u8], protocol: u16, destination: &[u8]) {
+        if let (Ok(header), Ok(destination)) = (
+            HardHeader::mut_from_bytes(header),
+            LinkAddress::read_from_bytes(destination),
+        ) {
+            header.destination = destination;
+            header.header = Header::new(protocol);
+        }
+    }
+
+    fn open(&self, rtnl: &Rtnl) -> Result {
+        self.check_sole_guid(rtnl)?;
+        self.follow_broadcast(rtnl);
+        let _noio = NoIo::enter();
+        self.control.lock().open()
+    }
+
+    fn going_down(&self, _: &Rtnl) {
+        self.control.lock().begin_close();
+    }
+
+    fn stop(&self, _: &Rtnl) {
+        let _noio = NoIo::enter();
+        self.control.lock().close();
+    }
+
+    fn name_changed(this: &Arc<Self>, rtnl: &Rtnl) {
+        this.name_dir(rtnl);
+    }
+
+    fn uninit(&self, _: &Rtnl) {
+        self.remove_dir();
+        self.shared.worker.stop();
+    }
+
+    #[inline]
+    fn select_queue(&self, skb: &Skb) -> u16 {
+        let Ok((hard, packet)) = HardHeader::ref_from_prefix(skb.linear()) else {
+            return 0;
+        };
+        let flow = match skb.known_flow() {
+            // All lanes share the UD queue pair, so there is nothing to gain.
+            _ if !may_connect(self.shared.mode(), &hard.destination) => 0,
+            Some(flow) => flow,
+            None if skb.is_local() => 0,
+            None => flow_of_addresses(hard.header.ether_type(), packet),
+        };
+        lane(&hard.destination, flow, self.shared.lanes())
+    }
+
+    #[inline(always)]
+    fn start_xmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
+        let datapath = self.datapath.get(queue.section());
+        let Some(ctx) = datapath.and_then(|datapath| TxCtx::new(datapath, queue, more)) else {
+            return self.shared.stats.count_drop(Counter::DropLinkDown, skb);
+        };
+        if let Err(reason) = self.submit(skb, &ctx) {
+            self.shared.stats.count(reason);
+        }
+        ctx.finish();
+    }
+
+    #[inline(always)]
+    fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
+        let (datapath, lane) = (self.datapath.get(napi.section()), napi.index());
+        let done = datapath.map_or(0, |datapath| datapath.poll(napi, budget));
+        if self.shared.is_adaptive() {
+            napi.dim_sample(|| self.shared.stats.received_by(lane));
+        }
+        done
+    }
+
+    fn dim_work(&self, lane: u16, coalescing: Coalesce) {
+        let _noio = NoIo::enter();
+        self.control.lock().dim_work(lane, coalescing);
+    }
+
+    #[inline]
+    fn enable_interrupts(&self, lane: u16, section: ReadSection<'_>) -> bool {
+        let datapath = self.datapath.get(section);
+        datapath.is_none_or(|datapath| datapath.arm(lane, section))
+    }
+
+    fn change_mtu(&self, _: &Rtnl, mtu: u32) -> Result {
+        self.settings.change_mtu(mtu)
+    }
+
+    fn set_mac_address(&self, rtnl: &Rtnl, address: &[u8]) -> Result {
+        self.set_address(
+            rtnl,
+            LinkAddress::ref_from_bytes(address).map_err(|_| EINVAL)?,
+        )
+    }
+
+    fn fix_features(&self) -> SendOffloads {
+        match self.shared.mode() {
+            Mode::Datagram => SendOffloads::Hardware,
+            Mode::Connected if self.shared.negotiates_checksums() => SendOffloads::Checksums,
+            Mode::Connected => SendOffloads::None,
+        }
+    }
+
+    fn virtual_functions(&self) -> &dyn VirtualFunctions {
+        &self.port
+    }
+
+    fn set_rx_mode(&self, rtnl: &Rtnl, addresses: Addresses<'_>) -> Result {
+        let (mut groups, broadcast) = (KVVec::new(), self.settings.broadcast(rtnl));
+        for address in addresses.filter_map(|bytes| LinkAddress::ref_from_bytes(bytes).ok()) {
+            let gid = address.canonical(&broadcast).gid;
+            if let (true, Err(place)) = (gid.is_multicast(), groups.binary_search(&gid)) {
+                groups.reserve(1, GFP_KERNEL)?;
+                groups.insert_within_capacity(place, gid)?;
+            }
+        }
+        self.settings.set_groups(groups);
+        self.shared.notify();
+        Ok(())
+    }
+
+    fn work(&self, rtnl: &Rtnl) {
+        self.follow_broadcast(rtnl);
+        match self.settings.apply(rtnl) {
+            Err(error) if error != ENODEV && self.shared.failure_log.allow() => {
+                netdev_log!(
+                    self.shared.device,
+                    Warning,
+                    "cannot follow the link's MTU: {:?}\n",
+                    error
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn tx_timeout(&self) {
+        self.shared.note_tx_timeout();
+    }
+
+    fn get_stats64(&self) -> LinkStats64 {
+        self.shared.stats.summary()
+    }
+
+    fn get_queue_stats_rx(&self, lane: u16) -> QueueStats {
+        self.shared.stats.received_by(lane)
+    }
+
+    fn get_queue_stats_tx(&self, lane: u16) -> QueueStats {
+        self.shared.stats.sent_by(lane)
+    }
+}

@@ -1,0 +1,221 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the packet path, the worker and the adapter's callbacks share, up or down.
+//!
+//! Callbacks keep this alive, so it must hold nothing that keeps the adapter.
+
+use crate::{budget::Budget, stats::Stats};
+use ipoib_proto::mtu::Mode;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Full, Relaxed},
+        Arc,
+    },
+};
+use sync_ext::{online_cpus, InlineAtomic, Notify, PendingSet, RateLimit, Worker};
+
+/// The lane that polls the UD queue pair.
+pub(crate) const UD_LANE: u16 = 0;
+
+const NO_LANE: u32 = u32::MAX;
+
+/// As a [`Notify`], it has the worker look for events.
+pub(crate) struct Shared {
+    pub(crate) device: Arc<net::Device>,
+    pub(crate) worker: Arc<Worker>,
+    pub(crate) stats: Stats,
+    /// The limit for log messages about failures, and that for those about the link's state.
+    pub(crate) failure_log: RateLimit,
+    pub(crate) state_log: RateLimit,
+    /// The memory for outgoing packets, which the port's interfaces share.
+    pub(crate) budget: Arc<Budget>,
+    /// The UD queue pair computes checksums and cuts TCP into segments.
+    pub(crate) offloads_sends: bool,
+    /// How many of the device's queues are in use. It changes only while there is no link.
+    lanes: InlineAtomic<u32>,
+    is_connected: InlineAtomic<bool>,
+    has_umcast: InlineAtomic<bool>,
+    /// It changes only while there is no link.
+    negotiates_checksums: InlineAtomic<bool>,
+    /// It changes under the control mutex.
+    is_adaptive: InlineAtomic<bool>,
+    has_events: InlineAtomic<bool>,
+    has_tx_timeout: InlineAtomic<bool>,
+    /// For each lane, the slots of the connections that have send completions.
+    completed: KVec<PendingSet>,
+    ud_completed: InlineAtomic<bool>,
+    /// The lane that has a turn at the UD queue pair for packets that stand in for RC, or `NO_LANE`.
+    fallback_lane: InlineAtomic<u32>,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        device: Arc<net::Device>,
+        adapter: &rdma::Device,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Self>> {
+        let mut completed = KVec::new();
+        for _ in 0..device.queues() {
+            completed.push(PendingSet::empty(), GFP_KERNEL)?;
+        }
+        let shared = Self {
+            lanes: InlineAtomic::new(online_cpus().min(device.queues().into())),
+            has_umcast: InlineAtomic::new(false),
+            negotiates_checksums: InlineAtomic::new(false),
+            device,
+            worker: Worker::new(c"ipoib_rs")?,
+            stats: Stats::zero(),
+            failure_log: RateLimit::new(60_000, 10)?,
+            state_log: RateLimit::new(10_000, 50)?,
+            budget,
+            offloads_sends: adapter.offloads_sends(),
+            is_adaptive: InlineAtomic::new(adapter.prefers_adaptive_moderation()),
+            is_connected: InlineAtomic::new(false),
+            has_events: InlineAtomic::new(false),
+            has_tx_timeout: InlineAtomic::new(false),
+            completed,
+            ud_completed: InlineAtomic::new(false),
+            fallback_lane: InlineAtomic::new(NO_LANE),
+        };
+        Ok(Arc::new(shared, GFP_KERNEL)?)
+    }
+
+    #[inline]
+    pub(crate) fn mode(&self) -> Mode {
+        match self.is_connected.load(Relaxed) {
+            true => Mode::Connected,
+            false => Mode::Datagram,
+        }
+    }
+
+    pub(crate) fn set_mode(&self, mode: Mode) {
+        self.is_connected.store(mode == Mode::Connected, Relaxed);
+        self.notify();
+    }
+
+    #[inline]
+    pub(crate) fn lanes(&self) -> u16 {
+        self.lanes.load(Relaxed) as u16
+    }
+
+    pub(crate) fn set_lanes(&self, lanes: u16) {
+        self.lanes.store(lanes.into(), Relaxed);
+    }
+
+    /// Whether groups that a program has joined through the verbs are left to it.
+    pub(crate) fn has_umcast(&self) -> bool {
+        self.has_umcast.load(Relaxed)
+    }
+
+    pub(crate) fn set_umcast(&self, has_umcast: bool) {
+        self.has_umcast.store(has_umcast, Relaxed);
+    }
+
+    /// Whether connections may carry unfinished checksums, if the peer says so too.
+    pub(crate) fn negotiates_checksums(&self) -> bool {
+        self.negotiates_checksums.load(Relaxed)
+    }
+
+    pub(crate) fn set_negotiates_checksums(&self, negotiates: bool) {
+        self.negotiates_checksums.store(negotiates, Relaxed);
+    }
+
+    /// Whether the moderation of receive interrupts follows the load.
+    #[inline]
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.is_adaptive.load(Relaxed)
+    }
+
+    pub(crate) fn set_adaptive(&self, is_adaptive: bool) {
+        self.is_adaptive.store(is_adaptive, Relaxed);
+    }
+
+    /// Has the worker restart the interface, because the stack's watchdog has fired.
+    pub(crate) fn note_tx_timeout(&self) {
+        self.has_tx_timeout.store(true, Relaxed);
+        self.notify();
+    }
+
+    pub(crate) fn take_tx_timeout(&self) -> bool {
+        self.has_tx_timeout.xchg(false, Full)
+    }
+
+    /// Whether anything has notified since the last call.
+    pub(crate) fn take_events(&self) -> bool {
+        self.has_events.xchg(false, Full)
+    }
+
+    #[inline]
+    pub(crate) fn completed(&self, lane: u16) -> Option<&PendingSet> {
+        self.completed.get(usize::from(lane))
+    }
+
+    #[inline]
+    pub(crate) fn take_ud_completed(&self) -> bool {
+        self.ud_completed.load(Relaxed) && self.ud_completed.xchg(false, Full)
+    }
+
+    #[inline]
+    pub(crate) fn is_fallback_lane(&self, lane: u16) -> bool {
+        self.fallback_lane.load(Relaxed) == lane.into()
+    }
+
+    pub(crate) fn set_fallback_lane(&self, lane: Option<u16>) {
+        self.fallback_lane
+            .store(lane.map_or(NO_LANE, u32::from), Relaxed);
+    }
+}
+
+impl Notify for Shared {
+    fn notify(&self) {
+        self.has_events.xchg(true, Full);
+        self.worker.wake();
+    }
+}
+
+/// What a completion queue serves.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Receives,
+    UdSends,
+    RcSends { slot: usize },
+}
+
+/// A completion queue's interrupt handler: it notes the source and schedules a lane's NAPI.
+pub(crate) struct CqHandler {
+    shared: Arc<Shared>,
+    lane: u16,
+    source: Source,
+}
+
+impl CqHandler {
+    pub(crate) fn new(shared: &Arc<Shared>, lane: u16, source: Source) -> Result<Arc<Self>> {
+        let shared = shared.clone();
+        Ok(Arc::new(
+            Self {
+                shared,
+                lane,
+                source,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    #[inline(never)]
+    fn note_sends(&self) {
+        match (self.source, self.shared.completed(self.lane)) {
+            (Source::RcSends { slot }, Some(completed)) => completed.insert(slot),
+            _ => self.shared.ud_completed.store(true, Relaxed),
+        }
+    }
+}
+
+impl Notify for CqHandler {
+    fn notify(&self) {
+        if !matches!(self.source, Source::Receives) {
+            self.note_sends();
+        }
+        self.shared.device.napi_schedule(self.lane);
+    }
+}
