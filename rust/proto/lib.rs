@@ -15,6 +15,8 @@
 )]
 
 pub mod budget;
+pub mod cm;
+pub mod failure;
 pub mod lane;
 pub mod lru;
 pub mod machine;

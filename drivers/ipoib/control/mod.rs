@@ -22,13 +22,13 @@ pub(crate) use hw::{IbResources, Leaves, Overrides, RingMemory};
 pub(crate) use mcast::GroupRow;
 pub(crate) use peers::PeerRow;
 pub(crate) use session::Session;
-pub(crate) use status::{Failure, NoCarrier};
+pub(crate) use status::NoCarrier;
 
 use crate::{datapath::Datapath, params, settings::Settings, stats::Counter};
 use core::mem;
 use hw::{Identity, UdQp};
 use ipoib_proto::{
-    machine::Backoff,
+    machine::restart::Schedule,
     mtu::{Mode, MtuPolicy},
     wire::{Gid, LinkAddress},
     Millis,
@@ -46,12 +46,6 @@ const PORT_CHECK_INTERVAL: Millis = 5000;
 
 /// The same while it is not active, since a link that comes up raises no event until then.
 const INACTIVE_CHECK_INTERVAL: Millis = 500;
-
-/// A session that has lasted this long is replaced without delay.
-const STABLE_AGE: Millis = 2000;
-
-/// The longest delay before a session is replaced.
-const RESTART_LIMIT: Millis = 800;
 
 /// How long a bond gets to notice that its active member has lost the carrier.
 const BOND_PATIENCE: Millis = 5000;
@@ -101,11 +95,9 @@ pub(crate) struct Control {
     /// The groups that the host listens to, in canonical form and in order.
     groups: KVVec<Gid>,
     is_up: bool,
-    /// When the session began, or when the next may.
-    start_at: Millis,
     /// The last session's address, and when it ended.
     ended: Option<(LinkAddress, Millis)>,
-    restarts: Backoff,
+    restarts: Schedule,
     has_port_event: bool,
     check_port_at: Millis,
     /// The reason that was last logged.
@@ -145,9 +137,8 @@ impl Control {
             identity,
             groups: KVVec::new(),
             is_up: false,
-            start_at: 0,
             ended: None,
-            restarts: Backoff::new(random_u32()),
+            restarts: Schedule::new(random_u32()),
             has_port_event: false,
             check_port_at: NEVER,
             no_carrier: Some(NoCarrier::InterfaceDown),
@@ -250,7 +241,7 @@ impl Control {
         if !self.is_up || self.identity.pkey_index().is_err() {
             return NEVER;
         }
-        if now_ms() >= self.start_at {
+        if now_ms() >= self.restarts.start_at() {
             if let Err(error) = self.start() {
                 if self.ib.shared.failure_log.allow() {
                     netdev_log!(
@@ -260,10 +251,10 @@ impl Control {
                         error
                     );
                 }
-                self.delay_start();
+                self.restarts.start_failed(now_ms());
             }
         }
-        self.start_at
+        self.restarts.start_at()
     }
 
     /// Gives the groups the present scope and partition, which keeps their order.
@@ -333,13 +324,14 @@ impl Control {
             return Ok(());
         }
         if self.waits_for_bond() {
-            self.start_at = now_ms().saturating_add(RETRY_INTERVAL);
+            self.restarts
+                .set_start(now_ms().saturating_add(RETRY_INTERVAL));
             return Ok(());
         }
         let ud_qp = self.ud_qp.as_mut().ok_or(ENODEV)?;
         let session = Session::start(&self.ib, ud_qp, &self.port, &self.identity, &self.datapath);
         self.session = Some(session.inspect_err(|_| ud_qp.reset(&self.ib.shared))?);
-        self.start_at = now_ms();
+        self.restarts.set_start(now_ms());
         Ok(())
     }
 
@@ -382,22 +374,13 @@ impl Control {
                 fault.describe()
             );
         }
-        if now_ms() >= self.start_at.saturating_add(STABLE_AGE) {
-            self.restarts.reset();
-        } else {
-            self.delay_start();
-        }
+        self.restarts.queues_failed(now_ms());
         self.stop();
         // Only now, since the queue pair's failure may be reported before that of its cause.
         let has_lost_cq = matches!(fault, Fault::CompletionQueue)
             || (self.ud_qp.as_ref()).is_some_and(|ud_qp| ud_qp.qp.has_lost_cq());
         stats.add(Counter::CqError, has_lost_cq.into());
-        self.start_at
-    }
-
-    fn delay_start(&mut self) {
-        let delay = self.restarts.retry_at(0).min(RESTART_LIMIT);
-        self.start_at = now_ms().saturating_add(delay);
+        self.restarts.start_at()
     }
 }
 

@@ -5,20 +5,12 @@
 //! A record outlives the peers that use it, so that they can be reached again with no subnet
 //! manager.
 
-use super::{
-    ctx::WorkCtx,
-    sa_probe::SaProbe,
-    status::Failure,
-    time::{NEVER, RETRY_INTERVAL},
-};
+use super::{ctx::WorkCtx, sa_probe::SaProbe, time::RETRY_INTERVAL};
 use crate::stats::Counter;
 use ipoib_proto::{
+    failure::Failure,
     lru::Eviction,
-    machine::{
-        path::{Action, Event, Machine},
-        sa::Ticket,
-        validity,
-    },
+    machine::{record::Machine, sa::Ticket, validity},
     route::UdStatus,
     wire::Gid,
     Millis,
@@ -32,15 +24,6 @@ use sync_ext::random_u32;
 
 /// The most records that are kept for ports which have gone idle.
 const MAX_IDLE_PATHS: usize = 16384;
-
-/// The most queries in flight, beside the probe.
-const MAX_QUERIES: usize = 63;
-
-/// The core repeats a query ten times within this.
-const QUERY_TIMEOUT_MS: u32 = 1000;
-
-/// Each timeout doubles the next, up to this. An SA that is slow must not be asked ever more.
-const LONGEST_QUERY_TIMEOUT_MS: u32 = 8000;
 
 /// A peer's path record, and the AH that was made from it for that peer's UD QP.
 pub(super) struct PeerPath {
@@ -66,9 +49,7 @@ enum Query {
 pub(super) struct Entry {
     gid: Gid,
     machine: Machine,
-    validity: validity::Machine,
     query: Query,
-    timeout_ms: u32,
     /// The latest answer, unless the SA has refused one since.
     pub(super) record: Option<Path>,
     /// The record's LID, which searches read.
@@ -84,12 +65,12 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) fn status(&self) -> UdStatus {
-        self.validity.status()
+        self.machine.status()
     }
 
     /// Has the SA asked again. The record stays in use meanwhile.
     pub(super) fn refresh(&mut self, now: Millis) {
-        self.machine.handle(Event::Outdated, now);
+        self.machine.refresh(now);
     }
 
     /// Sends a query if one is due. Returns whether it has tried to.
@@ -97,25 +78,20 @@ impl Entry {
         let Some(traffic_class) = queries.traffic_class.filter(|_| ctx.is_online) else {
             return false;
         };
-        // Absent peers must leave room for a new one, and idle ones for all others.
-        let limit = match (self.is_used, self.machine.is_retrying()) {
-            (true, false) => MAX_QUERIES,
-            (true, true) => MAX_QUERIES / 2,
-            (false, _) => 1,
-        };
-        if ctx.now >= self.machine.deadline().unwrap_or(NEVER) && queries.in_flight >= limit {
+        let is_due = self.machine.query_at().is_some_and(|at| ctx.now >= at);
+        if is_due && queries.in_flight >= self.machine.query_limit(self.is_used) {
             ctx.wake_after(RETRY_INTERVAL);
             return false;
         }
-        let asks = self.machine.handle(Event::Needed, ctx.now) == Some(Action::Query);
-        if asks {
+        let timeout_ms = self.machine.start_query(ctx.now);
+        if let Some(timeout_ms) = timeout_ms {
             let request = PathRequest::Unicast {
                 source: ctx.datapath.address.gid.0,
                 destination: self.gid.0,
                 pkey: ctx.datapath.pkey.get(),
                 traffic_class,
             };
-            match ctx.ask(request, self.timeout_ms) {
+            match ctx.ask(request, timeout_ms) {
                 Some(query) => {
                     self.query = Query::Sent(query);
                     queries.in_flight = queries.in_flight.saturating_add(1);
@@ -123,21 +99,16 @@ impl Entry {
                 None => self.fail(Failure::LocalError, ctx),
             }
         }
-        ctx.wake_at(self.machine.deadline());
-        asks
+        ctx.wake_at(self.machine.query_at());
+        timeout_ms.is_some()
     }
 
     fn fail(&mut self, failure: Failure, ctx: &WorkCtx<'_>) {
         (self.query, self.outcome) = (Query::None, Some(Err(failure)));
         ctx.count(Counter::PathFailure);
-        self.machine.handle(Event::Failed, ctx.now);
-        match failure {
-            Failure::SaRefused => {
-                (self.record, self.lid, self.answered_at) = (None, None, Some(ctx.now));
-                self.validity.handle(validity::Event::Refused, ctx.now);
-            }
-            Failure::SaSilent => self.validity.handle(validity::Event::Unanswered, ctx.now),
-            _ => {}
+        self.machine.end_query(Err(failure), ctx.now);
+        if failure == Failure::SaRefused {
+            (self.record, self.lid, self.answered_at) = (None, None, Some(ctx.now));
         }
     }
 
@@ -154,17 +125,13 @@ impl Entry {
                 return None;
             }
         };
-        self.timeout_ms = match answer {
-            Err(ETIMEDOUT) => LONGEST_QUERY_TIMEOUT_MS.min(self.timeout_ms.saturating_mul(2)),
-            _ => QUERY_TIMEOUT_MS,
-        };
+        self.machine.adapt_timeout(matches!(answer, Err(ETIMEDOUT)));
         match answer {
             Ok(path) if path.destination() == self.gid.0 => {
                 sa.note_answer(ctx);
                 (self.query, self.outcome) = (Query::None, Some(Ok(())));
                 self.answered_at = Some(ctx.now);
-                self.machine.handle(Event::Resolved, ctx.now);
-                self.validity.handle(validity::Event::Resolved, ctx.now);
+                self.machine.end_query(Ok(()), ctx.now);
                 self.record = Some(path);
                 let old = self.lid.replace(path.lid());
                 return self.lid.filter(|_| self.lid != old);
@@ -172,7 +139,7 @@ impl Entry {
             Ok(_) => self.fail(Failure::BadReply, ctx),
             Err(EINVAL) => {
                 self.query = Query::Refused(sa.inquire());
-                self.validity.handle(validity::Event::Suspected, ctx.now);
+                self.machine.suspect(ctx.now);
             }
             Err(ETIMEDOUT) => {
                 sa.inquire();
@@ -187,9 +154,8 @@ impl Entry {
     fn doubt(&mut self, event: validity::Event, now: Millis) {
         // The answer to the query in flight may be out of date already. The core would also repeat
         // that query to a subnet manager that is gone, for all of its timeout.
-        (self.query, self.timeout_ms) = (Query::None, QUERY_TIMEOUT_MS);
-        self.machine = Machine::new(random_u32());
-        self.validity.handle(event, now);
+        self.query = Query::None;
+        self.machine.doubt(event, now, random_u32());
     }
 }
 
@@ -244,7 +210,7 @@ impl Paths {
         }
         let rivals = self
             .rivals(lid, owner)
-            .filter(|entry| entry.validity.is_confirmed());
+            .filter(|entry| entry.machine.is_confirmed());
         rivals
             .map(|entry| entry.doubt(validity::Event::Suspected, now))
             .count()
@@ -265,12 +231,7 @@ impl Paths {
             };
             (entry.outcome, entry.is_used) = (None, false);
             let (new_lid, gid) = (entry.take_answer(sa, ctx), entry.gid);
-            let event = match sa.is_silent() {
-                true => validity::Event::Unanswered,
-                false => validity::Event::Tick,
-            };
-            entry.validity.handle(event, ctx.now);
-            ctx.wake_at(entry.validity.deadline());
+            ctx.wake_at(entry.machine.tick(sa.is_silent(), ctx.now));
             in_flight = in_flight.saturating_add(matches!(entry.query, Query::Sent(_)).into());
             if let Some(lid) = new_lid {
                 self.claim_lid(lid, gid, ctx.now);
@@ -289,9 +250,7 @@ impl Paths {
             let entry = Entry {
                 gid,
                 machine: Machine::new(random_u32()),
-                validity: validity::Machine::default(),
                 query: Query::None,
-                timeout_ms: QUERY_TIMEOUT_MS,
                 record: None,
                 lid: None,
                 answered_at: None,
@@ -322,7 +281,7 @@ impl Paths {
                 return true;
             }
             let is_kept = entry.record.is_some() && !eviction.takes(entry.used_at);
-            if is_kept && !entry.validity.is_confirmed() && !sa.is_silent() {
+            if is_kept && !entry.machine.is_confirmed() && !sa.is_silent() {
                 entry.ask(&mut self.queries, ctx);
             }
             is_kept

@@ -3,11 +3,10 @@
 //! Unicast destinations: their routes, and the connections that we open to them.
 
 use super::{
-    cm::{ActiveConn, Fitness, Peering},
+    cm::ActiveConn,
     ctx::{WorkCtx, NO_CAUSE},
     paths::{Entry, Paths, PeerPath},
     sa_probe::SaProbe,
-    status::Failure,
     time::RETRY_INTERVAL,
 };
 use crate::{
@@ -16,7 +15,8 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
-    lru::Eviction, machine::outgoing::GRACE, mtu::Mode, route::UdStatus, wire::LinkAddress, Millis,
+    cm::active::ActiveLane, failure::Failure, lru::Eviction, machine::outgoing::GRACE, mtu::Mode,
+    route::UdStatus, wire::LinkAddress, Millis,
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma::{sa::Path, UdDest};
@@ -94,15 +94,17 @@ struct Peer {
 impl Peer {
     /// Why packets go by UD, if they do.
     fn ud_reason(&self, mode: Mode) -> Option<&'static str> {
-        Some(match self.lanes.iter().find_map(|lane| lane.failure) {
-            _ if mode == Mode::Datagram => "datagram-mode",
-            _ if !self.neigh.accepts_rc() => "peer-has-no-rc",
-            _ if self.is_connected() => return None,
-            Some(failure) if failure.is_refusal() => "refused",
-            Some(_) => "failed",
-            None if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
-            None => "idle",
-        })
+        Some(
+            match self.lanes.iter().find_map(|lane| lane.policy.failure()) {
+                _ if mode == Mode::Datagram => "datagram-mode",
+                _ if !self.neigh.accepts_rc() => "peer-has-no-rc",
+                _ if self.is_connected() => return None,
+                Some(failure) if failure.is_refusal() => "refused",
+                Some(_) => "failed",
+                None if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
+                None => "idle",
+            },
+        )
     }
 
     fn row(&self, datapath: &Datapath) -> PeerRow {
@@ -121,7 +123,7 @@ impl Peer {
             _ if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
             _ => "resolved",
         };
-        let reconnects = self.lanes.iter().map(ActiveConn::reconnects);
+        let reconnects = self.lanes.iter().map(|lane| lane.policy.reconnects());
         PeerRow {
             transport,
             state,
@@ -223,7 +225,7 @@ impl Peer {
         Ok(())
     }
 
-    fn close_all(&mut self, cause: &str, ctx: &mut WorkCtx<'_>) {
+    fn close_all(&mut self, cause: &'static str, ctx: &mut WorkCtx<'_>) {
         self.lanes
             .iter_mut()
             .for_each(|lane| lane.start_over(cause, ctx));
@@ -262,24 +264,24 @@ impl Peer {
             None => UdRoute::Coming,
         };
         for index in 0..self.lanes.len() {
-            let peering = Peering {
-                route,
-                ud: &ud,
-                sibling: self.sibling_of(index),
+            let Some(own) = self.lanes.get(index).map(|lane| lane.lane) else {
+                break;
             };
+            let all = self.lanes.iter().map(|lane| (lane.lane, &lane.policy));
+            let sibling = ActiveLane::sibling(all, own);
             let Some(lane) = self.lanes.get_mut(index) else {
                 break;
             };
             if may_have_moved {
                 lane.doubt(ctx);
             }
-            lane.advance(is_due, &peering, ctx);
-            if mem::take(&mut lane.doubts_path) {
+            lane.advance(is_due, (route, &ud), sibling, ctx);
+            if lane.policy.take_doubts_path() {
                 path.refresh(ctx.now);
             }
-            self.failure = lane.take_failure().or(self.failure);
-            self.used_at = self.used_at.max(lane.used_at);
-            is_busy |= lane.is_busy();
+            self.failure = lane.policy.take_failure().or(self.failure);
+            self.used_at = self.used_at.max(lane.policy.used_at());
+            is_busy |= lane.policy.is_busy();
         }
         if !is_busy && ctx.is_full_scan && ctx.is_idle(self.used_at) {
             self.note("forgotten", "idle", ctx);
@@ -293,12 +295,6 @@ impl Peer {
             }
         }
         true
-    }
-
-    fn sibling_of(&self, index: usize) -> Option<(Fitness, u16)> {
-        let others = self.lanes.iter().enumerate().filter(|&(at, _)| at != index);
-        let fit = others.filter_map(|(_, other)| Some((other.fitness()?, other.lane)));
-        fit.max()
     }
 
     fn add_lanes(&mut self, events: NeighEvents, ctx: &mut WorkCtx<'_>) {
@@ -390,9 +386,10 @@ impl Peers {
         let (now, lanes) = (ctx.now, self.list.iter().flat_map(|peer| peer.lanes.iter()));
         let taken = lanes
             .clone()
-            .filter(|lane| lane.is_connecting() || lane.last_use(now).is_some());
+            .filter(|lane| lane.is_connecting() || lane.policy.rc_used_at(now).is_some());
         let idle_since = |lane: &ActiveConn| {
-            lane.last_use(now)
+            lane.policy
+                .rc_used_at(now)
                 .filter(|&at| now.saturating_sub(at) >= BUSY_AGE)
         };
         let excess = taken.count().saturating_sub(PLENTY);
@@ -400,7 +397,7 @@ impl Peers {
         for lane in self.list.iter_mut().flat_map(|peer| peer.lanes.iter_mut()) {
             if idle_since(lane).is_some_and(|at| eviction.takes(at)) {
                 ctx.count(Counter::Evicted);
-                lane.give_way(ctx);
+                lane.evict(ctx);
             }
         }
     }

@@ -15,13 +15,14 @@ use super::{
     time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
 };
 use crate::{
-    datapath::{Datapath, RecvCq, UdTxHealth, REAP_INTERVAL},
+    datapath::{Datapath, RecvCq, UdTxHealth},
     settings::Settings,
     shared::UD_LANE,
     stats::Counter,
 };
 use core::mem;
 use ipoib_proto::{
+    cm::health::REAP_INTERVAL,
     mtu::Mode,
     wire::{Gid, LinkAddress},
     Millis,

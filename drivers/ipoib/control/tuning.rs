@@ -108,7 +108,7 @@ impl Control {
     /// Ends the session. The worker starts the next as soon as it gets the lock.
     fn pause(&mut self) {
         self.stop();
-        self.start_at = 0;
+        self.restarts.set_start(0);
         self.ib.shared.notify();
     }
 }

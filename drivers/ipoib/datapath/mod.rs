@@ -9,9 +9,7 @@ mod tx;
 
 pub(crate) use neigh::{Neigh, NeighEvents, NeighTable};
 pub(crate) use rx::{discard_receives, OwnRq, RcRx};
-pub(crate) use tx::{
-    Health, Packet, RcTx, Report, TxCtx, TxRing, UdRing, UdRoute, UdTxHealth, REAP_INTERVAL,
-};
+pub(crate) use tx::{NeighTx, Packet, RcTx, TxCtx, TxRing, UdRing, UdRoute, UdTxHealth};
 
 use crate::{shared::Shared, stats::Counter};
 use ipoib_proto::wire::{Gid, LinkAddress, Pkey};
@@ -25,7 +23,7 @@ use kernel::{
 use net::TxCell;
 use reap::ReapPending;
 use sync_ext::{new_spinlock_bh, InlineAtomic, PendingSet, RcuCell, RcuTable, SpinLockBh};
-use tx::{Handoff, NeighTx, PmtuQueue, UdTx};
+use tx::{Handoff, PmtuQueue, UdTx};
 
 /// A receive CQ whose buffers come from page pools.
 pub(crate) type RecvCq = rdma::RecvCq<net::PagePool>;

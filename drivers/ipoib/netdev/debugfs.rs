@@ -3,13 +3,13 @@
 //! An interface's folder in debugfs, whose name follows those of the adapter and the interface.
 
 use super::Interface;
-use crate::control::{Failure, GroupRow, PeerRow, Session};
+use crate::control::{GroupRow, PeerRow, Session};
 use core::{
     fmt::{self, Write},
     net::Ipv6Addr,
 };
 use debugfs_ext::{Dir, Handlers};
-use ipoib_proto::Millis;
+use ipoib_proto::{failure::Failure, Millis};
 use kernel::{prelude::*, str::CString, sync::Arc};
 use net::Rtnl;
 use sync_ext::now_ms;

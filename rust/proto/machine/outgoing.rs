@@ -13,14 +13,14 @@ pub const GRACE: Millis = 250;
 /// How long those that UD cannot carry wait, before their senders are told so.
 pub const PATIENCE: Millis = 5_000;
 /// How long an attempt may take. It outlasts the CM's own retries.
-pub const DIAL_LIMIT: Millis = 15_000;
+pub const CONNECT_LIMIT: Millis = 15_000;
 /// How long a connection that is no longer wanted gets to send what it holds.
 pub const FINISH_LIMIT: Millis = 1_000;
 /// The age from which a connection's end is not held against the peer.
 pub const STABLE_AGE: Millis = 2_000;
 
 /// Each stale REJ clears one of the peer's records of our earlier life.
-const STALE_REDIALS: u8 = 3;
+const STALE_RETRIES: u8 = 3;
 /// The young connections that a peer may close before we slow down.
 const FREE_DISCONNECTS: u32 = 2;
 
@@ -60,7 +60,7 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Close any earlier attempt, and send a REQ from a new queue pair.
-    Dial(ServiceForm),
+    SendReq(ServiceForm),
     /// Give the connection no more packets, and report [`Event::Flushed`].
     Finish,
     /// Close the attempt or the connection.
@@ -70,17 +70,17 @@ pub enum Action {
 #[derive(Clone, Copy, Debug)]
 enum State {
     Idle,
-    Dialing(Attempt),
+    Connecting(Attempt),
     Up { since: Millis },
     Finishing { until: Millis },
-    Resting { until: Millis, status: RcStatus },
+    BackingOff { until: Millis, status: RcStatus },
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Attempt {
     since: Millis,
     form: ServiceForm,
-    stale_redials: u8,
+    stale_retries: u8,
 }
 
 /// The machine for one peer and lane.
@@ -110,25 +110,25 @@ impl Machine {
     /// Takes an event.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         let (state, action) = match (self.state, event) {
-            (State::Idle, Event::Wanted) => dial(Attempt {
+            (State::Idle, Event::Wanted) => send_req(Attempt {
                 since: now,
                 form: ServiceForm::Linux,
-                stale_redials: 0,
+                stale_retries: 0,
             }),
-            (State::Dialing(attempt), _) => self.while_dialing(attempt, event, now),
+            (State::Connecting(attempt), _) => self.while_connecting(attempt, event, now),
             (State::Up { since }, _) => self.while_up(since, event, now),
             (State::Finishing { until }, Event::Tick) if now >= until => CLOSE,
             (State::Finishing { .. }, Event::Flushed | Event::Failed | Event::Disconnected) => {
                 CLOSE
             }
-            (State::Resting { until, .. }, Event::Tick) if now >= until => (State::Idle, None),
+            (State::BackingOff { until, .. }, Event::Tick) if now >= until => (State::Idle, None),
             (state, _) => (state, None),
         };
         self.state = state;
         action
     }
 
-    fn while_dialing(&mut self, attempt: Attempt, event: Event, now: Millis) -> Step {
+    fn while_connecting(&mut self, attempt: Attempt, event: Event, now: Millis) -> Step {
         match event {
             Event::Connected => {
                 self.doubtful = false;
@@ -136,20 +136,20 @@ impl Machine {
                 (State::Up { since: now }, None)
             }
             Event::Refused(Refusal::NoListener) if attempt.form == ServiceForm::Linux => {
-                dial(Attempt {
+                send_req(Attempt {
                     form: ServiceForm::Rfc,
                     ..attempt
                 })
             }
-            Event::Refused(Refusal::Stale) if attempt.stale_redials < STALE_REDIALS => {
-                dial(Attempt {
-                    stale_redials: attempt.stale_redials.saturating_add(1),
+            Event::Refused(Refusal::Stale) if attempt.stale_retries < STALE_RETRIES => {
+                send_req(Attempt {
+                    stale_retries: attempt.stale_retries.saturating_add(1),
                     ..attempt
                 })
             }
             Event::Refused(_) | Event::Disconnected => self.rest(RcStatus::Down, false, now),
             Event::Failed => self.give_up(attempt, now),
-            Event::Tick if now >= attempt.since.saturating_add(DIAL_LIMIT) => {
+            Event::Tick if now >= attempt.since.saturating_add(CONNECT_LIMIT) => {
                 self.give_up(attempt, now)
             }
             Event::Unwanted => CLOSE,
@@ -167,7 +167,7 @@ impl Machine {
         let until = self.backoff.retry_at(now);
         self.wasted = until.saturating_sub(began);
         self.doubtful = true;
-        (State::Resting { until, status }, Some(Action::Close))
+        (State::BackingOff { until, status }, Some(Action::Close))
     }
 
     fn while_up(&mut self, since: Millis, event: Event, now: Millis) -> Step {
@@ -193,7 +193,7 @@ impl Machine {
     fn rest(&mut self, status: RcStatus, doubtful: bool, now: Millis) -> Step {
         self.doubtful = doubtful;
         let until = self.backoff.retry_at(now);
-        (State::Resting { until, status }, Some(Action::Close))
+        (State::BackingOff { until, status }, Some(Action::Close))
     }
 
     /// Whether [`Event::Wanted`] would start an attempt.
@@ -205,11 +205,11 @@ impl Machine {
     pub fn status(&self, now: Millis) -> RcStatus {
         match self.state {
             State::Up { .. } => RcStatus::Up,
-            State::Resting { status, .. } => status,
-            State::Dialing(Attempt { since, .. }) if now >= since.saturating_add(PATIENCE) => {
+            State::BackingOff { status, .. } => status,
+            State::Connecting(Attempt { since, .. }) if now >= since.saturating_add(PATIENCE) => {
                 RcStatus::Down
             }
-            State::Dialing(Attempt { since, .. }) if now >= since.saturating_add(GRACE) => {
+            State::Connecting(Attempt { since, .. }) if now >= since.saturating_add(GRACE) => {
                 RcStatus::Doubtful
             }
             _ if self.doubtful => RcStatus::Doubtful,
@@ -220,14 +220,14 @@ impl Machine {
     /// When the next tick is due, or the status changes by itself.
     pub fn deadline(&self, now: Millis) -> Option<Millis> {
         match self.state {
-            State::Dialing(Attempt { since, .. }) => {
+            State::Connecting(Attempt { since, .. }) => {
                 Some(since.saturating_add(match self.status(now) {
-                    RcStatus::Down => DIAL_LIMIT,
+                    RcStatus::Down => CONNECT_LIMIT,
                     RcStatus::Doubtful => PATIENCE,
                     RcStatus::Coming | RcStatus::Up => GRACE,
                 }))
             }
-            State::Finishing { until } | State::Resting { until, .. } => Some(until),
+            State::Finishing { until } | State::BackingOff { until, .. } => Some(until),
             State::Idle | State::Up { .. } => None,
         }
     }
@@ -235,6 +235,9 @@ impl Machine {
 
 const CLOSE: Step = (State::Idle, Some(Action::Close));
 
-fn dial(attempt: Attempt) -> Step {
-    (State::Dialing(attempt), Some(Action::Dial(attempt.form)))
+fn send_req(attempt: Attempt) -> Step {
+    (
+        State::Connecting(attempt),
+        Some(Action::SendReq(attempt.form)),
+    )
 }

@@ -3,6 +3,7 @@
 //! The crate's tests, as one program so that they are linked once.
 
 mod budget;
+mod cm;
 mod fuzz_targets;
 mod lane;
 mod lru;

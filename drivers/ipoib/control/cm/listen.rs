@@ -15,8 +15,8 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
-    wire::{Gid, Hello, LinkAddress, Pkey, Qpn, ServiceForm},
-    Millis,
+    cm::request::{admit, Pacer, Req, Verdict},
+    wire::{Gid, LinkAddress, Pkey, Qpn, ServiceForm},
 };
 use kernel::prelude::*;
 use rdma::cm::{Listener, Reject, Request};
@@ -24,44 +24,30 @@ use rdma::cm::{Listener, Reject, Request};
 /// The most requests that wait for the worker, on each service ID.
 const BACKLOG: usize = 256;
 
-/// The rate at which requests are answered. It leaves the worker time for all else in a flood.
-const ANSWERS_PER_WINDOW: u32 = 16;
-const WINDOW: Millis = 10;
-
-/// The most connections that have had our REP and have not answered.
-const MAX_HALF_OPEN: usize = 256;
-
-/// A half-open connection gives way to a new one only from this age, so that in a rush of requests
-/// each has the time to be confirmed.
-const HALF_OPEN_GRACE: Millis = 500;
-
-/// The most from one address: one for each of its lanes, and as many that it has forgotten.
-const MAX_PER_PEER: usize = 16;
-
 pub(crate) struct Listeners {
     listeners: KVec<Listener>,
     pub(crate) connections: KVVec<PassiveConn>,
     next_lane: u16,
-    window_end: Millis,
-    /// The answers that are left of this window.
-    allowance: u32,
+    pacer: Pacer,
     should_close_all: bool,
 }
 
 /// The address of the peer, if the request is meant for this interface and is well-formed.
 fn examine(request: &Request, ctx: &WorkCtx<'_>) -> Option<LinkAddress> {
-    let datapath = ctx.datapath;
-    let (hello, gid) = (
-        Hello::parse(&request.private).ok()?,
-        Gid(request.remote_gid),
-    );
-    let is_sound = request.is_reliable
-        && request.port == ctx.ib.port().number()
-        && request.local_gid == datapath.address.gid.0
-        && Pkey::new(request.packet_pkey) == datapath.pkey
-        && Pkey::new(request.path_pkey) == datapath.pkey
-        && !gid.is_multicast();
-    is_sound.then(|| LinkAddress::new(hello.qpn(), gid, false))
+    let req = Req {
+        is_reliable: request.is_reliable,
+        port: request.port,
+        packet_pkey: Pkey::new(request.packet_pkey),
+        path_pkey: Pkey::new(request.path_pkey),
+        local_gid: Gid(request.local_gid),
+        remote_gid: Gid(request.remote_gid),
+        private: &request.private,
+    };
+    req.check(
+        ctx.ib.port().number(),
+        ctx.datapath.address.gid,
+        ctx.datapath.pkey,
+    )
 }
 
 impl Listeners {
@@ -85,8 +71,7 @@ impl Listeners {
             listeners,
             connections: KVVec::new(),
             next_lane: 0,
-            window_end: 0,
-            allowance: 0,
+            pacer: Pacer::default(),
             should_close_all: false,
         })
     }
@@ -116,17 +101,14 @@ impl Listeners {
         let overflows = self.listeners.iter().map(Listener::take_overflows);
         overflows.for_each(|count| ctx.datapath.shared.stats.add(Counter::Refused, count));
 
-        if ctx.now >= self.window_end {
-            (self.window_end, self.allowance) = (ctx.after(WINDOW), ANSWERS_PER_WINDOW);
-        }
-        while let Some(allowance) = self.allowance.checked_sub(1) {
+        while self.pacer.wait_until(ctx.now).is_none() {
             let Some(request) = self.listeners.iter().find_map(Listener::take_request) else {
                 return;
             };
-            self.allowance = allowance;
+            self.pacer.count(ctx.now);
             self.answer(request, paths, ctx);
         }
-        ctx.wake_at(Some(self.window_end));
+        ctx.wake_at(self.pacer.wait_until(ctx.now));
     }
 
     fn answer(&mut self, request: Request, paths: &mut Paths, ctx: &mut WorkCtx<'_>) {
@@ -171,43 +153,7 @@ impl Listeners {
         peer: &LinkAddress,
         ctx: &mut WorkCtx<'_>,
     ) -> Result<RxQp> {
-        let half_open = self
-            .connections
-            .iter()
-            .filter(|connection| connection.is_half_open());
-        let now = ctx.now;
-        let is_late = |connection: &PassiveConn| {
-            connection.is_half_open() && now.saturating_sub(connection.made_at) >= HALF_OPEN_GRACE
-        };
-        if half_open.count() >= MAX_HALF_OPEN && !self.evict(is_late, ctx) {
-            return Err(ENOSPC);
-        }
-        // A peer that restarts leaves its connections behind, and they must not lock it out.
-        let is_own = |connection: &PassiveConn| connection.peer == *peer;
-        if self
-            .connections
-            .iter()
-            .filter(|connection| is_own(connection))
-            .count()
-            >= MAX_PER_PEER
-        {
-            self.evict(is_own, ctx);
-        }
-        let limit = match ctx.datapath.srq_cq(0) {
-            Some(_) => MAX_CONNECTIONS,
-            None => params::max_connections_without_srq(),
-        };
-        // The second half is kept for peers that have no connection. One that is refused shares the
-        // one that it has, unless it has restarted, in which case that one is silent.
-        let is_served =
-            |connection: &PassiveConn| connection.peer == *peer && connection.is_lively(ctx.now);
-        let count = self.connections.len();
-        if count >= limit.div_ceil(2) && self.connections.iter().any(is_served) {
-            return Err(ENOSPC);
-        }
-        if count >= limit && !self.evict(|connection| !connection.is_lively(now), ctx) {
-            return Err(ENOSPC);
-        }
+        self.make_room(peer, ctx)?;
         self.connections.reserve(1, GFP_KERNEL)?;
         let rx_qp = self.new_rx_qp(ctx.agrees_on_checksums(&request.private), ctx)?;
         rx_qp
@@ -216,23 +162,23 @@ impl Listeners {
         Ok(rx_qp)
     }
 
-    /// Closes the quietest connection that `may_go`, a half-open one first. Returns whether there
-    /// was one.
-    fn evict(&mut self, may_go: impl Fn(&PassiveConn) -> bool, ctx: &mut WorkCtx<'_>) -> bool {
-        let candidates = self
-            .connections
-            .iter()
-            .enumerate()
-            .filter(|(_, connection)| may_go(connection));
-        let quietest = candidates
-            .min_by_key(|(_, connection)| (!connection.is_half_open(), connection.heard_at))
-            .map(|(index, _)| index);
-        let Some(Ok(connection)) = quietest.map(|index| self.connections.remove(index)) else {
-            return false;
+    /// Evicts connections until `peer` can have another, or fails.
+    fn make_room(&mut self, peer: &LinkAddress, ctx: &mut WorkCtx<'_>) -> Result {
+        let limit = match ctx.datapath.srq_cq(0) {
+            Some(_) => MAX_CONNECTIONS,
+            None => params::max_connections_without_srq(),
         };
-        ctx.count(Counter::Evicted);
-        connection.close("evicted", ctx);
-        true
+        loop {
+            let accepted = self.connections.iter().map(PassiveConn::summary);
+            match admit(accepted, peer, limit, ctx.now) {
+                Verdict::Accept => return Ok(()),
+                Verdict::Reject => return Err(ENOSPC),
+                Verdict::Evict(index) => {
+                    ctx.count(Counter::Evicted);
+                    self.connections.remove(index)?.close("evicted", ctx);
+                }
+            }
+        }
     }
 
     /// Connections take turns at the lanes.

@@ -9,6 +9,6 @@ mod active;
 mod listen;
 mod passive;
 
-pub(super) use active::{ActiveConn, Fitness, Peering};
+pub(super) use active::ActiveConn;
 pub(super) use listen::Listeners;
 pub(super) use passive::PassiveConn;

@@ -12,6 +12,7 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
+    cm::request::Accepted,
     machine::incoming::{Action, Event, Machine},
     wire::{Greeting, LinkAddress},
     Millis,
@@ -28,9 +29,6 @@ use sync_ext::ReadSection;
 
 /// The opener closes an idle connection. We wait this much longer, in case it has vanished.
 const IDLE_FACTOR: Millis = 4;
-
-/// No host restarts within this, and each thorough pass is a chance to hear a connection.
-const LIVELY_SILENCE: Millis = 5000;
 
 /// A queue pair for a peer's connection, known to NAPI.
 pub(crate) struct RxQp {
@@ -146,8 +144,14 @@ impl PassiveConn {
         self.rx_qp.rc_rx.packets()
     }
 
-    pub(super) fn is_lively(&self, now: Millis) -> bool {
-        now.saturating_sub(self.heard_at) < LIVELY_SILENCE || self.packets() != self.heard_packets
+    pub(super) fn summary(&self) -> Accepted {
+        Accepted {
+            peer: self.peer,
+            is_half_open: self.is_half_open(),
+            made_at: self.made_at,
+            heard_at: self.heard_at,
+            has_new_packets: self.packets() != self.heard_packets,
+        }
     }
 
     pub(super) fn note(&self, event: &str, cause: &str, ctx: &WorkCtx<'_>) {

@@ -1,18 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The end of an RC queue pair, without ever waiting for it.
+//! Ending RC QPs without waiting for them.
 //!
-//! It is moved to the error state. Its sends are flushed, and are sent again by another route. Once
-//! it has left the SRQ, NAPI handles its last receives, which destroying it would throw away with
-//! their buffers. Then it is destroyed, and only that frees memory which never came back.
+//! A closed QP goes through the stages of [`ipoib_proto::machine::drain`] on the worker. Its flushed
+//! sends go back to the packet path, and are sent again by another route.
 
 use super::{srq::SrqRef, OWN_RQ_SIZE};
 use crate::{
-    control::time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
+    control::time::NEVER,
     datapath::{discard_receives, Datapath, Neigh, RcTx, MAX_CONNECTIONS},
     stats::Counter,
 };
-use ipoib_proto::Millis;
+use ipoib_proto::{
+    machine::drain::{Machine, QpState},
+    Millis,
+};
 use kernel::{
     id_pool::IdPool,
     prelude::*,
@@ -22,14 +24,11 @@ use kernel::{
 use rdma::Qp;
 use sync_ext::{now_ms, ones, ReadSection};
 
-/// How long the adapter gets to flush a queue pair.
-const FLUSH_LIMIT: Millis = 500;
-
 /// With this many waiting to be destroyed, no more are made.
 const MAX_DRAINS: usize = MAX_CONNECTIONS;
 
 /// With this many queue pairs in use, the rest are kept for peers that have none.
-const PLENTY: usize = MAX_CONNECTIONS / 2;
+const SCARCE_FROM: usize = MAX_CONNECTIONS / 2;
 
 pub(crate) enum Role {
     Tx {
@@ -43,58 +42,46 @@ pub(crate) enum Role {
     },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Running,
-    Flushing,
-    /// The adapter has finished with it.
-    Flushed,
-    /// NAPI has been asked for its last receives.
-    Polling,
-    Done,
-}
-
+/// A QP that has been closed and is not yet destroyed.
 struct Drain {
     qp: Arc<Qp>,
     lane: u16,
     role: Role,
-    stage: Stage,
-    deadline: Millis,
-    /// It is destroyed while it may still hold buffers of the SRQ.
-    may_hold_buffers: bool,
+    machine: Machine,
 }
 
 impl Drain {
+    fn stop(&mut self) {
+        self.machine.stop(|| self.qp.modify_to_err().is_ok());
+    }
+
+    /// Collects what the adapter has flushed, and requeues the sends once they are all back.
     fn flush(&mut self, datapath: &Datapath, now: Millis) {
-        if self.stage == Stage::Running && self.qp.modify_to_err().is_ok() {
-            self.stage = Stage::Flushing;
-        }
-        if !matches!(self.stage, Stage::Running | Stage::Flushing) {
+        if !self.machine.is_flushing() {
             return;
         }
+        self.stop();
         let stats = &datapath.shared.stats;
-        // A failed completion queue reports nothing more.
-        let is_mute = self.qp.has_lost_cq();
-        let mut is_flushed =
-            self.stage == Stage::Flushing && (!self.qp.uses_srq() || self.qp.last_wqe_reached());
+        let mut state = QpState {
+            may_hold_srq_buffers: self.qp.uses_srq() && !self.qp.last_wqe_reached(),
+            has_sends: false,
+            has_lost_cq: self.qp.has_lost_cq(),
+        };
         if let Role::Tx { rc_tx, requeue_to } = &mut self.role {
             rc_tx.ring.reap(stats);
-            let has_all = rc_tx.ring.is_settled();
-            is_flushed &= has_all || is_mute;
-            if let Some(to) = requeue_to.take_if(|_| has_all || is_mute || now >= self.deadline) {
+            state.has_sends = !rc_tx.ring.is_settled();
+            if let Some(to) = requeue_to.take_if(|_| self.machine.has_all_sends(&state, now)) {
                 datapath.with_tx(&to, self.lane, |tx, tx_ctx| tx.requeue(rc_tx, &to, tx_ctx));
             }
         }
-        if is_flushed || now >= self.deadline {
-            stats.add(Counter::DrainTimeout, (!is_flushed && !is_mute).into());
-            self.may_hold_buffers = self.qp.uses_srq() && !self.qp.last_wqe_reached();
-            self.stage = Stage::Flushed;
+        if self.machine.check_flush(&state, now) {
+            stats.count(Counter::DrainTimeout);
         }
     }
 
     /// Counts what is lost with it.
     fn write_off(&self, datapath: &Datapath, srq_ref: Option<&SrqRef>, loss: Counter) {
-        if let Some(srq_ref) = srq_ref.filter(|_| self.may_hold_buffers) {
+        if let Some(srq_ref) = srq_ref.filter(|_| self.machine.has_lost_buffers()) {
             srq_ref.doubt_buffers();
         }
         let stats = &datapath.shared.stats;
@@ -145,8 +132,8 @@ impl Drains {
         self.in_use
     }
 
-    pub(crate) fn has_plenty(&self) -> bool {
-        self.in_use >= PLENTY
+    pub(crate) fn are_qps_scarce(&self) -> bool {
+        self.in_use >= SCARCE_FROM
     }
 
     /// Has `create` make a queue pair, which must end with [`Drains::add`].
@@ -170,24 +157,17 @@ impl Drains {
     }
 
     pub(crate) fn add(&mut self, qp: Arc<Qp>, lane: u16, role: Role) {
-        let stage = match qp.has_started() {
-            // A failure is tried again.
-            true => qp
-                .modify_to_err()
-                .map_or(Stage::Running, |()| Stage::Flushing),
-            false => Stage::Done,
-        };
-        let deadline = now_ms().saturating_add(FLUSH_LIMIT);
-        self.in_use = self.in_use.saturating_sub(1);
-        // `track` has made room.
-        let _ = self.list.push_within_capacity(Drain {
+        let machine = Machine::new(qp.has_started(), now_ms());
+        let mut drain = Drain {
             qp,
             lane,
             role,
-            stage,
-            deadline,
-            may_hold_buffers: false,
-        });
+            machine,
+        };
+        drain.stop();
+        self.in_use = self.in_use.saturating_sub(1);
+        // `track` has reserved the room.
+        let _ = self.list.push_within_capacity(drain);
     }
 
     /// Takes each QP a step further, and destroys those that are done while `may_destroy` allows.
@@ -199,7 +179,7 @@ impl Drains {
         now: Millis,
         mut may_destroy: impl FnMut() -> bool,
     ) -> Millis {
-        let mut delay = NEVER;
+        let mut next = NEVER;
         let bit = |lane: u16| 1u64.wrapping_shl(lane.into());
         let flushed = datapath
             .lanes()
@@ -209,17 +189,11 @@ impl Drains {
 
         self.list.retain(|drain| {
             drain.flush(datapath, now);
-            match drain.stage {
-                Stage::Flushed if flushed_lanes & bit(drain.lane) != 0 => {
-                    lanes_to_flush |= bit(drain.lane);
-                    drain.stage = Stage::Polling;
-                }
-                Stage::Polling if flushed_lanes & bit(drain.lane) != 0 => drain.stage = Stage::Done,
-                Stage::Running => delay = delay.min(RETRY_INTERVAL),
-                Stage::Flushing => delay = delay.min(POLL_INTERVAL),
-                _ => {}
+            if flushed_lanes & bit(drain.lane) != 0 && drain.machine.napi_is_idle() {
+                lanes_to_flush |= bit(drain.lane);
             }
-            let is_over = drain.stage == Stage::Done && may_destroy();
+            next = next.min(drain.machine.deadline(now).unwrap_or(NEVER));
+            let is_over = drain.machine.is_done() && may_destroy();
             if is_over {
                 drain.write_off(datapath, srq_ref, Counter::DropExpired);
                 drain.vacate(datapath, &mut self.slots);
@@ -231,7 +205,7 @@ impl Drains {
             let own = OWN_RQ_SIZE.saturating_mul(datapath.own_rqs(lane).len() as u32);
             datapath.flush_receives(lane, srq_ref.map_or(own, |srq_ref| srq_ref.srq.count()));
         }
-        now.saturating_add(delay)
+        next
     }
 
     /// Ends them all, once the link is no longer published.
@@ -243,7 +217,7 @@ impl Drains {
                     *requeue_to = None;
                 }
                 drain.flush(datapath, now_ms());
-                is_flushed &= !matches!(drain.stage, Stage::Running | Stage::Flushing);
+                is_flushed &= !drain.machine.is_flushing();
             }
             if let Some(srq_ref) = srq_ref {
                 return_buffers(datapath, srq_ref);

@@ -5,14 +5,13 @@
 //! It has a worker of its own, since each of them may go down while the others still need buffers.
 
 use crate::{
-    control::time::{delay_until, NEVER, RETRY_INTERVAL},
-    datapath::RecvQueue,
-    params,
-    shared::Shared,
-    stats::Counter,
+    control::time::delay_until, datapath::RecvQueue, params, shared::Shared, stats::Counter,
 };
 use core::mem;
-use ipoib_proto::Millis;
+use ipoib_proto::{
+    machine::srq::{limit, Action, Event, Machine},
+    Millis,
+};
 use kernel::{
     new_mutex,
     prelude::*,
@@ -24,29 +23,12 @@ use sync_ext::{now_ms, Job, Notify, Worker};
 /// The buffers that are posted at a time. All of them take 16 MiB by default, and a REP waits.
 const FILL_BATCH: u32 = 32;
 
-/// The SRQ raises an event when it is down to one in this many of its buffers.
-const LOW_LEVEL: u32 = 8;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Level {
-    /// No connection has needed it.
-    Empty,
-    Filling,
-    Full,
-}
-
-/// One SRQ, until it is given up or has no user left.
+/// One SRQ, from its creation until it is given up or has no user left.
 struct SrqState {
     srq: RecvQueue,
+    /// The interfaces that receive through it.
     users: KVVec<Arc<Shared>>,
-    level: Level,
-    retry_at: Millis,
-    /// When to ask for the limit event.
-    watch_at: Millis,
-    /// Whether the limit event has never come, if the adapter has agreed to send it.
-    has_kept_level: Option<bool>,
-    /// A queue pair that never left it was destroyed, and with it any number of buffers.
-    may_have_leaked: bool,
+    machine: Machine,
 }
 
 impl SrqState {
@@ -55,39 +37,29 @@ impl SrqState {
     }
 
     fn is_sound(&self) -> bool {
-        !self.srq.has_failed() && (!self.may_have_leaked || self.has_kept_level == Some(true))
+        !self.srq.has_failed() && self.machine.is_trusted()
     }
 
-    /// Returns when more is due.
-    fn fill(&mut self, now: Millis) -> Millis {
+    /// Posts one batch of buffers, and arms the limit event, as far as these are due.
+    fn fill(&mut self, now: Millis) {
         if self.srq.take_limit_reached() {
             self.count(Counter::SrqLow);
-            self.has_kept_level = Some(false);
-            self.watch_at = now.saturating_add(RETRY_INTERVAL);
-            self.level = Level::Filling;
+            self.machine.handle(Event::LimitReached, now);
         }
-        if self.level == Level::Filling && now >= self.retry_at {
+        if self.machine.due(now) == Some(Action::Fill) {
             match self.srq.fill(FILL_BATCH) {
-                Ok(true) => self.level = Level::Full,
+                Ok(true) => self.machine.handle(Event::Filled, now),
                 Ok(false) => {}
                 Err(_) => {
                     self.count(Counter::RefillFailure);
-                    self.retry_at = now.saturating_add(RETRY_INTERVAL);
+                    self.machine.handle(Event::FillFailed, now);
                 }
             }
         }
-        if self.level == Level::Full && now >= self.watch_at {
-            // Not every adapter has the event, and a limit of 0 is none.
-            let limit = (self.srq.count() / LOW_LEVEL).max(1);
-            if self.srq.arm_limit(limit).is_ok() {
-                self.has_kept_level.get_or_insert(true);
-            }
-            self.watch_at = NEVER;
-        }
-        match self.level {
-            Level::Empty => NEVER,
-            Level::Filling => self.retry_at,
-            Level::Full => self.watch_at,
+        if self.machine.due(now) == Some(Action::ArmLimit) {
+            let armed = self.srq.arm_limit(limit(self.srq.count()));
+            let event = armed.map_or(Event::ArmFailed, |()| Event::Armed);
+            self.machine.handle(event, now);
         }
     }
 }
@@ -118,12 +90,14 @@ impl Job for RefillJob {
     fn run(&self) -> Option<u32> {
         let mut state = self.state.lock();
         let current = state.current.as_mut()?;
-        let next = (!current.srq.has_failed()).then(|| current.fill(now_ms()));
+        if !current.srq.has_failed() {
+            current.fill(now_ms());
+        }
         if !current.is_sound() {
             state.give_up();
             return None;
         }
-        delay_until(next?)
+        delay_until(current.machine.deadline()?)
     }
 }
 
@@ -164,11 +138,7 @@ impl PortSrq {
             state.current = Some(SrqState {
                 srq: this.new_srq(state.size)?,
                 users: KVVec::from_elem(user.clone(), 1, GFP_KERNEL)?,
-                level: Level::Empty,
-                retry_at: 0,
-                watch_at: 0,
-                has_kept_level: None,
-                may_have_leaked: false,
+                machine: Machine::default(),
             });
             state.serial = state.serial.wrapping_add(1);
         }
@@ -233,8 +203,7 @@ impl SrqRef {
     /// limit event shows that enough are left.
     pub(super) fn doubt_buffers(&self) {
         self.with_current(|current| {
-            // One that was never filled had none to lose.
-            current.may_have_leaked |= current.level != Level::Empty;
+            current.machine.handle(Event::BuffersDoubted, now_ms());
             current.is_sound()
         });
     }
@@ -244,11 +213,11 @@ impl SrqRef {
         let mut result = Err(ENODEV);
         self.with_current(|current| {
             result = Ok(());
-            if current.level == Level::Empty {
+            if current.machine.is_empty() {
                 let filled = current.srq.fill(FILL_BATCH);
                 match current.srq.in_use() {
                     0 => result = filled.map(drop),
-                    _ => current.level = Level::Filling,
+                    _ => current.machine.handle(Event::Needed, now_ms()),
                 }
                 // A small one is full now, and must be watched before it can run dry.
                 if filled == Ok(true) {
@@ -264,14 +233,14 @@ impl SrqRef {
     /// Has it filled, if it never was. With `is_starved`, has a full one filled again.
     pub(crate) fn want_buffers(&self, is_starved: bool) {
         self.with_current(|current| {
-            if current.level
-                == if is_starved {
-                    Level::Full
-                } else {
-                    Level::Empty
-                }
-            {
-                current.level = Level::Filling;
+            let event = if is_starved {
+                Event::Starved
+            } else {
+                Event::Needed
+            };
+            let before = current.machine.deadline();
+            current.machine.handle(event, now_ms());
+            if current.machine.deadline() != before {
                 self.owner.worker.wake();
             }
             true

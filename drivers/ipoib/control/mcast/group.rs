@@ -12,13 +12,14 @@ use crate::{
         ctx::{WorkCtx, NO_CAUSE},
         hw::FullMember,
         sa_probe::SaProbe,
-        status::{Failure, NoCarrier},
+        status::NoCarrier,
         time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     },
     datapath::{Datapath, Neigh, NeighEvents, UdRoute},
     stats::Counter,
 };
 use ipoib_proto::{
+    failure::Failure,
     machine::{
         group::{Action, Event, JoinState, Machine},
         outgoing::GRACE,
@@ -236,7 +237,7 @@ impl Group {
 
     /// `has_turn` says that another join may be in flight.
     /// Returns the group's LID, if it has just been joined.
-    pub(crate) fn advance(
+    pub(super) fn advance(
         &mut self,
         has_turn: bool,
         broadcast: &mut Broadcast,

@@ -14,10 +14,9 @@ mod ud;
 pub(super) use frag::PmtuQueue;
 pub(super) use handoff::Handoff;
 pub(crate) use queue::Packet;
-pub(crate) use rc::{Health, RcTx};
-pub(crate) use ring::{TxRing, REAP_INTERVAL};
-pub(super) use route::NeighTx;
-pub(crate) use route::{Report, UdRoute};
+pub(crate) use rc::RcTx;
+pub(crate) use ring::TxRing;
+pub(crate) use route::{NeighTx, UdRoute};
 pub(crate) use ud::{UdRing, UdTxHealth};
 pub(super) use ud::{UdTx, Waiter};
 

@@ -1,32 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sending side of a connection, and how its silence is judged.
+//! The sending side of an RC connection.
 
-use super::ring::{TxRing, REAP_INTERVAL};
+use super::ring::TxRing;
 use crate::stats::Stats;
-use ipoib_proto::{budget::Progress, machine::outgoing::PATIENCE};
+use ipoib_proto::{
+    cm::health::{Health, Monitor, Sends},
+    failure::Failure,
+};
 use rdma::WcStatus;
-
-/// From this silence on, the peer counts as stuck.
-const STALL_TICKS: u32 = 2;
-
-/// The silence that ends a connection whose peer may have restarted or moved. The adapter's own
-/// retries would take two seconds.
-const PROBATION_TICKS: u32 = 4;
-
-/// The silence that ends any connection, should the adapter never give up.
-const DEAD_TICKS: u32 = (PATIENCE / REAP_INTERVAL) as u32;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Health {
-    /// Nothing is outstanding.
-    Idle,
-    Busy,
-    /// It was on probation, and the peer does not answer.
-    Forgotten,
-    /// With the end of the send that failed, if one has.
-    Failed(Option<WcStatus>),
-}
 
 pub(crate) struct RcTx {
     pub(crate) ring: TxRing<()>,
@@ -42,10 +24,7 @@ pub(crate) struct RcTx {
     pub(super) is_listed: bool,
     /// It is in its lane's set of those to post at the end of the burst.
     pub(super) is_deferred: bool,
-    /// How many packets had been delivered when it was last put on probation.
-    probation: Option<u64>,
-    /// How many had been delivered when a sweep last found nothing outstanding.
-    pub(super) delivered_when_idle: u64,
+    pub(super) monitor: Monitor,
 }
 
 impl RcTx {
@@ -58,27 +37,14 @@ impl RcTx {
             was_used: false,
             is_listed: false,
             is_deferred: false,
-            probation: None,
-            delivered_when_idle: 0,
+            monitor: Monitor::default(),
         }
     }
 
     /// Doubts the connection until it next delivers a packet.
     pub(super) fn put_on_probation(&mut self, stats: &Stats) {
         self.ring.reap(stats);
-        self.probation = Some(self.ring.delivered());
-    }
-
-    #[inline]
-    pub(super) fn is_stalled(&self) -> bool {
-        self.ring.silent_ticks() >= STALL_TICKS
-    }
-
-    pub(super) fn progress(&self) -> Progress {
-        match self.ring.delivered() == self.delivered_when_idle {
-            true => Progress::Connected,
-            false => Progress::Delivering,
-        }
+        self.monitor.put_on_probation(self.ring.delivered());
     }
 
     /// Whether the packets that it has not delivered may have arrived all the same. A peer that has
@@ -88,15 +54,17 @@ impl RcTx {
     }
 
     pub(super) fn health(&self) -> Health {
-        let silence = self.ring.silent_ticks();
-        if self.ring.has_failed() || self.ring.qp().has_failed() || silence > DEAD_TICKS {
-            Health::Failed(self.ring.failure())
-        } else if silence >= PROBATION_TICKS && self.probation == Some(self.ring.delivered()) {
-            Health::Forgotten
-        } else if self.ring.outstanding() == 0 {
-            Health::Idle
-        } else {
-            Health::Busy
-        }
+        let failure = match self.ring.failure() {
+            Some(WcStatus::RetryExcErr) => Some(Failure::RetriesExceeded),
+            Some(WcStatus::RnrRetryExcErr) => Some(Failure::RnrRetriesExceeded),
+            None if !self.ring.qp().has_failed() => None,
+            _ => Some(Failure::QueueFailed),
+        };
+        self.monitor.health(&Sends {
+            delivered: self.ring.delivered(),
+            outstanding: self.ring.outstanding(),
+            silent_ticks: self.ring.silent_ticks(),
+            failure,
+        })
     }
 }

@@ -13,14 +13,10 @@ use crate::{
     stats::{or_discard, Counter, Stats},
 };
 use core::mem;
-use ipoib_proto::Millis;
 use kernel::{prelude::*, sync::Arc};
 use net::{Skb, SkbQueue};
 use rdma::{Addressing, Qp, SendQueue, WcStatus};
 use sync_ext::Notify;
-
-/// The time between sweeps, and so the longest that a completion goes unseen.
-pub(crate) const REAP_INTERVAL: Millis = 50;
 
 /// The most packets that may be outstanding with nobody waiting for them.
 const LAZY_LIMIT: u32 = 8;

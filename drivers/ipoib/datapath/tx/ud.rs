@@ -8,7 +8,7 @@
 
 use super::{
     queue::{Backlog, Packet},
-    ring::{TxRing, REAP_INTERVAL},
+    ring::TxRing,
 };
 use crate::{
     budget::Budget,
@@ -16,7 +16,7 @@ use crate::{
     stats::{or_discard, Counter},
 };
 use core::mem;
-use ipoib_proto::wire::LinkAddress;
+use ipoib_proto::{cm::health::REAP_INTERVAL, wire::LinkAddress};
 use kernel::{
     list::{impl_list_arc_safe, impl_list_item, List, ListArc, ListLinks},
     prelude::*,

@@ -3,11 +3,15 @@
 //! Each machine alone: known exchanges, and what must hold after any events in any order.
 
 mod backoff;
+mod drain;
 mod group;
 mod incoming;
 mod outgoing;
 mod path;
+mod record;
+mod restart;
 mod sa;
+mod srq;
 mod validity;
 
 use crate::seeded::Rng;

@@ -38,7 +38,7 @@ fn after(events: &[Event]) -> Machine {
 fn redial(machine: &mut Machine, now: Millis) -> Millis {
     let due = machine.deadline(now).unwrap_or(now).max(now);
     assert_eq!(machine.handle(Tick, due), None);
-    assert_eq!(machine.handle(Wanted, due), Some(Dial(Linux)));
+    assert_eq!(machine.handle(Wanted, due), Some(SendReq(Linux)));
     due
 }
 
@@ -67,8 +67,8 @@ fn a_silent_peer_is_given_up_in_steps() {
 #[test]
 fn the_rfcs_service_id_is_tried_once_after_that_of_linux() {
     let mut machine = after(&[Wanted]);
-    assert_eq!(machine.handle(Refused(NoListener), 1), Some(Dial(Rfc)));
-    assert_eq!(machine.handle(Refused(Stale), 2), Some(Dial(Rfc)));
+    assert_eq!(machine.handle(Refused(NoListener), 1), Some(SendReq(Rfc)));
+    assert_eq!(machine.handle(Refused(Stale), 2), Some(SendReq(Rfc)));
     assert_eq!(machine.handle(Refused(NoListener), 3), Some(Close));
 }
 
@@ -76,7 +76,7 @@ fn the_rfcs_service_id_is_tried_once_after_that_of_linux() {
 fn a_stale_rej_is_retried_at_once_three_times_on_the_first_attempts_clock() {
     let mut machine = after(&[Wanted]);
     for now in [100, 200, 240] {
-        assert_eq!(machine.handle(Refused(Stale), now), Some(Dial(Linux)));
+        assert_eq!(machine.handle(Refused(Stale), now), Some(SendReq(Linux)));
         assert_eq!(machine.deadline(now), Some(250));
     }
     assert_eq!(machine.handle(Refused(Stale), 245), Some(Close));
@@ -217,7 +217,9 @@ impl Held {
     fn after(self, event: Event, action: Option<Action>) -> Self {
         use Held::*;
         match (self, event, action) {
-            (Nothing, Wanted, Some(Dial(_))) | (Attempt, Refused(_), Some(Dial(_))) => Attempt,
+            (Nothing, Wanted, Some(SendReq(_))) | (Attempt, Refused(_), Some(SendReq(_))) => {
+                Attempt
+            }
             (Attempt, Connected, None) => Connection,
             (Connection, Unwanted, Some(Finish)) => Remains,
             (Attempt, Tick | Unwanted, Some(Close)) | (Remains, Tick | Flushed, Some(Close)) => {
@@ -261,7 +263,9 @@ fn a_caller_that_sleeps_until_each_deadline_misses_nothing_and_ends_up_idle() {
                 now = due;
                 machine.handle(Tick, now);
             }
-            assert!(machine.status(now) == Up || machine.handle(Wanted, now) == Some(Dial(Linux)));
+            assert!(
+                machine.status(now) == Up || machine.handle(Wanted, now) == Some(SendReq(Linux))
+            );
         }
     });
 }

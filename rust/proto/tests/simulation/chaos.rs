@@ -14,18 +14,25 @@ use std::collections::BTreeSet;
 const SEEDS: u64 = 300;
 
 /// What the seeds must bring about between them, or the faults have become too mild.
-const EXPECTED: [&str; 12] = [
+const EXPECTED: [&str; 19] = [
     "CM timeout",
-    "RC retries exhausted",
-    "dial limit",
     "established by data",
-    "finish limit",
+    "evicted",
+    "forgotten",
     "half-open limit",
     "idle limit",
     "join refused",
-    "new LID",
+    "local-error",
+    "neighbour forgotten",
     "no listener",
-    "no path",
+    "no-answer",
+    "no-listener",
+    "path changed",
+    "rejected",
+    "retries-exceeded",
+    "sa-refused",
+    "sa-silent",
+    "shared",
     "stale",
 ];
 
@@ -34,6 +41,9 @@ fn any_config(rng: &mut Rng) -> Config {
         listens_to_group: rng.percent(50),
         // The last outlasts the machines' own limits, as a CM with a long timeout does.
         cm_tries: rng.pick(&[2, 16, 128]),
+        lanes: rng.pick(&[1, 2, 4]),
+        // The smaller one leaves each peer room for one connection, and little more.
+        limit: rng.pick(&[10, 4096]),
         ..Config::USUAL
     };
     match rng.below(12) {
@@ -45,10 +55,7 @@ fn any_config(rng: &mut Rng) -> Config {
             advertises_rc: false,
             ..usual
         },
-        2 => Config {
-            accepts: false,
-            ..usual
-        },
+        2 => Config { limit: 0, ..usual },
         3 => Config {
             listens_on: &[],
             ..usual
@@ -88,7 +95,7 @@ fn disturb(rng: &mut Rng, world: &mut World) {
         8 => {
             let mode = rng.pick(&[Mode::Datagram, Mode::Connected]);
             world.slots[index].config.mode = mode;
-            world.on_host(index, |host, fabric| host.set_mode(fabric, mode));
+            world.on_host(index, |host, _| host.set_mode(mode));
         }
         _ => {
             world.fabric.faults = Faults {
@@ -142,7 +149,7 @@ fn assert_works(world: &mut World, only_if_dialled: bool) {
     for (from, to) in pairs(world) {
         let (sender, receiver) = (world.slots[from].config, world.slots[to].config);
         let dials = sender.mode == Mode::Connected && receiver.advertises_rc;
-        let expected = match dials && receiver.accepts && !receiver.listens_on.is_empty() {
+        let expected = match dials && receiver.limit != 0 && !receiver.listens_on.is_empty() {
             true => [[Fate::ByRc], [Fate::ByRc]],
             false => [[Fate::ByUd], [Fate::TooBig]],
         };

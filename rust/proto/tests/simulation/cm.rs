@@ -39,7 +39,7 @@ struct End {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
-    Request(PrivateData),
+    Request(Gid, PrivateData),
     Reply(PrivateData),
     Established,
     Rejected(Refusal),
@@ -204,7 +204,7 @@ impl Cm {
                     connection.tell(fabric, Kind::Rej(Refusal::NoListener));
                 } else {
                     self.events
-                        .push_back((connection.local.id, Event::Request(data)));
+                        .push_back((connection.local.id, Event::Request(message.from.port, data)));
                     self.connections.insert(connection.local.id, connection);
                 }
             }

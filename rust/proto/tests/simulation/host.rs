@@ -10,7 +10,8 @@ use super::{
     sa::{self, Answer, Pending, Query, BROADCAST},
 };
 use ipoib_proto::{
-    machine::{group, incoming, outgoing},
+    cm::request::{self, Verdict},
+    machine::{group, incoming},
     mtu::Mode,
     wire::{Gid, Hello, LinkAddress, Qpn, ServiceForm},
     Millis,
@@ -23,6 +24,9 @@ pub const GROUP: usize = 1;
 /// How often idleness is sampled, and the stack's ARP tells others our address.
 const SWEEP_INTERVAL: Millis = 5_000;
 
+/// The IB core's.
+const JOIN_TIMEOUT: Millis = 3_000;
+
 const TICK: incoming::Event = incoming::Event::Tick { idle_limit: 60_000 };
 
 /// What stays the same over a reboot.
@@ -31,7 +35,9 @@ pub struct Config {
     pub mode: Mode,
     pub advertises_rc: bool,
     pub listens_on: &'static [ServiceForm],
-    pub accepts: bool,
+    /// How many connections it accepts.
+    pub limit: usize,
+    pub lanes: u16,
     pub listens_to_group: bool,
     /// How often the CM sends a message that gets no answer.
     pub cm_tries: u32,
@@ -42,7 +48,8 @@ impl Config {
         mode: Mode::Connected,
         advertises_rc: true,
         listens_on: &[ServiceForm::Linux, ServiceForm::Rfc],
-        accepts: true,
+        limit: 4096,
+        lanes: 1,
         listens_to_group: true,
         cm_tries: 16,
     };
@@ -59,13 +66,13 @@ struct Group {
 struct Accepted {
     machine: incoming::Machine,
     receiver: rc::Receiver,
-    is_active: bool,
+    summary: request::Accepted,
 }
 
 #[derive(Debug)]
 pub struct Host {
     index: usize,
-    accepts: bool,
+    limit: usize,
     pub port: Port,
     neighbours: BTreeMap<usize, LinkAddress>,
     /// Every address that was ever sent to, so that no machine escapes the final check.
@@ -87,11 +94,12 @@ impl Host {
             .map(|form| form.service_id(address.qpn));
         Self {
             index,
-            accepts: config.accepts,
+            limit: config.limit,
             port: Port {
                 address,
                 lid,
                 mode: config.mode,
+                lanes: config.lanes,
                 cm: Cm::new(gid, lid, services.collect(), config.cm_tries, qpn),
             },
             neighbours: BTreeMap::new(),
@@ -115,8 +123,8 @@ impl Host {
             return fabric.record(packet, Fate::Unreachable);
         };
         let peer = self.peers.entry((address.gid, address.qpn.get()));
-        peer.or_insert_with(|| Peer::new(fabric, address))
-            .queue(packet);
+        peer.or_insert_with(|| Peer::new(fabric, address, self.port.lanes))
+            .send(fabric, &mut self.port, packet);
     }
 
     pub fn multicast(&self, fabric: &mut Fabric, group: usize, datagram: Datagram) {
@@ -133,21 +141,19 @@ impl Host {
         }
         self.peers
             .values_mut()
-            .for_each(|peer| peer.outdate(fabric));
+            .for_each(|peer| peer.reregister(fabric, &mut self.port));
     }
 
-    pub fn set_mode(&mut self, fabric: &mut Fabric, mode: Mode) {
+    pub fn set_mode(&mut self, mode: Mode) {
         self.port.mode = mode;
-        for peer in self.peers.values_mut() {
-            peer.drive(fabric, &mut self.port, outgoing::Event::Unwanted);
-        }
+        self.peers.values_mut().for_each(|peer| peer.is_due = true);
     }
 
     pub fn receive(&mut self, fabric: &mut Fabric, Envelope { from, to, message }: Envelope) {
         match message {
             Message::Cm(message) => self.port.cm.receive(fabric, from, message),
             Message::Rc(ack) if ack.packet.is_none() => {
-                let senders = self.peers.values_mut().filter_map(Peer::sender);
+                let senders = self.peers.values_mut().flat_map(Peer::senders);
                 senders.for_each(|sender| sender.receive(fabric, ack));
             }
             Message::Rc(data) => {
@@ -172,7 +178,7 @@ impl Host {
             Message::Multicast(_, Datagram::Announcement(host, address)) => {
                 self.neighbours.insert(host, address);
                 if let Some(peer) = self.peers.get_mut(&(address.gid, address.qpn.get())) {
-                    peer.outdate(fabric);
+                    peer.announced(fabric, &mut self.port);
                 }
                 self.multicast(
                     fabric,
@@ -209,6 +215,7 @@ impl Host {
                     fabric,
                     self.port.lid,
                     Query::Join(index, kind),
+                    JOIN_TIMEOUT,
                 ));
             }
             Some(group::Action::Open) => {
@@ -227,39 +234,66 @@ impl Host {
     }
 
     fn on_cm_event(&mut self, fabric: &mut Fabric, id: cm::Id, event: cm::Event) {
-        if let Some(peer) = self.peers.values_mut().find(|peer| peer.owns(id)) {
-            return peer.on_cm_event(fabric, &mut self.port, event);
+        if let Some(peer) = self
+            .peers
+            .values_mut()
+            .find_map(|peer| peer.offer(id, event).then_some(peer))
+        {
+            return peer.work(fabric, &mut self.port);
         }
         match event {
-            cm::Event::Request(_) if !self.accepts || fabric.call_fails() => {
-                self.port.cm.destroy(fabric, id);
-            }
-            cm::Event::Request(data) => {
-                assert_eq!(Hello::parse(&data).unwrap().mtu(), 65520);
-                self.port.cm.reply(fabric, id, self.port.hello());
-                let accepted = Accepted {
-                    machine: incoming::Machine::new(fabric.now),
-                    receiver: rc::Receiver::default(),
-                    is_active: false,
-                };
-                self.accepted.insert(id, accepted);
+            cm::Event::Request(gid, data) => {
+                let hello = Hello::parse(&data).unwrap();
+                assert_eq!(hello.mtu(), 65520);
+                self.answer(fabric, id, LinkAddress::new(hello.qpn(), gid, false));
             }
             cm::Event::Established => self.drive_accepted(fabric, id, incoming::Event::Established),
             _ => self.drive_accepted(fabric, id, incoming::Event::Ended),
         }
     }
 
+    fn answer(&mut self, fabric: &mut Fabric, id: cm::Id, peer: LinkAddress) {
+        let summaries = self.accepted.values().map(|accepted| accepted.summary);
+        match request::admit(summaries, &peer, self.limit, fabric.now) {
+            Verdict::Evict(index) => {
+                fabric.note("evicted");
+                let victim = *self.accepted.keys().nth(index).unwrap();
+                self.drive_accepted(fabric, victim, incoming::Event::Ended);
+                self.answer(fabric, id, peer);
+            }
+            Verdict::Accept if !fabric.call_fails() => {
+                self.port.cm.reply(fabric, id, self.port.hello());
+                let accepted = Accepted {
+                    machine: incoming::Machine::new(fabric.now),
+                    receiver: rc::Receiver::default(),
+                    summary: request::Accepted {
+                        peer,
+                        is_half_open: true,
+                        made_at: fabric.now,
+                        heard_at: fabric.now,
+                        has_new_packets: false,
+                    },
+                };
+                self.accepted.insert(id, accepted);
+            }
+            _ => self.port.cm.destroy(fabric, id),
+        }
+    }
+
     fn drive_accepted(&mut self, fabric: &mut Fabric, id: cm::Id, event: incoming::Event) {
         let accepted = self.accepted.get_mut(&id).unwrap();
+        if event == incoming::Event::Data {
+            accepted.summary.heard_at = fabric.now;
+        }
         match accepted.machine.handle(event, fabric.now) {
             Some(incoming::Action::Notify) => self.port.cm.notify(fabric, id),
             Some(incoming::Action::Activate) => {
-                assert!(!accepted.is_active, "activated twice");
-                accepted.is_active = true;
+                assert!(accepted.summary.is_half_open, "activated twice");
+                accepted.summary.is_half_open = false;
             }
             Some(incoming::Action::Close) => {
                 if event == TICK {
-                    fabric.note(if accepted.is_active {
+                    fabric.note(if !accepted.summary.is_half_open {
                         "idle limit"
                     } else {
                         "half-open limit"
@@ -294,10 +328,8 @@ impl Host {
                 BROADCAST,
                 Datagram::Arp(self.index, self.port.address),
             );
-            self.tick_accepted(fabric, |accepted| accepted.is_active);
-            for peer in self.peers.values_mut() {
-                peer.sweep(fabric, &mut self.port);
-            }
+            self.tick_accepted(fabric, |accepted| !accepted.summary.is_half_open);
+            self.peers.values_mut().for_each(|peer| peer.is_due = true);
         }
         self.on_join_answer(fabric, None, Answer::TimedOut);
         for index in [BROADCAST, GROUP] {
@@ -336,11 +368,11 @@ impl Host {
     }
 
     /// Whether every group is joined, every other machine closed, and nothing held or awaited.
-    pub fn is_at_rest(&mut self, now: Millis) -> bool {
+    pub fn is_at_rest(&mut self) -> bool {
         self.groups
             .iter()
             .all(|group| group.is_open && !group.machine.is_joining())
-            && self.peers.values().all(|peer| peer.is_at_rest(now))
+            && self.peers.values().all(Peer::is_at_rest)
             && self.accepted.is_empty()
             && self.port.cm.ids() == 0
             && self.deadline().is_none()

@@ -1,21 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a host keeps for each peer: it carries out the path's and the outgoing machine's actions.
+//! What a host keeps for each peer: the driver's path record and lanes, each with its model.
 
 use super::{
     cm::{self, Cm},
-    fabric::{Fabric, Fate, Lid, Message, Packet},
+    fabric::{Fabric, Lid, Packet},
+    lane::{Lane, LaneIo},
     rc,
     sa::{Answer, Pending, Query},
 };
 use ipoib_proto::{
-    machine::{
-        outgoing::{self, Action, Event},
-        path,
-    },
+    cm::active::{ActiveLane, Conditions},
+    failure::Failure,
+    machine::{record, validity},
     mtu::Mode,
-    route::{prefers_rc, route, RcStatus, Route, UdStatus},
-    wire::{Hello, LinkAddress, Traffic, MAX_RECEIVE_SIZE},
+    route::UdStatus,
+    wire::{Hello, LinkAddress, MAX_RECEIVE_SIZE},
     Millis,
 };
 use std::mem;
@@ -23,7 +23,7 @@ use zerocopy::transmute;
 
 pub const UD_MTU: u32 = 2044;
 
-/// The silence after which a connection that we opened is closed.
+/// The silence after which a connection that we opened is closed, and its path is not kept fresh.
 const IDLE_LIMIT: Millis = 20_000;
 
 /// The parts of a host that its peers and groups use.
@@ -32,6 +32,7 @@ pub struct Port {
     pub address: LinkAddress,
     pub lid: Lid,
     pub mode: Mode,
+    pub lanes: u16,
     pub cm: Cm,
 }
 
@@ -42,113 +43,89 @@ impl Port {
 }
 
 #[derive(Debug)]
-struct Connection {
-    id: cm::Id,
-    sender: Option<rc::Sender>,
-    is_finishing: bool,
-}
-
-#[derive(Debug)]
 pub struct Peer {
     address: LinkAddress,
-    path: path::Machine,
+    record: record::Machine,
     query: Option<Pending>,
     lid: Option<Lid>,
-    outgoing: outgoing::Machine,
-    connection: Option<Connection>,
-    backlog: Vec<Packet>,
+    lanes: Vec<(ActiveLane, Lane)>,
     used_at: Millis,
-    /// When the outgoing machine last asked to be ticked.
-    tick_at: Option<Millis>,
+    /// All lanes must be visited.
+    pub is_due: bool,
+    wake_at: Option<Millis>,
 }
 
 impl Peer {
-    pub fn new(fabric: &mut Fabric, address: LinkAddress) -> Self {
+    pub fn new(fabric: &mut Fabric, address: LinkAddress, lanes: u16) -> Self {
+        let lane = |_| {
+            (
+                ActiveLane::new(fabric.now, fabric.rng.u32()),
+                Lane::default(),
+            )
+        };
         Self {
             address,
-            path: path::Machine::new(fabric.rng.u32()),
+            lanes: (0..lanes).map(lane).collect(),
+            record: record::Machine::new(fabric.rng.u32()),
             query: None,
             lid: None,
-            outgoing: outgoing::Machine::new(fabric.rng.u32()),
-            connection: None,
-            backlog: Vec::new(),
             used_at: fabric.now,
-            tick_at: None,
+            is_due: false,
+            wake_at: None,
         }
     }
 
-    pub fn queue(&mut self, packet: Packet) {
-        self.used_at = packet.sent_at;
-        self.backlog.push(packet);
-    }
-
-    pub fn drive(&mut self, fabric: &mut Fabric, port: &mut Port, event: Event) {
-        let action = self.outgoing.handle(event, fabric.now);
-        self.tick_at = self.outgoing.deadline(fabric.now);
-        match action {
-            Some(Action::Dial(form)) => {
-                self.close(fabric, port);
-                if fabric.call_fails() {
-                    return self.drive(fabric, port, Event::Failed);
-                }
-                let service = form.service_id(self.address.qpn);
-                self.connection = Some(Connection {
-                    id: port
-                        .cm
-                        .request(fabric, self.lid.unwrap(), service, port.hello()),
-                    sender: None,
-                    is_finishing: false,
-                });
-            }
-            Some(Action::Finish) => self.connection.as_mut().unwrap().is_finishing = true,
-            Some(Action::Close) => {
-                let is_dialing = self.connection.as_ref().is_some_and(|c| c.sender.is_none());
-                if event == Event::Tick {
-                    fabric.note(if is_dialing {
-                        "dial limit"
-                    } else {
-                        "finish limit"
-                    });
-                }
-                self.close(fabric, port);
-                if matches!(event, Event::Failed | Event::Tick) {
-                    self.outdate(fabric);
-                }
-            }
-            None => {}
-        }
-    }
-
-    fn close(&mut self, fabric: &mut Fabric, port: &mut Port) {
-        if let Some(connection) = self.connection.take() {
-            port.cm.destroy(fabric, connection.id);
-        }
-    }
-
-    pub fn outdate(&mut self, fabric: &Fabric) {
-        self.path.handle(path::Event::Outdated, fabric.now);
-    }
-
-    pub fn owns(&self, id: cm::Id) -> bool {
-        self.connection
-            .as_ref()
-            .is_some_and(|connection| connection.id == id)
-    }
-
-    pub fn on_cm_event(&mut self, fabric: &mut Fabric, port: &mut Port, event: cm::Event) {
-        let connection = self.connection.as_mut().unwrap();
-        let event = match event {
-            cm::Event::Reply(data) => {
-                assert_eq!(Hello::parse(&data).unwrap().qpn(), self.address.qpn);
-                connection.sender = Some(rc::Sender::new(port.cm.confirm(fabric, connection.id)));
-                Event::Connected
-            }
-            cm::Event::Rejected(reason) => Event::Refused(reason),
-            cm::Event::Disconnected => Event::Disconnected,
-            cm::Event::TimedOut => Event::Failed,
-            cm::Event::Request(_) | cm::Event::Established => unreachable!(),
+    fn with_lane(
+        &mut self,
+        number: u16,
+        (fabric, port): (&mut Fabric, &mut Port),
+        act: impl FnOnce(&mut ActiveLane, &mut LaneIo<'_>),
+    ) {
+        let (policy, lane) = &mut self.lanes[usize::from(number)];
+        let ud = self.record.status();
+        let mut io = LaneIo {
+            lane,
+            fabric,
+            port,
+            peer: self.address,
+            lid: self.lid.filter(|_| ud == UdStatus::Up),
+            ud,
         };
-        self.drive(fabric, port, event);
+        act(policy, &mut io);
+    }
+
+    fn with_each_lane(
+        &mut self,
+        fabric: &mut Fabric,
+        port: &mut Port,
+        act: impl Fn(&mut ActiveLane, &mut LaneIo<'_>),
+    ) {
+        (0..port.lanes).for_each(|number| self.with_lane(number, (fabric, port), &act));
+        self.is_due = true;
+    }
+
+    pub fn send(&mut self, fabric: &mut Fabric, port: &mut Port, packet: Packet) {
+        self.used_at = fabric.now;
+        let number = fabric.rng.below(self.lanes.len()) as u16;
+        self.with_lane(number, (fabric, port), |_, io| io.submit(packet));
+    }
+
+    /// Takes the peer's announcement of itself.
+    pub fn announced(&mut self, fabric: &mut Fabric, port: &mut Port) {
+        self.record.refresh(fabric.now);
+        self.with_each_lane(fabric, port, |policy, io| policy.doubt(io));
+    }
+
+    /// Takes the news that there is a new subnet manager.
+    pub fn reregister(&mut self, fabric: &mut Fabric, port: &mut Port) {
+        self.query = None;
+        (self.record).doubt(validity::Event::Suspected, fabric.now, fabric.rng.u32());
+        self.with_each_lane(fabric, port, |policy, io| policy.doubt(io));
+    }
+
+    /// Queues an event for the lane whose ID it is for, if there is one.
+    pub fn offer(&mut self, id: cm::Id, event: cm::Event) -> bool {
+        self.lanes.iter_mut().any(|(_, lane)| lane.offer(id, event))
     }
 
     /// Takes an answer to query `id`, which may be another's. With no `id`, looks for a timeout.
@@ -162,107 +139,88 @@ impl Peer {
         if !Pending::ends(&mut self.query, fabric, id) {
             return;
         }
-        let Answer::Path(lid) = answer else {
-            fabric.note("no path");
-            self.path.handle(path::Event::Failed, fabric.now);
-            return;
+        let (result, lid) = match answer {
+            Answer::Path(lid) => (Ok(()), Some(lid)),
+            Answer::TimedOut => (Err(Failure::SaSilent), self.lid),
+            _ => (Err(Failure::SaRefused), None),
         };
-        self.path.handle(path::Event::Resolved, fabric.now);
-        if self.lid.replace(lid).is_some_and(|old| old != lid) {
-            fabric.note("new LID");
-            self.drive(fabric, port, Event::Unwanted);
+        result.unwrap_or_else(|failure| fabric.note(failure.name()));
+        self.record.adapt_timeout(result == Err(Failure::SaSilent));
+        self.record.end_query(result, fabric.now);
+        self.is_due = true;
+        if mem::replace(&mut self.lid, lid).is_some_and(|old| Some(old) != lid) {
+            fabric.note("path changed");
+            self.with_each_lane(fabric, port, |policy, io| policy.start_over("new-path", io));
         }
     }
 
-    pub fn sender(&mut self) -> Option<&mut rc::Sender> {
-        self.connection.as_mut()?.sender.as_mut()
+    pub fn senders(&mut self) -> impl Iterator<Item = &mut rc::Sender> {
+        self.lanes.iter_mut().filter_map(|(_, lane)| lane.sender())
     }
 
     /// Does all that is due, and sends what can be sent.
     pub fn work(&mut self, fabric: &mut Fabric, port: &mut Port) {
         self.on_answer(fabric, port, None, Answer::TimedOut);
-        if self.tick_at.is_some_and(|at| at <= fabric.now) {
-            self.drive(fabric, port, Event::Tick);
-        }
-        if self.sender().is_some_and(|sender| sender.fails(fabric)) {
-            fabric.note("RC retries exhausted");
-            self.drive(fabric, port, Event::Failed);
-        }
-        if self
-            .connection
-            .as_ref()
-            .is_some_and(|connection| connection.is_finishing)
-            && self.sender().unwrap().deadline().is_none()
-        {
-            self.drive(fabric, port, Event::Flushed);
-        }
-        for packet in mem::take(&mut self.backlog) {
-            self.transmit(fabric, port, packet);
+        let before = self.record.status();
+        self.wake_at = self.record.tick(false, fabric.now);
+        self.is_due |= self.record.status() != before;
+        let rounds = (0..16).position(|_| !self.advance_lanes(fabric, port));
+        assert!(rounds.is_some(), "the lanes do not settle: {self:#?}");
+
+        if fabric.now < self.used_at + IDLE_LIMIT {
+            if let Some(timeout_ms) = self.record.start_query(fabric.now) {
+                let query = Query::Path(self.address.gid);
+                let query = Pending::send(fabric, port.lid, query, timeout_ms.into());
+                assert!(self.query.replace(query).is_none(), "two queries");
+            }
+            let query_at = self.record.query_at();
+            let query_at = query_at.filter(|&at| at < self.used_at + IDLE_LIMIT);
+            self.wake_at = self.wake_at.into_iter().chain(query_at).min();
         }
     }
 
-    fn transmit(&mut self, fabric: &mut Fabric, port: &mut Port, packet: Packet) {
-        let now = fabric.now;
-        if self.path.handle(path::Event::Needed, now).is_some() {
-            let query = Pending::send(fabric, port.lid, Query::Path(self.address.gid));
-            assert!(self.query.replace(query).is_none(), "two queries");
-        }
-        let ud = match (self.lid, &self.query) {
-            (Some(_), _) => UdStatus::Up,
-            (None, Some(_)) => UdStatus::Coming,
-            (None, None) => UdStatus::Down,
-        };
-        let rc = prefers_rc(port.mode, &self.address, Traffic::Data).then(|| {
-            if ud == UdStatus::Up {
-                self.drive(fabric, port, Event::Wanted);
+    /// Returns whether any lane has more to do at once.
+    fn advance_lanes(&mut self, fabric: &mut Fabric, port: &mut Port) -> bool {
+        let (is_due, now) = (mem::take(&mut self.is_due), fabric.now);
+        for number in 0..port.lanes {
+            let all = (0..).zip(self.lanes.iter().map(|(policy, _)| policy));
+            let conditions = Conditions {
+                mode: port.mode,
+                is_reachable: self.record.status() == UdStatus::Up,
+                idle_limit: IDLE_LIMIT,
+                are_qps_scarce: false,
+                sibling: ActiveLane::sibling(all, number),
+            };
+            let (mut doubts_path, mut handed_off) = (false, Vec::new());
+            self.with_lane(number, (fabric, port), |policy, io| {
+                let is_late = (io.lane.sender()).is_some_and(|sender| sender.work(io.fabric));
+                let has_event = mem::take(&mut io.lane.has_event);
+                policy.advance(is_due || is_late || has_event, &conditions, io);
+                io.lane.has_event = false;
+                doubts_path = policy.take_doubts_path();
+                handed_off = mem::take(&mut io.lane.handed_off);
+            });
+            if doubts_path {
+                self.record.refresh(now);
             }
-            self.outgoing.status(now)
-        });
-        match route(rc, ud, packet.len <= UD_MTU) {
-            Route::Rc => self.sender().unwrap().post(fabric, packet),
-            Route::Ud => {
-                assert!(packet.len <= UD_MTU);
-                fabric.send(
-                    port.lid,
-                    self.lid.unwrap(),
-                    Message::Unicast(self.address, packet),
-                );
+            for (other, packet) in handed_off {
+                self.with_lane(other, (fabric, port), |_, io| io.submit(packet));
+                self.is_due = true;
             }
-            Route::Wait => {
-                assert!(
-                    now < packet.sent_at + 60_000,
-                    "{packet:?} is stuck in {self:?}"
-                );
-                self.backlog.push(packet);
-            }
-            Route::TooBig => fabric.record(packet, Fate::TooBig),
-            Route::Unreachable => fabric.record(packet, Fate::Unreachable),
         }
-    }
-
-    /// Closes the connection if it is idle. An attempt is left to its machine's own limit.
-    pub fn sweep(&mut self, fabric: &mut Fabric, port: &mut Port) {
-        let is_up = self.outgoing.status(fabric.now) == RcStatus::Up;
-        if is_up && fabric.now >= self.used_at + IDLE_LIMIT {
-            self.drive(fabric, port, Event::Unwanted);
-        }
+        self.is_due || (self.lanes.iter()).any(|(policy, _)| policy.deadline() == Some(now))
     }
 
     pub fn deadline(&mut self) -> Option<Millis> {
-        let resend = self.sender().and_then(|sender| sender.deadline());
+        let resend = self.senders().filter_map(|sender| sender.deadline()).min();
         let query = self.query.as_ref().map(|query| query.sent.due);
-        [self.tick_at, resend, query].into_iter().flatten().min()
+        let visits = self.lanes.iter().map(|(policy, _)| policy.deadline());
+        visits.chain([self.wake_at, resend, query]).flatten().min()
     }
 
-    /// Whether nothing is held, and both machines would start afresh on traffic.
-    pub fn is_at_rest(&self, now: Millis) -> bool {
-        let (mut path, mut outgoing) = (self.path, self.outgoing);
-        self.backlog.is_empty()
-            && self.query.is_none()
-            && self.connection.is_none()
-            && path
-                .handle(path::Event::Needed, now + path::MAX_AGE)
-                .is_some()
-            && outgoing.handle(Event::Wanted, now).is_some()
+    /// Whether nothing is held or awaited.
+    pub fn is_at_rest(&self) -> bool {
+        let rests = |(policy, lane): &(ActiveLane, Lane)| !policy.is_busy() && lane.is_at_rest();
+        self.query.is_none() && self.lanes.iter().all(rests)
     }
 }

@@ -6,7 +6,11 @@ use super::{
     cm::Id,
     fabric::{self, Envelope, Fabric, Fate, Lid, Packet, Repeated},
 };
-use ipoib_proto::Millis;
+use ipoib_proto::{
+    cm::health::{Sends, REAP_INTERVAL},
+    failure::Failure,
+    Millis,
+};
 use std::collections::VecDeque;
 
 const ACK_TIMEOUT: Millis = 32;
@@ -28,6 +32,9 @@ pub struct Sender {
     psn: u32,
     queue: VecDeque<Packet>,
     unacknowledged: Option<Repeated>,
+    /// When that was first sent.
+    sent_at: Millis,
+    has_failed: bool,
 }
 
 impl Sender {
@@ -38,6 +45,8 @@ impl Sender {
             psn: 0,
             queue: VecDeque::new(),
             unacknowledged: None,
+            sent_at: 0,
+            has_failed: false,
         }
     }
 
@@ -56,6 +65,7 @@ impl Sender {
     }
 
     fn send_next(&mut self, fabric: &mut Fabric) {
+        self.sent_at = fabric.now;
         self.unacknowledged = self.queue.pop_front().map(|packet| {
             let message = fabric::Message::Rc(Message {
                 connection: self.connection,
@@ -67,11 +77,21 @@ impl Sender {
         });
     }
 
-    /// Sends again if it is time to. True once the retries are exhausted.
-    pub fn fails(&mut self, fabric: &mut Fabric) -> bool {
-        self.unacknowledged
-            .as_mut()
-            .is_some_and(|sent| sent.expires(fabric))
+    /// Sends again if it is time to. Returns whether it was.
+    pub fn work(&mut self, fabric: &mut Fabric) -> bool {
+        let is_due = self.deadline().is_some_and(|at| at <= fabric.now);
+        self.has_failed |= (self.unacknowledged.as_mut()).is_some_and(|sent| sent.expires(fabric));
+        is_due
+    }
+
+    pub fn sends(&self, now: Millis) -> Sends {
+        let silence = self.deadline().map_or(0, |_| now - self.sent_at);
+        Sends {
+            delivered: self.psn.into(),
+            outstanding: self.queue.len() as u32 + u32::from(self.unacknowledged.is_some()),
+            silent_ticks: (silence / REAP_INTERVAL) as u32,
+            failure: self.has_failed.then_some(Failure::RetriesExceeded),
+        }
     }
 
     /// `None` when all is sent.

@@ -105,16 +105,12 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn send(fabric: &mut Fabric, from: Lid, query: Query) -> Self {
+    pub fn send(fabric: &mut Fabric, from: Lid, query: Query, timeout: Millis) -> Self {
         let id = fabric.unique();
         let envelope = Envelope {
             from,
             to: LID,
             message: Message::Query(id, query),
-        };
-        let timeout = match query {
-            Query::Path(_) => 1_000,
-            Query::Join(..) => 3_000,
         };
         let sent = Repeated::send(fabric, envelope, 10, timeout / 10);
         Self { id, sent }

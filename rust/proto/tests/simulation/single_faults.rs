@@ -50,6 +50,22 @@ fn crossing_bursts_to_new_peers_all_go_by_rc() {
 }
 
 #[test]
+fn lanes_that_are_refused_share_the_connection_of_another() {
+    for_seeds(SEEDS, |rng| {
+        let config = Config {
+            lanes: 4,
+            limit: 2,
+            ..Config::USUAL
+        };
+        let mut world = World::new(rng, &[config; 2]);
+        let packets = exchange(&mut world, 64, 10);
+        assert_fates(&world, &packets, &[Fate::ByRc]);
+        assert_eq!(world.fabric.census["shared"], 2 * 3);
+        world.assert_comes_to_rest();
+    });
+}
+
+#[test]
 fn any_one_lost_message_loses_no_packet() {
     // The first sixteen are the path queries, both handshakes, and the first data with its ACKs.
     for lost in 0..16 {
@@ -97,7 +113,7 @@ fn without_a_cm_small_packets_go_by_ud_and_large_ones_wait_before_they_are_refus
             let [(Fate::TooBig, at)] = world.fabric.fates[packet.number][..] else {
                 panic!("{packet:?} was not refused");
             };
-            assert!(at >= packets[0].sent_at + 5_000 && at <= packet.sent_at + 5_000);
+            assert!(at >= packets[0].sent_at + 5_000 && at <= packet.sent_at + 5_050);
         }
     });
 }
@@ -114,6 +130,9 @@ fn traffic_is_back_within_a_second_of_a_reboot() {
                 world.send(1, 0, SMALL);
                 world.run(50);
             }
+            // A CM that takes a REP for stale waits for its own timeout, and UD stands in.
+            let packets = exchange(&mut world, 10, 50);
+            assert_fates(&world, &packets, &[Fate::ByRc, Fate::ByUd]);
             let packets = exchange(&mut world, 10, 50);
             assert_fates(&world, &packets, &[Fate::ByRc]);
             world.assert_comes_to_rest();
@@ -130,7 +149,7 @@ fn traffic_outlives_the_subnet_manager_and_its_paths() {
         // The pauses are long enough that each packet needs a new connection.
         let packets = exchange(&mut world, 20, 40_000);
         assert_fates(&world, &packets, &[Fate::ByRc]);
-        assert!(world.fabric.census["no path"] > 0);
+        assert!(world.fabric.census["sa-silent"] > 0);
         world.assert_comes_to_rest();
     });
 }

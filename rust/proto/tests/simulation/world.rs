@@ -168,7 +168,7 @@ impl World {
     pub fn assert_comes_to_rest(&mut self) {
         self.run(120_000);
         for host in self.slots.iter_mut().flat_map(|slot| &mut slot.host) {
-            assert!(host.is_at_rest(self.fabric.now), "{host:#?}");
+            assert!(host.is_at_rest(), "{host:#?}");
         }
     }
 }

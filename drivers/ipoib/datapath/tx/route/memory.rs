@@ -31,7 +31,7 @@ impl NeighTx {
     fn progress(&self, packet: &Packet) -> Progress {
         match (self.rc, &self.rc_tx) {
             _ if self.is_stuck => Progress::Stuck,
-            (RcStatus::Up, Some(rc_tx)) => rc_tx.progress(),
+            (RcStatus::Up, Some(rc_tx)) => rc_tx.monitor.progress(rc_tx.ring.delivered()),
             (RcStatus::Doubtful | RcStatus::Down, _) if packet.prefers_rc => Progress::Stuck,
             _ => Progress::Waiting,
         }

@@ -6,13 +6,11 @@ mod fallback;
 mod memory;
 mod update;
 
-pub(crate) use update::Report;
-
 use super::{
     csum,
     frag::Oversize,
     queue::{Backlog, Packet},
-    rc::{Health, RcTx},
+    rc::RcTx,
     ud::Waiter,
     TxCtx,
 };
@@ -23,6 +21,7 @@ use crate::{
 };
 use core::{mem, ops::Range};
 use ipoib_proto::{
+    cm::health::{self, Health},
     mtu::Mode,
     route::{route, RcStatus, Route, UdStatus},
     Millis,
@@ -338,7 +337,7 @@ impl NeighTx {
             false => rc_tx.ring.reap(ctx.stats()),
         }
         if self.rc == RcStatus::Up {
-            let is_stalled = rc_tx.is_stalled();
+            let is_stalled = health::is_stalled(rc_tx.ring.silent_ticks());
             self.set_stuck(is_stalled);
             self.release_senders(is_stalled, ctx);
             self.flush_backlog(to, ctx);
@@ -346,7 +345,7 @@ impl NeighTx {
         let Some(rc_tx) = &mut self.rc_tx else {
             return;
         };
-        if matches!(rc_tx.health(), Health::Failed(_) | Health::Forgotten) {
+        if matches!(rc_tx.health(), Health::Failed(_)) {
             to.notify_worker(NeighEvents::lane(ctx.queue.index()), ctx.shared());
         }
         if is_tick {
@@ -354,7 +353,8 @@ impl NeighTx {
             if rc_tx.is_listed {
                 ctx.lane.busy.insert(rc_tx.slot);
             } else {
-                rc_tx.delivered_when_idle = rc_tx.ring.delivered();
+                let delivered = rc_tx.ring.delivered();
+                rc_tx.monitor.note_idle(delivered);
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::{
             csum,
             frag::Oversize,
             queue::{Backlog, Packet},
-            rc::{Health, RcTx},
+            rc::RcTx,
             TxCtx,
         },
     },
@@ -18,6 +18,7 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::{
+    cm::active::Report,
     machine::outgoing::{GRACE, PATIENCE},
     mtu::Mode,
     route::{RcStatus, UdStatus},
@@ -27,16 +28,6 @@ use kernel::prelude::*;
 
 /// How long waiting packets may count against their sockets, which may have other destinations.
 const SOCKET_PATIENCE: Millis = 50;
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Report {
-    /// There was a packet since the last report.
-    pub(crate) was_used: bool,
-    /// And it went by RC.
-    pub(crate) used_rc: bool,
-    pub(crate) wants_rc: bool,
-    pub(crate) rc_tx: Option<Health>,
-}
 
 impl NeighTx {
     pub(crate) fn report(&mut self, ctx: &TxCtx<'_>) -> Report {
@@ -48,7 +39,7 @@ impl NeighTx {
         Report {
             was_used: mem::replace(&mut self.reported_packets, self.packets) != self.packets,
             wants_rc: self.wants_rc,
-            rc_tx: rc_tx.as_ref().map(|rc_tx| rc_tx.health()),
+            health: rc_tx.as_ref().map(|rc_tx| rc_tx.health()),
             used_rc: rc_tx.is_some_and(|rc_tx| mem::take(&mut rc_tx.was_used)),
         }
     }

@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Judging a connection by how long its sends have gone without a completion.
+//!
+//! The packet path does not read the clock. It counts reap ticks, which come every
+//! [`REAP_INTERVAL`] while any send is outstanding.
+
+use crate::{budget::Progress, failure::Failure, machine::outgoing::PATIENCE, Millis};
+
+/// The time between reap ticks, and so the longest that a send completion goes unseen.
+pub const REAP_INTERVAL: Millis = 50;
+
+/// From this many silent ticks on, the peer counts as stuck.
+const STALL_TICKS: u32 = 2;
+
+/// The silence that ends a connection on probation. The adapter's own retries would take 2 s.
+const PROBATION_TICKS: u32 = 4;
+
+/// The silence that ends any connection, in case the adapter never gives up.
+const DEAD_TICKS: u32 = (PATIENCE / REAP_INTERVAL) as u32;
+
+/// The verdict on a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// No send is outstanding.
+    Idle,
+    /// Sends are outstanding, and may yet complete.
+    Busy,
+    /// It must be closed.
+    Failed(Failure),
+}
+
+/// What a connection's send queue has counted.
+#[derive(Clone, Copy, Debug)]
+pub struct Sends {
+    /// The sends that have succeeded.
+    pub delivered: u64,
+    /// The sends that have not completed.
+    pub outstanding: u32,
+    /// The reap ticks that have found sends outstanding since the last completion.
+    pub silent_ticks: u32,
+    /// Why the QP is in error, if it is.
+    pub failure: Option<Failure>,
+}
+
+/// Whether a connection with this many silent ticks should stop holding up its senders.
+#[inline]
+pub fn is_stalled(silent_ticks: u32) -> bool {
+    silent_ticks >= STALL_TICKS
+}
+
+/// What is remembered of one connection's past, as counts of delivered sends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Monitor {
+    when_put_on_probation: Option<u64>,
+    when_last_idle: u64,
+}
+
+impl Monitor {
+    /// Gives the connection less time to deliver its next packet, because its peer may have
+    /// restarted or moved.
+    pub fn put_on_probation(&mut self, delivered: u64) {
+        self.when_put_on_probation = Some(delivered);
+    }
+
+    /// Notes that a reap tick has found nothing outstanding.
+    #[inline]
+    pub fn note_idle(&mut self, delivered: u64) {
+        self.when_last_idle = delivered;
+    }
+
+    /// Whether it has shown, since it was last idle, that its peer is alive.
+    pub fn progress(&self, delivered: u64) -> Progress {
+        match delivered == self.when_last_idle {
+            true => Progress::Connected,
+            false => Progress::Delivering,
+        }
+    }
+
+    /// The verdict.
+    #[inline]
+    pub fn health(&self, sends: &Sends) -> Health {
+        let is_on_probation = self.when_put_on_probation == Some(sends.delivered);
+        match (sends.failure, sends.silent_ticks) {
+            (Some(failure), _) => Health::Failed(failure),
+            (_, silence) if silence > DEAD_TICKS => Health::Failed(Failure::QueueFailed),
+            (_, PROBATION_TICKS..) if is_on_probation => Health::Failed(Failure::Forgotten),
+            _ if sends.outstanding == 0 => Health::Idle,
+            _ => Health::Busy,
+        }
+    }
+}

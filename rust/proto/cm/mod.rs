@@ -1,0 +1,7 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The policy for RC connections, above the exchange of CM messages that [`crate::machine`] models.
+
+pub mod active;
+pub mod health;
+pub mod request;

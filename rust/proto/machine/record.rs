@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The life of one path record: when to ask for it, for how long, and whether to use it.
+//!
+//! This joins [`path`], which times the queries, with [`validity`], which judges the answers.
+
+use super::{path, validity};
+use crate::{failure::Failure, route::UdStatus, Millis};
+
+/// The timeout of a first query. The IB core sends the query ten times within it.
+pub const FIRST_TIMEOUT_MS: u32 = 1000;
+
+/// Each timeout doubles the next, up to this, so that an SA which is slow gets fewer queries.
+pub const LONGEST_TIMEOUT_MS: u32 = 8000;
+
+/// The most queries that an interface has in flight, beside its probe of the SA.
+pub const MAX_QUERIES: usize = 63;
+
+/// The machine for one remote GID.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    queries: path::Machine,
+    validity: validity::Machine,
+    timeout_ms: u32,
+}
+
+impl Machine {
+    /// A machine with no record, which is due to ask.
+    pub fn new(seed: u32) -> Self {
+        Self {
+            queries: path::Machine::new(seed),
+            validity: validity::Machine::default(),
+            timeout_ms: FIRST_TIMEOUT_MS,
+        }
+    }
+
+    /// Whether packets may use the record.
+    pub const fn status(&self) -> UdStatus {
+        self.validity.status()
+    }
+
+    /// Whether nothing has put the record in doubt since the SA gave it.
+    pub const fn is_confirmed(&self) -> bool {
+        self.validity.is_confirmed()
+    }
+
+    /// When the next query is due, unless one is in flight.
+    pub const fn query_at(&self) -> Option<Millis> {
+        self.queries.deadline()
+    }
+
+    /// A query may start only while fewer than this many are in flight. Retries for absent peers
+    /// leave room for a new peer, and records that no peer `is_using` leave room for all others.
+    pub const fn query_limit(&self, is_using: bool) -> usize {
+        match (is_using, self.queries.is_retrying()) {
+            (true, false) => MAX_QUERIES,
+            (true, true) => MAX_QUERIES / 2,
+            (false, _) => 1,
+        }
+    }
+
+    /// Starts a query if one is due, and returns its timeout in milliseconds.
+    pub fn start_query(&mut self, now: Millis) -> Option<u32> {
+        let action = self.queries.handle(path::Event::Needed, now);
+        action.map(|path::Action::Query| self.timeout_ms)
+    }
+
+    /// Takes the end of the exchange with the SA. A refusal is passed on only once it is believed.
+    pub fn end_query(&mut self, result: Result<(), Failure>, now: Millis) {
+        let (event, verdict) = match result {
+            Ok(()) => (path::Event::Resolved, validity::Event::Resolved),
+            Err(Failure::SaRefused) => (path::Event::Failed, validity::Event::Refused),
+            Err(Failure::SaSilent) => (path::Event::Failed, validity::Event::Unanswered),
+            Err(_) => (path::Event::Failed, validity::Event::Tick),
+        };
+        self.queries.handle(event, now);
+        self.validity.handle(verdict, now);
+    }
+
+    /// Sets the next timeout, by whether the last query has `timed_out`.
+    pub fn adapt_timeout(&mut self, timed_out: bool) {
+        self.timeout_ms = match timed_out {
+            true => LONGEST_TIMEOUT_MS.min(self.timeout_ms.saturating_mul(2)),
+            false => FIRST_TIMEOUT_MS,
+        };
+    }
+
+    /// Has packets wait while it is not yet known whether a refusal came from a working SA.
+    pub fn suspect(&mut self, now: Millis) {
+        self.validity.handle(validity::Event::Suspected, now);
+    }
+
+    /// Has the SA asked again. The record stays in use meanwhile.
+    pub fn refresh(&mut self, now: Millis) {
+        self.queries.handle(path::Event::Outdated, now);
+    }
+
+    /// Starts afresh with a new query, and has packets wait for the answer as `event` demands. The
+    /// caller abandons the query in flight.
+    pub fn doubt(&mut self, event: validity::Event, now: Millis, seed: u32) {
+        (self.queries, self.timeout_ms) = (path::Machine::new(seed), FIRST_TIMEOUT_MS);
+        self.validity.handle(event, now);
+    }
+
+    /// Ends the wait for a confirmation if that is over, or if the SA `is_silent`. Returns when the
+    /// wait will be over.
+    pub fn tick(&mut self, is_silent: bool, now: Millis) -> Option<Millis> {
+        let event = match is_silent {
+            true => validity::Event::Unanswered,
+            false => validity::Event::Tick,
+        };
+        self.validity.handle(event, now);
+        self.validity.deadline()
+    }
+}
