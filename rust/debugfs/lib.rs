@@ -6,6 +6,20 @@
 //! module's freed memory. Nor can their folders be renamed.
 //!
 //! C header: [`include/linux/debugfs.h`](srctree/include/linux/debugfs.h)
+//!
+//! # Examples
+//!
+//! ```
+//! use debugfs_ext::{Dir, Files, Handlers};
+//!
+//! static FILES: [(&CStr, Handlers<u32>); 1] =
+//!     [(c"answer", Handlers::Read(|answer, out| writeln!(out, "{answer}")))];
+//!
+//! /// `example/answer` exists until the result is dropped.
+//! fn publish() -> Result<Files<u32>> {
+//!     Dir::<crate::LocalModule>::new(c"example")?.files(42, &FILES)
+//! }
+//! ```
 
 use core::{marker::PhantomData, ops::Deref, ptr};
 use kernel::{

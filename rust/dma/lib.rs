@@ -4,6 +4,23 @@
 //!
 //! The networking and the RDMA abstractions meet in these traits, so that neither needs to know
 //! the other.
+//!
+//! # Examples
+//!
+//! Counting the SGEs that a message needs, whatever kind of message it is:
+//!
+//! ```
+//! use dma_ext::Gather;
+//!
+//! fn count_sges(message: &impl Gather) -> Result<u32> {
+//!     let mut count = 0;
+//!     message.segments(|_| {
+//!         count += 1;
+//!         Ok(())
+//!     })?;
+//!     Ok(count)
+//! }
+//! ```
 
 mod netdev;
 

@@ -3,6 +3,20 @@
 //! Module parameters that can be strings and can be read in sysfs, which those of `module!` cannot.
 //!
 //! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
+//!
+//! # Examples
+//!
+//! ```
+//! use param_ext::parameter;
+//!
+//! parameter!(static DEPTH: i32 = 128, "depth", "int", read_only, "Entries in the queue");
+//!
+//! /// Brings the parameter into range, so that sysfs shows the value in use.
+//! fn depth() -> i32 {
+//!     DEPTH.set(DEPTH.get().clamp(2, 8192));
+//!     DEPTH.get()
+//! }
+//! ```
 
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
@@ -138,10 +152,6 @@ pub const fn to_array<const N: usize>(text: &str) -> [u8; N] {
 
 /// Declares a [`Parameter`], with its name, its C type, `read_only` or `writable` for its file in
 /// sysfs, and its description for `modinfo`. Only an `i32` can be writable.
-///
-/// ```ignore
-/// parameter!(static DEPTH: i32 = 128, "depth", "int", read_only, "Entries in the queue");
-/// ```
 #[macro_export]
 macro_rules! parameter {
     (

@@ -12,6 +12,52 @@
 //!   [`Notify`](sync_ext::Notify), and the consumer collects the event when it likes.
 //!
 //! Unless their documentation says otherwise, creating and dropping these objects sleeps.
+//!
+//! # Examples
+//!
+//! A client that allocates a protection domain for each port:
+//!
+//! ```
+//! use kernel::sync::Arc;
+//! use rdma::{Device, Pd, Port};
+//!
+//! struct Domains;
+//!
+//! #[vtable]
+//! impl rdma::Client for Domains {
+//!     const NAME: &'static CStr = c"domains";
+//!     type Data = KVec<Arc<Pd>>;
+//!
+//!     fn add(&self, device: Arc<Device>) -> Result<Self::Data> {
+//!         let mut domains = KVec::new();
+//!         for port in Port::all_of(&device) {
+//!             domains.push(Pd::new(port)?, GFP_KERNEL)?;
+//!         }
+//!         Ok(domains)
+//!     }
+//! }
+//!
+//! fn init() -> Result<rdma::Registration<Domains>> {
+//!     rdma::Registration::new(Domains)
+//! }
+//! ```
+//!
+//! Sending on a connected QP. The queue owns the skb until its completion gives it back:
+//!
+//! ```
+//! use net::Skb;
+//! use rdma::{SendQueue, WcStatus};
+//!
+//! fn send(queue: &mut SendQueue<Skb, ()>, skb: Skb) -> Result {
+//!     queue.reap(|sent, (), status| {
+//!         if status == WcStatus::Success {
+//!             sent.consume();
+//!         }
+//!     });
+//!     queue.push(skb, ())?;
+//!     queue.post(|_refused, (), _status| pr_warn!("a send was refused\n"))
+//! }
+//! ```
 
 mod abandon;
 mod client;

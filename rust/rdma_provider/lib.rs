@@ -19,6 +19,22 @@
 //! Consumers' handlers are never called directly: they run from a real interrupt.
 //!
 //! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
+//!
+//! # Examples
+//!
+//! Registering an adapter, and telling consumers that its first port is active. `drivers/vhca` has
+//! a whole [`Provider`].
+//!
+//! ```
+//! use rdma_provider::{Config, PortEvent, PortEvents, Provider, Registration};
+//!
+//! fn plug_in<T: Provider>(config: &Config<'_>, adapter: T) -> Result<Registration<T>> {
+//!     let events = PortEvents::new()?;
+//!     let registration = Registration::new(config, events.clone(), adapter)?;
+//!     events.dispatch(1, PortEvent::Active);
+//!     Ok(registration)
+//! }
+//! ```
 
 #[cfg(not(CONFIG_INFINIBAND_VIRT_DMA))]
 compile_error!("a software adapter needs CONFIG_INFINIBAND_VIRT_DMA");

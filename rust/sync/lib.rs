@@ -1,6 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Synchronisation tools that the `kernel` crate lacks.
+//!
+//! # Examples
+//!
+//! A job that logs a value, which others may replace under RCU, once a second:
+//!
+//! ```
+//! use kernel::sync::{rcu, Arc};
+//! use sync_ext::{Job, RcuCell, ReadSection, Worker};
+//!
+//! struct Reporter(RcuCell<u32>);
+//!
+//! impl Job for Reporter {
+//!     fn run(&self) -> Option<u32> {
+//!         let reader = rcu::read_lock();
+//!         pr_info!("{:?}\n", self.0.get(ReadSection::new(&reader)));
+//!         Some(1000)
+//!     }
+//! }
+//!
+//! fn start(reporter: Arc<Reporter>) -> Result<Arc<Worker>> {
+//!     drop(reporter.0.replace(Some(Arc::new(7, GFP_KERNEL)?)));
+//!     let worker = Worker::new(c"reporter")?;
+//!     worker.start(reporter);
+//!     Ok(worker)
+//! }
+//! ```
 
 mod bh_lock;
 mod bits;

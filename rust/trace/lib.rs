@@ -1,6 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The tracepoints of the system `ipoib_rs`, which only C can define.
+//!
+//! # Examples
+//!
+//! ```
+//! use ipoib_trace::{Change, Subject};
+//!
+//! fn trace_join(group: &rdma::Gid, port: &rdma::Port, device: &net::Device) {
+//!     let change = Change {
+//!         subject: Subject::Group,
+//!         gid: group,
+//!         qpn: 0xff_ffff,
+//!         lid: 0,
+//!         event: "joining",
+//!         cause: "none",
+//!     };
+//!     change.trace(port, device);
+//! }
+//! ```
 
 use ffi_ext as bindings;
 

@@ -17,8 +17,10 @@ enum NoDriver {}
 
 impl ModuleMetadata for NoDriver {
     const NAME: &'static CStr = c"net_tests";
-    // SAFETY: A null pointer stands for built-in code, and nothing reads it.
-    const THIS_MODULE: ThisModule = unsafe { ThisModule::from_ptr(ptr::null_mut()) };
+    const THIS_MODULE: ThisModule = {
+        // SAFETY: A null pointer stands for built-in code, and nothing reads it.
+        unsafe { ThisModule::from_ptr(ptr::null_mut()) }
+    };
 }
 
 #[vtable]

@@ -245,7 +245,13 @@ impl Cm {
             return;
         }
         let (state, event) = match (state, message.kind) {
-            (ReqSent, Kind::Rep(_)) if is_stale => return,
+            // The REQ is repeated at its timeout, and then gets another queue pair.
+            (ReqSent, Kind::Rep(_)) if is_stale => {
+                connection.remote = Some(message.from);
+                connection.tell(fabric, Kind::Rej(Refusal::Stale));
+                connection.remote = None;
+                return;
+            }
             (ReqSent, Kind::Rep(data)) => {
                 connection.remote = Some(message.from);
                 (RepReceived, Event::Reply(data))

@@ -130,9 +130,6 @@ fn traffic_is_back_within_a_second_of_a_reboot() {
                 world.send(1, 0, SMALL);
                 world.run(50);
             }
-            // A CM that takes a REP for stale waits for its own timeout, and UD stands in.
-            let packets = exchange(&mut world, 10, 50);
-            assert_fates(&world, &packets, &[Fate::ByRc, Fate::ByUd]);
             let packets = exchange(&mut world, 10, 50);
             assert_fates(&world, &packets, &[Fate::ByRc]);
             world.assert_comes_to_rest();
