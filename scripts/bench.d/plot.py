@@ -2,10 +2,9 @@
 """Draws our added cost, over in-tree's, as SVG."""
 
 from results import CASES, COMPARISONS, Results
-from targets import ADDED_LIMITS
 
 # Mid-tones on no background, which can be read on white and on black.
-INK, BAR, TARGET = "#777777", "#3d85d1", "#d9730d"
+INK, BAR = "#777777", "#3d85d1"
 WIDTH, LEFT, LONGEST, TOP, ROW = 640, 215, 370, 52, 18
 
 
@@ -40,9 +39,6 @@ def plot(results: Results) -> str:
                 f'<path d="M{LEFT} {y - 5}h{max(cost, 0) * scale:.0f}v10H{LEFT}z" fill="{BAR}"/>',
                 text(WIDTH - 8, y, f"{cost:.2f}", 'text-anchor="end"'),
             ]
-            if limit := ADDED_LIMITS.get(link, {}).get(case):
-                style = f'stroke="{TARGET}" stroke-width="3"'
-                shapes.append(upright(LEFT + limit * scale, y - 8, y + 8, style))
         y += ROW + 8
     title = "Guest instructions above veth's, ours over in-tree's. Shorter is better."
     lines = [
@@ -50,7 +46,6 @@ def plot(results: Results) -> str:
         f'viewBox="0 0 {WIDTH} {y}" font-family="sans-serif" font-size="12" fill="{INK}">',
         f"<title>{title}</title>",
         text(8, 12, title, 'font-size="14"'),
-        text(WIDTH - 8, 12, "▎target", f'text-anchor="end" fill="{TARGET}"'),
         *shapes,
     ]
     for share, name in (0, "veth"), (1, "in-tree"):

@@ -23,7 +23,8 @@ def rewrite_page(results: Results) -> None:
     _, end, after = rest.partition(END)
     if not end:
         raise ValueError(f"{PAGE.name} lacks '{START}' or '{END}'")
-    PAGE.write_text(f"{before}{START}\n\n{all_tables(results)}\n\n{END}{after}")
+    tables = all_tables(results, with_targets=False)
+    PAGE.write_text(f"{before}{START}\n\n{tables}\n\n{END}{after}")
     PAGE.with_suffix(".svg").write_text(plot(results) + "\n")
 
 
@@ -37,7 +38,7 @@ def main() -> None:
         elif form == "page":
             rewrite_page(results)
         else:
-            print(plot(results) if form == "plot" else all_tables(results))
+            print(plot(results) if form == "plot" else all_tables(results, with_targets=True))
     except (ValueError, KeyError, TypeError) as error:
         if type(error) is ValueError:
             sys.exit(f"bench: {error}")

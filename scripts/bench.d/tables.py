@@ -3,7 +3,7 @@
 
 from layout import ABSENT, number, paragraphs, table
 from results import CASES, COMPARISONS, DRIVERS, PEER_COUNTS, Record, Results, quotient
-from targets import ALLOCATIONS, BURST_EVENTS, target_table
+from targets import ALLOCATIONS, BURST_EVENTS, figure_table, target_table
 
 EVENTS = BURST_EVENTS | {"interrupts": "Interrupts"}
 SPREADS = {
@@ -69,13 +69,13 @@ def spread_table(results: Results) -> str:
     )
 
 
-def all_tables(results: Results) -> str:
+def all_tables(results: Results, *, with_targets: bool) -> str:
     """Every table that has a figure."""
     note = f"Linux {results.find('machine')['kernel']}."
     if results.select("instructions"):
         note += f" A case's rounds differ by at most {results.round_spread():.1%}."
     return paragraphs(
-        target_table(results),
+        target_table(results) if with_targets else figure_table(results),
         instruction_table(results),
         count_table(results, "instructions", EVENTS),
         count_table(results, "allocations", ALLOCATIONS),

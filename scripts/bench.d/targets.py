@@ -20,6 +20,8 @@ BURST_EVENTS = {
 }
 ALLOCATIONS = {"allocations": "Page allocations", "mappings": "DMA mappings"}
 DOWN_STATES = {"never_up": "never up", "after_use": "after connections"}
+FIGURE_COLUMNS = ["Measure", *DRIVERS.values(), "Ratio"]
+VERDICT_COLUMNS = ["Target", "Verdict"]
 
 
 @dataclass
@@ -53,11 +55,14 @@ class Target:
             return f"ours {self.least:g} to {self.most:g}"
         return f"{'ratio' if self.on_ratio else 'ours'} {'≤' if self.most else '='} {self.most:g}"
 
-    def row(self) -> list[str]:
-        """Its cells."""
+    def figure_cells(self) -> list[str]:
+        """Its cells under FIGURE_COLUMNS."""
         figures = number(self.intree, self.decimals), number(self.ours, self.decimals)
-        verdict = {True: "met", False: "missed", None: ABSENT}[self.met]
-        return [self.title, *figures, number(self.ratio, 3), self.wanted(), verdict]
+        return [self.title, *figures, number(self.ratio, 3)]
+
+    def verdict_cells(self) -> list[str]:
+        """Its cells under VERDICT_COLUMNS."""
+        return [self.wanted(), {True: "met", False: "missed", None: ABSENT}[self.met]]
 
 
 def of_both(read: Callable[[str], float | None]) -> tuple[float | None, float | None]:
@@ -94,23 +99,35 @@ def targets(results: Results) -> Iterator[Target]:
         yield Target(f"{title}, {many} peers over {few}", intree, ours, 1.1, 0.9, decimals=3)
 
 
-def wall_clock_row(results: Results) -> list[str]:
-    """It is reported, and has no target."""
+def wall_clock_rows(results: Results) -> list[list[str]]:
+    """The row of the TCP flows' rate, if that was measured. It has no target."""
     first = results.find("flows")
+    if not first:
+        return []
     intree, ours = (results.flow_mbits(link) for link in DRIVERS)
     ratios = [top / bottom for top, bottom in zip(ours, intree, strict=False)]
     title = f"Mbit/s of {first['flows']} TCP flows on {first['cpus']} CPUs, by the wall clock"
-    return [title, with_range(intree), with_range(ours), with_range(ratios, 2), ABSENT, ABSENT]
+    return [[title, with_range(intree), with_range(ours), with_range(ratios, 2)]]
+
+
+def measured_targets(results: Results) -> list[Target]:
+    """The targets for which this run has our figure."""
+    return [target for target in targets(results) if target.ours is not None]
+
+
+def figure_table(results: Results) -> str:
+    """The manual's summary: the figures, without targets or verdicts."""
+    rows = [target.figure_cells() for target in measured_targets(results)]
+    return table(FIGURE_COLUMNS, rows + wall_clock_rows(results))
 
 
 def target_table(results: Results) -> str:
-    """Lists those that were measured, and counts the verdicts."""
-    measured = [each for each in targets(results) if each.ours is not None]
-    rows = [target.row() for target in measured]
-    if results.find("flows"):
-        rows.append(wall_clock_row(results))
+    """The terminal's summary: each figure with its target and verdict, and a count of those met."""
+    measured = measured_targets(results)
+    rows = [target.figure_cells() + target.verdict_cells() for target in measured]
+    rows += [[*row, ABSENT, ABSENT] for row in wall_clock_rows(results)]
     verdicts = [target.met for target in measured if target.met is not None]
     return paragraphs(
-        table(["Measure", *DRIVERS.values(), "Ratio", "Target", "Verdict"], rows),
+        table(FIGURE_COLUMNS + VERDICT_COLUMNS, rows),
         f"Targets met: {sum(verdicts)} of {len(verdicts)}." if verdicts else "",
     )
