@@ -96,7 +96,7 @@ def address_handle_outlives_its_sends(ours, peer):
     defer(ours.restart)
     ours.pin_neighbour(peer, flags=0)
     flow = Flow(ours, peer).warm()
-    sent = ours.port.tally()
+    sent, counts = ours.port.tally(), Statistics(ours)
     stall = ours.port.hold("ud")
     datagrams = flow.send([1400] * 8)
     # The peer's announcement makes the path doubtful, and the next packet asks for it again.
@@ -110,6 +110,7 @@ def address_handle_outlives_its_sends(ours, peer):
     time.sleep(0.2)
     stall.end()
     Flow(ours, peer).warm().check(UD, [1400])
+    ksft_eq(counts["restarts"], 0, "a restart takes the sends back, and so shows nothing")
 
 
 STALLS = {"ud_sends": "ud", "ud_completions": "ud_send_wc"}
