@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Counting the memory of all outgoing packets that a port's interfaces hold.
+//! Accounting for the memory of all outgoing packets that a port's interfaces hold.
 //!
-//! [`ipoib_proto::budget`] decides who gets how much of it.
+//! [`ipoib_proto::budget`] decides how much of that memory each queue may have.
 
 use crate::stats::Counter;
 use core::mem;
@@ -13,14 +13,16 @@ use kernel::{
 };
 use sync_ext::InlineAtomic;
 
-/// What a send queue takes in advance while memory is plentiful, so that most packets do not write
-/// to the counter that all CPUs share.
+/// The bytes that a send queue reserves in advance while memory is plentiful, so that most packets
+/// do not write to the counter that all CPUs share.
 const BATCH: usize = 128 << 10;
 
-/// The sums of a port's [`Account`]s, in bytes. The port's interfaces share it, without a lock.
+/// A port's limit on transmit memory, and the sums of its [`Account`]s, in bytes. The port's
+/// interfaces share it. The sums are atomic, so there is no lock.
 pub(crate) struct Budget {
     cap: usize,
     used: InlineAtomic<usize>,
+    /// The part of `used` that belongs to queues whose neighbour is making no progress.
     stuck: InlineAtomic<usize>,
 }
 
@@ -40,12 +42,13 @@ impl Budget {
     }
 }
 
-/// One queue's part of a [`Budget`], under that queue's lock. Dropping it gives the part back.
+/// One queue's share of a [`Budget`]. The send queue or backlog owns it, and that queue's lock
+/// guards it. Dropping the account returns its share to the budget.
 pub(crate) struct Account {
     budget: Arc<Budget>,
     /// The memory of the queue's packets.
     held: usize,
-    /// What it has taken from the budget, which is at least `held`.
+    /// The bytes that this account has taken from the budget, which are at least `held`.
     reserved: usize,
     /// How far `reserved` may stay above `held`.
     slack: usize,
@@ -73,7 +76,8 @@ impl Account {
         self.reserve(bytes, 0)
     }
 
-    /// As [`Account::charge`], for a queue that calls [`Account::drop_slack`] before it goes idle.
+    /// Like [`Account::charge`], but reserves [`BATCH`] bytes in advance while memory is plentiful.
+    /// The queue must call [`Account::drop_slack`] before it goes idle.
     #[inline(always)]
     pub(crate) fn charge_in_batches(&mut self, bytes: usize) -> Result<(), Counter> {
         let held = self.held.wrapping_add(bytes);
@@ -112,18 +116,20 @@ impl Account {
         Ok(())
     }
 
-    /// Whether memory was plentiful at the last [`Account::charge_in_batches`] that had to ask.
+    /// Whether memory was plentiful when [`Account::charge_in_batches`] last had to reserve more.
     #[inline]
     pub(crate) fn has_slack(&self) -> bool {
         self.slack != 0
     }
 
-    /// Takes `bytes` off. The budget gets them back at the next [`Account::settle`].
+    /// Subtracts `bytes` from the account. The budget gets them back at the next
+    /// [`Account::settle`].
     #[inline]
     pub(crate) fn uncharge(&mut self, bytes: usize) {
         self.held = self.held.saturating_sub(bytes);
     }
 
+    /// Returns to the budget whatever is reserved beyond the queue's packets and its slack.
     #[inline]
     pub(crate) fn settle(&mut self) {
         let excess = self
@@ -138,12 +144,13 @@ impl Account {
         }
     }
 
+    /// Returns to the budget everything that was reserved in advance.
     pub(crate) fn drop_slack(&mut self) {
         self.slack = 0;
         self.settle();
     }
 
-    /// Says whether the queue's destination is stuck.
+    /// Records whether the queue's neighbour is stuck, that is, making no progress.
     #[inline]
     pub(crate) fn set_stuck(&mut self, is_stuck: bool) {
         match (mem::replace(&mut self.is_stuck, is_stuck), is_stuck) {

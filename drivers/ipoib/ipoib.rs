@@ -39,6 +39,7 @@ module! {
     alias: ["rtnl-link-ipoib"],
 }
 
+/// The loaded module. Dropping it unregisters the IB client, which removes every interface.
 struct Module {
     _client: rdma::Registration<Client>,
 }
@@ -62,7 +63,10 @@ impl kernel::Module for Module {
     }
 }
 
-/// Whoever has the link kind is the host's IPoIB driver, and another serves only by invitation.
+/// Registers the rtnetlink link kind `ipoib`, which only one driver can have.
+///
+/// If `ib_ipoib` has the kind already, this driver loads only if `hcas=` names the adapters to
+/// serve, and then runs without the kind (`None`).
 fn register_kind() -> Result<Option<Arc<RtnlLink<Interface>>>> {
     match RtnlLink::register() {
         Err(EEXIST) if params::chooses_adapters() => {
@@ -77,7 +81,10 @@ fn register_kind() -> Result<Option<Arc<RtnlLink<Interface>>>> {
     }
 }
 
+/// The driver's `ib_client`, to which the IB core reports each adapter. It holds what all ports
+/// share, and does not change after the module has loaded.
 struct Client {
+    /// The rtnetlink link kind, or `None` if `ib_ipoib` has it.
     kind: Option<Arc<RtnlLink<Interface>>>,
     sa: Arc<sa::Client>,
     debugfs: Option<Root>,

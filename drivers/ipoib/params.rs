@@ -42,19 +42,21 @@ parameter!(
     "mcast_debug_level", "int", writable, "Log multicast joins, if above 0"
 );
 
-/// The most transmit queues, and NAPI instances, of an interface.
+/// The most lanes that an interface can have. A lane is a transmit queue with its NAPI instance and
+/// CQs.
 pub(crate) const MAX_LANES: usize = 8;
 
 pub(crate) const DEFAULT_RECV_QUEUE_SIZE: u32 = 256;
 pub(crate) const SEND_QUEUE_SIZES: RangeInclusive<u32> = 128..=8192;
 pub(crate) const RECEIVE_QUEUE_SIZES: RangeInclusive<u32> = 2..=8192;
 
-/// The power of two in `range` that a wish for `size` entries gets.
+/// Clamps a requested queue `size` to `range`, and rounds it up to a power of two.
 pub(crate) fn fit(size: u32, range: RangeInclusive<u32>) -> u32 {
     size.clamp(*range.start(), *range.end()).next_power_of_two()
 }
 
-/// Moves the numbers into their ranges, where sysfs shows them too.
+/// Clamps the numeric parameters to their ranges when the module loads. The results are written
+/// back, so that sysfs shows the values in use.
 pub(crate) fn settle() {
     for (size, range) in [
         (&SEND_QUEUE_SIZE, SEND_QUEUE_SIZES),
@@ -77,6 +79,7 @@ pub(crate) fn chooses_adapters() -> bool {
     adapter_names().next().is_some()
 }
 
+/// Whether `hcas=` lets the driver serve the adapter of this name.
 pub(crate) fn serves(adapter: &[u8]) -> bool {
     !chooses_adapters() || adapter_names().any(|name| name.eq_ignore_ascii_case(adapter))
 }
@@ -98,7 +101,7 @@ pub(crate) fn tx_memory() -> usize {
     (TX_MEMORY_MIB.get().unsigned_abs() as usize).saturating_mul(1 << 20)
 }
 
-/// Whether to log what happens to a group or, if not `is_group`, to a peer.
+/// Whether debug logging is on for multicast groups or, if not `is_group`, for unicast peers.
 pub(crate) fn wants_log(is_group: bool) -> bool {
     let level = if is_group {
         &MCAST_DEBUG_LEVEL

@@ -16,15 +16,19 @@ use kernel::{prelude::*, sync::Arc};
 use net::{netdev_log, rtnl_link::RtnlLink, Family, Rtnl};
 use rdma::{sa, NetDevParams, Port};
 
+/// One port of an adapter, with its registered parent interface. The IB client's data for the
+/// adapter owns it until the adapter is removed or the module is unloaded.
 pub(crate) struct ServedPort {
-    /// Dropping it removes the children too.
+    /// The parent's registration. Dropping it unregisters the children too.
     _registration: net::Registration<Interface>,
     _leaves: AwaitedLeaves,
+    /// The port's family: the parent interface and all of its child interfaces.
     family: Arc<Family<Interface>>,
     number: u32,
 }
 
-/// Waits when it is dropped, which is after the interfaces have gone down.
+/// A guard that, when dropped, waits for the SA to answer the port's multicast leaves. The order of
+/// [`ServedPort`]'s fields makes that happen after the interfaces have gone down.
 struct AwaitedLeaves(Arc<Leaves>);
 
 impl Drop for AwaitedLeaves {
@@ -34,6 +38,7 @@ impl Drop for AwaitedLeaves {
 }
 
 impl ServedPort {
+    /// Creates and registers the parent interface of `port`.
     pub(crate) fn new(
         port: Port,
         sa: &Arc<sa::Client>,
@@ -71,6 +76,7 @@ impl ServedPort {
         })
     }
 
+    /// Renames the debugfs directories of the port's interfaces after the adapter was renamed.
     pub(crate) fn follow_adapters_name(&self) {
         Rtnl::with(|rtnl| {
             self.family
@@ -79,8 +85,8 @@ impl ServedPort {
         });
     }
 
-    /// The interface, or the bond over it, that has the query's partition and GID. Where several
-    /// have, the IP address decides.
+    /// Finds the netdev for an incoming RDMA CM request: the interface that has the query's P_Key
+    /// and GID, or the bond over that interface. If several match, the IP address decides.
     pub(crate) fn get_net_dev_by_params(&self, query: &NetDevParams) -> Option<HeldNetdev> {
         if query.port != self.number {
             return None;

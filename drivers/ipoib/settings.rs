@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The state that the stack and the worker agree on: mode, MTU, addresses, carrier and groups.
+//! The state that the stack and the worker exchange: mode, MTU, addresses, carrier and groups.
 //!
-//! The worker may not take RTNL, since link-down waits for it under RTNL. So it writes here, and
-//! the stack's own work item makes the device follow.
+//! The worker must not take RTNL, because `ndo_stop` waits for the worker while holding RTNL. So
+//! the worker records its changes here, and a separate work item applies them to the netdev under
+//! RTNL.
 
 use crate::shared::Shared;
 use core::mem;
@@ -21,21 +22,28 @@ use kernel::{
 };
 use net::Rtnl;
 
+/// The part of [`Settings`] that the settings mutex guards.
 struct State {
     policy: MtuPolicy,
-    /// The MTU that is being set is the policy's, and no choice of the operator's.
+    /// Set while the driver itself changes the MTU, so that [`Settings::change_mtu`] does not
+    /// record the value as the operator's choice.
     is_following_policy: bool,
     address: LinkAddress,
+    /// The carrier state that the netdev should have.
     carrier_ok: bool,
+    /// [`Settings::announce`] has been called, and its request not yet applied.
     should_announce: bool,
-    /// The stack's groups, in order, until the worker takes them.
+    /// The stack's latest multicast list, sorted, until the worker takes it.
     groups: Option<KVVec<Gid>>,
 }
 
+/// The values that an interface's netdev should have. The interface and its control path share it.
+///
+/// The settings mutex, `state`, nests inside RTNL and the control mutex.
 #[pin_data]
 pub(crate) struct Settings {
     shared: Arc<Shared>,
-    /// Outside the lock, since netlink reads it without sleeping.
+    /// The P_Key. It is outside the mutex because netlink reads it where it cannot sleep.
     pkey: Atomic<u32>,
     #[pin]
     state: Mutex<State>,
@@ -75,8 +83,8 @@ impl Settings {
         self.state.lock().address
     }
 
-    /// The broadcast group that the device's address names, in the interface's partition. An
-    /// address that is no group's stands for the usual one.
+    /// Returns the MGID in the netdev's broadcast address, with the interface's P_Key in it. If
+    /// that address is not multicast, the default broadcast group is used instead.
     pub(crate) fn broadcast(&self, rtnl: &Rtnl) -> Gid {
         let address = LinkAddress::read_from_prefix(&self.shared.device.broadcast(rtnl))
             .map_or(Gid::BROADCAST, |(address, _)| address.gid);
@@ -88,20 +96,24 @@ impl Settings {
         self.state.lock().policy
     }
 
-    /// Fails with `EINVAL` if the adapter cannot do connected mode.
+    /// Switches between datagram and connected mode, and updates the MTU and the features to match.
+    ///
+    /// Fails with `EINVAL` if the adapter cannot do connected mode. If the new MTU is refused, the
+    /// previous mode is restored.
     pub(crate) fn set_mode(&self, rtnl: &Rtnl, mode: Mode) -> Result {
         let mut state = self.state.lock();
         let previous = state.policy;
         state.policy.set_mode(mode).map_err(|_| EINVAL)?;
         drop(state);
-        // A packet above the UD MTU must never meet datagram mode for want of this order.
+        // Enter connected mode before the MTU rises, and leave it only after the MTU has fallen, so
+        // that datagram mode is never handed a packet above the UD MTU.
         if mode == Mode::Connected {
             self.shared.set_mode(mode);
         }
         let result = self.apply_mtu(rtnl);
         let mut state = self.state.lock();
         if result.is_err() {
-            // The mode was in force a moment ago, so it is possible.
+            // This cannot fail, since the previous mode was in use a moment ago.
             let _ = state.policy.set_mode(previous.mode());
             state.policy.choose(previous.mtu());
             self.shared.device.work_sched();
@@ -112,7 +124,7 @@ impl Settings {
         result
     }
 
-    /// Takes an MTU that is about to be set.
+    /// Checks and records the MTU that `ndo_change_mtu` is about to set.
     pub(crate) fn change_mtu(&self, mtu: u32) -> Result {
         let mut state = self.state.lock();
         if !state.is_following_policy {
@@ -124,6 +136,7 @@ impl Settings {
         Ok(())
     }
 
+    /// Sets the netdev's MTU and maximum MTU to what the policy gives.
     fn apply_mtu(&self, rtnl: &Rtnl) -> Result {
         let mut state = self.state.lock();
         state.is_following_policy = true;
@@ -134,7 +147,8 @@ impl Settings {
         result
     }
 
-    /// Makes the device follow what the worker has written.
+    /// Applies to the netdev what the worker has recorded: addresses, MTU, carrier and
+    /// announcement.
     pub(crate) fn apply(&self, rtnl: &Rtnl) -> Result {
         let device = &self.shared.device;
         let address = self.address();
@@ -145,7 +159,7 @@ impl Settings {
         let mut state = self.state.lock();
         if state.carrier_ok != device.carrier_ok() {
             device.set_carrier(state.carrier_ok);
-            // It logs the change.
+            // Wake the worker so that it logs the change of carrier.
             self.shared.worker.wake();
         }
         let should_announce = mem::take(&mut state.should_announce) && state.carrier_ok;
@@ -157,6 +171,7 @@ impl Settings {
         result
     }
 
+    /// Changes the state, and schedules the work item that calls [`Settings::apply`].
     fn update(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state.lock());
         self.shared.device.work_sched();
@@ -167,7 +182,7 @@ impl Settings {
         self.update(|state| state.address = address);
     }
 
-    /// Raises the carrier, on a link that carries packets of up to `ud_mtu` bytes by UD.
+    /// Has the carrier turned on, and records that UD carries packets of up to `ud_mtu` bytes.
     pub(crate) fn raise_carrier(&self, ud_mtu: u32) {
         self.update(|state| {
             state.policy.set_group_mtu(Some(ud_mtu));
@@ -175,7 +190,7 @@ impl Settings {
         });
     }
 
-    /// Takes effect at once.
+    /// Turns the carrier off immediately, without waiting for the work item.
     pub(crate) fn lower_carrier(&self) {
         self.update(|state| {
             state.policy.set_group_mtu(None);
@@ -184,8 +199,8 @@ impl Settings {
         });
     }
 
-    /// Has the stack send a gratuitous ARP and a neighbour advertisement, and repeat the questions
-    /// that were lost while the link was down.
+    /// Has the stack send a gratuitous ARP and an unsolicited neighbour advertisement, and repeat
+    /// the ARP requests and neighbour solicitations that were lost while the link was down.
     pub(crate) fn announce(&self) {
         self.update(|state| state.should_announce = true);
     }

@@ -1,8 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the packet path, the worker and the adapter's callbacks share, up or down.
-//!
-//! Callbacks keep this alive, so it must hold nothing that keeps the adapter.
+//! The state that an interface's packet path, worker and adapter callbacks share, whether the
+//! interface is up or down.
 
 use crate::{budget::Budget, stats::Stats};
 use ipoib_proto::mtu::Mode;
@@ -15,37 +14,46 @@ use kernel::{
 };
 use sync_ext::{online_cpus, InlineAtomic, Notify, PendingSet, RateLimit, Worker};
 
-/// The lane that polls the UD queue pair.
+/// The lane whose NAPI instance polls the UD QP's CQs.
 pub(crate) const UD_LANE: u16 = 0;
 
 const NO_LANE: u32 = u32::MAX;
 
-/// As a [`Notify`], it has the worker look for events.
+/// The per-interface state that is reachable from any context, including interrupts.
+///
+/// The interface, its datapath and its CQ and event handlers each hold a reference. No lock guards
+/// it: the fields that change are atomic or synchronise themselves. Since callbacks keep it alive,
+/// it must not hold a reference to the adapter.
+///
+/// [`Notify::notify`] wakes the worker and has it look for new events.
 pub(crate) struct Shared {
     pub(crate) device: Arc<net::Device>,
     pub(crate) worker: Arc<Worker>,
     pub(crate) stats: Stats,
-    /// The limit for log messages about failures, and that for those about the link's state.
+    /// The rate limit for log messages about failures.
     pub(crate) failure_log: RateLimit,
+    /// The rate limit for log messages about the state of the link.
     pub(crate) state_log: RateLimit,
     /// The memory for outgoing packets, which the port's interfaces share.
     pub(crate) budget: Arc<Budget>,
-    /// The UD queue pair computes checksums and cuts TCP into segments.
+    /// Whether the UD QP offers checksum offload and TSO.
     pub(crate) offloads_sends: bool,
-    /// How many of the device's queues are in use. It changes only while there is no link.
+    /// How many of the netdev's queues are in use. Changes only while no datapath is published.
     lanes: InlineAtomic<u32>,
+    /// Whether the interface is in connected mode, as opposed to datagram mode.
     is_connected: InlineAtomic<bool>,
     has_umcast: InlineAtomic<bool>,
-    /// It changes only while there is no link.
+    /// The ethtool flag `negotiate-checksums`. Changes only while no datapath is published.
     negotiates_checksums: InlineAtomic<bool>,
-    /// It changes under the control mutex.
+    /// Whether adaptive interrupt moderation is on. Changes under the control mutex.
     is_adaptive: InlineAtomic<bool>,
     has_events: InlineAtomic<bool>,
     has_tx_timeout: InlineAtomic<bool>,
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
+    /// The UD send CQ has raised an interrupt that NAPI has not handled yet.
     ud_completed: InlineAtomic<bool>,
-    /// The lane that has a turn at the UD queue pair for packets that stand in for RC, or `NO_LANE`.
+    /// The lane whose turn it is to send packets that fall back from RC to UD, or `NO_LANE`.
     fallback_lane: InlineAtomic<u32>,
 }
 
@@ -103,7 +111,8 @@ impl Shared {
         self.lanes.store(lanes.into(), Relaxed);
     }
 
-    /// Whether groups that a program has joined through the verbs are left to it.
+    /// Whether `umcast` is set, so that the interface does not join, in order to receive, the
+    /// groups that a user-space verbs program has joined.
     pub(crate) fn has_umcast(&self) -> bool {
         self.has_umcast.load(Relaxed)
     }
@@ -112,7 +121,8 @@ impl Shared {
         self.has_umcast.store(has_umcast, Relaxed);
     }
 
-    /// Whether connections may carry unfinished checksums, if the peer says so too.
+    /// Whether connections may carry packets with unfinished checksums, if the peer offers that
+    /// too.
     pub(crate) fn negotiates_checksums(&self) -> bool {
         self.negotiates_checksums.load(Relaxed)
     }
@@ -131,7 +141,7 @@ impl Shared {
         self.is_adaptive.store(is_adaptive, Relaxed);
     }
 
-    /// Has the worker restart the interface, because the stack's watchdog has fired.
+    /// Asks the worker to restart the session, because the stack's transmit watchdog has fired.
     pub(crate) fn note_tx_timeout(&self) {
         self.has_tx_timeout.store(true, Relaxed);
         self.notify();
@@ -141,7 +151,7 @@ impl Shared {
         self.has_tx_timeout.xchg(false, Full)
     }
 
-    /// Whether anything has notified since the last call.
+    /// Whether [`Notify::notify`] has been called since the last call of this function.
     pub(crate) fn take_events(&self) -> bool {
         self.has_events.xchg(false, Full)
     }
@@ -174,7 +184,8 @@ impl Notify for Shared {
     }
 }
 
-/// What a completion queue serves.
+/// The kind of completions that a CQ reports. `slot` is the connection's index among the
+/// interface's active connections.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     Receives,
@@ -182,7 +193,8 @@ pub(crate) enum Source {
     RcSends { slot: usize },
 }
 
-/// A completion queue's interrupt handler: it notes the source and schedules a lane's NAPI.
+/// A CQ's completion handler. It records which send CQ has fired, if any, and schedules the lane's
+/// NAPI instance. It is immutable, and runs in the adapter's interrupt or tasklet.
 pub(crate) struct CqHandler {
     shared: Arc<Shared>,
     lane: u16,

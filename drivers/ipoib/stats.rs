@@ -9,8 +9,8 @@ use sync_ext::InlineAtomic;
 
 macro_rules! counters {
     ($($counter:ident = $name:literal,)*) => {
-        /// Something that is rare, or is no part of the fast path. `Documentation/diagnostics.md`
-        /// says what each means.
+        /// An event that is rare or off the fast path, with a counter in `ethtool -S`.
+        /// `Documentation/diagnostics.md` says what each counter means.
         #[derive(Clone, Copy, PartialEq, Eq)]
         pub(crate) enum Counter {
             $($counter,)*
@@ -63,8 +63,8 @@ counters! {
 }
 
 impl Counter {
-    /// Frees a packet that is lost for this cause, with the closest of the kernel's reasons. The
-    /// caller, or one of its own, counts the result.
+    /// Frees an skb that is dropped for this cause, giving the closest of the kernel's drop
+    /// reasons. Returns the cause, which the caller or a function further up must count.
     #[cold]
     #[must_use]
     pub(crate) fn discard(self, skb: Skb) -> Self {
@@ -83,7 +83,8 @@ impl Counter {
     }
 }
 
-/// As `?`, for a step that has only borrowed `$skb`, which is discarded after a failure.
+/// Like `?`, for a `$step` that only borrows `$skb`. If the step fails, the skb is freed with
+/// [`Counter::discard`] before the error is returned.
 macro_rules! or_discard {
     ($step:expr, $skb:expr) => {
         match $step {
@@ -94,7 +95,7 @@ macro_rules! or_discard {
 }
 pub(crate) use or_discard;
 
-/// One lane's counts in one direction, on a cache line of their own.
+/// One lane's packet and byte counts in one direction, on a cache line of their own.
 #[derive(Default)]
 #[repr(align(64))]
 struct LaneCounters {
@@ -107,11 +108,13 @@ fn read_lane(lanes: &[LaneCounters], lane: u16) -> net::QueueStats {
     counters.map(|lane| lane.all.read()).unwrap_or_default()
 }
 
+/// An interface's counters. Its `Shared` owns them, and readers take no lock.
 pub(crate) struct Stats {
     /// Written under each lane's transmit lock.
     sent: [LaneCounters; MAX_LANES],
     /// Written by each lane's NAPI.
     received: [LaneCounters; MAX_LANES],
+    /// One atomic count for each [`Counter`], written from any context.
     counters: [InlineAtomic<u64>; COUNTERS.len()],
 }
 
@@ -178,6 +181,7 @@ impl Stats {
         total(counts.unwrap_or_default(), |count| count.load(Relaxed))
     }
 
+    /// The totals for `ndo_get_stats64`.
     pub(crate) fn summary(&self) -> net::LinkStats64 {
         net::LinkStats64 {
             rx_packets: total(&self.received, |lane| lane.all.read().packets),
@@ -194,7 +198,8 @@ impl Stats {
         }
     }
 
-    /// What `ethtool -S` shows: first what `ib_ipoib` has, in its order.
+    /// The names and values for `ethtool -S`. The counters that `ib_ipoib` also has come first, in
+    /// the order that it uses.
     pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + '_ {
         let summary = self.summary();
         let standard = [

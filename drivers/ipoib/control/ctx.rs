@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One pass of the worker over a session's state machines.
+//! The context that a session's state machines share during one run of the worker.
 
 use super::{
     hw::{Drains, IbResources, SrqRef},
@@ -22,13 +22,18 @@ use kernel::{prelude::*, sync::Arc};
 use net::netdev_log;
 use rdma::sa::{PathQuery, PathRequest};
 
-/// However the neighbour tables are tuned.
+/// The lower bound of [`WorkCtx::idle_limit`], however the kernel's neighbour tables are tuned.
 const LEAST_IDLE_LIMIT: Millis = 1000;
 
+/// Decrements `budget`. Returns false if it was already zero.
 fn take_one(budget: &mut u32) -> bool {
     budget.checked_sub(1).map(|left| *budget = left).is_some()
 }
 
+/// The context of one run of the worker. It lends the state machines the session's resources, and
+/// collects the earliest time at which any of them must run again.
+///
+/// It lives on the stack, and exists only while the control mutex is held.
 pub(super) struct WorkCtx<'a> {
     pub(super) now: Millis,
     pub(super) ib: &'a IbResources,
@@ -37,19 +42,20 @@ pub(super) struct WorkCtx<'a> {
     pub(super) srq_ref: Option<&'a SrqRef>,
     pub(super) settings: &'a Settings,
     pub(super) drains: &'a mut Drains,
-    /// Whether the port is active, so that the fabric is worth asking.
+    /// Whether the port is active, so that SA queries and CM requests are worth sending.
     pub(super) is_online: bool,
-    /// Whether to look at everything, and not only at what has news.
+    /// Whether this run visits every peer, group and connection, and not only those with events.
     pub(super) is_full_scan: bool,
-    /// The silence after which a destination and its connections are forgotten: `ib_ipoib`'s.
+    /// How long a neighbour may go unused before it and its connections are removed. As in
+    /// `ib_ipoib`, this is twice the neighbour table's garbage collection interval.
     pub(super) idle_limit: Millis,
     next: Millis,
     qp_budget: u32,
 }
 
 impl<'a> WorkCtx<'a> {
-    /// The queue pairs that one pass may make or destroy, so that link-down never waits long for
-    /// it.
+    /// The most QPs that one run may create or destroy, so that `ndo_stop` never waits long for the
+    /// control mutex.
     const QP_BUDGET: u32 = 16;
 
     pub(super) fn new(
@@ -77,7 +83,7 @@ impl<'a> WorkCtx<'a> {
         }
     }
 
-    /// When the next pass is due.
+    /// When the worker must next run. That is at once if this run has used up its QP budget.
     pub(super) fn next(&self) -> Millis {
         match self.qp_budget {
             0 => self.now,
@@ -85,6 +91,7 @@ impl<'a> WorkCtx<'a> {
         }
     }
 
+    /// Has the worker run again no later than `time`. `None` asks for nothing.
     pub(super) fn wake_at(&mut self, time: Option<Millis>) {
         self.next = self.next.min(time.unwrap_or(NEVER));
     }
@@ -102,7 +109,8 @@ impl<'a> WorkCtx<'a> {
         self.now.saturating_sub(used_at) >= self.idle_limit
     }
 
-    /// Adds to `list` what `adopt` makes of each destination that is new in `table`.
+    /// Takes each neighbour that is new in `table`, wraps it with `adopt`, and appends it to
+    /// `list`. If memory is short, the rest are left for a later run.
     pub(super) fn take_arrivals<T>(
         &mut self,
         table: &NeighTable,
@@ -134,7 +142,7 @@ impl<'a> WorkCtx<'a> {
         self.datapath.shared.stats.count(counter);
     }
 
-    /// Sends a path query, if it can.
+    /// Sends a path record query to the SA. Returns `None` if the query could not be sent.
     pub(super) fn ask(&self, request: PathRequest, timeout_ms: u32) -> Option<PathQuery> {
         let ib = self.ib;
         PathQuery::new(&ib.sa, ib.port(), request, timeout_ms, ib.notify()).ok()
@@ -145,13 +153,13 @@ impl<'a> WorkCtx<'a> {
         self.datapath.shared.negotiates_checksums() && Greeting::offers_checksums(private)
     }
 
-    /// Our private data.
+    /// The private data that this interface puts in its CM messages.
     pub(super) fn hello(&self) -> Hello {
         self.ib.hello(self.datapath)
     }
 }
 
-/// The cause of an event that needs none.
+/// The `cause` to report for an event that has none.
 pub(super) const NO_CAUSE: &str = "none";
 
 impl WorkCtx<'_> {
@@ -173,6 +181,7 @@ impl WorkCtx<'_> {
         self.note(Subject::Group, group, lid.into(), event, cause);
     }
 
+    /// Reports an event to the tracepoint and, if debug logging is on, to the kernel log.
     fn note(&self, subject: Subject, address: &LinkAddress, lid: u32, event: &str, cause: &str) {
         let (device, gid, qpn) = (
             &self.datapath.shared.device,

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The control path. One worker owns every state machine and every object that sleeps when dropped.
+//! The control path. Each interface has one worker, which runs all of its state machines and owns
+//! every object that sleeps when dropped.
 //!
-//! This file decides whether a [`Session`] runs, and replaces one that has failed.
+//! This file starts and stops the interface's [`Session`], and replaces one that has failed.
 
 mod cm;
 mod ctx;
@@ -41,29 +42,32 @@ use session::Fault;
 use sync_ext::{now_ms, random_u32, Notify, RcuCell};
 use time::{delay_until, NEVER, RETRY_INTERVAL};
 
-/// How often the port is read with no event, since the core may lose one.
+/// How often an active port's state is queried without an event, since the IB core may lose one.
 const PORT_CHECK_INTERVAL: Millis = 5000;
 
-/// The same while it is not active, since a link that comes up raises no event until then.
+/// How often an inactive port's state is queried. A physical link that comes up raises no event
+/// until the port becomes active.
 const INACTIVE_CHECK_INTERVAL: Millis = 500;
 
 /// How long a bond gets to notice that its active member has lost the carrier.
 const BOND_PATIENCE: Millis = 5000;
 
-/// What an interface was made by.
+/// How an interface was created.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
-    /// It is the port's parent.
+    /// The parent interface, which the driver creates for each port.
     Port,
+    /// A child made with the sysfs file `create_child`.
     Sysfs,
+    /// A child made with `ip link add`.
     Netlink,
 }
 
-/// How a new interface starts out.
+/// The initial configuration of a new interface.
 pub(crate) struct Plan {
     pub(crate) origin: Origin,
     pub(crate) overrides: Overrides,
-    /// Connected mode is left out where the adapter has none.
+    /// The requested mode. An adapter without connected mode uses datagram mode regardless.
     pub(crate) mode: Mode,
     pub(crate) mtu: Option<u32>,
 }
@@ -83,16 +87,17 @@ impl Plan {
     }
 }
 
-/// An interface's control path. The `Interface` owns it behind the control mutex, which the worker
-/// holds while it runs.
+/// An interface's control path: the current session, and the state that outlives sessions. The
+/// `Interface` owns it behind the control mutex, which the worker holds while it runs.
 pub(crate) struct Control {
     session: Option<Session>,
-    /// It outlives sessions, since its queue pair's number is the interface's address.
+    /// The UD QP. It outlives sessions, because its QPN is part of the interface's hardware
+    /// address.
     ud_qp: Option<UdQp>,
     port: PortState,
     overrides: Overrides,
     identity: Identity,
-    /// The groups that the host listens to, in canonical form and in order.
+    /// The multicast groups that the host listens to, in canonical form and sorted.
     groups: KVVec<Gid>,
     is_up: bool,
     /// The last session's address, and when it ended.
@@ -100,12 +105,12 @@ pub(crate) struct Control {
     restarts: Schedule,
     has_port_event: bool,
     check_port_at: Millis,
-    /// The reason that was last logged.
+    /// The reason for having no carrier that was last logged.
     no_carrier: Option<NoCarrier>,
     events: Pin<KBox<PortEvents>>,
     is_parent: bool,
     settings: Arc<Settings>,
-    /// Where a session publishes its half of the packet path.
+    /// The cell in which each session publishes its [`Datapath`] to the packet path.
     datapath: Arc<RcuCell<Datapath>>,
     ib: IbResources,
     ring_memory: RingMemory,
@@ -115,7 +120,7 @@ impl Control {
     pub(crate) fn new(ib: IbResources, plan: &Plan) -> Result<Self> {
         let (entries, overrides) = (ib.rings().now.receive, plan.overrides);
         let ring_memory = RingMemory::default().resized(entries, plan.origin == Origin::Port)?;
-        // Before the port is read, so that no change falls between the two.
+        // Subscribe to port events before reading the port's state, so that no change is missed.
         let events = ib.watch()?;
         let port = ib.port().state()?;
         let ud_qp = UdQp::new(&ib, &port)?;
@@ -175,6 +180,8 @@ impl Control {
         self.identity.broadcast
     }
 
+    /// Brings the interface up, for `ndo_open`. The carrier follows once the worker has joined the
+    /// broadcast group.
     pub(crate) fn open(&mut self) -> Result {
         if self.events.is_fatal() {
             return Err(EIO);
@@ -189,12 +196,14 @@ impl Control {
         Ok(())
     }
 
-    /// Has the worker end the session, so that a family's interfaces wait for the adapter together.
+    /// Asks the worker to end the session ahead of `ndo_stop`, so that a parent and its children
+    /// wait for the adapter to flush their QPs in parallel.
     pub(crate) fn begin_close(&mut self) {
         self.is_up = false;
         self.ib.shared.notify();
     }
 
+    /// Takes the interface down, for `ndo_stop`. Ends the session, unless the worker already has.
     pub(crate) fn close(&mut self) {
         self.is_up = false;
         self.stop();
@@ -202,7 +211,8 @@ impl Control {
         self.update_no_carrier();
     }
 
-    /// Does what is due, and returns how long it may sleep.
+    /// One run of the worker. Does all that is due, and returns how many milliseconds the worker
+    /// may sleep, or `None` if it may sleep until it is woken.
     pub(crate) fn run(&mut self) -> Option<u32> {
         let next = self.advance();
         self.update_no_carrier();
@@ -229,6 +239,8 @@ impl Control {
         self.run_session(has_events).min(self.check_port_at)
     }
 
+    /// Runs the session and ends it after a fault, or starts a session if one is due. Returns when
+    /// the worker must next run.
     fn run_session(&mut self, has_events: bool) -> Millis {
         let has_timed_out = self.ib.shared.take_tx_timeout();
         if let Some(session) = &mut self.session {
@@ -257,7 +269,8 @@ impl Control {
         self.restarts.start_at()
     }
 
-    /// Gives the groups the present scope and partition, which keeps their order.
+    /// Rewrites each MGID with the current broadcast group's scope and P_Key, and tells the session
+    /// that the list has changed. The rewrite keeps the list sorted.
     fn adopt_groups(&mut self) {
         for gid in self.groups.iter_mut() {
             *gid = LinkAddress::group(*gid)
@@ -269,6 +282,7 @@ impl Control {
         }
     }
 
+    /// Queries the port's state, and passes any change on to the identity and the session.
     fn follow_port(&mut self) {
         let Ok(port) = self.ib.port().state() else {
             self.check_port_at = now_ms().saturating_add(RETRY_INTERVAL);
@@ -294,7 +308,8 @@ impl Control {
         };
     }
 
-    /// Ends the session if the interface is no longer who it was.
+    /// Recomputes the interface's [`Identity`]. If that has changed, ends the session and publishes
+    /// the new address.
     fn follow_identity(&mut self) {
         let identity = Identity::resolve(&self.overrides, self.ib.port(), &self.port);
         if mem::replace(&mut self.identity, identity) != identity {
@@ -305,6 +320,7 @@ impl Control {
         }
     }
 
+    /// Passes the current hardware address and P_Key to [`Settings`], and so to the netdev.
     fn publish_identity(&self) {
         if let Some(ud_qp) = &self.ud_qp {
             let address = ud_qp.address(&self.ib, &self.identity);
@@ -312,8 +328,11 @@ impl Control {
         }
     }
 
+    /// Starts a session. Returns `Ok` without starting one if the port lacks the interface's P_Key
+    /// or GID, or while [`Control::waits_for_bond`] holds.
     fn start(&mut self) -> Result {
-        // The broken one goes first, in case the adapter has no room for two.
+        // Destroy a broken QP before creating its replacement, in case the adapter has no room for
+        // both.
         self.ud_qp.take_if(|ud_qp| !ud_qp.is_usable());
         if self.ud_qp.is_none() {
             self.ud_qp = Some(UdQp::new(&self.ib, &self.port)?);
@@ -335,8 +354,9 @@ impl Control {
         Ok(())
     }
 
-    /// A bond takes a member's address only when it chooses that member, so it must first give up
-    /// one whose address has changed.
+    /// Whether the next session must wait for a bond to deselect this interface. A bond copies a
+    /// member's address only when it makes that member active, so after a change of address it must
+    /// first see the member without a carrier.
     fn waits_for_bond(&self) -> bool {
         self.ended.is_some_and(|(old, ended_at)| {
             old != self.settings.address()
@@ -345,6 +365,8 @@ impl Control {
         })
     }
 
+    /// Ends the session, if there is one, and resets the UD QP. Sleeps until the RC QPs have
+    /// drained.
     fn stop(&mut self) {
         let Some(mut session) = self.session.take() else {
             return;
@@ -359,7 +381,8 @@ impl Control {
         }
     }
 
-    /// Ends the session. Returns when the next may begin.
+    /// Ends the session because of `fault`, which is counted and logged. Returns when the next
+    /// session may start.
     fn restart(&mut self, fault: Fault) -> Millis {
         let shared = self.ib.shared.clone();
         let stats = &shared.stats;
@@ -376,7 +399,8 @@ impl Control {
         }
         self.restarts.queues_failed(now_ms());
         self.stop();
-        // Only now, since the queue pair's failure may be reported before that of its cause.
+        // Check for a CQ error only after stopping, because the adapter may report a QP's failure
+        // before the CQ error that caused it.
         let has_lost_cq = matches!(fault, Fault::CompletionQueue)
             || (self.ud_qp.as_ref()).is_some_and(|ud_qp| ud_qp.qp.has_lost_cq());
         stats.add(Counter::CqError, has_lost_cq.into());
@@ -386,7 +410,7 @@ impl Control {
 
 /// Reporting why there is no carrier.
 impl Control {
-    /// The first of the steps toward a carrier that is not done.
+    /// Returns the first condition for a carrier that is not met, or `None` if the carrier is on.
     fn find_no_carrier(&self) -> Option<NoCarrier> {
         Some(if self.ib.shared.device.carrier_ok() {
             return None;

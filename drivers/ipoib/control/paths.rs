@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Path records, one for each remote GID.
+//! The cache of path records, with one entry for each remote GID.
 //!
-//! A record outlives the peers that use it, so that they can be reached again with no subnet
-//! manager.
+//! A record outlives the peers that use it, so that they can be reached again while there is no
+//! subnet manager.
 
 use super::{ctx::WorkCtx, sa_probe::SaProbe, time::RETRY_INTERVAL};
 use crate::stats::Counter;
@@ -22,43 +22,48 @@ use rdma::{
 };
 use sync_ext::random_u32;
 
-/// The most records that are kept for ports which have gone idle.
+/// The most path records that are kept when no peer uses them.
 const MAX_IDLE_PATHS: usize = 16384;
 
-/// A peer's path record, and the AH that was made from it for that peer's UD QP.
+/// A peer's path record, and the AH that was made from it for that peer's UD QP. The peer owns it,
+/// under the control mutex.
 pub(super) struct PeerPath {
     pub(super) path: Path,
     pub(super) target: Arc<UdDest>,
 }
 
-/// What a pass allows path queries.
+/// What an entry needs to know before it sends a path query. [`Paths`] owns it, and renews it at
+/// the start of each run of the worker.
 pub(super) struct Queries {
     in_flight: usize,
-    /// Known once the broadcast group was joined.
+    /// The broadcast group's traffic class. No query is sent until that group has been joined.
     traffic_class: Option<u8>,
 }
 
+/// The state of an [`Entry`]'s path record query.
 enum Query {
     None,
     Sent(PathQuery),
-    /// It was refused, and the probe with this ticket will show whether by a working SA.
+    /// The query was refused. The SA probe with this ticket will show whether the refusal came from
+    /// a working SA, and so whether to believe it.
     Refused(Ticket),
 }
 
-/// All that is known of the path to one GID.
+/// The path record for one GID, with its validity and its query. [`Paths`] owns it, under the
+/// control mutex. All peers with that GID use the same entry.
 pub(super) struct Entry {
     gid: Gid,
     machine: Machine,
     query: Query,
-    /// The latest answer, unless the SA has refused one since.
+    /// The latest record from the SA, unless the SA has refused a query since.
     pub(super) record: Option<Path>,
-    /// The record's LID, which searches read.
+    /// A copy of the record's destination LID, for searches by LID.
     lid: Option<u32>,
     /// When the SA last granted or refused a query.
     pub(super) answered_at: Option<Millis>,
-    /// How a query has ended in this pass.
+    /// The result of the query that ended in this run of the worker, if one did.
     pub(super) outcome: Option<Result<(), Failure>>,
-    /// A peer has used it in this pass.
+    /// A peer has looked this entry up in this run of the worker.
     is_used: bool,
     used_at: Millis,
 }
@@ -68,12 +73,13 @@ impl Entry {
         self.machine.status()
     }
 
-    /// Has the SA asked again. The record stays in use meanwhile.
+    /// Schedules a new query. The current record stays in use meanwhile.
     pub(super) fn refresh(&mut self, now: Millis) {
         self.machine.refresh(now);
     }
 
-    /// Sends a query if one is due. Returns whether it has tried to.
+    /// Sends a query if one is due and not too many are in flight. Returns whether it tried to send
+    /// one.
     pub(super) fn ask(&mut self, queries: &mut Queries, ctx: &mut WorkCtx<'_>) -> bool {
         let Some(traffic_class) = queries.traffic_class.filter(|_| ctx.is_online) else {
             return false;
@@ -112,7 +118,8 @@ impl Entry {
         }
     }
 
-    /// Returns the LID, if the SA has given one that the entry did not have.
+    /// Handles the SA's answer, if it has come. Returns the record's LID if that is new or has
+    /// changed.
     fn take_answer(&mut self, sa: &mut SaProbe, ctx: &WorkCtx<'_>) -> Option<u32> {
         let answer = match &self.query {
             Query::None => return None,
@@ -150,18 +157,19 @@ impl Entry {
         None
     }
 
-    /// Asks anew, and has packets wait for the answer as `event` demands.
+    /// Marks the record as possibly stale, and schedules a new query. `event` decides how long
+    /// packets wait for the answer.
     fn doubt(&mut self, event: validity::Event, now: Millis) {
-        // The answer to the query in flight may be out of date already. The core would also repeat
-        // that query to a subnet manager that is gone, for all of its timeout.
+        // Cancel the query in flight, since its answer may be stale already. The IB core would also
+        // keep resending it to a subnet manager that is gone, until its timeout.
         self.query = Query::None;
         self.machine.doubt(event, now, random_u32());
     }
 }
 
-/// A session's path records, under the control mutex.
+/// The cache of path records. The session owns it, under the control mutex.
 pub(super) struct Paths {
-    /// In the order of their GIDs.
+    /// The entries, sorted by GID.
     list: KVVec<KBox<Entry>>,
     queries: Queries,
 }
@@ -177,30 +185,32 @@ impl Paths {
         }
     }
 
-    /// Follows an event at the port, after which any LID may have changed.
+    /// Marks every record as possibly stale after a port event, since any LID may have changed.
     pub(super) fn doubt_all(&mut self, now: Millis) {
         for entry in self.list.iter_mut() {
             entry.doubt(validity::Event::Suspected, now);
         }
     }
 
-    /// The entries that give `lid` for another GID than `owner`.
+    /// The entries whose record has `lid`, but whose GID is not `owner`.
     fn rivals(&mut self, lid: u32, owner: Gid) -> impl Iterator<Item = &mut KBox<Entry>> {
         let entries = self.list.iter_mut();
         entries.filter(move |entry| entry.lid == Some(lid) && entry.gid != owner)
     }
 
-    /// Takes the subnet manager's word that `lid` is `owner`'s. Records that give it for another
-    /// GID go out of use until the SA has confirmed them.
+    /// Records that the subnet manager has given `lid` to `owner`. Records that have this LID for
+    /// another GID are not used until the SA has confirmed them.
     pub(super) fn claim_lid(&mut self, lid: u32, owner: Gid, now: Millis) {
         self.rivals(lid, owner)
             .for_each(|entry| entry.doubt(validity::Event::Disputed, now));
     }
 
-    /// The same for a peer's word, which must not cut off another peer while there is no SA.
-    /// Returns whether it has put any record in doubt.
+    /// Like [`Paths::claim_lid`], for a LID that a peer's REQ claims. The conflicting records are
+    /// only suspected and not disputed, so that one peer cannot cut off another while there is no
+    /// SA. Returns whether any record is now to be confirmed.
     pub(super) fn question_lid(&mut self, lid: u32, owner: Gid, now: Millis) -> bool {
-        // The SA has given the peer that LID too, so the others are its aliases or are disputed.
+        // If the SA has given `owner` this LID too, the other entries with it are aliases of the
+        // same port, or are disputed already.
         if self
             .list
             .iter()
@@ -217,7 +227,8 @@ impl Paths {
             != 0
     }
 
-    /// Begins a pass.
+    /// Handles the SA's answers, and resets what the entries record about one run of the worker.
+    /// Called in each run before the peers look up their paths.
     pub(super) fn take_answers(
         &mut self,
         traffic_class: Option<u8>,
@@ -243,7 +254,7 @@ impl Paths {
         };
     }
 
-    /// The entry for `gid`, which is made if there is none. It counts as used in this pass.
+    /// Finds or creates the entry for `gid`, and marks it as used in this run of the worker.
     pub(super) fn lookup(&mut self, gid: Gid, now: Millis) -> Result<(&mut Entry, &mut Queries)> {
         let index = self.list.partition_point(|entry| entry.gid < gid);
         if self.list.get(index).is_none_or(|entry| entry.gid != gid) {
@@ -267,8 +278,9 @@ impl Paths {
         Ok((entry, &mut self.queries))
     }
 
-    /// Ends a pass. Of the entries that no peer has used, it keeps those that have a record, and
-    /// has the ones in doubt confirmed while there is still an SA to ask.
+    /// Prunes the entries that no peer has used in this run of the worker, so it must be called
+    /// after the peers. Those with a record are kept, up to [`MAX_IDLE_PATHS`]. Unconfirmed records
+    /// are queried again now, while there is still an SA to ask.
     pub(super) fn tend_idle(&mut self, sa: &SaProbe, ctx: &mut WorkCtx<'_>) {
         let idle = self
             .list

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Unicast destinations: their routes, and the connections that we open to them.
+//! Unicast neighbours: their paths and AHs, and the RC connections that we open to them.
 
 use super::{
     cm::ActiveConn,
@@ -21,25 +21,28 @@ use ipoib_proto::{
 use kernel::{prelude::*, sync::Arc};
 use rdma::{sa::Path, UdDest};
 
-/// A new peer uses a record of up to this age at once. For an older one it asks again, and waits
-/// for the answer for up to [`GRACE`].
+/// A new peer uses a cached path record at once if the record is no older than this. For an older
+/// record it queries the SA again, and waits up to [`GRACE`] for the answer.
 const FRESH_AGE: Millis = 1000;
 
 /// Idle connections are closed early to keep this many slots free, since closing one takes time.
 const SPARE_CONNECTIONS: usize = 64;
 
-/// A connection that has carried a packet within this is never closed to make room.
+/// A connection that has carried a packet this recently is never closed to make room.
 const BUSY_AGE: Millis = 2000;
 
-/// How far a peer has come with finding a current record.
+/// How far a new peer has come in getting a fresh path record.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    /// The peer has not looked at the cached record yet.
     New,
+    /// The cached record is old, and packets wait while the SA is queried again.
     Waiting,
+    /// The peer uses whatever record the cache has.
     Settled,
 }
 
-/// A line of the `peers` table. `Documentation/diagnostics.md` describes the fields.
+/// A row of the debugfs table `peers`. `Documentation/diagnostics.md` describes the fields.
 pub(crate) struct PeerRow {
     pub(crate) address: LinkAddress,
     pub(crate) lid: u32,
@@ -77,14 +80,15 @@ impl PeerRow {
     }
 }
 
+/// The control path's state for one unicast [`Neigh`]. [`Peers`] owns it, under the control mutex.
 struct Peer {
     neigh: Arc<Neigh>,
-    /// It follows the record in [`Paths`].
+    /// The path record and AH in use, which are kept in step with the entry in [`Paths`].
     route: Option<PeerPath>,
     /// Whether packets may use the route.
     status: UdStatus,
     stage: Stage,
-    /// One for each lane that has had a packet for it.
+    /// The connection state of each lane that has had a packet for this peer.
     lanes: KVec<ActiveConn>,
     used_at: Millis,
     made_at: Millis,
@@ -142,7 +146,8 @@ impl Peer {
         ctx.note_path(&self.neigh.address, lid, event, cause);
     }
 
-    /// Returns whether the lanes have anything to learn.
+    /// Updates the peer's route and status from its path entry. Returns whether anything has
+    /// happened that the lanes must be told of.
     fn follow_path(&mut self, path: &mut Entry, sa: &SaProbe, ctx: &mut WorkCtx<'_>) -> bool {
         let is_fresh = path
             .answered_at
@@ -193,7 +198,8 @@ impl Peer {
         self.note("failed", failure.name(), ctx);
     }
 
-    /// Makes the route follow `record`. Connections do not outlive the route that they were made on.
+    /// Replaces the route if `record` differs from it, and closes the connections that were made on
+    /// the old route. `is_answer` says that the SA has just given `record`.
     fn adopt(&mut self, record: Option<&Path>, is_answer: bool, ctx: &mut WorkCtx<'_>) -> Result {
         if self
             .route
@@ -235,7 +241,8 @@ impl Peer {
         self.lanes.iter().any(|lane| lane.mtu().is_some())
     }
 
-    /// Returns whether it is still needed.
+    /// Handles the peer's events, path and connections for one run of the worker. Returns false if
+    /// the peer was idle and has been removed from the neighbour table.
     fn advance(
         &mut self,
         is_doubted: bool,
@@ -297,6 +304,7 @@ impl Peer {
         true
     }
 
+    /// Creates an [`ActiveConn`] for each lane that `events` names and that has none yet.
     fn add_lanes(&mut self, events: NeighEvents, ctx: &mut WorkCtx<'_>) {
         for lane in events.lanes() {
             let is_known = self.lanes.iter().any(|known| known.lane == lane);
@@ -316,7 +324,8 @@ impl Peer {
     }
 }
 
-/// A session's peers, under the control mutex.
+/// The unicast neighbours that the interface sends to. The session owns them, under the control
+/// mutex.
 pub(super) struct Peers {
     list: KVVec<Peer>,
     is_doubted: bool,
@@ -334,11 +343,15 @@ impl Peers {
         self.list.iter().map(|peer| peer.row(datapath))
     }
 
-    /// Has every connection prove itself.
+    /// Marks every connection as suspect after a port event. In the worker's next run, open
+    /// connections must start to show that they still deliver packets, and failed ones lose their
+    /// backoff.
     pub(super) fn doubt_all(&mut self) {
         self.is_doubted = true;
     }
 
+    /// Takes over the neighbours that the packet path has added, runs every peer, and enforces the
+    /// limits on peers and connections.
     pub(crate) fn advance(&mut self, paths: &mut Paths, sa: &SaProbe, ctx: &mut WorkCtx<'_>) {
         let datapath = ctx.datapath;
         ctx.take_arrivals(&datapath.peers, &mut self.list, |neigh, ctx| Peer {
@@ -358,7 +371,8 @@ impl Peers {
         self.evict_connections(ctx);
     }
 
-    /// Forgets the least recently used peers that are beyond the cap and have no connection.
+    /// Removes the least recently used peers that have no connection, while there are more than
+    /// [`MAX_PEERS`].
     fn evict_peers(&mut self, ctx: &mut WorkCtx<'_>) {
         let Some(excess @ 1..) = self.list.len().checked_sub(MAX_PEERS) else {
             return;
@@ -402,7 +416,7 @@ impl Peers {
         }
     }
 
-    /// Closes every connection.
+    /// Closes every active connection, and drops the packets that wait for any peer.
     pub(crate) fn stop(&mut self, ctx: &mut WorkCtx<'_>) {
         for mut peer in self.list.drain_all() {
             peer.close_all("link-down", ctx);

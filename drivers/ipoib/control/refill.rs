@@ -1,20 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Giving an interface's receive queues their buffers, where NAPI has not or could not.
+//! Posting receive buffers from the worker, where NAPI has not posted them or could not.
 
 use super::{cm::Listeners, ctx::WorkCtx, time::RETRY_INTERVAL};
 use crate::stats::Counter;
 use core::iter;
 use ipoib_proto::Millis;
 
+/// The retry state for refilling an interface's receive queues. The session owns it, under the
+/// control mutex.
 #[derive(Default)]
 pub(super) struct Refill {
-    /// The receive queues that are not shared may lack buffers.
+    /// The UD receive queue, or a connection's own receive queue, may lack buffers.
     is_starved: bool,
     retry_at: Millis,
 }
 
 impl Refill {
+    /// Asks the SRQ's worker for buffers if they are needed, and refills the other receive queues
+    /// here.
     pub(super) fn advance(&mut self, listeners: &Listeners, ctx: &mut WorkCtx<'_>) {
         let is_starved = ctx.datapath.take_starved();
         if let Some(srq_ref) = ctx

@@ -11,7 +11,8 @@ use sync_ext::random_u32;
 
 const PROBE_TIMEOUT_MS: u32 = 1000;
 
-/// Carries out [`Machine`]'s actions for one session, under the control mutex.
+/// Finds out whether the subnet administrator (SA) works, by sending the queries that [`Machine`]
+/// asks for. The session owns it, under the control mutex.
 pub(super) struct SaProbe {
     machine: Machine,
     query: Option<PathQuery>,
@@ -29,31 +30,36 @@ impl SaProbe {
         self.machine.is_silent()
     }
 
+    /// Asks for a probe at once, after the SA has refused a request or not answered it.
     pub(super) fn inquire(&mut self) -> Ticket {
         self.machine.inquire()
     }
 
+    /// Whether the SA has granted the probe that `ticket` names, or `None` until that probe has
+    /// ended.
     pub(super) fn verdict(&self, ticket: Ticket) -> Option<bool> {
         self.machine.verdict(ticket)
     }
 
-    /// Has it probe soon, unless it has just done so.
+    /// Schedules a probe because something that needs the SA has failed. Such probes are
+    /// rate-limited.
     pub(super) fn suspect(&mut self, ctx: &WorkCtx<'_>) {
         self.machine.handle(Event::Suspected, ctx.now);
     }
 
-    /// Takes the news that a path query or a join was granted.
+    /// Records that the SA has granted a path query or a join, which shows that it works.
     pub(super) fn note_answer(&mut self, ctx: &WorkCtx<'_>) {
         self.machine.handle(Event::Heard, ctx.now);
         report(false, ctx);
     }
 
+    /// Abandons the probe in flight after a port event, since there may be a new subnet manager.
     pub(super) fn follow_port(&mut self) {
         self.query = None;
         self.machine.handle(Event::PortChanged, 0);
     }
 
-    /// Begins a pass.
+    /// Handles the answer to the probe, if it has come. Called at the start of a run of the worker.
     pub(super) fn take_answer(&mut self, ctx: &WorkCtx<'_>) {
         let Some(answer) = self.query.as_ref().and_then(PathQuery::take_answer) else {
             return;
@@ -70,7 +76,8 @@ impl SaProbe {
         }
     }
 
-    /// Ends a pass. The probe asks for the path to the subnet manager's own port.
+    /// Sends a probe if one is due. Called after the groups and peers have had their turn in a run
+    /// of the worker. The probe is a query for the path to the subnet manager's own port.
     pub(super) fn ask(&mut self, ctx: &mut WorkCtx<'_>) {
         if !ctx.is_online {
             return;
@@ -87,7 +94,7 @@ impl SaProbe {
     }
 }
 
-/// Logs a change, once for all of the port's interfaces.
+/// Logs that the SA has stopped or resumed answering, once for all of the port's interfaces.
 fn report(is_silent: bool, ctx: &WorkCtx<'_>) {
     let log = &ctx.datapath.shared.state_log;
     if ctx.ib.is_sa_silent.xchg(is_silent, Relaxed) == is_silent || !log.allow() {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An interface's life from link-up to link-down, or to a fault that only rebuilding can repair.
+//! A session: an interface's life from link-up until link-down or a fault that needs a restart.
 
 use super::{
     cm::Listeners,
@@ -31,10 +31,10 @@ use kernel::{prelude::*, sync::Arc};
 use rdma::{PortState, Qp};
 use sync_ext::{now_ms, RcuCell};
 
-/// How often idleness is looked for.
+/// How often the worker does a full scan, which finds the idle peers, groups and connections.
 const FULL_SCAN_INTERVAL: Millis = 1000;
 
-/// Why a session cannot go on.
+/// Why a session must end and be replaced by a new one.
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
     CompletionQueue,
@@ -58,6 +58,11 @@ impl Fault {
     }
 }
 
+/// The control path's state for one period in which the interface is up: its listeners,
+/// connections, peers, path records and groups, and the [`Datapath`] that goes with them.
+///
+/// A session lasts from link-up until link-down, a [`Fault`] or a change of the queues'
+/// configuration. `Control` owns it, under the control mutex.
 pub(crate) struct Session {
     pub(super) listeners: Listeners,
     pub(super) groups: Groups,
@@ -70,14 +75,18 @@ pub(crate) struct Session {
     pub(super) datapath: Arc<Datapath>,
     srq_ref: Option<SrqRef>,
     is_online: bool,
+    /// The mode as of the last run. A change of mode forces a full scan.
     mode: Mode,
+    /// When the next reap tick is due.
     tick_at: Millis,
+    /// When the state machines must next run, if no event comes first.
     work_at: Millis,
     full_scan_at: Millis,
 }
 
 impl Session {
-    /// On failure the caller resets `ud_qp`.
+    /// Starts the UD QP and the CM listeners, and publishes a new [`Datapath`] in `published`. On
+    /// failure the caller must reset `ud_qp`.
     pub(super) fn start(
         ib: &IbResources,
         ud_qp: &mut UdQp,
@@ -86,7 +95,7 @@ impl Session {
         published: &RcuCell<Datapath>,
     ) -> Result<Self> {
         if ib.shared.is_adaptive() {
-            // It still has the setting for the last session's load.
+            // The CQ still has the moderation that suited the last session's load, so reset it.
             ib.moderate(&ud_qp.recv_cq)?;
         }
         let srq_ref = ib.srq_ref()?;
@@ -119,15 +128,18 @@ impl Session {
         };
         datapath.ud_tx.lock().install(ud_qp.ring.take().ok_or(EIO)?);
         drop(published.replace(Some(datapath.clone())));
-        // The end of a poll arms the completion queues.
+        // Schedule NAPI once on each lane, because the CQs are armed at the end of a poll.
         datapath
             .lanes()
             .for_each(|lane| ib.shared.device.napi_schedule_from_task(lane));
         Ok(session)
     }
 
-    /// Precedes the link's withdrawal, after which nothing would give the port's other interfaces
-    /// back the buffers that peers use.
+    /// The first step of stopping: stops listening, and closes the connections that peers have
+    /// opened.
+    ///
+    /// Call this before unpublishing the datapath. After that, NAPI no longer reposts the SRQ
+    /// buffers that these connections consume, and the port's other interfaces need them.
     pub(super) fn stop_receiving(&mut self, ib: &IbResources, settings: &Settings) {
         self.listeners.stop(&mut WorkCtx::new(
             now_ms(),
@@ -139,7 +151,8 @@ impl Session {
         ));
     }
 
-    /// Follows the link's withdrawal from the packet path. The caller then resets `ud_qp`.
+    /// The last step of stopping, after the datapath is unpublished: leaves the groups, closes our
+    /// connections and waits for all RC QPs to drain. The caller then resets `ud_qp`.
     pub(super) fn stop(mut self, ib: &IbResources, settings: &Settings, ud_qp: &mut UdQp) {
         ud_qp.ring = self.datapath.ud_tx.lock().remove(&ib.shared);
         let srq_ref = self.srq_ref.as_ref();
@@ -162,7 +175,7 @@ impl Session {
         self.datapath.address
     }
 
-    /// What keeps it out of the broadcast group, if it is out.
+    /// Why the interface has not joined the broadcast group. Meaningful only while it has not.
     pub(super) fn no_carrier(&self) -> NoCarrier {
         self.groups.no_carrier()
     }
@@ -172,7 +185,8 @@ impl Session {
         self.work_at = 0;
     }
 
-    /// Follows an event at the port. Any of them may mean that the routes have changed.
+    /// Handles a port event or a change of the port's state. Either may mean that routes have
+    /// changed, so paths and connections must be confirmed again.
     pub(super) fn follow_port(&mut self, old: &PortState, new: &PortState, settings: &Settings) {
         self.is_online = new.active;
         if !new.active {
@@ -190,7 +204,8 @@ impl Session {
         (self.work_at, self.full_scan_at) = (0, 0);
     }
 
-    /// Does what is due, and returns when more will be.
+    /// Checks the queues' health, and runs the reap tick and the state machines if they are due.
+    /// Returns when to run again, or the fault that ends the session.
     pub(super) fn run(
         &mut self,
         ib: &IbResources,
@@ -203,8 +218,9 @@ impl Session {
         let health = self
             .check_receive_queues()
             .and_then(|()| self.check_ud_tx(now));
-        // Looked at last, since it is the cause of whatever else has failed with it. Stopping then
-        // gives up the SRQ too, if nobody knows which of its buffers were used.
+        // Check for a CQ error last and let it take precedence, since it is the cause of whatever
+        // else has failed with it. Stopping the session then gives up the SRQ too, if the failed CQ
+        // leaves it unknown which SRQ buffers were consumed.
         if self.ud_qp.has_lost_cq() || self.srq_cqs().any(RecvCq::has_lost_cq) {
             return Err(Fault::CompletionQueue);
         }
@@ -215,6 +231,8 @@ impl Session {
         Ok(self.work_at.min(tick_at).min(ud_tx_at))
     }
 
+    /// Reaps the send completions that raised no interrupt, periodically while any send queue is in
+    /// use. Returns when the next tick is due.
     fn reap_tick(&mut self, now: Millis) -> Millis {
         if self.datapath.reap_pending.is_clear() {
             return NEVER;
@@ -232,13 +250,13 @@ impl Session {
             .filter_map(|lane| self.datapath.srq_cq(lane))
     }
 
-    /// A lane's completion queues, but for those of connections that have no SRQ.
+    /// A lane's receive CQs, except those of connections that have their own receive queue.
     pub(super) fn recv_cqs_of(&self, lane: u16) -> impl Iterator<Item = &RecvCq> {
         let datagrams = (lane == UD_LANE).then_some(&self.datapath.datagrams.recv_cq);
         Iterator::chain(datagrams.into_iter(), self.datapath.srq_cq(lane))
     }
 
-    /// Gives the connections' receive queues the interface's moderation.
+    /// Applies the interface's interrupt moderation to all receive CQs of RC connections.
     pub(super) fn moderate(&self, ib: &IbResources) -> Result {
         Iterator::chain(self.srq_cqs(), self.listeners.own_rqs())
             .try_for_each(|recv_cq| ib.moderate(recv_cq))
@@ -254,6 +272,8 @@ impl Session {
         }
     }
 
+    /// Checks the UD send queue, and brings the QP back from the SQE state once it has been
+    /// flushed. Returns when to check again.
     fn check_ud_tx(&self, now: Millis) -> Result<Millis, Fault> {
         let shared = &self.datapath.shared;
         let health = self.datapath.ud_tx.lock().health(shared);
@@ -272,6 +292,7 @@ impl Session {
         }
     }
 
+    /// Runs each of the session's state machines once. Returns when they must next run.
     fn work(
         &mut self,
         now: Millis,

@@ -18,7 +18,7 @@ pub(crate) enum NoCarrier {
 }
 
 impl NoCarrier {
-    /// The text of `link_state_reason`. With a carrier there is no reason.
+    /// The text of the sysfs file `link_state_reason`. `None` means that the carrier is on.
     pub(crate) fn name(reason: Option<Self>) -> &'static str {
         let Some(reason) = reason else {
             return "none";

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The rows of the tables of peers and groups.
+//! The rows of the debugfs tables `peers` and `groups`.
 //!
-//! A peer's row joins what [`Peers`] knows about sending to it with the connections that it has
-//! opened to us.
+//! A peer's row combines what [`Peers`](super::peers::Peers) knows about sending to the peer with
+//! the connections that the peer has opened to us.
 
 use super::{cm::PassiveConn, mcast::GroupRow, peers::PeerRow, session::Session};
 use ipoib_proto::wire::{Gid, LinkAddress};
@@ -14,10 +14,11 @@ fn order(address: &LinkAddress) -> (Gid, u32) {
     (address.gid, address.qpn.get())
 }
 
-/// The passive connections, in the order of their peers.
+/// The passive connections, sorted by peer address.
 fn by_peer(connections: &[PassiveConn]) -> Result<KVVec<&PassiveConn>> {
     let mut sorted = KVVec::<&PassiveConn>::with_capacity(connections.len(), GFP_KERNEL)?;
-    // This is no call of `sort`, since objtool does not know that its panic never returns.
+    // Sort by insertion and not with `sort`, because objtool does not know that the panic in `sort`
+    // never returns.
     for connection in connections {
         let place = sorted.partition_point(|other| order(&other.peer) <= order(&connection.peer));
         sorted.insert_within_capacity(place, connection)?;
@@ -25,6 +26,7 @@ fn by_peer(connections: &[PassiveConn]) -> Result<KVVec<&PassiveConn>> {
     Ok(sorted)
 }
 
+/// Adds to `row` the number of passive connections and the packets received on them.
 fn with_accepted(row: PeerRow, accepted: &[&PassiveConn]) -> PeerRow {
     let received = accepted.iter().map(|connection| connection.packets());
     PeerRow {
@@ -35,7 +37,8 @@ fn with_accepted(row: PeerRow, accepted: &[&PassiveConn]) -> PeerRow {
 }
 
 impl Session {
-    /// Passes each peer's row to `visit`: first those that we send to, then those that only send.
+    /// Calls `visit` with each peer's row: first the peers that we send to, then those that we only
+    /// receive from.
     pub(crate) fn for_each_peer(&self, mut visit: impl FnMut(PeerRow) -> Result) -> Result {
         let accepted = by_peer(&self.listeners.connections)?;
         for row in self.peers.rows(&self.datapath) {

@@ -8,10 +8,10 @@ use sync_ext::now_ms;
 /// The deadline of something that is not due at all.
 pub(super) const NEVER: Millis = Millis::MAX;
 
-/// How soon to try again after a shortage.
+/// How soon to try again after running short of memory or another resource.
 pub(super) const RETRY_INTERVAL: Millis = 50;
 
-/// How soon to look again for something that raises no event.
+/// How often to poll for a condition that raises no event.
 pub(super) const POLL_INTERVAL: Millis = 5;
 
 /// How long a job may sleep if it is next due at `time`. `None` means until it is woken.

@@ -14,7 +14,7 @@ use rdma::Moderation;
 use sync_ext::Notify;
 
 impl Control {
-    /// Choosing the port's own GUID undoes an earlier choice.
+    /// Sets the GUID in the interface's address. Choosing the port's own GUID removes the override.
     pub(crate) fn choose_guid(&mut self, guid: Guid) {
         self.overrides.guid = Some(guid).filter(|&guid| guid != Gid(self.port.gid).guid());
         self.follow_identity();
@@ -28,22 +28,24 @@ impl Control {
         }
     }
 
+    /// Sets the interrupt moderation of all receive CQs. On failure the old values are restored.
     pub(crate) fn moderate(&mut self, moderation: Moderation, is_adaptive: bool) -> Result {
         if let Some(ud_qp) = self.ud_qp.as_ref().filter(|_| is_adaptive) {
-            // Here it is an error that the adapter cannot.
+            // Adaptive moderation needs an adapter that can moderate CQs. Call the CQ directly,
+            // because `IbResources::moderate` ignores `EOPNOTSUPP`.
             ud_qp.recv_cq.moderate(self.ib.moderation)?;
         }
         let old = mem::replace(&mut self.ib.moderation, moderation);
         self.apply_moderation().inspect_err(|_| {
             self.ib.moderation = old;
-            // The adapter has accepted this before.
+            // Ignore the result, since the adapter has accepted the old values before.
             let _ = self.apply_moderation();
         })?;
         self.ib.shared.set_adaptive(is_adaptive);
         Ok(())
     }
 
-    /// Gives a lane the moderation that its load calls for.
+    /// Applies the moderation that `net_dim()` has chosen for a lane to that lane's receive CQs.
     pub(crate) fn dim_work(&self, lane: u16, wish: Coalesce) {
         let session = self.session.as_ref();
         let session = session.filter(|_| self.ib.shared.is_adaptive());
@@ -51,10 +53,11 @@ impl Control {
             .into_iter()
             .flat_map(|session| session.recv_cqs_of(lane))
         {
-            // The SRQ must not run dry while all lanes put their interrupts off.
+            // Limit the frame count to this lane's share of a quarter of the receive queue, so that
+            // the SRQ cannot run dry while all lanes delay their interrupts.
             let share = (recv_cq.queue().count() / 4).checked_div(self.ib.shared.lanes().into());
             let count = wish.frames.min(share.unwrap_or(0)).max(1);
-            // After a failure the last setting stays, which does as well.
+            // After a failure the previous setting stays in effect, which is good enough.
             let _ = recv_cq.moderate(Moderation {
                 count: count as u16,
                 period_us: wish.microseconds as u16,
@@ -71,7 +74,8 @@ impl Control {
             .map_or(Ok(()), |session| session.moderate(&self.ib))
     }
 
-    /// A queue pair cannot be resized, so the interface gets another, and a new address with it.
+    /// Changes the ring sizes, and restarts the session. A QP cannot be resized, so the interface
+    /// gets a new UD QP, and with it a new hardware address.
     pub(crate) fn resize(&mut self, rings: Rings) -> Result {
         let is_parent = self.is_parent;
         let ring_memory = self.ring_memory.resized(rings.receive, is_parent)?;
@@ -89,9 +93,11 @@ impl Control {
         Ok(())
     }
 
+    /// Changes the number of lanes, and restarts the session.
     pub(crate) fn set_lanes(&mut self, rtnl: &Rtnl, count: u16) -> Result {
         self.pause();
-        // The stack complains of a packet for a queue that it has given up.
+        // Use the smaller count while the stack's count changes, because the stack warns if a
+        // packet selects a queue that is no longer in use.
         let (shared, old) = (&self.ib.shared, self.ib.shared.lanes());
         shared.set_lanes(count.min(old));
         let result = shared.device.set_real_num_queues(rtnl, count);
@@ -99,13 +105,14 @@ impl Control {
         result
     }
 
-    /// Each connection has its own agreement, so they all end.
+    /// Turns checksum negotiation on or off. Each connection negotiates when it is set up, so the
+    /// session is restarted to close them all.
     pub(crate) fn negotiate_checksums(&mut self, negotiates: bool) {
         self.pause();
         self.ib.shared.set_negotiates_checksums(negotiates);
     }
 
-    /// Ends the session. The worker starts the next as soon as it gets the lock.
+    /// Ends the session. The worker starts the next one as soon as it gets the control mutex.
     fn pause(&mut self) {
         self.stop();
         self.restarts.set_start(0);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Child interfaces: further partitions of a port, or further interfaces in one.
+//! Child interfaces, which serve a port's other partitions or add interfaces to one partition.
 
 use super::{sysfs::CHILD_FILES, Interface};
 use crate::{
@@ -11,17 +11,20 @@ use ipoib_proto::{text::parse_number, wire::Pkey};
 use kernel::{prelude::*, str::CString, sync::Arc};
 use net::{sysfs::Command, Child, Rtnl};
 
-/// What is left for the parent's part of a child's name, beside a dot and four digits.
+/// The most bytes of the parent's name that fit in a child's name, before a dot and four hex
+/// digits.
 const STEM_LEN: usize = 10;
 
-/// A key as it was written, which may lack the membership bit.
+/// Parses a P_Key written to sysfs. The value is returned as written, so it may lack the
+/// full-membership bit.
 fn parse_key(text: &[u8]) -> Result<u16> {
     let key = parse_number(text).and_then(|number| u16::try_from(number).ok());
     key.filter(|&key| Pkey::new(key).is_valid()).ok_or(EINVAL)
 }
 
 impl Interface {
-    /// The plan for a child in partition `pkey`, which has this interface's GUID.
+    /// Returns the initial configuration of a child in partition `pkey`. The child inherits this
+    /// interface's GUID.
     pub(crate) fn plan_child(&self, origin: Origin, pkey: Pkey) -> Plan {
         let overrides = Overrides {
             pkey: Some(pkey),
@@ -31,6 +34,7 @@ impl Interface {
         Plan::new(origin, overrides)
     }
 
+    /// Creates the interface for the newly allocated netdev `child`, and registers it.
     pub(crate) fn register_child(
         &self,
         child: Child<'_, Self>,
@@ -50,13 +54,15 @@ impl Interface {
         })
     }
 
-    /// There is at most one for a partition, since `delete_child` names it by that.
+    /// Finds the child that was created through sysfs for `pkey`. There is at most one, because
+    /// `delete_child` identifies it by its P_Key.
     fn sysfs_child(&self, rtnl: &Rtnl, pkey: Pkey) -> Option<Arc<Self>> {
         self.family
             .children(rtnl)
             .find(|child| child.origin == Origin::Sysfs && child.settings.pkey() == pkey)
     }
 
+    /// Handles a write to the sysfs file `create_child`.
     pub(crate) fn create_child(&self, command: &Command<'_>, text: &[u8]) -> Result {
         let (rtnl, key) = (command.rtnl(), parse_key(text)?);
         let pkey = Pkey::new(key);
@@ -75,6 +81,7 @@ impl Interface {
         })
     }
 
+    /// Handles a write to the sysfs file `delete_child`.
     pub(crate) fn delete_child(&self, command: &Command<'_>, text: &[u8]) -> Result {
         let child = self.sysfs_child(command.rtnl(), Pkey::new(parse_key(text)?));
         self.family.remove_child(command, &*child.ok_or(ENODEV)?)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An interface's folder in debugfs, whose name follows those of the adapter and the interface.
+//! An interface's debugfs directory, which is named after the adapter, the port and the interface.
 
 use super::Interface;
 use crate::control::{GroupRow, PeerRow, Session};
@@ -14,7 +14,7 @@ use kernel::{prelude::*, str::CString, sync::Arc};
 use net::Rtnl;
 use sync_ext::now_ms;
 
-/// The driver's own folder.
+/// The driver's top-level debugfs directory.
 pub(crate) type Root = Dir<crate::LocalModule>;
 
 static FILES: [(&CStr, Handlers<Arc<Interface>>); 2] = [
@@ -82,7 +82,8 @@ fn write_group(out: &mut dyn Write, row: &GroupRow) -> fmt::Result {
 }
 
 impl Interface {
-    /// `adapter-port-interface`, and then `suffix`. The names are bytes, which may be no text.
+    /// Builds the name `adapter-port-interface`, followed by `suffix`. The result is bytes, because
+    /// adapter and interface names need not be UTF-8.
     fn dir_name(&self, suffix: &CStr) -> Result<KVec<u8>> {
         let (adapter, own) = (self.port.device().name()?, self.shared.device.name()?);
         let port = CString::try_from_fmt(fmt!("-{}-", self.port.number()))?;
@@ -95,13 +96,14 @@ impl Interface {
         ] {
             name.extend_from_slice(part, GFP_KERNEL)?;
         }
-        // An adapter's name may have one. sysfs does the same.
+        // An adapter's name may contain a slash. Replace it with `!`, as sysfs does.
         name.iter_mut()
             .filter(|byte| **byte == b'/')
             .for_each(|byte| *byte = b'!');
         Ok(name)
     }
 
+    /// Creates the directory, or renames the existing one, with `suffix` at the end of its name.
     fn claim_dir(self: &Arc<Self>, suffix: &CStr) -> Result {
         let root = self.debugfs.as_ref().ok_or(ENODEV)?;
         let name = self.dir_name(suffix)?;
@@ -115,7 +117,8 @@ impl Interface {
         }
     }
 
-    /// Makes the folder or renames it. If its name is taken, the namespace's number is added.
+    /// Creates the directory, or renames it to match the current names. If the name is taken, `@`
+    /// and the number of the network namespace are appended.
     pub(crate) fn name_dir(self: &Arc<Self>, rtnl: &Rtnl) {
         let claim_apart = || {
             let number = self.shared.device.namespace_number(rtnl)?;
@@ -125,13 +128,14 @@ impl Interface {
             Err(EEXIST) => claim_apart(),
             result => result,
         };
-        // The interface works without one, and a wrong name would mislead.
+        // Remove the directory: the interface works without it, and a stale name would mislead.
         if result.is_err() {
             self.remove_dir();
         }
     }
 
-    /// The folder holds the interface until this is called.
+    /// Removes the directory, whose files hold a reference to the interface until then. The caller
+    /// must not hold the control mutex, because readers of the files take it.
     pub(crate) fn remove_dir(&self) {
         let dir = self.dir.lock().take();
         drop(dir);

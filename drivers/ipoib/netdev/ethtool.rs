@@ -60,7 +60,8 @@ impl ethtool::Operations for Interface {
         };
         self.reconfigure(rtnl, |control| {
             let moderation = Moderation { count, period_us };
-            // A script that was written for `ib_ipoib` sets only the values, and means them.
+            // New values turn adaptive moderation off. A script written for `ib_ipoib` sets only
+            // the values, and expects them to take effect.
             let overrides = self.shared.is_adaptive() && moderation != control.ib().moderation();
             control.moderate(moderation, wanted.is_adaptive && !overrides)
         })

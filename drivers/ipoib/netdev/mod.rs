@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An interface, parent or child: making it, and changing its address.
+//! An IPoIB interface, parent or child: its creation, its registration and changes to its address.
 
 mod child;
 mod debugfs;
@@ -32,23 +32,30 @@ use net::{sysfs::Attribute, Family, Rtnl};
 use rdma::Port;
 use sync_ext::{Job, NoIo, RcuCell};
 
-/// Longer than the worker takes to notice a stall by itself.
+/// The timeout of the stack's transmit watchdog. It is longer than the worker takes to detect a
+/// stalled send queue by itself.
 const WATCHDOG_MS: u32 = 5000;
 
-/// Locks nest in this order: RTNL, `control`, `family`, then `settings` or a transmit queue.
+/// One IPoIB netdev: a port's parent interface, or one of its children.
+///
+/// The netdev's registration, the worker and the debugfs files hold references to it. Locks nest in
+/// this order: RTNL, `control`, `family`, then `settings` or a transmit queue's lock.
 #[pin_data]
 pub(crate) struct Interface {
     pub(crate) shared: Arc<Shared>,
     pub(crate) settings: Arc<Settings>,
     pub(crate) port: Port,
+    /// The port's family: the parent interface and all of its children.
     pub(crate) family: Arc<Family<Interface>>,
     pub(crate) origin: Origin,
     /// The packet path's state, while the interface is up and its adapter works.
     pub(crate) datapath: Arc<RcuCell<Datapath>>,
+    /// The control path. This is the "control mutex" that other comments refer to.
     #[pin]
     pub(crate) control: Mutex<Control>,
-    /// The driver's folder, unless the kernel has no debugfs.
+    /// The driver's debugfs directory, unless the kernel has no debugfs.
     pub(crate) debugfs: Option<Root>,
+    /// The interface's own debugfs directory and its files. Changes only under RTNL.
     #[pin]
     pub(crate) dir: Mutex<Option<Files<Arc<Interface>>>>,
 }
@@ -85,7 +92,8 @@ impl Interface {
         )
     }
 
-    /// Has `register` make it known to the stack. Its worker runs until the stack lets go.
+    /// Builds the netdev's configuration, registers the netdev by calling `register`, and starts
+    /// the worker. The worker runs until `ndo_uninit`.
     pub(crate) fn register<R>(
         self: &Arc<Self>,
         attributes: &'static [Attribute<Self>],
@@ -112,7 +120,8 @@ impl Interface {
         Ok(registered)
     }
 
-    /// Changes the control path's state for somebody who holds RTNL, and makes the device follow.
+    /// Runs `change` under the control mutex, and then applies the resulting settings to the
+    /// netdev.
     pub(crate) fn reconfigure(
         &self,
         rtnl: &Rtnl,
@@ -124,13 +133,16 @@ impl Interface {
         result.and(self.settings.apply(rtnl))
     }
 
-    /// Has the control path use the device's broadcast address, which the operator may have set.
+    /// Passes the netdev's broadcast address to the control path, since the operator may have set
+    /// it.
     pub(crate) fn follow_broadcast(&self, rtnl: &Rtnl) {
         let (group, _noio) = (self.settings.broadcast(rtnl), NoIo::enter());
         self.control.lock().choose_broadcast(group);
     }
 
-    /// The IB core lets a port join a group under one GID only, so a second would have no carrier.
+    /// Fails with `EADDRINUSE` if a running interface of this port has the same P_Key but another
+    /// GUID. The IB core lets a port join a group under only one GID, so the second interface would
+    /// never get a carrier.
     pub(crate) fn check_sole_guid(&self, rtnl: &Rtnl) -> Result {
         let (pkey, gid) = (self.settings.pkey(), self.settings.address().gid);
         let is_rival = |member: &Self| {
@@ -147,7 +159,8 @@ impl Interface {
         }
     }
 
-    /// Only the GUID may change. A parent's children take it too.
+    /// Sets the hardware address of an interface that is down. Only the GUID may differ from the
+    /// current address. If the interface is a parent, its children take the new GUID too.
     pub(crate) fn set_address(&self, rtnl: &Rtnl, wish: &LinkAddress) -> Result {
         if self.port.device().is_virtual_function() {
             return Err(EOPNOTSUPP);

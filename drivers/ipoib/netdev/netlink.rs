@@ -87,7 +87,8 @@ impl rtnl_link::Operations for Interface {
         let mut plan = self.plan_child(Origin::Netlink, pkey);
         (plan.mode, plan.mtu) = (mode.unwrap_or(plan.mode), params.mtu);
         let gid_in = |bytes: Option<&[u8]>| Some(LinkAddress::ref_from_bytes(bytes?).ok()?.gid);
-        // systemd-networkd makes up an address, with which the child could join no group.
+        // Ignore a requested address whose GID the port does not have. systemd-networkd makes up
+        // such an address, and with it the child could not join any group.
         if let Some(gid) = gid_in(params.address).filter(|gid| self.port.has_gid(&gid.0)) {
             plan.overrides.guid = Some(gid.guid());
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The stack's calls. Each packet is sorted here into what belongs on RC and what on UD.
+//! The netdev operations. The transmit entry point classifies each packet for RC or UD.
 
 use super::Interface;
 use crate::{
@@ -28,7 +28,8 @@ fn read_traffic(frame: &[u8]) -> Result<Traffic, Unclassified> {
     Traffic::of(hard.header.ether_type(), packet)
 }
 
-/// Takes the address off the front of a frame, and says what the rest is.
+/// Pulls the destination address that `header_create` put in front of the IPoIB header, and returns
+/// it with the kind of traffic in the packet.
 #[inline(always)]
 fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
     let traffic = read_traffic(skb.linear()).or_else(|_| may_pull_and_read(skb))?;
@@ -42,6 +43,8 @@ fn classify(skb: &mut Skb) -> Result<(LinkAddress, Traffic), Counter> {
     }
 }
 
+/// The slow path of [`classify`]: pulls the headers into the skb's linear area and reads them
+/// again.
 #[cold]
 fn may_pull_and_read(skb: &mut Skb) -> Result<Traffic, Counter> {
     const HEADERS: usize = HardHeader::LEN + Traffic::LOOKAHEAD;
@@ -54,11 +57,14 @@ fn may_pull_and_read(skb: &mut Skb) -> Result<Traffic, Counter> {
 }
 
 impl Interface {
+    /// Classifies an skb from the stack and hands it to the datapath. On failure the skb has been
+    /// freed, and the caller counts the cause.
     #[inline(always)]
     fn submit(&self, mut skb: Skb, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let (address, traffic) = or_discard!(classify(&mut skb), skb);
         let mode = self.shared.mode();
-        // The stack may have prepared it for datagram mode, and RC has no large sends.
+        // A GSO skb goes by UD, because RC has no TSO. The stack may have built the skb while the
+        // interface was still in datagram mode.
         let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.is_gso();
         let packet = Packet::new(skb, prefers_rc);
         if traffic != Traffic::Data && (!address.is_multicast() || packet.is_question()) {
@@ -115,7 +121,7 @@ impl net::Operations for Interface {
             return 0;
         };
         let flow = match skb.known_flow() {
-            // All lanes share the UD queue pair, so there is nothing to gain.
+            // All lanes share the one UD QP, so spreading UD flows over them gains nothing.
             _ if !may_connect(self.shared.mode(), &hard.destination) => 0,
             Some(flow) => flow,
             None if skb.is_local() => 0,

@@ -53,7 +53,8 @@ const PARENT: Attribute<Interface> = Attribute(
             .family
             .with_members(|members| members.next()?.shared.device.name().ok());
         let name = name.ok_or(core::fmt::Error)?;
-        // A name is any bytes, and only text can be written.
+        // An interface name can be any bytes, but `out` takes only UTF-8, so invalid bytes become
+        // `?`.
         for chunk in name.to_bytes().utf8_chunks() {
             out.write_str(chunk.valid())?;
             chunk

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The connection that one lane opens to one peer.
+//! The active side: the RC connection that one lane opens to one peer.
 //!
-//! [`ActiveLane`] decides what happens to it. This file carries that out on the QP, the CM and the
-//! packet path.
+//! [`ActiveLane`] makes the decisions. This file carries them out on the QP, the CM and the packet
+//! path.
 
 use crate::{
     control::{
@@ -29,14 +29,15 @@ use rdma::{
 };
 use sync_ext::random_u32;
 
-/// The CM ID and the QP of an attempt or a connection.
+/// The CM ID and the QP of an [`ActiveConn`], by the stage that the connection has reached.
 enum Connection {
     None,
+    /// The REQ has been sent, and the packet path does not know of the QP yet.
     Connecting {
         id: Id,
         rc_tx: KBox<RcTx>,
     },
-    /// The packet path has the [`RcTx`].
+    /// The connection is established, and the packet path owns the [`RcTx`].
     Open {
         id: Id,
         qp: Arc<Qp>,
@@ -46,7 +47,8 @@ enum Connection {
 
 /// One lane's connection to a peer. The peer owns it, under the control mutex.
 ///
-/// It must end with [`ActiveConn::start_over`] unless it is idle, so that its QP is drained.
+/// Unless it is idle, call [`ActiveConn::start_over`] before dropping it, so that its QP is
+/// drained.
 pub(crate) struct ActiveConn {
     pub(crate) policy: ActiveLane,
     pub(crate) lane: u16,
@@ -54,7 +56,8 @@ pub(crate) struct ActiveConn {
     connection: Connection,
 }
 
-/// The [`Io`] of an [`ActiveConn`], for the length of one call.
+/// The [`Io`] through which [`ActiveLane`] acts on the QP, the CM and the packet path. It borrows
+/// the rest of an [`ActiveConn`] for one call of the policy.
 struct LaneIo<'a, 'w> {
     lane: u16,
     neigh: &'a Arc<Neigh>,
@@ -75,7 +78,7 @@ impl ActiveConn {
         }
     }
 
-    /// The largest packet that its connection carries, if it has one.
+    /// The largest IP packet that the connection carries, or `None` if it is not established.
     pub(crate) fn mtu(&self) -> Option<u32> {
         match self.connection {
             Connection::Open { mtu, .. } => Some(mtu),
@@ -87,6 +90,7 @@ impl ActiveConn {
         matches!(self.connection, Connection::Connecting { .. })
     }
 
+    /// Borrows the policy and its [`Io`] separately, so that one can be passed to the other.
     fn split<'a, 'w>(
         &'a mut self,
         ctx: &'a mut WorkCtx<'w>,
@@ -102,7 +106,8 @@ impl ActiveConn {
         (&mut self.policy, io)
     }
 
-    /// See [`ActiveLane::advance`]. `path` is absent while packets may not use it.
+    /// Runs the connection's policy; see [`ActiveLane::advance`]. `path` is `None` while packets
+    /// may not use the peer's path record.
     pub(crate) fn advance(
         &mut self,
         is_due: bool,
@@ -122,20 +127,20 @@ impl ActiveConn {
         ctx.wake_at(self.policy.deadline());
     }
 
-    /// See [`ActiveLane::evict`].
+    /// Closes the connection to make room for others; see [`ActiveLane::evict`].
     pub(crate) fn evict(&mut self, ctx: &mut WorkCtx<'_>) {
         let (policy, mut io) = self.split(ctx);
         policy.evict(&mut io);
         ctx.wake_at(self.policy.deadline());
     }
 
-    /// See [`ActiveLane::start_over`].
+    /// Closes the connection at once and resets its backoff; see [`ActiveLane::start_over`].
     pub(crate) fn start_over(&mut self, cause: &'static str, ctx: &mut WorkCtx<'_>) {
         let (policy, mut io) = self.split(ctx);
         policy.start_over(cause, &mut io);
     }
 
-    /// See [`ActiveLane::doubt`].
+    /// Reports that the peer may have restarted or the fabric changed; see [`ActiveLane::doubt`].
     pub(crate) fn doubt(&mut self, ctx: &mut WorkCtx<'_>) {
         let (policy, mut io) = self.split(ctx);
         policy.doubt(&mut io);
@@ -143,6 +148,7 @@ impl ActiveConn {
 }
 
 impl LaneIo<'_, '_> {
+    /// Runs `locked` on this lane's transmit state for the peer, under the transmit queue's lock.
     fn with_tx<R: Default>(&self, locked: impl FnOnce(&mut NeighTx, &TxCtx<'_>) -> R) -> R {
         let datapath = self.ctx.datapath;
         datapath
@@ -150,6 +156,7 @@ impl LaneIo<'_, '_> {
             .unwrap_or_default()
     }
 
+    /// Creates an RC QP, and sends a REQ to the peer's service ID of the given `form`.
     fn connect(&mut self, form: ServiceForm) -> Result {
         let path = &self.path.ok_or(EHOSTUNREACH)?.path;
         let (ib, datapath) = (self.ctx.ib, self.ctx.datapath);
@@ -178,7 +185,8 @@ impl LaneIo<'_, '_> {
             return Err(Failure::BadReply);
         };
         let (ours, datapath) = (self.ctx.hello(), self.ctx.datapath);
-        // A connection that carries less than UD does would be of no use.
+        // Accept the REP only if it names the QPN that we connected to, and an MTU of at least
+        // UD's. A connection that carries less than UD does would be of no use.
         let is_sound = |hello: &Hello| {
             hello.qpn() == self.neigh.address.qpn && hello.mtu() >= datapath.ud_mtu()
         };
@@ -204,6 +212,8 @@ impl LaneIo<'_, '_> {
         Ok(())
     }
 
+    /// Hands the QP over to be drained and destroyed. If `requeues`, its flushed packets are sent
+    /// again.
     fn drain(&mut self, rc_tx: KBox<RcTx>, requeues: bool) {
         let qp = rc_tx.ring.qp().clone();
         let requeue_to = requeues.then(|| self.neigh.clone());
@@ -275,7 +285,8 @@ impl Io for LaneIo<'_, '_> {
                     }
                     self.drain(rc_tx, requeues);
                 }
-                // This sends the DREQ, which must wait until the QP has stopped sending.
+                // Dropping the CM ID sends the DREQ, which must wait until the QP has stopped
+                // sending.
                 drop(id);
             }
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Deciding on peers' connection requests. Nothing that a request says is trusted.
+//! Listening for peers' REQs, and accepting or rejecting them. Nothing in a REQ is trusted.
 
 use super::passive::{PassiveConn, RxQp};
 use crate::{
@@ -21,18 +21,21 @@ use ipoib_proto::{
 use kernel::prelude::*;
 use rdma::cm::{Listener, Reject, Request};
 
-/// The most requests that wait for the worker, on each service ID.
+/// The most REQs that may wait for the worker, on each service ID.
 const BACKLOG: usize = 256;
 
+/// An interface's CM listeners, and the passive connections that they have accepted. The session
+/// owns them, under the control mutex.
 pub(crate) struct Listeners {
     listeners: KVec<Listener>,
     pub(crate) connections: KVVec<PassiveConn>,
     next_lane: u16,
+    /// Limits the rate at which REQs are answered.
     pacer: Pacer,
     should_close_all: bool,
 }
 
-/// The address of the peer, if the request is meant for this interface and is well-formed.
+/// Returns the peer's address if the REQ is meant for this interface and is well-formed.
 fn examine(request: &Request, ctx: &WorkCtx<'_>) -> Option<LinkAddress> {
     let req = Req {
         is_reliable: request.is_reliable,
@@ -51,7 +54,8 @@ fn examine(request: &Request, ctx: &WorkCtx<'_>) -> Option<LinkAddress> {
 }
 
 impl Listeners {
-    /// Listens on Linux's service ID and on the RFC's, in either mode, if the address says so.
+    /// Listens on both Linux's and RFC 4755's form of the service ID, if the interface's address
+    /// has the RC flag. It does so in datagram mode too.
     pub(crate) fn new(ib: &IbResources, datapath: &Datapath) -> Result<Self> {
         let mut listeners = KVec::new();
         for form in [ServiceForm::Linux, ServiceForm::Rfc] {
@@ -76,17 +80,20 @@ impl Listeners {
         })
     }
 
-    /// Makes the peers connect again, which a DREQ does sooner than their own timeouts.
+    /// Has the next run of the worker close every passive connection, after our LID has changed.
+    /// The DREQs make the peers reconnect sooner than their own timeouts would.
     pub(crate) fn close_all(&mut self) {
         self.should_close_all = true;
     }
 
+    /// The receive CQs of the connections that have their own receive queue instead of the SRQ.
     pub(crate) fn own_rqs(&self) -> impl Iterator<Item = &RecvCq> {
         self.connections
             .iter()
             .filter_map(|connection| connection.rx_qp.own_rq())
     }
 
+    /// Runs each passive connection, and then answers as many waiting REQs as the pacer allows.
     pub(crate) fn advance(&mut self, paths: &mut Paths, ctx: &mut WorkCtx<'_>) {
         let should_close = mem::take(&mut self.should_close_all);
         self.connections.retain(|connection| {
@@ -111,6 +118,7 @@ impl Listeners {
         ctx.wake_at(self.pacer.wait_until(ctx.now));
     }
 
+    /// Accepts or rejects one REQ.
     fn answer(&mut self, request: Request, paths: &mut Paths, ctx: &mut WorkCtx<'_>) {
         let outcome = examine(&request, ctx)
             .ok_or(Reject::CONSUMER)
@@ -129,7 +137,7 @@ impl Listeners {
                 let connection =
                     PassiveConn::new(request.id, rx_qp, peer, request.remote_lid, ctx.now);
                 connection.note("accepted", NO_CAUSE, ctx);
-                // `accept` has made room.
+                // This cannot fail, since `accept` has reserved the capacity.
                 let _ = self.connections.push_within_capacity(connection);
             }
             Err(reason) => {
@@ -141,12 +149,13 @@ impl Listeners {
                     "no-resources"
                 };
                 ctx.note_connection(&peer, None, "refused", cause);
-                // Dropping the ID sends a REJ too.
+                // If this fails, dropping the CM ID sends a REJ.
                 let _ = request.id.send_rej(reason, ctx.hello().as_bytes());
             }
         }
     }
 
+    /// Makes room for a connection from `peer`, creates its QP and sends the REP.
     fn accept(
         &mut self,
         request: &Request,
@@ -181,7 +190,7 @@ impl Listeners {
         }
     }
 
-    /// Connections take turns at the lanes.
+    /// Creates a passive connection's QP on the next lane that has room, in round-robin order.
     fn new_rx_qp(&mut self, leaves_checksums: bool, ctx: &mut WorkCtx<'_>) -> Result<RxQp> {
         let lanes = ctx.datapath.lanes();
         for _ in lanes.clone() {

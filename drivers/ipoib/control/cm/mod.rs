@@ -2,8 +2,8 @@
 
 //! RC connections, which the connection manager (CM) sets up.
 //!
-//! Each connection carries packets one way, as in Linux's and Windows's drivers: we send on the
-//! active ones, which we open, and receive on the passive ones, which peers open.
+//! Each connection carries packets in one direction, as in Linux's and Windows's drivers: we send
+//! on the active ones, which we open, and receive on the passive ones, which peers open.
 
 mod active;
 mod listen;

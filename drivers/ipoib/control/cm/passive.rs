@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection that a peer has opened. We only receive on it.
+//! The passive side: an RC connection that a peer has opened. We only receive on it.
 
 use crate::{
     control::{
@@ -27,20 +27,23 @@ use rdma::{
 };
 use sync_ext::ReadSection;
 
-/// The opener closes an idle connection. We wait this much longer, in case it has vanished.
+/// The active side is the one to close an idle connection. The passive side closes it only after
+/// this many times the idle limit, in case the peer has vanished.
 const IDLE_FACTOR: Millis = 4;
 
-/// A queue pair for a peer's connection, known to NAPI.
+/// The QP of a passive connection, registered in the datapath so that NAPI can handle its CQEs. Its
+/// [`PassiveConn`] owns it, under the control mutex.
 pub(crate) struct RxQp {
     qp: Arc<Qp>,
     lane: u16,
-    /// With no SRQ: its place on the lane, and its receive queue.
+    /// Without an SRQ: the QP's index in the lane's `own_rqs`, and its own receive queue.
     own: Option<(usize, Arc<OwnRq>)>,
     rc_rx: Arc<RcRx>,
 }
 
 impl RxQp {
-    /// Fails with `ENOSPC` if the lane has no room. It must end with [`RxQp::close`].
+    /// Creates the QP on `lane`, or fails with `ENOSPC` if there is no room. Call [`RxQp::close`]
+    /// before dropping the result, so that the QP is drained.
     pub(crate) fn new(lane: u16, leaves_checksums: bool, ctx: &mut WorkCtx<'_>) -> Result<Self> {
         let (ib, datapath) = (ctx.ib, ctx.datapath);
         let rx_qp = ctx.drains.track(|| {
@@ -71,13 +74,13 @@ impl RxQp {
             if let Some(cell) = datapath.own_rqs(lane).get(*place) {
                 drop(cell.replace(Some(own.clone())));
             }
-            // The end of a poll arms its completion queue.
+            // Schedule NAPI once, because the new CQ is armed at the end of a poll.
             datapath.shared.device.napi_schedule_from_task(lane);
         }
         Ok(rx_qp)
     }
 
-    /// Makes it ready to receive, and sends the REP.
+    /// Moves the QP to RTR, makes sure that it has receive buffers, and sends the REP.
     pub(super) fn accept(&self, id: &Id, ctx: &WorkCtx<'_>) -> Result {
         let greeting = Greeting::new(ctx.hello(), self.rc_rx.leaves_checksums);
         id.send_rep(&self.qp, &CONN_PARAM, greeting.as_bytes(), || {
@@ -96,9 +99,10 @@ impl RxQp {
         self.qp.has_failed() || self.own.as_ref().is_some_and(|(_, own)| own.has_failed())
     }
 
+    /// Hands the QP over to be drained and destroyed.
     pub(super) fn close(&self, ctx: &mut WorkCtx<'_>) {
         let place = self.own.as_ref().map(|(place, own)| {
-            // Or NAPI would post each flushed buffer again.
+            // Stop refilling, or NAPI would post each flushed buffer again.
             own.recv_cq.queue().pause();
             *place
         });
@@ -107,15 +111,18 @@ impl RxQp {
     }
 }
 
+/// A connection that a peer has opened to us. `Listeners` owns it, under the control mutex.
 pub(crate) struct PassiveConn {
     id: Id,
     pub(super) rx_qp: RxQp,
     machine: Machine,
-    /// By its own word.
+    /// The peer's address, as its REQ claimed it.
     pub(crate) peer: LinkAddress,
+    /// When the worker last saw a sign of traffic from the peer.
     pub(super) heard_at: Millis,
-    /// The packets that had come by then.
+    /// How many packets had been received by `heard_at`.
     heard_packets: u64,
+    /// The QP's communication-established event has been handled.
     has_heard_in_rtr: bool,
     pub(crate) made_at: Millis,
     pub(crate) lid: u32,
@@ -144,6 +151,7 @@ impl PassiveConn {
         self.rx_qp.rc_rx.packets()
     }
 
+    /// What the admission policy needs to know in order to choose a connection to evict.
     pub(super) fn summary(&self) -> Accepted {
         Accepted {
             peer: self.peer,
@@ -163,7 +171,8 @@ impl PassiveConn {
         self.rx_qp.close(ctx);
     }
 
-    /// Fails, with the cause, once the connection must be closed.
+    /// Handles the connection's CM events, errors and timeouts. Returns the cause as an error once
+    /// the caller must close the connection.
     pub(crate) fn advance(&mut self, ctx: &mut WorkCtx<'_>) -> Result<(), &'static str> {
         while let Some(event) = self.id.take_event() {
             let event = match event {
@@ -179,7 +188,8 @@ impl PassiveConn {
         if !self.is_half_open() && !ctx.is_full_scan {
             return Ok(());
         }
-        // The adapter's event and the first completion each prove that the peer has our REP.
+        // The communication-established event and the first CQE each prove that the peer has
+        // received our REP.
         let has_event = self.rx_qp.qp.comm_est() && !mem::replace(&mut self.has_heard_in_rtr, true);
         let packets = self.packets();
         if mem::replace(&mut self.heard_packets, packets) != packets || has_event {
@@ -194,7 +204,7 @@ impl PassiveConn {
 
     fn handle(&mut self, event: Event, ctx: &WorkCtx<'_>) -> Result<(), &'static str> {
         match self.machine.handle(event, ctx.now) {
-            // After a failure the machine asks again.
+            // If `ib_cm_notify()` fails, the state machine asks for it again later.
             Some(Action::Notify) => {
                 if self.id.notify_comm_est() == Ok(true) {
                     ctx.count(Counter::EstablishedByData);

@@ -6,10 +6,11 @@ use crate::params;
 use ipoib_proto::wire::MAX_RECEIVE_SIZE;
 use kernel::{fmt, prelude::*};
 
-/// Linux keeps its MTU this far below the size of its buffers.
+/// `ib_ipoib` keeps its connected-mode MTU this far below the size of its receive buffers.
 const MTU_MARGIN: u32 = 16;
 
-/// How the port receives on connections.
+/// How a port receives on RC connections: through an SRQ, through a receive queue for each
+/// connection, or not at all. It is probed once, when the parent interface is created.
 #[derive(Clone, Copy)]
 pub(crate) enum ConnectedMode {
     Shared { buffer_size: u32 },
@@ -31,7 +32,7 @@ impl ConnectedMode {
             .map(|size| size.saturating_sub(MTU_MARGIN))
     }
 
-    /// What peers are told that they may send.
+    /// The receive buffer size that our CM private data advertises to peers.
     pub(super) fn receive_size(self) -> Option<u32> {
         self.buffer_size().map(|size| size.min(MAX_RECEIVE_SIZE))
     }

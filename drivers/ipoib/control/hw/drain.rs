@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Ending RC QPs without waiting for them.
+//! Draining and destroying RC QPs without blocking the worker.
 //!
-//! A closed QP goes through the stages of [`ipoib_proto::machine::drain`] on the worker. Its flushed
-//! sends go back to the packet path, and are sent again by another route.
+//! The worker takes a closed QP through the stages of [`ipoib_proto::machine::drain`]. The QP's
+//! flushed sends go back to the packet path, and are sent again by another route.
 
 use super::{srq::SrqRef, OWN_RQ_SIZE};
 use crate::{
@@ -24,25 +24,28 @@ use kernel::{
 use rdma::Qp;
 use sync_ext::{now_ms, ones, ReadSection};
 
-/// With this many waiting to be destroyed, no more are made.
+/// While this many QPs wait to be destroyed, no new ones are created.
 const MAX_DRAINS: usize = MAX_CONNECTIONS;
 
-/// With this many queue pairs in use, the rest are kept for peers that have none.
+/// Once this many QPs are in use, the rest are kept for peers that have no connection yet.
 const SCARCE_FROM: usize = MAX_CONNECTIONS / 2;
 
+/// Which side of a connection a draining QP served, and what must be released with it.
 pub(crate) enum Role {
+    /// The QP of an active connection.
     Tx {
         rc_tx: KBox<RcTx>,
-        /// Where its unsent packets go, unless they are to be dropped.
+        /// The neighbour to which the unsent packets are requeued, or `None` to drop them.
         requeue_to: Option<Arc<Neigh>>,
     },
+    /// The QP of a passive connection.
     Rx {
-        /// Its place among its lane's own receivers, if it has one.
+        /// The QP's index in its lane's `own_rqs`, if it has its own receive queue.
         place: Option<usize>,
     },
 }
 
-/// A QP that has been closed and is not yet destroyed.
+/// A QP that has been closed and is not yet destroyed. [`Drains`] owns it.
 struct Drain {
     qp: Arc<Qp>,
     lane: u16,
@@ -51,6 +54,8 @@ struct Drain {
 }
 
 impl Drain {
+    /// Moves the QP to the error state, unless that is done already or the time for flushing is
+    /// over.
     fn stop(&mut self) {
         self.machine.stop(|| self.qp.modify_to_err().is_ok());
     }
@@ -79,14 +84,15 @@ impl Drain {
         }
     }
 
-    /// Counts what is lost with it.
+    /// Accounts for what is lost when the QP is destroyed: SRQ buffers, a failed CQ, and
+    /// undelivered packets, which are counted under `loss`.
     fn write_off(&self, datapath: &Datapath, srq_ref: Option<&SrqRef>, loss: Counter) {
         if let Some(srq_ref) = srq_ref.filter(|_| self.machine.has_lost_buffers()) {
             srq_ref.doubt_buffers();
         }
         let stats = &datapath.shared.stats;
-        // Only now, since the queue pair's own failure may be reported first. The session counts a
-        // lane's completion queue.
+        // Count a CQ error only now, because the adapter may report the QP's failure before the
+        // CQ's. An error on a lane's shared CQ is counted when the session restarts, and not here.
         let has_own_cq = !matches!(self.role, Role::Rx { place: None });
         if has_own_cq && self.qp.has_lost_send_cq() {
             stats.count(Counter::CqError);
@@ -96,7 +102,7 @@ impl Drain {
         }
     }
 
-    /// Frees its slot or its place for another.
+    /// Releases the QP's send slot, or its entries in the datapath's receive tables, for reuse.
     fn vacate(&self, datapath: &Datapath, slots: &mut IdPool) {
         match self.role {
             Role::Tx { ref rc_tx, .. } => slots.release_id(rc_tx.slot),
@@ -110,11 +116,15 @@ impl Drain {
     }
 }
 
-/// Keeps count of a session's RC queue pairs, so that ending one never has to allocate.
+/// The RC QPs that are draining, and a count of those in use. The session owns it, under the
+/// control mutex.
+///
+/// Room in the list is reserved when a QP is created, so that closing a QP never has to allocate.
 pub(crate) struct Drains {
     list: KVVec<Drain>,
-    /// The queue pairs that are in use. `list` has room for them all.
+    /// How many QPs are in use. `list` has spare capacity for all of them.
     in_use: usize,
+    /// The slot numbers of active connections, by which NAPI finds the ones with send completions.
     slots: IdPool,
 }
 
@@ -127,7 +137,7 @@ impl Drains {
         })
     }
 
-    /// How many queue pairs are in use, in both directions.
+    /// How many RC QPs are in use, active and passive together.
     pub(crate) fn in_use(&self) -> usize {
         self.in_use
     }
@@ -136,7 +146,8 @@ impl Drains {
         self.in_use >= SCARCE_FROM
     }
 
-    /// Has `create` make a queue pair, which must end with [`Drains::add`].
+    /// Reserves room to drain one more QP, and calls `create` to make it. The QP must later be
+    /// passed to [`Drains::add`]. Fails with `ENOSPC` if too many QPs are draining.
     pub(crate) fn track<T>(&mut self, create: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.list.len() >= MAX_DRAINS {
             return Err(ENOSPC);
@@ -146,7 +157,8 @@ impl Drains {
         create().inspect(|_| self.in_use = in_use)
     }
 
-    /// The same for one that sends, which is given a slot. `ENOSPC` means that there is none.
+    /// Like [`Drains::track`] for an active connection, whose slot number is passed to `create`.
+    /// Also fails with `ENOSPC` if no slot is free.
     pub(crate) fn track_rc_tx(
         &mut self,
         create: impl FnOnce(usize) -> Result<KBox<RcTx>>,
@@ -156,6 +168,7 @@ impl Drains {
             .inspect_err(|_| self.slots.release_id(slot))
     }
 
+    /// Starts to drain a QP that was created through [`Drains::track`].
     pub(crate) fn add(&mut self, qp: Arc<Qp>, lane: u16, role: Role) {
         let machine = Machine::new(qp.has_started(), now_ms());
         let mut drain = Drain {
@@ -170,8 +183,8 @@ impl Drains {
         let _ = self.list.push_within_capacity(drain);
     }
 
-    /// Takes each QP a step further, and destroys those that are done while `may_destroy` allows.
-    /// Returns when to call again, unless NAPI or an event will say so.
+    /// Takes each QP a step further, and destroys those that have drained while `may_destroy`
+    /// allows. Returns when to call again, or `NEVER` if only NAPI or an event is awaited.
     pub(crate) fn advance(
         &mut self,
         datapath: &Datapath,
@@ -208,7 +221,9 @@ impl Drains {
         next
     }
 
-    /// Ends them all, once the link is no longer published.
+    /// Drains and destroys all remaining QPs, sleeping until each is flushed or has timed out. Call
+    /// this only after the datapath is unpublished, since it polls the receive CQs in place of
+    /// NAPI.
     pub(crate) fn finish(&mut self, datapath: &Datapath, srq_ref: Option<&SrqRef>) {
         loop {
             let mut is_flushed = true;
@@ -238,7 +253,8 @@ impl Drains {
     }
 }
 
-/// Throws away the receives that NAPI has left, since other interfaces still need their buffers.
+/// Discards the receive CQEs that NAPI has left on the SRQ's CQs, so that their buffers go back to
+/// the SRQ. The port's other interfaces still need them.
 fn return_buffers(datapath: &Datapath, srq_ref: &SrqRef) {
     for recv_cq in datapath.lanes().filter_map(|lane| datapath.srq_cq(lane)) {
         let polled = discard_receives(recv_cq, &datapath.shared);

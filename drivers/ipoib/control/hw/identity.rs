@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who an interface is on the fabric, which follows from its port's tables.
+//! An interface's GID, P_Key and broadcast group, which derive from its port's GID and P_Key
+//! tables.
 
 use crate::control::status::NoCarrier;
 use ipoib_proto::wire::{Gid, Guid, Pkey};
 use rdma::{Port, PortState};
 
-/// What the operator has fixed. Anything else follows the start of the port's tables.
+/// The parts of an [`Identity`] that the operator has set. The others default to the first entries
+/// of the port's tables, and to the standard broadcast group. `Control` owns it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Overrides {
     pub(crate) pkey: Option<Pkey>,
@@ -15,12 +17,15 @@ pub(crate) struct Overrides {
     pub(crate) broadcast: Option<Gid>,
 }
 
+/// The GID, P_Key and broadcast group under which an interface appears on the fabric. `Control`
+/// keeps the current value under the control mutex, and restarts the session when it changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub(crate) gid: Gid,
     pub(crate) pkey: Pkey,
     pub(crate) broadcast: Gid,
     pkey_index: Option<u16>,
+    /// Whether `gid` is in the port's GID table.
     is_ports_gid: bool,
 }
 
@@ -46,7 +51,8 @@ impl Identity {
         }
     }
 
-    /// Where the port has the partition, or else what keeps the interface off the fabric.
+    /// Returns the P_Key's index in the port's table. Fails, with the reason for having no carrier,
+    /// if the port lacks the P_Key or the GID.
     pub(crate) fn pkey_index(&self) -> Result<u16, NoCarrier> {
         match (self.pkey_index, self.is_ports_gid) {
             (None, _) => Err(NoCarrier::NoPkey),

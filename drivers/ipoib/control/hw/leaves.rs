@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Waiting, before a port is given up, for the SA to answer the leaves of its groups.
+//! Waiting for the SA to answer a port's multicast leaves before the port is released.
 //!
 //! The IB core sends leaves in the background, and removing the adapter waits for all of them. If
 //! the subnet manager goes away first, thousands of them take minutes to time out.
@@ -15,12 +15,13 @@ use kernel::{
 use rdma::Port;
 use sync_ext::now_ms;
 
-/// This few leaves time out together, so they are not worth a wait. Some may also be of groups
-/// that other consumers of the port stay in.
+/// Up to this many pending leaves are not waited for, because they would all time out together.
+/// Some of them may also be for groups in which other consumers of the port remain members.
 const FEW: usize = 32;
 
-/// The wait ends when no leave was answered for this long, and in any case after the second time.
+/// The wait ends when no leave has been answered for this long.
 const SILENCE_LIMIT: Millis = 500;
+/// The wait ends after this long in any case.
 const WAIT_LIMIT: Millis = 30_000;
 
 /// The groups that a port's interfaces left at link-down, and that the IB core may still be
@@ -58,7 +59,8 @@ impl Leaves {
         groups.len()
     }
 
-    /// Sleeps for as long as the SA keeps answering. The caller must not hold RTNL.
+    /// Sleeps until the pending leaves have ended, or the SA stops answering them. The caller must
+    /// not hold RTNL.
     pub(crate) fn wait(&self) {
         let (mut pending, start) = (self.pending(), now_ms());
         let mut answered_at = start;

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The groups that a port's interfaces have joined in order to receive.
+//! The multicast groups that a port's interfaces have joined in order to receive.
 //!
-//! With `umcast`, an interface leaves a group to a program that has joined it. The IB core says
-//! only that somebody on the port is a member, so this tells whether that is one of us.
+//! With `umcast`, an interface does not join a group that a user-space program has joined. The IB
+//! core says only that some consumer of the port is a member, so this list tells whether that
+//! consumer is one of our own interfaces.
 
 use ipoib_proto::wire::Gid;
 use kernel::{
@@ -12,10 +13,11 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 
-/// The port's interfaces share it, and its mutex nests inside their control mutexes.
+/// The groups in which any of a port's interfaces is a full member. The interfaces share the list,
+/// and its mutex nests inside their control mutexes.
 #[pin_data]
 pub(crate) struct FullMembers {
-    /// In order, with an entry for each [`FullMember`].
+    /// The MGIDs, sorted, with one entry for each [`FullMember`].
     #[pin]
     groups: Mutex<KVVec<Gid>>,
 }
@@ -31,7 +33,8 @@ impl FullMembers {
     }
 }
 
-/// One interface's entry in [`FullMembers`], until it is dropped.
+/// One interface's entry in [`FullMembers`]. The interface's `Group` owns it, and dropping it
+/// removes the entry.
 pub(crate) struct FullMember {
     members: Arc<FullMembers>,
     gid: Gid,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The adapter's port: what it can do, and making queues on it.
+//! A port's IB resources: probing what the adapter can do, and creating QPs and CQs on it.
 
 mod connected_mode;
 mod drain;
@@ -41,39 +41,42 @@ use rdma::{
 use srq::PortSrq;
 use sync_ext::Notify;
 
-/// Times are 4.096 µs times two to the power of the number.
+/// The CM and RC parameters of every connection. A timeout of `n` means 4.096 µs × 2^n.
 pub(super) const CONN_PARAM: ConnParam = ConnParam {
-    // 134 ms, which is opensm's default of a second cut down to what a real fabric needs.
+    // 134 ms. opensm's default is a second, which is more than a real fabric needs.
     packet_life_time: 15,
-    // With that, a lost REQ is repeated after 0.8 s, and given up after 12 s. A lost REP is
-    // repeated after 4.3 s, and UD stands in meanwhile.
+    // With that packet lifetime, a lost REQ is resent after 0.8 s, and the attempt fails after 12
+    // s. A lost REP is resent after 4.3 s, and packets fall back to UD meanwhile.
     remote_cm_response_timeout: 17,
     local_cm_response_timeout: 20,
     max_cm_retries: 15,
     // A lost message is repeated after 268 ms, and a dead peer is given up after 2 s.
     ack_timeout: 16,
     retry_count: 7,
-    // 7 would mean for ever. Six pauses of 20 ms outlast a refill.
+    // 7 would mean retrying for ever. Six RNR delays of 20 ms are longer than a refill takes.
     rnr_retry_count: 6,
     min_rnr_timer: 22,
 };
 
-/// The head of a packet and `MAX_SKB_FRAGS` pages.
+/// The SGEs of a send: one for the skb's linear area, and `MAX_SKB_FRAGS` for its fragments.
 const MAX_SEND_SGE: u32 = 18;
 
-/// The most buffers of a connection that has no SRQ to share.
+/// The most buffers in a connection's own receive queue, on an adapter without an SRQ.
 pub(super) const OWN_RQ_SIZE: u32 = 64;
 
-/// With no SRQ: the places beyond the limit, since an evicted connection keeps its place until it
-/// has drained.
+/// Without an SRQ: how many receive queues may exist beyond `max_nonsrq_conn_qp`. An evicted
+/// connection keeps its entry in the lane's `own_rqs` until its QP has drained.
 const DRAINING: usize = 16;
 
-/// One interface's view of its port. All but `shared` and the tunings are its family's too.
+/// An interface's handles to its port's IB resources, and its settings for new queues.
+///
+/// `Control` owns it, under the control mutex. `shared`, `rings` and `moderation` are the
+/// interface's own. All other fields are the same for the parent and its children.
 #[derive(Clone)]
 pub(crate) struct IbResources {
     pub(crate) shared: Arc<Shared>,
     pub(super) sa: Arc<sa::Client>,
-    /// What the log has last said of the port's subnet administrator.
+    /// Whether the last log message about the port's SA said that it does not answer.
     pub(super) is_sa_silent: Arc<AtomicFlag>,
     pub(crate) leaves: Arc<Leaves>,
     pub(super) full_members: Arc<FullMembers>,
@@ -92,6 +95,7 @@ fn default_rings() -> Rings {
 }
 
 impl IbResources {
+    /// Allocates the port's PD and other shared resources, and probes for connected mode.
     pub(crate) fn for_parent(port: Port, sa: Arc<sa::Client>, shared: Arc<Shared>) -> Result<Self> {
         let pd = Pd::new(port)?;
         let mut this = Self {
@@ -110,6 +114,7 @@ impl IbResources {
         Ok(this)
     }
 
+    /// Shares the port's resources with a new child, which gets default ring sizes and moderation.
     pub(crate) fn for_child(&self, shared: Arc<Shared>) -> Self {
         Self {
             shared,
@@ -123,6 +128,7 @@ impl IbResources {
         self.pd.port()
     }
 
+    /// The current and the largest ring sizes, both within the adapter's limits.
     pub(crate) fn rings(&self) -> Bounded<Rings> {
         let limits = self.port().device().limits();
         let depth = 1u32.wrapping_shl(
@@ -147,7 +153,8 @@ impl IbResources {
         self.moderation
     }
 
-    /// As with `ib_ipoib`, it is no error that the adapter cannot.
+    /// Applies the interface's interrupt moderation to `recv_cq`. As in `ib_ipoib`, it is not an
+    /// error if the adapter does not support moderation.
     pub(super) fn moderate(&self, recv_cq: &RecvCq) -> Result {
         match recv_cq.moderate(self.moderation) {
             Err(EOPNOTSUPP) => Ok(()),
@@ -155,6 +162,8 @@ impl IbResources {
         }
     }
 
+    /// Like [`IbResources::moderate`] for a CQ that was just created, and so has the default
+    /// already.
     pub(super) fn moderate_new(&self, recv_cq: &RecvCq) -> Result {
         match self.moderation == Moderation::default() {
             true => Ok(()),
@@ -174,11 +183,12 @@ impl IbResources {
         )
     }
 
-    /// What wakes the worker.
+    /// The event handler for QPs, CM IDs and SA queries, which wakes the interface's worker.
     pub(super) fn notify(&self) -> Arc<dyn Notify> {
         self.shared.clone()
     }
 
+    /// Subscribes to the port's asynchronous events.
     pub(super) fn watch(&self) -> Result<Pin<KBox<PortEvents>>> {
         KBox::pin_init(
             PortEvents::new(self.port().clone(), self.notify()),
@@ -186,8 +196,9 @@ impl IbResources {
         )
     }
 
-    /// Finds out by trial, since no capability says whether RC works, and a peer that believes our
-    /// RC flag has no fallback.
+    /// Finds out whether connected mode works by creating trial RC queues, first with an SRQ and
+    /// then without. No capability flag says whether RC works, and a peer that believes the RC flag
+    /// in our address has no fallback.
     fn probe_connected_mode(&mut self) -> Result {
         let with_srq = || -> Result<ConnectedMode> {
             let srq_ref = PortSrq::srq_ref(&self.port_srq, &self.shared)?;
@@ -203,7 +214,8 @@ impl IbResources {
                 _ => Ok(ConnectedMode::PerConnection { buffer_size }),
             }
         };
-        // A shortage says nothing of the adapter, and must not decide for the interface's life.
+        // Fail on `ENOMEM` instead of falling back. A memory shortage says nothing about the
+        // adapter, and the result of this probe holds for the interface's whole life.
         let found = with_srq().or_else(|error| match error {
             ENOMEM => Err(error),
             _ => per_connection(),
@@ -215,7 +227,8 @@ impl IbResources {
         Ok(())
     }
 
-    /// Ports start at different vectors, so that their first lanes do not share one.
+    /// Chooses the completion vector for a CQ of `lane`. Each port starts at a different vector, so
+    /// that the first lanes of an adapter's ports do not share one.
     fn completions(&self, lane: u16, notify: Arc<CqHandler>) -> CqConfig {
         let lanes = u32::from(self.shared.lanes());
         let first = self.port().number().saturating_sub(1).wrapping_mul(lanes);
@@ -236,7 +249,8 @@ impl IbResources {
         }
     }
 
-    /// The port's SRQ, if it has one. That stays empty until it is needed.
+    /// Takes a reference to the port's SRQ, or returns `None` if the port uses no SRQ. The SRQ has
+    /// no buffers until a connection needs them.
     pub(super) fn srq_ref(&self) -> Result<Option<SrqRef>> {
         matches!(self.connected_mode, ConnectedMode::Shared { .. })
             .then(|| PortSrq::srq_ref(&self.port_srq, &self.shared))
@@ -255,7 +269,8 @@ impl IbResources {
         self.moderate_new(&recv_cq).map(|()| recv_cq)
     }
 
-    /// The receive queues of a link.
+    /// Gathers the receive CQs for a new [`Datapath`]: the UD QP's, which is `datagrams`, and a new
+    /// CQ on the SRQ for each lane.
     pub(super) fn new_recv_cqs(
         &self,
         datagrams: RecvCq,
@@ -284,7 +299,8 @@ impl IbResources {
         })
     }
 
-    /// A queue pair for a peer's connection, where there is no SRQ.
+    /// Creates the QP of a passive connection with its own receive queue and CQ, for a port without
+    /// an SRQ.
     pub(super) fn new_own_rq(&self, lane: u16) -> Result<(Arc<Qp>, RecvCq)> {
         let buffers = BufferConfig {
             count: self.rings.receive.min(OWN_RQ_SIZE),
@@ -299,8 +315,8 @@ impl IbResources {
         self.moderate_new(&recv_cq).map(|()| (qp, recv_cq))
     }
 
-    /// A queue pair for a connection of ours. RFC 4755 lets the peer send on it too, so it is given
-    /// the SRQ if there is one.
+    /// Creates the QP and send ring of an active connection. RFC 4755 lets the peer send on that
+    /// connection too, so the QP is attached to the SRQ if there is one.
     pub(super) fn new_rc_ring(
         &self,
         recv_cq: Option<&RecvCq>,

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The port's shared receive queue, which exists while any of its interfaces is up.
+//! The port's SRQ, which exists while any of the port's interfaces is up.
 //!
-//! It has a worker of its own, since each of them may go down while the others still need buffers.
+//! The SRQ has a worker of its own, because any one interface may go down while the others still
+//! need buffers.
 
 use crate::{
     control::time::delay_until, datapath::RecvQueue, params, shared::Shared, stats::Counter,
@@ -20,10 +21,12 @@ use kernel::{
 use rdma::{BufferConfig, Pd, MAX_BUFFER_SIZE};
 use sync_ext::{now_ms, Job, Notify, Worker};
 
-/// The buffers that are posted at a time. All of them take 16 MiB by default, and a REP waits.
+/// How many buffers are posted at a time. Filling the whole SRQ allocates 16 MiB by default, which
+/// is too long for a REP to wait.
 const FILL_BATCH: u32 = 32;
 
-/// One SRQ, from its creation until it is given up or has no user left.
+/// One SRQ, from its creation until it is given up or has no user left. [`State`] owns it, under
+/// the SRQ mutex.
 struct SrqState {
     srq: RecvQueue,
     /// The interfaces that receive through it.
@@ -36,6 +39,7 @@ impl SrqState {
         self.users.iter().for_each(|user| user.stats.count(counter));
     }
 
+    /// Whether the SRQ may stay in use: it has not failed, and is trusted to have enough buffers.
     fn is_sound(&self) -> bool {
         !self.srq.has_failed() && self.machine.is_trusted()
     }
@@ -64,15 +68,17 @@ impl SrqState {
     }
 }
 
+/// What the SRQ mutex guards: the port's current SRQ, if any, and the size for the next one.
 struct State {
     size: u32,
     current: Option<SrqState>,
-    /// Tells the present supply from earlier ones.
+    /// Incremented for each new SRQ, so that an [`SrqRef`] can tell whether its SRQ is the current
+    /// one.
     serial: u64,
 }
 
 impl State {
-    /// Has the users restart, on another SRQ.
+    /// Abandons the current SRQ, and wakes its users so that they restart on a new one.
     fn give_up(&mut self) {
         if let Some(current) = self.current.take() {
             current.users.iter().for_each(|user| user.notify());
@@ -80,6 +86,8 @@ impl State {
     }
 }
 
+/// The job of the SRQ's worker, which fills the SRQ and arms its limit event. [`PortSrq`] and the
+/// worker share it. `state` is the SRQ mutex, which nests inside the control mutexes.
 #[pin_data]
 struct RefillJob {
     #[pin]
@@ -101,6 +109,8 @@ impl Job for RefillJob {
     }
 }
 
+/// Creates a port's SRQ on demand, and owns the worker that fills it. The port's interfaces share
+/// it, and the SRQ mutex in [`RefillJob`] guards all that changes.
 pub(super) struct PortSrq {
     job: Arc<RefillJob>,
     worker: Arc<Worker>,
@@ -150,8 +160,10 @@ impl PortSrq {
         })
     }
 
+    /// Sets the SRQ's size. If the size changes, the current SRQ is given up and its users restart.
     pub(super) fn resize(&self, size: u32) -> Result {
-        // A size that the adapter refuses would leave the whole port without a link.
+        // Try the size first, since one that the adapter refuses would leave all of the port's
+        // interfaces unable to start a session.
         drop(self.new_srq(size)?);
         let mut state = self.job.state.lock();
         if mem::replace(&mut state.size, size) != size {
@@ -167,7 +179,8 @@ impl Drop for PortSrq {
     }
 }
 
-/// One interface's use of one SRQ.
+/// One interface's reference to one SRQ. The session owns it, and its methods take the SRQ mutex.
+/// Dropping the last reference gives the SRQ up.
 pub(crate) struct SrqRef {
     pub(super) srq: RecvQueue,
     serial: u64,
@@ -176,7 +189,8 @@ pub(crate) struct SrqRef {
 }
 
 impl SrqRef {
-    /// Does nothing if the SRQ has been given up. It is given up now if `keep` returns false.
+    /// Calls `keep` under the SRQ mutex, and gives the SRQ up if `keep` returns false. Does nothing
+    /// if this reference's SRQ has been given up already.
     fn with_current(&self, keep: impl FnOnce(&mut SrqState) -> bool) {
         let mut state = self.owner.job.state.lock();
         if state.serial == self.serial && !state.current.as_mut().is_some_and(keep) {
@@ -184,7 +198,8 @@ impl SrqRef {
         }
     }
 
-    /// Whether the interface must restart, and take another lease.
+    /// Whether the SRQ has failed or been given up, so that the interface must restart its session
+    /// and take a new reference.
     pub(crate) fn is_void(&self) -> bool {
         let mut is_void = true;
         self.with_current(|current| {
@@ -194,13 +209,14 @@ impl SrqRef {
         is_void
     }
 
-    /// For when nobody knows which of its buffers were used.
+    /// Abandons the SRQ for all of its users. Called after a CQ error, which leaves it unknown
+    /// which of the SRQ's buffers were consumed.
     pub(super) fn give_up(&self) {
         self.with_current(|_| false);
     }
 
-    /// Says that buffers may be lost for good. The SRQ is given up unless, and for as long as, the
-    /// limit event shows that enough are left.
+    /// Reports that a destroyed QP may have taken SRQ buffers with it. From now on the SRQ is kept
+    /// only while the absence of its limit event shows that enough buffers are left.
     pub(super) fn doubt_buffers(&self) {
         self.with_current(|current| {
             current.machine.handle(Event::BuffersDoubted, now_ms());
@@ -208,7 +224,8 @@ impl SrqRef {
         });
     }
 
-    /// Makes sure that there are buffers for a new connection. The rest follow.
+    /// Posts the first batch of buffers if the SRQ is still empty, so that a new connection can
+    /// receive. The SRQ's worker posts the rest.
     pub(crate) fn prime(&self) -> Result {
         let mut result = Err(ENODEV);
         self.with_current(|current| {
@@ -219,7 +236,7 @@ impl SrqRef {
                     0 => result = filled.map(drop),
                     _ => current.machine.handle(Event::Needed, now_ms()),
                 }
-                // A small one is full now, and must be watched before it can run dry.
+                // One batch has filled a small SRQ. Arm its limit event now, before it can run dry.
                 if filled == Ok(true) {
                     current.fill(now_ms());
                 }
@@ -230,7 +247,8 @@ impl SrqRef {
         result
     }
 
-    /// Has it filled, if it never was. With `is_starved`, has a full one filled again.
+    /// Asks the SRQ's worker to fill the SRQ if it has never been filled. With `is_starved`, asks
+    /// it instead to top up a filled SRQ to which buffers could not be reposted.
     pub(crate) fn want_buffers(&self, is_starved: bool) {
         self.with_current(|current| {
             let event = if is_starved {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The UD queue pair, whose number is part of the interface's address.
+//! The UD QP, whose number is part of the interface's hardware address.
 
 use super::{identity::Identity, IbResources};
 use crate::{
@@ -13,16 +13,19 @@ use kernel::{prelude::*, sync::Arc};
 use net::DropReason;
 use rdma::{BufferConfig, PortState, Qp, SendQueue};
 
+/// An interface's UD QP, with its receive CQ and send ring. `Control` owns it, under the control
+/// mutex, and keeps it across sessions so that the interface's address stays the same.
 pub(crate) struct UdQp {
     pub(crate) qp: Arc<Qp>,
     pub(crate) recv_cq: RecvCq,
-    /// Absent while a session has it, and for good if the queue pair could not be reset.
+    /// The send ring. It is `None` while a session has it, and for good if the QP could not be
+    /// reset.
     pub(crate) ring: Option<UdRing>,
     handler: Arc<CqHandler>,
 }
 
 impl UdQp {
-    /// It holds no buffers until it is started.
+    /// Creates the QP and its CQs. No receive buffers are allocated until [`UdQp::start`].
     pub(crate) fn new(ib: &IbResources, port: &PortState) -> Result<Self> {
         let handler = CqHandler::new(&ib.shared, UD_LANE, Source::UdSends)?;
         let buffers = BufferConfig {
@@ -44,7 +47,8 @@ impl UdQp {
         })
     }
 
-    /// The largest IP packet that it can receive, on a link with one of InfiniBand's MTUs.
+    /// The largest IP packet that the QP can receive: the largest IB MTU that fits its buffers,
+    /// less the IPoIB header.
     pub(crate) fn mtu(&self) -> u32 {
         let room = self.recv_cq.queue().size().saturating_sub(Grh::LEN as u32);
         let link_mtu = 1u32.wrapping_shl(room.checked_ilog2().unwrap_or(0));
@@ -56,17 +60,20 @@ impl UdQp {
         LinkAddress::new(Qpn::new(self.qp.qp_num()), identity.gid, accepts_rc)
     }
 
+    /// Whether another session can use this QP. Meaningful only between sessions.
     pub(crate) fn is_usable(&self) -> bool {
         self.ring.is_some() && !self.qp.has_lost_cq() && !self.qp.has_failed()
     }
 
+    /// Moves the QP to RTS, and fills its receive queue.
     pub(crate) fn start(&self, pkey_index: u16) -> Result {
         self.qp.modify_ud_to_rts(pkey_index)?;
         self.recv_cq.disarm();
         self.recv_cq.queue().fill(u32::MAX).map(drop)
     }
 
-    /// Takes back what is posted and frees the buffers, without waiting for the adapter.
+    /// Moves the QP to RESET, and frees the posted skbs and receive buffers without waiting for
+    /// their completions.
     pub(crate) fn reset(&mut self, shared: &Shared) {
         let Some(mut ring) = self.ring.take() else {
             return;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the broadcast group means for the whole link: its parameters, and its carrier.
+//! What the broadcast group decides for the whole interface: the link's parameters and the carrier.
 
 use super::diagnosis::Diagnosis;
 use crate::{
@@ -11,23 +11,28 @@ use ipoib_proto::{wire::Header, Millis};
 use kernel::{prelude::*, sync::Arc};
 use rdma::{sa, Qp};
 
-/// The pause before each announcement of ourselves. The first lets the stack start its queues, and
-/// the others are for peers that rejoin later than we do.
+/// The delay before each gratuitous ARP and neighbour advertisement after a broadcast join. The
+/// first lets the stack start its queues, and the others reach peers that rejoin later than we do.
 const ANNOUNCEMENT_GAPS: [Millis; 4] = [50, 400, 800, 1600];
 
-/// The core reports lost memberships one by one. This is time enough to hear of the broadcast
-/// group's, so that no group is made again with parameters that are out of date.
+/// How long other groups wait to rejoin after any membership is lost. The IB core reports losses
+/// one by one, and this is long enough to hear of the broadcast group's, so that no group is
+/// recreated with stale parameters.
 const LOSS_PAUSE: Millis = 20;
 
+/// The state of the broadcast group that the other groups and the carrier depend on. The join
+/// itself belongs to an ordinary `Group`. `Groups` owns this, under the control mutex.
 pub(crate) struct Broadcast {
     pub(super) ud_qp: Arc<Qp>,
     port_mtu: u32,
-    /// The broadcast group, as it was last joined. Other groups must match it.
+    /// The broadcast group's record from its latest join. Other groups are joined with its
+    /// parameters.
     pub(super) model: Option<sa::Group>,
-    /// Changes with the model's parameters.
+    /// Incremented whenever the parameters in `model` change, which makes the other groups rejoin.
     pub(super) generation: u32,
-    /// The broadcast group's route, and how often that has changed.
+    /// The broadcast group's route.
     pub(crate) route: UdRoute,
+    /// Incremented whenever `route` is set, so that groups which borrow the route notice.
     pub(super) route_changes: u32,
     is_joined: bool,
     paused_until: Millis,
@@ -53,7 +58,7 @@ impl Broadcast {
         }
     }
 
-    /// When other groups may be joined.
+    /// The earliest time at which other groups may be joined: `NEVER` until the broadcast group is.
     pub(super) fn joins_from(&self) -> Millis {
         if self.is_joined {
             self.paused_until
@@ -62,12 +67,13 @@ impl Broadcast {
         }
     }
 
+    /// Records that a group has lost its membership, and delays joins by [`LOSS_PAUSE`].
     pub(super) fn note_loss(&mut self, is_broadcast: bool, now: Millis) {
         self.is_joined &= !is_broadcast;
         self.paused_until = now.saturating_add(LOSS_PAUSE);
     }
 
-    /// Takes the answer to the broadcast join.
+    /// Applies the Q_Key and the MTU from a successful broadcast join, and lets other groups join.
     pub(super) fn adopt(&mut self, group: &sa::Group, ctx: &mut WorkCtx<'_>) -> Result {
         self.ud_qp.set_qkey(group.qkey())?;
         ctx.datapath.ud_tx.lock().set_qkey(group.qkey());
@@ -85,14 +91,14 @@ impl Broadcast {
         Ok(())
     }
 
-    /// The broadcast group can be sent to.
+    /// Raises the carrier and schedules the announcements, once the broadcast group can be sent to.
     pub(super) fn open(&mut self, ctx: &WorkCtx<'_>) {
         ctx.settings.raise_carrier(ctx.datapath.ud_mtu());
         self.announcements = 0;
         self.plan_announcement(ctx);
     }
 
-    /// The subnet administrator will not have us in the broadcast group.
+    /// Lowers the carrier and starts a diagnosis, after the SA has refused the broadcast join.
     pub(super) fn shut(&mut self, ctx: &WorkCtx<'_>) {
         ctx.settings.lower_carrier();
         self.diagnosis.inquire(ctx);
@@ -103,7 +109,8 @@ impl Broadcast {
         self.announce_at = gap.map_or(NEVER, |&gap| ctx.after(gap));
     }
 
-    /// Tells peers that we may have a new address, a new LID, or none of our connections.
+    /// Has the stack send the next announcement if it is due. That tells peers that we may have a
+    /// new address or a new LID, or may have lost our connections.
     pub(super) fn announce(&mut self, ctx: &mut WorkCtx<'_>) {
         if ctx.now >= self.announce_at {
             ctx.settings.announce();

@@ -2,8 +2,9 @@
 
 //! Finding out why the broadcast join fails.
 //!
-//! The IB core does not pass on the status of a refusal, and opensm has one for all causes. But a
-//! path query for a group tells whether that exists, and its rate and MTU.
+//! The IB core does not pass on the status of a refused join, and opensm uses one status for all
+//! causes anyway. But a path record query for the MGID tells whether the group exists, and gives
+//! its rate and MTU.
 
 use crate::control::{ctx::WorkCtx, status::NoCarrier};
 use kernel::prelude::*;
@@ -11,11 +12,15 @@ use rdma::sa::{Path, PathQuery, PathRequest};
 
 const QUERY_TIMEOUT_MS: u32 = 1000;
 
-/// The kernel gives a path the rate at which its links signal, and a port the round figure.
+/// A group counts as too fast only above this percentage of the port's speed. The kernel reports a
+/// path's rate as the signalling rate, but a port's as the rounded nominal figure.
 const SPEED_TOLERANCE_PERCENT: u32 = 110;
 
+/// Why the broadcast group is not joined, and the query that is finding out. `Broadcast` owns it,
+/// under the control mutex.
 pub(super) struct Diagnosis {
-    /// It stands while joins are repeated, so that each is not a change.
+    /// The latest finding. It is kept while the join is retried, so that each retry is not logged
+    /// as a change of reason.
     pub(super) reason: NoCarrier,
     query: Option<PathQuery>,
 }
@@ -30,7 +35,8 @@ impl Diagnosis {
         }
     }
 
-    /// Follows a refusal.
+    /// Queries the path to the broadcast group after its join was refused, unless a query is in
+    /// flight.
     pub(super) fn inquire(&mut self, ctx: &WorkCtx<'_>) {
         if self.query.is_none() {
             self.query = ctx.ask(
@@ -53,6 +59,7 @@ impl Diagnosis {
     }
 }
 
+/// Whether the group's MTU or rate is more than the port can do.
 fn exceeds_port(group: &Path, ctx: &WorkCtx<'_>) -> bool {
     let port = ctx.ib.port();
     let is_too_fast = |speed: u32| {

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One multicast group: its join, its attachment and its address handle.
+//! One multicast group: its join, its attachment to the UD QP, and its AH.
 //!
-//! A neighbour solicitation goes to the broadcast group if its own group cannot be joined in time or
-//! gives no answer, as ARP always does. So IPv6 neighbours can be found with no subnet manager, or a
-//! swamped one.
+//! A neighbour solicitation goes to the broadcast group, as ARP always does, if its own group
+//! cannot be joined in time or gives no answer. So IPv6 neighbours can be found while the subnet
+//! manager is absent or overloaded.
 
 use super::{broadcast::Broadcast, diagnosis::Diagnosis};
 use crate::{
@@ -36,24 +36,25 @@ use rdma::{
 };
 use sync_ext::random_u32;
 
-/// The longest wait for the IB core to send a leave. It sends none while another consumer of the
-/// port is a member.
+/// The longest wait for the IB core to send a leave. The core sends none while another consumer of
+/// the port is a member.
 const LEAVE_PATIENCE: Millis = 1000;
 
 /// How far a group that the host no longer listens to has come with leaving.
 ///
 /// The IB core lets a join overtake a leave. If a send-only join does that, opensm takes the leave
 /// for the end of both memberships, and never deletes the group. So packets wait until the leave
-/// has been sent, and only then make a new group.
+/// has been sent, and only then cause a new [`Group`] and a send-only join.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Leaving {
     No,
-    /// It will, as soon as no join is in flight.
+    /// The group will be left as soon as it has no join in flight.
     Due,
+    /// The membership was dropped at this time, and the IB core may not have sent the leave yet.
     Since(Millis),
 }
 
-/// A line of the `groups` table. `Documentation/diagnostics.md` describes the fields.
+/// A row of the debugfs table `groups`. `Documentation/diagnostics.md` describes the fields.
 pub(crate) struct GroupRow {
     pub(crate) gid: Gid,
     pub(crate) lid: u16,
@@ -66,6 +67,8 @@ pub(crate) struct GroupRow {
     pub(crate) last_error: Option<Failure>,
 }
 
+/// The control path's state for one multicast group, which the host listens to or only sends to.
+/// `Groups` owns it, under the control mutex.
 pub(crate) struct Group {
     pub(super) neigh: Arc<Neigh>,
     is_broadcast: bool,
@@ -73,25 +76,30 @@ pub(crate) struct Group {
     leaving: Leaving,
     attachment: Option<McastAttachment>,
     membership: Option<Membership>,
-    /// Made before the first full join. It outlives the leave, which the IB core sends later.
+    /// The entry in the port's list of full members, made before the first full join. It is kept
+    /// after the membership is dropped, because the IB core sends the leave later.
     full_member: Option<FullMember>,
-    /// The join was refused, and the probe with this ticket will show whether by a working SA.
+    /// Set after a join was refused. The SA probe with this ticket will show whether the refusal
+    /// came from a working SA, and so whether to believe it.
     refusal: Option<Ticket>,
-    /// The LID of the latest join, and the way to it.
+    /// The MLID from the latest join, and the UD destination (AH) for it.
     target: Option<(u16, Arc<UdDest>)>,
-    /// What the packet path is given. It outlives a membership, and so the subnet manager.
+    /// The route that the packet path is given. It outlives the membership, so that sending goes on
+    /// while there is no subnet manager.
     route: UdRoute,
-    /// The subnet's `route_changes`, if the lanes were last given the broadcast group's route.
+    /// If the lanes were last given the broadcast group's route in place of this group's: the value
+    /// of [`Broadcast::route_changes`] at that time.
     borrowed_route: Option<u32>,
-    /// A solicitation has been repeated. The subnet manager deletes a solicited-node group with its
-    /// owner's membership and tells no sender, so the route may lead nowhere.
+    /// A neighbour solicitation to this group has been repeated. The subnet manager deletes a
+    /// solicited-node group when its owner leaves, and does not tell the send-only members, so the
+    /// route may lead nowhere.
     was_unheard: bool,
-    /// There was a packet since the last join failed.
+    /// A packet has been sent to the group since its last join failed.
     is_needed: bool,
-    /// The subnet's generation at the latest join.
+    /// The value of [`Broadcast::generation`] at the latest join.
     generation: u32,
     pub(crate) used_at: Millis,
-    /// When the lanes must next be visited.
+    /// When [`Group::visit_lanes`] is next due.
     visit_at: Millis,
     made_at: Millis,
     joins: u32,
@@ -131,7 +139,7 @@ impl Group {
         self.machine.is_joining()
     }
 
-    /// Whether only neighbour solicitations use it.
+    /// Whether this is a solicited-node group that the host only sends neighbour solicitations to.
     pub(super) fn solicits(&self) -> bool {
         !self.listens() && self.neigh.address.gid.is_solicited_node()
     }
@@ -176,7 +184,8 @@ impl Group {
         self.note("failed", failure.name(), ctx);
     }
 
-    /// Says whether the host wants the group's packets.
+    /// Records whether the host wants to receive from the group, which leads to a full join or a
+    /// leave.
     pub(super) fn set_wanted(&mut self, is_wanted: bool) {
         if !is_wanted {
             if self.listens() && self.leaving == Leaving::No {
@@ -192,7 +201,7 @@ impl Group {
         self.leaving = Leaving::No;
     }
 
-    /// Why it should be forgotten now, if it should.
+    /// Returns the cause to log if the group should be removed now, or `None` to keep it.
     pub(super) fn cause_to_end(&self, ctx: &mut WorkCtx<'_>) -> Option<&'static str> {
         let Leaving::Since(since) = self.leaving else {
             let is_idle = ctx.is_idle(self.used_at) && !self.has_waiting_packets();
@@ -215,14 +224,16 @@ impl Group {
         }
     }
 
+    /// Handles the loss of the membership, so that the group is joined again.
     fn lose(&mut self, broadcast: &mut Broadcast, now: Millis) {
         broadcast.note_loss(self.is_broadcast, now);
         self.refusal = None;
         self.machine.handle(Event::Lost, now);
     }
 
-    /// Takes the news that `lid` is another group's. Groups can share a LID, but one that has yet to
-    /// be joined again has no claim to it.
+    /// Withdraws this group's route if its MLID is `lid`, which the SA has just given for another
+    /// group. Groups can share an MLID, so this applies only while this group has yet to be joined
+    /// again.
     pub(super) fn yield_lid(&mut self, lid: u16, broadcast: &mut Broadcast) {
         if self.lid() == lid && (self.is_joining() || self.machine.is_due_to_join()) {
             self.withdraw_route(broadcast);
@@ -235,8 +246,9 @@ impl Group {
         }
     }
 
-    /// `has_turn` says that another join may be in flight.
-    /// Returns the group's LID, if it has just been joined.
+    /// Handles the group's join, leave and waiting packets for one run of the worker. `has_turn`
+    /// says that the limit on joins in flight allows one more. Returns the group's MLID if a join
+    /// has just succeeded.
     pub(super) fn advance(
         &mut self,
         has_turn: bool,
@@ -269,14 +281,17 @@ impl Group {
             && self.generation != broadcast.generation
             && self.membership.take().is_some()
         {
-            // The group can be made anew only once all have left it.
+            // The broadcast group's parameters have changed. Leave before joining again, because
+            // the SA can recreate the group with the new parameters only once all members have
+            // left.
             self.lose(broadcast, ctx.now);
         }
         let allowed_from = match (ctx.is_online, self.is_broadcast) {
             (false, _) => NEVER,
             _ if self.leaving != Leaving::No => NEVER,
             (true, true) => 0,
-            // Most addresses are solicited only once, so the join is repeated only for more packets.
+            // Most addresses are solicited only once, so a failed join of a solicited-node group is
+            // repeated only if there is another packet for it.
             (true, false)
                 if self.solicits() && !self.is_needed && self.machine.is_due_to_join() =>
             {
@@ -292,7 +307,7 @@ impl Group {
 
         let events = self.neigh.take_events();
         if events.has(NeighEvents::UNHEARD) {
-            // A peer cannot answer our ARP unless the SA gives it a path.
+            // Probe the SA, because a peer cannot answer our ARP unless the SA gives it a path.
             sa.suspect(ctx);
             self.was_unheard = true;
         }
@@ -323,7 +338,7 @@ impl Group {
                 self.note("lost", NO_CAUSE, ctx);
                 self.lose(broadcast, ctx.now);
             }
-            // The answer to a join that was superseded.
+            // Ignore the answer to a join that was superseded.
             _ if !self.is_joining() => {}
             JoinEvent::Joined(group) => {
                 sa.note_answer(ctx);
@@ -357,6 +372,8 @@ impl Group {
         }
     }
 
+    /// Uses the result of a successful join: creates the AH and, if the host listens to the group,
+    /// attaches the UD QP to it.
     fn adopt(
         &mut self,
         group: &sa::Group,
@@ -366,7 +383,8 @@ impl Group {
         let target = UdDest::multicast(&ctx.ib.pd, group)?;
         if self.listens() && self.attachment.as_ref().map(McastAttachment::lid) != Some(group.lid())
         {
-            // mlx4 and mlx5 know an attachment by its GID alone, so the old one must go first.
+            // Detach before attaching again, because mlx4 and mlx5 identify an attachment by its
+            // MGID alone.
             self.attachment = None;
             self.attachment = Some(McastAttachment::new(&broadcast.ud_qp, group)?);
         }
@@ -406,7 +424,8 @@ impl Group {
         }
     }
 
-    /// The earlier membership ends only now, so that the group is not left in between.
+    /// Sends a join. Any earlier membership is dropped only after the new one has been requested,
+    /// so that the group is not left in between.
     fn join(&mut self, state: JoinState, broadcast: &Broadcast, ctx: &WorkCtx<'_>) -> Result {
         let request = JoinRequest {
             group: self.neigh.address.gid.0,
@@ -433,7 +452,8 @@ impl Group {
         self.visit_at = 0;
     }
 
-    /// Gives the lanes the route. Solicitations that `cannot_wait` for one go by broadcast.
+    /// Gives each lane the group's route, and notes whether the group was used and whether packets
+    /// wait. If `cannot_wait`, solicitations that have no route yet use the broadcast group's.
     pub(super) fn visit_lanes(
         &mut self,
         cannot_wait: bool,

@@ -32,8 +32,9 @@ const MAX_JOINS: usize = 32;
 /// Beyond this many groups that are only sent to, the least recently used are left.
 const MAX_SEND_ONLY_GROUPS: usize = 1024;
 
-/// How many joins may be in flight when `group`'s is sent. A sweep of addresses or groups must
-/// leave room for the joins that matter more.
+/// `group` may send its join only while fewer than this many joins are in flight. Send-only groups
+/// get lower limits, so that a scan of many addresses or groups leaves room for the joins that
+/// matter more.
 fn join_limit(group: &Group) -> usize {
     match (group.listens(), group.solicits()) {
         (true, _) => MAX_JOINS,
@@ -42,9 +43,11 @@ fn join_limit(group: &Group) -> usize {
     }
 }
 
-/// Where `group` stands in the order of eviction, if it may be evicted. Solicitations come first,
-/// since they can do without their group, and other groups with waiting packets last. A join in
-/// flight could not be called back.
+/// Returns `group`'s rank for eviction, lowest first, or `None` if it must not be evicted.
+///
+/// Solicited-node groups go first, since solicitations can use the broadcast group instead. Other
+/// groups with waiting packets go last. A group that the host listens to is never evicted, nor is
+/// one whose join is in flight, because the join cannot be cancelled.
 fn eviction_rank(group: &Group) -> Option<Millis> {
     const LATER: Millis = 1 << 48;
     let rank =
@@ -58,21 +61,25 @@ fn eviction_rank(group: &Group) -> Option<Millis> {
     (!group.listens() && !group.is_joining()).then_some(rank)
 }
 
-/// Whether `umcast` leaves a group to a program that has joined it through the verbs.
+/// Whether `umcast` is set and a user-space verbs program has joined the group, so that the
+/// interface must not join it to receive.
 fn is_foreign(gid: &Gid, ctx: &WorkCtx<'_>) -> bool {
     ctx.datapath.shared.has_umcast()
         && ctx.ib.port().receives_from(&gid.0)
         && !ctx.ib.full_members.contains(gid)
 }
 
+/// All multicast groups of an interface, including the broadcast group. The session owns them,
+/// under the control mutex.
 pub(super) struct Groups {
     pub(super) list: KVVec<Group>,
     broadcast: Broadcast,
-    /// The host's list has changed.
+    /// The host's multicast list has changed.
     has_new_list: bool,
-    /// Some of it found no room in the table.
+    /// Some groups on the host's list did not fit in the table. Each full scan tries them again.
     is_short: bool,
-    /// Some of it is left to programs, for as long as they are members.
+    /// Some groups on the host's list are left to user-space programs (see [`is_foreign`]). Each
+    /// full scan checks whether the programs are still members.
     has_foreign: bool,
 }
 
@@ -87,7 +94,7 @@ impl Groups {
         }
     }
 
-    /// The traffic class for paths, once it is known.
+    /// The traffic class for path queries, which is known once the broadcast group has been joined.
     pub(super) fn traffic_class(&self) -> Option<u8> {
         self.broadcast
             .model
@@ -113,7 +120,8 @@ impl Groups {
         }
     }
 
-    /// `wanted` is the host's list, in order.
+    /// Brings the groups in line with `wanted`, the host's sorted multicast list, and runs each
+    /// group's state machine.
     pub(crate) fn advance(&mut self, wanted: &[Gid], sa: &mut SaProbe, ctx: &mut WorkCtx<'_>) {
         let broadcast_gid = ctx.datapath.broadcast;
         let has_new_list = mem::take(&mut self.has_new_list)
@@ -139,7 +147,8 @@ impl Groups {
         });
 
         let mut joins = self.list.iter().filter(|group| group.is_joining()).count();
-        // Only joins in flight can end in one pass.
+        // Collect the MLIDs of the joins that succeed in this run. Only joins that were in flight
+        // can, which bounds their number.
         let mut new_lids = [0; MAX_JOINS + 1];
         let mut places = new_lids.iter_mut();
         self.list.retain(|group| {
@@ -185,7 +194,7 @@ impl Groups {
             if !eviction_rank(group).is_some_and(|rank| eviction.takes(rank)) {
                 return true;
             }
-            // The time of its last use can be a second behind.
+            // `used_at` can be a second out of date, so read the lanes again before evicting.
             let used_at = group.used_at;
             group.visit_lanes(true, &self.broadcast, ctx);
             if group.used_at != used_at {
@@ -199,6 +208,8 @@ impl Groups {
         });
     }
 
+    /// Adds to the neighbour table each group in `wanted` that the host listens to and the table
+    /// lacks.
     fn add_missing<'a>(
         &mut self,
         wanted: impl Iterator<Item = &'a Gid>,
