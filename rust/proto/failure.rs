@@ -2,7 +2,8 @@
 
 //! What can go wrong with a path, a connection or a join.
 
-/// A failure. `Documentation/diagnostics.md` tells operators what each means.
+/// Why a path query, a connection or a join has failed. `Documentation/diagnostics.md` tells
+/// operators what each means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// A working SA has refused the path query or the join.
@@ -25,9 +26,9 @@ pub enum Failure {
     RetriesExceeded,
     /// The peer has had no receive buffer for too long.
     RnrRetriesExceeded,
-    /// The QP has failed in another way, or its sends do not complete.
+    /// The QP has failed for another reason, or its sends do not complete.
     QueueFailed,
-    /// The connection was on probation, and stayed silent.
+    /// The connection completed no send while on probation, so the peer has probably forgotten it.
     Forgotten,
     /// We have no room for another connection.
     OwnLimit,
@@ -36,7 +37,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// The word for it in debugfs and in the tracepoints.
+    /// The failure's name in debugfs and in the tracepoints.
     pub fn name(self) -> &'static str {
         match self {
             Self::SaRefused => "sa-refused",
@@ -56,7 +57,7 @@ impl Failure {
         }
     }
 
-    /// Whether one of the two ends has said no to a connection.
+    /// Whether one of the two ends has refused the connection.
     pub fn is_refusal(self) -> bool {
         matches!(
             self,

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which transmit queue, and so which connection, carries a packet.
+//! Which lane, and so which connection, carries a packet.
+//!
+//! A lane is a transmit queue with its NAPI instance and CQs.
 
 use crate::wire::{LinkAddress, IPV4, IPV6};
 
@@ -17,10 +19,11 @@ fn scale(mixed: u32, lanes: u16) -> u16 {
     (u64::from(mixed).wrapping_mul(lanes.into()) >> u32::BITS) as u16
 }
 
-/// The lane, below `lanes`, of a flow to `destination`. Flow 0 is all that belongs to no other.
+/// Chooses one of `lanes` lanes for a flow to `destination`. `flow` is the flow's hash, or 0 for
+/// packets that belong to no particular flow.
 #[inline]
 pub fn lane(destination: &LinkAddress, flow: u32, lanes: u16) -> u16 {
-    // GUIDs and queue pair numbers count up in their last bytes, which must be the low bits here.
+    // GUIDs and QP numbers count up in their last bytes, so swap those into the low bits.
     let home = scale(
         mix(destination.distinguishing_words().map(u32::swap_bytes)),
         lanes,
@@ -29,8 +32,10 @@ pub fn lane(destination: &LinkAddress, flow: u32, lanes: u16) -> u16 {
     lane.checked_sub(lanes).unwrap_or(lane)
 }
 
-/// The flow of a packet by its IP addresses. Its ports would part a datagram from the next one's
-/// fragments.
+/// A flow hash of a packet's IP addresses.
+///
+/// The ports are left out because later fragments have none. Hashing them would put a whole
+/// datagram on one lane and the fragments of the next on another.
 pub fn flow_of_addresses(ether_type: u16, packet: &[u8]) -> u32 {
     let addresses = match ether_type {
         IPV4 => packet.get(12..20),

@@ -4,19 +4,20 @@
 
 use crate::Millis;
 
-/// A choice of entries, which [`Eviction::takes`] applies to each in turn.
+/// A selection of the least recently used entries. The caller makes one for a single walk over its
+/// table, and asks [`Eviction::takes`] about each entry in turn.
 #[derive(Clone, Copy, Debug)]
 pub struct Eviction {
     /// Entries that were last used before this are taken.
     cutoff: Millis,
-    /// So are this many of those that were last used at the cutoff.
+    /// How many more of the entries that were last used exactly at the cutoff are taken.
     ties: usize,
 }
 
 impl Eviction {
     /// Chooses the `count` entries that were used longest ago, given each one's time of last use.
     ///
-    /// It bisects the times, since it can neither allocate nor reorder the table.
+    /// The cutoff is found by bisection, since this crate cannot allocate or reorder the table.
     pub fn new(used_at: impl Iterator<Item = Millis> + Clone, count: usize) -> Self {
         if count == 0 {
             return Self { cutoff: 0, ties: 0 };

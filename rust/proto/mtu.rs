@@ -5,7 +5,7 @@
 /// The least MTU, which is IPv4's.
 pub const MIN_MTU: u32 = 68;
 
-/// Whether an interface opens connections. It accepts them in both modes.
+/// Whether an interface opens RC connections. An interface accepts connections in both modes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// Everything is sent by UD.
@@ -32,11 +32,12 @@ impl Mode {
     }
 }
 
-/// The adapter cannot do connected mode.
+/// The error for choosing connected mode on an adapter that cannot do it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoConnectedMode;
 
-/// Works out the MTU from the mode, the link's limits and the operator's choice.
+/// Works out an interface's MTU from its mode, the limits of the port and the broadcast group, and
+/// the operator's choice. The driver's `Settings` owns it, under its own mutex.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MtuPolicy {
     mode: Mode,
@@ -104,7 +105,8 @@ impl MtuPolicy {
         }
     }
 
-    /// Records the UD MTU of the broadcast group, or `None` on leaving it, which changes no MTU.
+    /// Records the UD MTU of the broadcast group, or `None` on leaving the group. Leaving does not
+    /// change the interface's MTU.
     pub fn set_group_mtu(&mut self, mtu: Option<u32>) {
         self.joined = mtu.is_some();
         self.group_mtu = mtu.or(self.group_mtu);

@@ -19,7 +19,7 @@ pub fn heralds_rc(mode: Mode, destination: &LinkAddress, traffic: Traffic) -> bo
     traffic == Traffic::Answer && may_connect(mode, destination)
 }
 
-/// Whether any of a destination's packets belong on a connection.
+/// Whether any packet to this address belongs on a connection.
 #[inline]
 pub fn may_connect(mode: Mode, destination: &LinkAddress) -> bool {
     mode == Mode::Connected && destination.accepts_rc() && !destination.is_multicast()
@@ -28,47 +28,47 @@ pub fn may_connect(mode: Mode, destination: &LinkAddress) -> bool {
 /// What the packet path needs to know of the connection to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RcStatus {
-    /// It carries packets.
+    /// The connection carries packets.
     Up,
-    /// It is being made, or will be on demand, and is expected soon.
+    /// The connection is being opened, or will be on demand, and is expected soon.
     #[default]
     Coming,
-    /// The same, but it is late, or the last one broke or went unanswered.
+    /// The connection is still expected, but it is late, or the last one broke or went unanswered.
     Doubtful,
     /// The peer has refused, or has not answered in time.
     Down,
 }
 
-/// What the packet path needs to know of the UD route to a destination.
+/// What the packet path needs to know of the UD route to a neighbour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UdStatus {
-    /// There is an address handle.
+    /// There is an AH for the neighbour.
     Up,
     /// The path query or the join has not ended.
     Coming,
-    /// The subnet administrator knows of no such destination.
+    /// The subnet administrator knows of no such port or group.
     Down,
 }
 
 /// What to do with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// Send it on the connection.
+    /// Send the packet on the connection.
     Rc,
-    /// Send it on the UD queue pair, in pieces if need be.
+    /// Send the packet on the UD QP, in fragments if necessary.
     Ud,
-    /// Keep it until a status changes.
+    /// Hold the packet until a status changes.
     Wait,
-    /// Drop it and tell its sender the UD MTU.
+    /// Drop the packet, and report the UD MTU to its source.
     TooBig,
-    /// Drop it.
+    /// Drop the packet.
     Unreachable,
 }
 
-/// Decides for a packet.
+/// Chooses the route for a packet.
 ///
-/// `rc` is `None` unless it [`prefers_rc`]. `fits_ud` says that it is within the UD MTU or may be
-/// cut to it.
+/// `rc` is `None` unless the packet [`prefers_rc`]. `fits_ud` says that the packet is within the UD
+/// MTU, or may be fragmented to fit it.
 #[inline]
 pub fn route(rc: Option<RcStatus>, ud: UdStatus, fits_ud: bool) -> Route {
     match (rc, ud) {

@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! All that the packet path uses while an interface is up. It is published under RCU.
+//! The packet path: the state that `ndo_start_xmit` and NAPI use while an interface is up.
+//!
+//! This file has [`Datapath`], which holds that state, its [`Lane`]s, and the methods through which
+//! the control path's worker reads and changes it. [`tx`] sends, [`rx`] has the NAPI poll,
+//! [`neigh`] has the tables of peers and multicast groups, and [`reap`] tells the worker when the
+//! send CQs need polling.
 
 mod neigh;
 mod reap;
@@ -27,50 +32,70 @@ use tx::{Handoff, PmtuQueue, UdTx};
 
 /// A receive CQ whose buffers come from page pools.
 pub(crate) type RecvCq = rdma::RecvCq<net::PagePool>;
-/// An SRQ, or a QP's own receive queue, with such buffers.
+/// An SRQ, or a QP's own receive queue, whose buffers come from page pools.
 pub(crate) type RecvQueue = rdma::RecvQueue<net::PagePool>;
 
-/// The most connections in each direction.
+/// The most RC connections that an interface may have in each direction.
 pub(crate) const MAX_CONNECTIONS: usize = PendingSet::CAPACITY;
 /// Beyond this many peers, the worker forgets the least recently used.
 pub(crate) const MAX_PEERS: usize = 16384;
+/// The capacity of the table of multicast groups.
 pub(crate) const MAX_GROUPS: usize = 4096;
 
-/// What packets may add to the tables before the worker has made room.
+/// The most peers that packets may add to the table before the worker has evicted some.
 const PEER_TABLE_SIZE: usize = MAX_PEERS + MAX_PEERS / 4;
+/// The most groups that packets may add. The rest of the table is kept for groups that the host
+/// listens to.
 const ON_DEMAND_GROUPS: usize = MAX_GROUPS - MAX_GROUPS / 4;
 
-/// A transmit queue and a NAPI instance, whose completion queues share an interrupt vector.
+/// A lane: one transmit queue with its NAPI instance and its CQs, which share an interrupt vector.
+///
+/// Each lane opens its own RC connection to a peer, so that lanes send without a common lock. The
+/// [`Datapath`] owns its lanes. The lane's transmit lock guards `slots`, and is held to change
+/// `deferred`, `has_deferred_datagrams`, `is_throttled` and `busy`. The receive fields are used by
+/// the lane's NAPI poll, and the worker reaches them through RCU or atomics.
 pub(super) struct Lane {
-    /// The destination of each of the lane's connections, by slot.
+    /// The neighbour of each of the lane's connections, indexed by [`RcTx::slot`].
     pub(super) slots: TxCell<KVVec<Option<Arc<Neigh>>>>,
-    /// The connections whose doorbell waits for the end of the burst.
+    /// The slots of the connections whose doorbell is deferred to the end of the `xmit_more` batch.
     pub(super) deferred: PendingSet,
+    /// The UD QP's doorbell is deferred to the end of the batch.
     pub(super) has_deferred_datagrams: InlineAtomic<bool>,
-    /// Its transmit queue is stopped because the port's memory is scarce.
+    /// The transmit queue is stopped because the port's memory budget is running out.
     pub(super) is_throttled: InlineAtomic<bool>,
-    /// The connections that may have packets outstanding.
+    /// The slots of the connections that may have sends outstanding. The reap tick polls these.
     pub(super) busy: PendingSet,
+    /// The packets that other lanes have queued for this lane's connections.
     pub(super) handoff: Pin<KBox<Handoff>>,
-    /// The lane's completion queue on the SRQ.
+    /// The lane's CQ for RC receives from the SRQ, if there is an SRQ.
     pub(super) recv_cq: Option<RecvCq>,
-    /// With no SRQ: a place for each connection that the lane may accept.
+    /// If there is no SRQ, one cell for the receive queue of each connection that the lane may
+    /// accept.
     pub(super) own_rqs: KVec<RcuCell<OwnRq>>,
-    /// Which of those is polled first.
+    /// The index in `own_rqs` at which the latest poll began.
     pub(super) rotation: InlineAtomic<usize>,
-    /// The worker waits until NAPI has handled this many completions, or all that there are.
+    /// How many more RC receive CQEs NAPI must handle for [`Datapath::flush_receives`]. NAPI sets
+    /// this to zero early if it empties the CQs. The worker waits for zero.
     pub(super) owed: InlineAtomic<u32>,
 }
 
-/// The receive queues of a new link.
+/// The receive CQs that the control path passes to [`Datapath::new`].
 pub(crate) struct RecvCqs {
+    /// The UD QP's receive CQ.
     pub(crate) datagrams: RecvCq,
-    /// One for each lane, or none.
+    /// One CQ on the SRQ for each lane. Empty if there is no SRQ.
     pub(crate) srq_cqs: KVec<RecvCq>,
     /// For each lane, how many connections may have a receive queue of their own.
     pub(crate) own_per_lane: usize,
 }
 
+/// The packet path's state for one session. A session is the time from bringing an interface up
+/// until it goes down or a fault makes the driver rebuild its queues.
+///
+/// The control path's `Session` creates the `Datapath` and publishes it under RCU, where
+/// `ndo_start_xmit` and NAPI find it. No single lock guards it: each [`Lane`] has its transmit
+/// lock, and `ud_tx`, `pmtu_queue` and the tables have their own locks, which nest inside a
+/// transmit lock.
 #[pin_data]
 pub(crate) struct Datapath {
     pub(crate) shared: Arc<Shared>,
@@ -79,14 +104,19 @@ pub(crate) struct Datapath {
     pub(crate) broadcast: Gid,
     ud_mtu: InlineAtomic<u32>,
     lanes: KVec<Lane>,
+    /// The UD QP's receive queue.
     pub(crate) datagrams: OwnRq,
     /// A receive queue could not be refilled in the softirq.
     pub(super) is_starved: InlineAtomic<bool>,
+    /// Whether the worker must run reap ticks.
     pub(crate) reap_pending: ReapPending,
+    /// The unicast neighbours.
     #[pin]
     pub(crate) peers: NeighTable,
+    /// The multicast neighbours.
     #[pin]
     pub(crate) groups: NeighTable,
+    /// The connections that peers have opened, by QP.
     #[pin]
     pub(crate) rc_rxs: RcuTable<RcRx>,
     #[pin]
@@ -142,7 +172,7 @@ impl Datapath {
                 reap_pending: ReapPending::new(),
                 peers <- NeighTable::new(PEER_TABLE_SIZE, PEER_TABLE_SIZE),
                 groups <- NeighTable::new(MAX_GROUPS, ON_DEMAND_GROUPS),
-                // Those that are open, and as many that are draining.
+                // Room for the open connections, and for as many again that are draining.
                 rc_rxs <- RcuTable::new(2 * MAX_CONNECTIONS),
                 ud_tx <- new_spinlock_bh!(UdTx::new(&shared.budget)),
                 pmtu_queue <- PmtuQueue::new(&shared.budget),
@@ -168,7 +198,8 @@ impl Datapath {
         }
     }
 
-    /// The largest IP packet that goes by UD. It is known before any route is.
+    /// The largest IP packet that can be sent by UD. The worker sets this before it gives any
+    /// neighbour a UD route.
     #[inline]
     pub(crate) fn ud_mtu(&self) -> u32 {
         self.ud_mtu.load(Relaxed)
@@ -178,7 +209,9 @@ impl Datapath {
         self.ud_mtu.store(mtu, Relaxed);
     }
 
-    /// Takes a lane's transmit lock, for something other than a packet from the stack.
+    /// Runs `locked` under a lane's transmit lock, and then rings any deferred doorbells.
+    ///
+    /// This is for NAPI and the worker. In `ndo_start_xmit` the stack holds the lock already.
     #[inline]
     pub(super) fn with_tx_ctx<R>(
         &self,
@@ -194,8 +227,9 @@ impl Datapath {
     }
 }
 
-/// The worker's side.
+/// The methods that the control path calls, with the control mutex held.
 impl Datapath {
+    /// Runs `locked` on a neighbour's state for `lane`, under that lane's transmit lock.
     pub(crate) fn with_tx<R>(
         &self,
         to: &Neigh,
@@ -205,7 +239,7 @@ impl Datapath {
         self.with_tx_ctx(lane, |ctx| Some(locked(&mut *to.tx(ctx.queue)?, ctx)))
     }
 
-    /// How many packets the stack has sent to a destination.
+    /// How many packets the stack has sent to a neighbour, over all lanes.
     pub(crate) fn packets_for(&self, to: &Neigh) -> u64 {
         let counts = self
             .lanes()
@@ -213,7 +247,10 @@ impl Datapath {
         counts.fold(0, u64::wrapping_add)
     }
 
-    /// Gives a lane a connection. Whatever comes back must be closed by the caller.
+    /// Gives `lane` an established connection to the neighbour `to`.
+    ///
+    /// Returns the connection that this replaces, or `rc_tx` itself if it could not be attached.
+    /// The caller must close the returned connection.
     pub(crate) fn attach(
         &self,
         to: &Arc<Neigh>,
@@ -233,6 +270,7 @@ impl Datapath {
         spare
     }
 
+    /// Takes `lane`'s connection to the neighbour `to` out of the packet path.
     pub(crate) fn detach(&self, to: &Neigh, lane: u16) -> Option<KBox<RcTx>> {
         self.with_tx_ctx(lane, |ctx| {
             let mut slots = ctx.lane.slots.get(ctx.queue)?;
@@ -244,7 +282,10 @@ impl Datapath {
         })
     }
 
-    /// Forgets a destination that has no connection. A packet that came just now makes a new one.
+    /// Removes a neighbour that has no connection from its table.
+    ///
+    /// A packet may have entered the backlog since the worker chose to remove the neighbour. Such a
+    /// packet is submitted again, which creates a new entry.
     pub(crate) fn retire(&self, neigh: &Neigh) {
         self.table(&neigh.address).remove(neigh);
         for lane in self.lanes() {
@@ -260,7 +301,7 @@ impl Datapath {
         }
     }
 
-    /// Drops a destination's packets, and counts them under `cause`.
+    /// Drops the packets in a neighbour's backlogs, and counts them under `cause`.
     pub(crate) fn purge(&self, neigh: &Neigh, cause: Counter) {
         for lane in self.lanes() {
             self.with_tx(neigh, lane, |tx, ctx| {
@@ -269,7 +310,8 @@ impl Datapath {
         }
     }
 
-    /// Reaps the sends that raised no interrupt, and notices those that do not complete.
+    /// Runs one reap tick: polls the send CQs for completions that raised no interrupt, and notices
+    /// send queues that make no progress.
     pub(crate) fn reap_tick(&self) {
         let mut is_busy = self.reap_pending.begin_tick();
         for lane in self.lanes() {
@@ -286,14 +328,15 @@ impl Datapath {
         }
     }
 
-    /// Follows the UD queue pair's return from the SQE state.
+    /// Resumes sending by UD, after the worker has recovered the UD QP from the SQE state.
     pub(crate) fn resume_datagrams(&self) {
         let mut ud_tx = self.ud_tx.lock();
         ud_tx.resume(&self.shared);
         self.reap_pending.set(&self.shared.worker);
     }
 
-    /// Frees what was removed from the tables. Returns whether some of it must wait.
+    /// Frees the entries that were removed from the tables. Returns whether some must still wait
+    /// for an RCU grace period.
     pub(crate) fn reclaim(&self) -> bool {
         self.peers.reclaim() | self.groups.reclaim() | self.rc_rxs.reclaim()
     }
@@ -317,8 +360,10 @@ impl Datapath {
             .is_none_or(|lane| lane.owed.load(Acquire) == 0)
     }
 
-    /// Has NAPI handle the RC receives that have completed by now, of which there are at most
-    /// `depth`. The last such request must be done.
+    /// Asks a lane's NAPI to handle the RC receives that have completed so far, of which there are
+    /// at most `depth`.
+    ///
+    /// The previous request must have finished: see [`Datapath::has_flushed_receives`].
     pub(crate) fn flush_receives(&self, index: u16, depth: u32) {
         if let Some(lane) = self.lane(index) {
             lane.owed.store(depth, Release);

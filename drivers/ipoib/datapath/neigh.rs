@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Peers and groups as the packet path knows them, and the tables in which it finds them.
+//! Neighbours (peers and multicast groups), and the tables in which the packet path finds them.
 
 use super::tx::{NeighTx, Waiter};
 use crate::{params::MAX_LANES, shared::Shared, stats::Counter};
@@ -17,19 +17,20 @@ use sync_ext::{
     SpinLockBh,
 };
 
-/// The least time between two announcements that are both acted on.
+/// The least time between two announcements from one peer that are both reported to the worker. An
+/// announcement is a gratuitous ARP or a multicast neighbour advertisement.
 const ANNOUNCEMENT_GAP: Millis = 300;
 
-/// What the packet path has told the worker about a destination.
+/// A set of events that the packet path reports to the worker about one neighbour.
 #[derive(Clone, Copy)]
 pub(crate) struct NeighEvents(u64);
 
 impl NeighEvents {
-    /// The low bits name the lanes that need attention.
+    /// The low bits, one for each lane. A lane sets its bit when it needs the worker's attention.
     const LANES: u64 = (1 << MAX_LANES) - 1;
-    /// The peer says that it has restarted or moved.
+    /// The peer has announced that it has restarted or moved.
     pub(crate) const ANNOUNCED: Self = Self(1 << MAX_LANES);
-    /// Our ARP or neighbour discovery does not seem to reach it.
+    /// Our ARP or neighbour discovery packets do not seem to reach the neighbour.
     pub(crate) const UNHEARD: Self = Self(2 << MAX_LANES);
 
     pub(crate) const fn lane(lane: u16) -> Self {
@@ -49,19 +50,27 @@ impl NeighEvents {
     }
 }
 
+/// A peer or a multicast group that the interface sends to, identified by its link address.
+///
+/// This is the driver's own entry, not the stack's `struct neighbour`. A [`NeighTable`] holds it,
+/// and the packet path finds it there under RCU. The worker and [`Lane::slots`](super::Lane::slots)
+/// hold references too. Each [`NeighTx`] is guarded by its lane's transmit lock, and the other
+/// fields that change are atomic.
 #[pin_data]
 pub(crate) struct Neigh {
-    /// In its canonical form.
+    /// The link address, in its canonical form.
     pub(crate) address: LinkAddress,
-    /// One for each lane.
+    /// The transmit state for each lane.
     lanes: KVec<TxCell<NeighTx>>,
+    /// The [`NeighEvents`] that the worker has not taken yet.
     events: Bits,
+    /// When an announcement from this peer was last reported to the worker.
     announced_at: InlineAtomic<Millis>,
-    /// It was made for a packet, and not because the host listens to it.
+    /// The entry was created for an outgoing packet, and not because the host listens to the group.
     is_on_demand: bool,
-    /// The stack's latest packet for it had an address with the RC flag.
+    /// The RC flag was set in the address of the stack's latest packet for this neighbour.
     accepts_rc: InlineAtomic<bool>,
-    /// Its place among the table's arrivals.
+    /// The node in [`NeighTable::arrivals`].
     #[pin]
     links: ListLinks,
 }
@@ -80,6 +89,7 @@ impl Neigh {
         self.lanes.get(usize::from(queue.index()))?.get(queue)
     }
 
+    /// Records whether `address`, which the stack has put on a packet, has the RC flag.
     #[inline]
     pub(super) fn note_flags(&self, address: &LinkAddress) {
         if self.accepts_rc() != address.accepts_rc() {
@@ -92,6 +102,7 @@ impl Neigh {
         self.accepts_rc.load(Relaxed)
     }
 
+    /// Records `events` for the worker, and wakes it if necessary.
     #[cold]
     pub(super) fn notify_worker(&self, events: NeighEvents, shared: &Shared) {
         if self.events.set(events.0) {
@@ -99,6 +110,7 @@ impl Neigh {
         }
     }
 
+    /// Tells the worker that the peer has announced itself, at most once per [`ANNOUNCEMENT_GAP`].
     pub(super) fn note_announcement(&self, shared: &Shared) {
         let now = now_ms();
         if now
@@ -116,7 +128,7 @@ impl Neigh {
         NeighEvents(self.events.take())
     }
 
-    /// Leaves `events` for the worker's next pass, without waking it.
+    /// Puts `events` back for the worker's next run, without waking the worker.
     pub(crate) fn restore_events(&self, events: NeighEvents) {
         self.events.set(events.0);
     }
@@ -141,20 +153,26 @@ impl Keyed for Neigh {
     }
 }
 
-/// The packet path adds destinations, and only the worker removes them.
+/// A hash table of neighbours, keyed by link address.
+///
+/// The [`Datapath`](super::Datapath) owns one for peers and one for multicast groups. Lookups run
+/// under RCU. The [`RcuTable`] locks itself for changes, and `arrivals` has its own spinlock. The
+/// packet path may add entries, but only the worker removes them.
 #[pin_data]
 pub(crate) struct NeighTable {
     #[pin]
     table: RcuTable<Neigh>,
-    /// Those that the worker has not heard of yet.
+    /// The new entries that the worker has not taken yet.
     #[pin]
     arrivals: SpinLockBh<List<Neigh>>,
+    /// How many entries were created for outgoing packets.
     on_demand: InlineAtomic<usize>,
     on_demand_limit: usize,
 }
 
 impl NeighTable {
-    /// A directory for `capacity` destinations, of which packets may cause `on_demand_limit`.
+    /// Creates a table for `capacity` neighbours, of which at most `on_demand_limit` may be created
+    /// for outgoing packets.
     pub(super) fn new(capacity: usize, on_demand_limit: usize) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             table <- RcuTable::new(capacity),
@@ -173,7 +191,7 @@ impl NeighTable {
         self.table.get(address, section)
     }
 
-    /// Adds a destination, unless it is there, and tells the worker.
+    /// Adds a neighbour and notifies the worker, unless the table has that address already.
     #[cold]
     pub(crate) fn add(
         &self,
@@ -225,6 +243,7 @@ impl NeighTable {
         !self.arrivals.lock().is_empty()
     }
 
+    /// Takes the oldest new entry, so that the worker can start its path query or join.
     pub(crate) fn take_arrival(&self) -> Option<Arc<Neigh>> {
         self.arrivals.lock().pop_front().map(ListArc::into_arc)
     }
@@ -235,7 +254,7 @@ impl NeighTable {
             .fetch_sub(usize::from(neigh.is_on_demand), Relaxed);
     }
 
-    /// Frees those that were removed. Returns whether some must wait.
+    /// Frees the removed entries. Returns whether some must still wait for an RCU grace period.
     pub(super) fn reclaim(&self) -> bool {
         self.table.reclaim()
     }

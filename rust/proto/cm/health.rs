@@ -2,8 +2,9 @@
 
 //! Judging a connection by how long its sends have gone without a completion.
 //!
-//! The packet path does not read the clock. It counts reap ticks, which come every
-//! [`REAP_INTERVAL`] while any send is outstanding.
+//! The packet path does not read the clock. It counts reap ticks, in which the driver's worker
+//! polls the send CQs every [`REAP_INTERVAL`] while any send is outstanding. A tick is silent if it
+//! finds sends outstanding, and the count restarts at each completion.
 
 use crate::{budget::Progress, failure::Failure, machine::outgoing::PATIENCE, Millis};
 
@@ -13,10 +14,10 @@ pub const REAP_INTERVAL: Millis = 50;
 /// From this many silent ticks on, the peer counts as stuck.
 const STALL_TICKS: u32 = 2;
 
-/// The silence that ends a connection on probation. The adapter's own retries would take 2 s.
+/// The silent ticks that end a connection on probation. The adapter's own retries would take 2 s.
 const PROBATION_TICKS: u32 = 4;
 
-/// The silence that ends any connection, in case the adapter never gives up.
+/// The silent ticks that end any connection, in case the adapter never gives up.
 const DEAD_TICKS: u32 = (PATIENCE / REAP_INTERVAL) as u32;
 
 /// The verdict on a connection.
@@ -26,11 +27,11 @@ pub enum Health {
     Idle,
     /// Sends are outstanding, and may yet complete.
     Busy,
-    /// It must be closed.
+    /// The connection must be closed.
     Failed(Failure),
 }
 
-/// What a connection's send queue has counted.
+/// A snapshot of the counters of a connection's send queue.
 #[derive(Clone, Copy, Debug)]
 pub struct Sends {
     /// The sends that have succeeded.
@@ -43,13 +44,15 @@ pub struct Sends {
     pub failure: Option<Failure>,
 }
 
-/// Whether a connection with this many silent ticks should stop holding up its senders.
+/// Whether a connection with this many silent ticks is stalled, so that its packets should no
+/// longer hold up their sockets.
 #[inline]
 pub fn is_stalled(silent_ticks: u32) -> bool {
     silent_ticks >= STALL_TICKS
 }
 
-/// What is remembered of one connection's past, as counts of delivered sends.
+/// The history that judging one connection needs, as counts of delivered sends. The driver's `RcTx`
+/// owns it, under the lane's transmit lock.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Monitor {
     when_put_on_probation: Option<u64>,
@@ -69,7 +72,8 @@ impl Monitor {
         self.when_last_idle = delivered;
     }
 
-    /// Whether it has shown, since it was last idle, that its peer is alive.
+    /// Classifies the connection by whether it has delivered a packet since it was last idle, which
+    /// shows that its peer is alive.
     pub fn progress(&self, delivered: u64) -> Progress {
         match delivered == self.when_last_idle {
             true => Progress::Connected,
@@ -77,7 +81,7 @@ impl Monitor {
         }
     }
 
-    /// The verdict.
+    /// Judges the connection by its send queue's counters.
     #[inline]
     pub fn health(&self, sends: &Sends) -> Health {
         let is_on_probation = self.when_put_on_probation == Some(sends.delivered);

@@ -14,33 +14,35 @@ pub const MAX_HALF_OPEN: usize = 256;
 /// time to be confirmed.
 pub const HALF_OPEN_GRACE: Millis = 500;
 
-/// The most connections from one address: one for each of its lanes, and as many again that it has
-/// forgotten in a restart.
+/// The most connections from one address: one for each of the peer's lanes, and as many again that
+/// the peer has forgotten in a restart.
 pub const MAX_PER_PEER: usize = 16;
 
-/// A connection that was heard within this time is taken to be in use. No host restarts faster.
+/// A connection that has received within this time is taken to be in use. No host restarts faster,
+/// so such a connection cannot be left over from before a restart.
 pub const LIVELY_SILENCE: Millis = 5000;
 
-/// The rate at which REQs are answered. In a flood it leaves the worker time for its other duties.
+/// How many REQs are answered in each [`WINDOW`]. In a flood of REQs, the limit leaves the worker
+/// time for its other duties.
 const ANSWERS_PER_WINDOW: u32 = 16;
 const WINDOW: Millis = 10;
 
 /// The fields of a REQ that decide whether it is ours. The CM has matched only its service ID.
 #[derive(Clone, Copy, Debug)]
 pub struct Req<'a> {
-    /// It asks for RC.
+    /// The REQ asks for an RC connection.
     pub is_reliable: bool,
-    /// The number of the port by which it came in.
+    /// The number of the port on which the REQ arrived.
     pub port: u32,
-    /// The P_Key of its MAD.
+    /// The P_Key of the MAD that carried the REQ.
     pub packet_pkey: Pkey,
-    /// The P_Key of the path that it proposes.
+    /// The P_Key of the path that the REQ proposes.
     pub path_pkey: Pkey,
     /// Our end of that path.
     pub local_gid: Gid,
     /// The peer's end.
     pub remote_gid: Gid,
-    /// Its private data.
+    /// The REQ's private data.
     pub private: &'a [u8],
 }
 
@@ -60,15 +62,15 @@ impl Req<'_> {
 /// What [`admit`] needs to know of a connection that was accepted earlier.
 #[derive(Clone, Copy, Debug)]
 pub struct Accepted {
-    /// The address that its REQ gave.
+    /// The peer's address, as its REQ gave it.
     pub peer: LinkAddress,
-    /// It has had neither an RTU nor data.
+    /// Neither an RTU nor data has arrived.
     pub is_half_open: bool,
-    /// When it was accepted.
+    /// When the connection was accepted.
     pub made_at: Millis,
-    /// When it was last seen to receive.
+    /// When the connection was last seen to receive.
     pub heard_at: Millis,
-    /// It has received since then.
+    /// The connection has received packets since `heard_at`.
     pub has_new_packets: bool,
 }
 
@@ -81,15 +83,16 @@ impl Accepted {
 /// The next step for a REQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Accept it.
+    /// Accept the REQ.
     Accept,
-    /// Close the connection with this index, and ask again.
+    /// Close the connection with this index, and call [`admit`] again.
     Evict(usize),
-    /// Reject it for lack of resources.
+    /// Reject the REQ for lack of resources.
     Reject,
 }
 
-/// Decides on a REQ from `peer`, where at most `limit` connections may be `accepted`.
+/// Decides on a REQ from `peer`, given the connections already `accepted` and the `limit` on their
+/// number.
 pub fn admit(
     accepted: impl Iterator<Item = Accepted> + Clone,
     peer: &LinkAddress,
@@ -97,7 +100,7 @@ pub fn admit(
     now: Millis,
 ) -> Verdict {
     let count = |is_meant: &dyn Fn(&Accepted) -> bool| accepted.clone().filter(is_meant).count();
-    // The quietest goes first, but any half-open one before an established one.
+    // Evict half-open connections before established ones, and the longest silent first.
     let evict = |may_go: &dyn Fn(&Accepted) -> bool| {
         let candidates = accepted.clone().enumerate().filter(|(_, one)| may_go(one));
         let first = candidates.min_by_key(|(_, one)| (!one.is_half_open, one.heard_at));
@@ -113,7 +116,8 @@ pub fn admit(
         return evict(&|one| one.peer == *peer);
     }
     // The second half of the limit is kept for peers that have no connection. A peer that is
-    // refused shares the one that it has, unless it has restarted, and then that one is silent.
+    // rejected here shares its existing connection among its lanes. A peer that has restarted
+    // cannot do that, but its old connection is silent and so does not count.
     let all = count(&|_| true);
     if all >= limit.div_ceil(2) && count(&|one| one.peer == *peer && one.is_lively(now)) != 0 {
         return Verdict::Reject;
@@ -124,7 +128,8 @@ pub fn admit(
     }
 }
 
-/// Limits the rate at which one interface answers REQs.
+/// Limits the rate at which one interface answers REQs. The driver's `Listeners` owns it, under the
+/// control mutex.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pacer {
     window_end: Millis,
@@ -132,7 +137,7 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    /// When the next REQ may be answered, unless that is now.
+    /// When the next REQ may be answered, or `None` if it may be answered now.
     pub fn wait_until(&self, now: Millis) -> Option<Millis> {
         (now < self.window_end && self.answers >= ANSWERS_PER_WINDOW).then_some(self.window_end)
     }

@@ -12,7 +12,8 @@ use ipoib_proto::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-/// A hard header as a packet socket writes it, a P_Key, a count of lanes, and a GRH.
+/// Checks the address code. `input` is a hard header as a packet socket writes it, a P_Key, a count
+/// of lanes, and a GRH.
 pub fn address(input: &[u8]) {
     let Ok((HardHeader { destination, .. }, rest)) = HardHeader::read_from_prefix(input) else {
         return assert!(input.len() < 24);
@@ -40,7 +41,7 @@ pub fn address(input: &[u8]) {
     );
 }
 
-/// The private data of a REQ or a REP.
+/// Checks the parser of a REQ's or a REP's private data.
 pub fn hello(input: &[u8]) {
     let parsed = Hello::parse(input);
     let Some(bytes) = input.first_chunk() else {
@@ -61,7 +62,7 @@ pub fn hello(input: &[u8]) {
     }
 }
 
-/// What is written to the `mode` file.
+/// Checks the parser of what is written to the `mode` file.
 pub fn mode(input: &[u8]) {
     let text = String::from_utf8_lossy(input).to_ascii_lowercase();
     let expected = match text.split_ascii_whitespace().collect::<Vec<_>>()[..] {
@@ -72,7 +73,7 @@ pub fn mode(input: &[u8]) {
     assert_eq!(Mode::parse(input), expected);
 }
 
-/// A packet as it is on the wire.
+/// Checks the classifiers on a packet as it is on the wire.
 pub fn packet(input: &[u8]) {
     /// IPv4 and TCP, both with all the options that fit.
     const LONGEST_HEADERS: usize = 120;

@@ -4,7 +4,8 @@
 
 use crate::Millis;
 
-/// Doubles a delay up to a limit, with jitter so that hosts which failed together retry apart.
+/// Exponential backoff: a delay that doubles up to a limit, with jitter so that hosts which failed
+/// together retry apart. Each state machine that retries owns one.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     failures: u32,

@@ -20,7 +20,7 @@ const POLL_INTERVAL: Millis = 5;
 /// What the adapter has reported of the QP so far.
 #[derive(Clone, Copy, Debug)]
 pub struct QpState {
-    /// It is on an SRQ, and has not raised the last-WQE event.
+    /// The QP is on an SRQ, and has not raised the last-WQE event.
     pub may_hold_srq_buffers: bool,
     /// Sends are outstanding.
     pub has_sends: bool,
@@ -28,16 +28,22 @@ pub struct QpState {
     pub has_lost_cq: bool,
 }
 
+/// How far a drain has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
+    /// The QP has yet to be moved to the error state.
     Running,
+    /// The QP is in the error state, and the adapter is flushing it.
     Flushing,
+    /// The flush has finished or timed out. NAPI has yet to be asked for the last receives.
     Flushed,
+    /// NAPI has been asked to handle the last receives.
     Polling,
+    /// The QP may be destroyed.
     Done,
 }
 
-/// The machine for one QP.
+/// The drain of one QP. The driver's `Drains` owns it, under the control mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     stage: Stage,
@@ -46,8 +52,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A machine for a QP that has just been closed. Unless it `has_started`, it is still in RESET,
-    /// and has nothing to flush.
+    /// A machine for a QP that has just been closed. Unless `has_started` is set, the QP is still
+    /// in RESET and has nothing to flush.
     pub const fn new(has_started: bool, now: Millis) -> Self {
         Self {
             stage: if has_started {
@@ -67,18 +73,18 @@ impl Machine {
         }
     }
 
-    /// Whether it waits for the adapter.
+    /// Whether the drain is waiting for the adapter.
     pub const fn is_flushing(&self) -> bool {
         matches!(self.stage, Stage::Running | Stage::Flushing)
     }
 
-    /// Whether no more sends will come back, so that those which did can be sent again.
+    /// Whether no more sends will be flushed, so that the flushed ones can be sent again.
     pub fn has_all_sends(&self, qp: &QpState, now: Millis) -> bool {
         !qp.has_sends || qp.has_lost_cq || now >= self.flush_until
     }
 
-    /// Ends the wait for the adapter if it has finished or is out of time. Returns true, once, if
-    /// it is out of time with no failed CQ to explain that.
+    /// Ends the wait for the adapter if the flush has finished or timed out. Returns true, once, if
+    /// the flush has timed out and no failed CQ explains that.
     pub fn check_flush(&mut self, qp: &QpState, now: Millis) -> bool {
         let is_flushed = self.stage == Stage::Flushing
             && !qp.may_hold_srq_buffers
@@ -90,8 +96,8 @@ impl Machine {
         !is_flushed && !qp.has_lost_cq
     }
 
-    /// Takes the news that NAPI on the QP's lane has done all that it was asked to. Returns whether
-    /// to ask it now to handle the receives that have completed.
+    /// Records that NAPI on the QP's lane has finished every earlier request. Returns whether the
+    /// caller must now ask NAPI to handle the receives that have completed.
     pub fn napi_is_idle(&mut self) -> bool {
         self.stage = match self.stage {
             Stage::Flushed => Stage::Polling,
@@ -111,7 +117,8 @@ impl Machine {
         self.has_lost_buffers
     }
 
-    /// When to look at the adapter again. In the later stages NAPI says when.
+    /// When to check the QP again. The later stages have no deadline, because NAPI wakes the
+    /// caller.
     pub fn deadline(&self, now: Millis) -> Option<Millis> {
         match self.stage {
             Stage::Running => Some(now.saturating_add(RETRY_INTERVAL)),

@@ -5,13 +5,15 @@
 use super::Backoff;
 use crate::{wire::Gid, Millis};
 
-/// How long after a join the group is first sent to.
+/// How long to wait after a join before sending to the group.
 ///
 /// opensm answers before it has programmed the switches, and a packet sent in between is lost.
 pub const SETTLE_TIME: Millis = 100;
 
-/// The failures in a row after which a refusal ends a group that was in use. A subnet manager that
-/// has just started refuses too, and losing the broadcast group takes the carrier away.
+/// How many joins in a row may fail before a refusal shuts a group that was in use.
+///
+/// Some are tolerated because a subnet manager that has just started refuses too, and losing the
+/// broadcast group takes the carrier away.
 const TOLERATED_FAILURES: u32 = 2;
 
 /// The kinds of membership, with their bits in a member record's JoinState.
@@ -20,15 +22,18 @@ const TOLERATED_FAILURES: u32 = 2;
 pub enum JoinState {
     /// Sends and receives. Creates the group.
     Full = 1,
-    /// Only sends, to a group that exists. Every subnet manager knows it.
+    /// Only sends, to a group that exists. Every subnet manager supports this kind.
     SendOnly = 4,
     /// Only sends. Creates the group, so that later listeners are reached.
     SendOnlyFull = 8,
 }
 
 impl JoinState {
-    /// How to join `group`. A sender does not create a solicited-node group: its owner does, and a
-    /// sweep of absent addresses would use up the fabric's multicast LIDs.
+    /// How to join `group`, given whether the host `listens` to it.
+    ///
+    /// A host that only sends does not create a solicited-node group. The owner of the address
+    /// creates it, and otherwise a scan of absent addresses would use up the fabric's multicast
+    /// LIDs.
     pub const fn of(group: &Gid, listens: bool) -> Self {
         match (listens, group.is_solicited_node()) {
             (true, _) => Self::Full,
@@ -38,14 +43,14 @@ impl JoinState {
     }
 }
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Time has passed, and a join could be sent.
     Tick,
     /// The join succeeded.
     Joined,
-    /// The subnet administrator said no.
+    /// The subnet administrator refused the join.
     Refused,
     /// The join got no answer, or could not be sent or put to use.
     Failed,
@@ -55,10 +60,10 @@ pub enum Event {
     PortChanged,
 }
 
-/// What to do.
+/// What the caller must do after an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Join in place of any earlier membership, and report the end.
+    /// Send a join that replaces any earlier membership, and report its result as an event.
     Join(JoinState),
     /// Start sending to the group.
     Open,
@@ -66,19 +71,24 @@ pub enum Action {
     Shut,
 }
 
+/// How far the join has come.
 #[derive(Clone, Copy, Debug)]
 enum State {
+    /// The next join may be sent at this time.
     Due { at: Millis },
+    /// A join of this kind is in flight.
     Joining(JoinState),
+    /// The join has succeeded, and [`SETTLE_TIME`] has yet to pass.
     Settling { until: Millis },
+    /// The group may be sent to.
     Member,
 }
 
-/// The machine for one group.
+/// The membership of one multicast group. The driver's `Group` owns it, under the control mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     state: State,
-    /// What it asks for first.
+    /// The kind of membership to ask for first.
     kind: JoinState,
     is_open: bool,
     backoff: Backoff,
@@ -100,7 +110,7 @@ impl Machine {
         matches!(self.kind, JoinState::Full)
     }
 
-    /// Takes an event.
+    /// Handles an event, and returns what the caller must do.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         let join = |kind| (State::Joining(kind), Some(Action::Join(kind)));
         let (state, action) = match (self.state, event) {
@@ -141,7 +151,7 @@ impl Machine {
         matches!(self.state, State::Joining(_))
     }
 
-    /// Whether the next thing that it does is to join.
+    /// Whether the next action will be a join.
     pub const fn is_due_to_join(&self) -> bool {
         matches!(self.state, State::Due { .. })
     }

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection that a peer opened, from our REP on.
+//! The passive side of a connection: one that a peer has opened, from the time of our REP.
 //!
-//! Its queue pair receives from the start. The RTU may be lost or may come after the first data, so
+//! The QP can receive from the start. The RTU may be lost or may arrive after the first data, so
 //! data establishes the connection as well.
 
 use crate::Millis;
@@ -10,10 +10,10 @@ use crate::Millis;
 /// How long a peer may leave our REP with neither an RTU nor data.
 pub const HALF_OPEN_LIMIT: Millis = 30_000;
 
-/// How soon to repeat a notification that has had no effect.
+/// How soon to repeat an [`Action::Notify`] that has had no effect.
 pub const NOTIFY_INTERVAL: Millis = 100;
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Time has passed.
@@ -23,13 +23,13 @@ pub enum Event {
     },
     /// The communication-established event was raised, or a receive completed.
     Data,
-    /// The CM reports an RTU, or the effect of our notification.
+    /// The CM reports the connection as established, after an RTU or an [`Action::Notify`].
     Established,
     /// The peer closed the connection, or it failed.
     Ended,
 }
 
-/// What to do.
+/// What the caller must do after an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Tell the CM that communication is established, which also stops it repeating the REP.
@@ -40,6 +40,8 @@ pub enum Action {
     Close,
 }
 
+/// How far the connection has come. It is half open from our REP until the CM reports it as
+/// established.
 #[derive(Clone, Copy, Debug)]
 enum State {
     HalfOpen { notified_at: Option<Millis> },
@@ -47,7 +49,8 @@ enum State {
     Closed,
 }
 
-/// The machine for one connection.
+/// The state machine of one accepted connection. The driver's `PassiveConn` owns it, under the
+/// control mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     state: State,
@@ -63,7 +66,7 @@ impl Machine {
         }
     }
 
-    /// Takes an event.
+    /// Handles an event, and returns what the caller must do.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         if event == Event::Data {
             self.heard_at = now;
@@ -91,7 +94,8 @@ impl Machine {
         matches!(self.state, State::HalfOpen { .. })
     }
 
-    /// When the next tick is due. Idleness has no deadline: the caller samples it.
+    /// When the next tick is due. An established connection has no deadline, because the caller
+    /// checks for idleness periodically.
     pub const fn deadline(&self) -> Option<Millis> {
         match self.state {
             State::HalfOpen { notified_at } => Some(match notified_at {

@@ -2,9 +2,12 @@
 
 //! The state machines of the control path.
 //!
-//! Most have `handle`, which takes an event and the time and may return an action for the caller to
-//! carry out, and `deadline`, the time by which it wants to hear of the clock again. An event that
-//! makes no sense in the current state is ignored, since peers repeat and delay their messages.
+//! Most have two methods. `handle` takes an event and the time, and may return an action for the
+//! caller to carry out. `deadline` gives the time by which the caller must call the machine again.
+//! An event that makes no sense in the current state is ignored, since peers repeat and delay their
+//! messages.
+//!
+//! The machines have no locks. Each is guarded by the lock of the driver object that owns it.
 
 mod backoff;
 pub mod drain;

@@ -1,27 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection that we open, and the only kind that we send on.
+//! The active side of a connection: one that we open, which is the only kind that we send on.
 //!
-//! It knows nothing of connections from the same peer. RFC 4755 section 3.3 would reject one of two
-//! crossing requests, but Linux and Windows send only on their own connection, so both must live.
+//! The machine takes no account of connections that the same peer opens to us. RFC 4755 section 3.3
+//! would reject one of two crossing REQs, but Linux and Windows send only on their own connection,
+//! so both connections must stay.
 
 use super::Backoff;
 use crate::{route::RcStatus, wire::ServiceForm, Millis};
 
 /// How long all packets wait for a connection, so that a flow does not start on two transports.
 pub const GRACE: Millis = 250;
-/// How long those that UD cannot carry wait, before their senders are told so.
+/// How long packets that UD cannot carry wait for a connection, before their source gets a too-big
+/// error.
 pub const PATIENCE: Millis = 5_000;
-/// How long an attempt may take. It outlasts the CM's own retries.
+/// How long an attempt to connect may take. This is longer than the CM's own retries.
 pub const CONNECT_LIMIT: Millis = 15_000;
 /// How long a connection that is no longer wanted gets to send what it holds.
 pub const FINISH_LIMIT: Millis = 1_000;
-/// The age from which a connection's end is not held against the peer.
+/// The age from which a connection counts as stable: the backoff is reset, so that its end is not
+/// held against the peer.
 pub const STABLE_AGE: Millis = 2_000;
 
-/// Each stale REJ clears one of the peer's records of our earlier life.
+/// How often to retry at once after a REJ for a stale connection. Each such REJ clears one of the
+/// connections that the peer remembers from before our restart.
 const STALE_RETRIES: u8 = 3;
-/// The young connections that a peer may close before we slow down.
+/// How many connections younger than [`STABLE_AGE`] a peer may close before we back off.
 const FREE_DISCONNECTS: u32 = 2;
 
 /// Why a peer sent a REJ.
@@ -29,13 +33,13 @@ const FREE_DISCONNECTS: u32 = 2;
 pub enum Refusal {
     /// Nothing listens on the service ID.
     NoListener,
-    /// It remembers a connection with the same queue pair number.
+    /// The peer remembers a connection with the same QP number.
     Stale,
     /// Any other reason, or a REP that we cannot accept.
     Other,
 }
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Time has passed.
@@ -46,17 +50,17 @@ pub enum Event {
     Unwanted,
     /// The REP has come and the queue pair can send.
     Connected,
-    /// The attempt was turned down.
+    /// The peer rejected the REQ, or we rejected its REP.
     Refused(Refusal),
     /// The attempt or the connection failed.
     Failed,
     /// The peer closed the connection.
     Disconnected,
-    /// All that was given to the connection has been sent.
+    /// Every send on the connection has completed.
     Flushed,
 }
 
-/// What to do.
+/// What the caller must do after an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Close any earlier attempt, and send a REQ from a new queue pair.
@@ -67,15 +71,22 @@ pub enum Action {
     Close,
 }
 
+/// How far the connection has come.
 #[derive(Clone, Copy, Debug)]
 enum State {
+    /// There is no connection, and an attempt may start.
     Idle,
+    /// A REQ has been sent.
     Connecting(Attempt),
+    /// The connection carries packets.
     Up { since: Millis },
+    /// The connection takes no more packets, and is closed once its sends have completed.
     Finishing { until: Millis },
+    /// No attempt may start yet. The packet path is given `status` meanwhile.
     BackingOff { until: Millis, status: RcStatus },
 }
 
+/// One attempt to connect, which may take several REQs.
 #[derive(Clone, Copy, Debug)]
 struct Attempt {
     since: Millis,
@@ -83,13 +94,14 @@ struct Attempt {
     stale_retries: u8,
 }
 
-/// The machine for one peer and lane.
+/// The state machine of one lane's connection to one peer. An
+/// [`ActiveLane`](crate::cm::active::ActiveLane) owns it.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     state: State,
+    /// The last attempt or connection failed, so the next is not expected to come soon.
     doubtful: bool,
-    /// The time lost since the last connection to attempts that failed, and to the rests after
-    /// them.
+    /// The time spent, since the last connection, on failed attempts and the backoff after them.
     wasted: Millis,
     backoff: Backoff,
 }
@@ -107,7 +119,7 @@ impl Machine {
         }
     }
 
-    /// Takes an event.
+    /// Handles an event, and returns what the caller must do.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         let (state, action) = match (self.state, event) {
             (State::Idle, Event::Wanted) => send_req(Attempt {
@@ -157,7 +169,10 @@ impl Machine {
         }
     }
 
-    /// A verb that fails says nothing of the peer, so packets go on waiting, but not for ever.
+    /// Closes an attempt that has failed or timed out, and backs off.
+    ///
+    /// The failure may be that of a local verb, which says nothing about the peer. So packets go on
+    /// waiting, until the failed attempts add up to [`PATIENCE`].
     fn give_up(&mut self, attempt: Attempt, now: Millis) -> Step {
         let began = attempt.since.saturating_sub(self.wasted);
         let status = match now.saturating_sub(began) < PATIENCE {
@@ -190,6 +205,7 @@ impl Machine {
         }
     }
 
+    /// Closes the attempt or the connection, and backs off with this `status`.
     fn rest(&mut self, status: RcStatus, doubtful: bool, now: Millis) -> Step {
         self.doubtful = doubtful;
         let until = self.backoff.retry_at(now);

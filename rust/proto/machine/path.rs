@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! When to ask the subnet administrator for the path to a peer.
+//! When to ask the subnet administrator (SA) for the path record of a peer.
 //!
 //! [`validity`](super::validity) decides whether the last answer may be used meanwhile.
 
 use super::Backoff;
 use crate::Millis;
 
-/// The greatest age of a path in use. A peer's LID can change with no event at our port.
+/// The greatest age of a path record in use. Records must be refreshed, because a peer's LID can
+/// change with no event at our port.
 pub const MAX_AGE: Millis = 300_000;
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// There is traffic for the peer.
@@ -23,20 +24,23 @@ pub enum Event {
     Outdated,
 }
 
-/// What to do.
+/// What the caller must do after an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Send a query, and report its end.
+    /// Send a path query, and report its result as an event.
     Query,
 }
 
+/// Whether a query is in flight.
 #[derive(Clone, Copy, Debug)]
 enum State {
+    /// The next query may start at this time.
     Due { at: Millis },
+    /// A query is in flight. If it is `outdated`, another is due as soon as it succeeds.
     Querying { outdated: bool },
 }
 
-/// The machine for one peer.
+/// The query schedule for one path record. A [`record::Machine`](super::record::Machine) owns it.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     state: State,
@@ -44,7 +48,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A machine that will query at the first need.
+    /// A machine that will query at the first [`Event::Needed`].
     pub const fn new(seed: u32) -> Self {
         Self {
             state: State::Due { at: 0 },
@@ -52,7 +56,7 @@ impl Machine {
         }
     }
 
-    /// Takes an event.
+    /// Handles an event, and returns what the caller must do.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         if let (State::Querying { .. }, Event::Resolved) | (_, Event::Outdated) =
             (self.state, event)

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The life of one path record: when to ask for it, for how long, and whether to use it.
+//! The life of one path record: when to query for it, with what timeout, and whether to use it.
 //!
-//! This joins [`path`], which times the queries, with [`validity`], which judges the answers.
+//! This combines [`path`], which times the queries, with [`validity`], which judges the answers.
 
 use super::{path, validity};
 use crate::{failure::Failure, route::UdStatus, Millis};
@@ -10,13 +10,15 @@ use crate::{failure::Failure, route::UdStatus, Millis};
 /// The timeout of a first query. The IB core sends the query ten times within it.
 pub const FIRST_TIMEOUT_MS: u32 = 1000;
 
-/// Each timeout doubles the next, up to this, so that an SA which is slow gets fewer queries.
+/// The longest timeout. Each query that times out doubles the timeout of the next, so that a slow
+/// SA gets fewer queries.
 pub const LONGEST_TIMEOUT_MS: u32 = 8000;
 
 /// The most queries that an interface has in flight, beside its probe of the SA.
 pub const MAX_QUERIES: usize = 63;
 
-/// The machine for one remote GID.
+/// The state of the path record for one remote GID. The driver's `Paths` owns it, under the control
+/// mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     queries: path::Machine,
@@ -25,7 +27,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A machine with no record, which is due to ask.
+    /// A machine with no record, whose first query is due at once.
     pub fn new(seed: u32) -> Self {
         Self {
             queries: path::Machine::new(seed),
@@ -49,8 +51,10 @@ impl Machine {
         self.queries.deadline()
     }
 
-    /// A query may start only while fewer than this many are in flight. Retries for absent peers
-    /// leave room for a new peer, and records that no peer `is_using` leave room for all others.
+    /// This record's query may start only while fewer than this many queries are in flight.
+    ///
+    /// Retries get half of the limit, so that absent peers leave room for a new peer. A record that
+    /// no peer `is_using` gets the lowest limit, which leaves room for all others.
     pub const fn query_limit(&self, is_using: bool) -> usize {
         match (is_using, self.queries.is_retrying()) {
             (true, false) => MAX_QUERIES,
@@ -65,7 +69,8 @@ impl Machine {
         action.map(|path::Action::Query| self.timeout_ms)
     }
 
-    /// Takes the end of the exchange with the SA. A refusal is passed on only once it is believed.
+    /// Records the result of a query. The caller reports a refusal only once a probe has shown that
+    /// the SA works: see [`sa`](super::sa).
     pub fn end_query(&mut self, result: Result<(), Failure>, now: Millis) {
         let (event, verdict) = match result {
             Ok(()) => (path::Event::Resolved, validity::Event::Resolved),
@@ -85,25 +90,25 @@ impl Machine {
         };
     }
 
-    /// Has packets wait while it is not yet known whether a refusal came from a working SA.
+    /// Makes packets wait while it is not yet known whether a refusal came from a working SA.
     pub fn suspect(&mut self, now: Millis) {
         self.validity.handle(validity::Event::Suspected, now);
     }
 
-    /// Has the SA asked again. The record stays in use meanwhile.
+    /// Makes a new query due. The record stays in use meanwhile.
     pub fn refresh(&mut self, now: Millis) {
         self.queries.handle(path::Event::Outdated, now);
     }
 
-    /// Starts afresh with a new query, and has packets wait for the answer as `event` demands. The
-    /// caller abandons the query in flight.
+    /// Restarts the query schedule, and passes `event` to [`validity`], which decides whether
+    /// packets wait for the answer. The caller must abandon any query in flight.
     pub fn doubt(&mut self, event: validity::Event, now: Millis, seed: u32) {
         (self.queries, self.timeout_ms) = (path::Machine::new(seed), FIRST_TIMEOUT_MS);
         self.validity.handle(event, now);
     }
 
-    /// Ends the wait for a confirmation if that is over, or if the SA `is_silent`. Returns when the
-    /// wait will be over.
+    /// Stops waiting for the SA to confirm the record, if the time is up or the SA `is_silent`. If
+    /// the wait goes on, returns when it will end.
     pub fn tick(&mut self, is_silent: bool, now: Millis) -> Option<Millis> {
         let event = match is_silent {
             true => validity::Event::Unanswered,

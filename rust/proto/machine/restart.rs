@@ -11,11 +11,11 @@ pub const STABLE_AGE: Millis = 2000;
 /// The longest delay. It is short, since the interface has no carrier meanwhile.
 pub const LONGEST_DELAY: Millis = 800;
 
-/// The schedule for one interface.
+/// The restart schedule of one interface. The driver's `Control` owns it, under the control mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
     backoff: Backoff,
-    /// When the present queues were started, or when the next may be.
+    /// When the present queues were started or, if there are none, when the next start is allowed.
     start_at: Millis,
 }
 
@@ -33,7 +33,8 @@ impl Schedule {
         self.start_at
     }
 
-    /// Sets that time, or records the time of a start that has succeeded.
+    /// Sets the earliest time for the next start, or records the time of a start that has
+    /// succeeded.
     pub fn set_start(&mut self, time: Millis) {
         self.start_at = time;
     }

@@ -2,9 +2,10 @@
 
 //! Whether the subnet administrator (SA) works.
 //!
-//! A refusal alone does not tell: a host whose subnet manager has ended refuses every request, and
-//! the IB core passes on no status. So the driver probes, with a query that a working SA must
-//! grant. A refusal is believed only if a probe that was sent after it succeeds.
+//! A refusal alone does not show that: a host whose subnet manager has exited refuses every
+//! request, and the IB core does not pass the status on. So the driver sends a probe, which is a
+//! query that a working SA must grant. A refusal is believed only if a probe that was sent after it
+//! succeeds.
 
 use super::Backoff;
 use crate::Millis;
@@ -12,7 +13,7 @@ use crate::Millis;
 /// The least time between two probes for [`Event::Suspected`], which any absent address can cause.
 pub const SUSPICION_GAP: Millis = 10_000;
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Time has passed, and a probe could be sent.
@@ -25,30 +26,31 @@ pub enum Event {
     Unsent,
     /// The SA has granted another request.
     Heard,
-    /// Something has failed that needs the SA, perhaps at a peer.
+    /// Something that needs the SA has failed, perhaps at a peer.
     Suspected,
     /// There may be a new subnet manager.
     PortChanged,
 }
 
-/// What to do.
+/// What the caller must do after an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Send a probe, and report its end.
+    /// Send a probe, and report its result as an event.
     Probe,
 }
 
-/// Names the probe that will decide on a refusal.
+/// The number of the probe that will decide whether a refusal is believed. [`Machine::inquire`]
+/// issues it, and [`Machine::verdict`] takes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u64);
 
-/// The machine for one interface.
+/// One interface's knowledge of the SA. The driver's `SaProbe` owns it, under the control mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     is_silent: bool,
     /// When the next probe is due, if one is wanted.
     due_at: Option<Millis>,
-    /// When a suspicion may next cause one.
+    /// The earliest time of a probe for [`Event::Suspected`].
     rested_at: Millis,
     /// How many probes have started, and how many have ended. At most one is in flight.
     started: u64,
@@ -58,7 +60,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A machine that takes the SA to work.
+    /// A machine that assumes that the SA works.
     pub const fn new(seed: u32) -> Self {
         Self {
             is_silent: false,
@@ -75,7 +77,7 @@ impl Machine {
         self.due_at = Some(self.due_at.map_or(time, |due| due.min(time)));
     }
 
-    /// Takes an event.
+    /// Handles an event, and returns what the caller must do.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         let is_probing = self.started != self.ended;
         match event {
@@ -97,7 +99,8 @@ impl Machine {
             Event::Heard => self.is_silent = false,
             Event::Suspected => self.probe_by(self.rested_at),
             Event::PortChanged => {
-                // The probe in flight may have gone to the old one, so its end says nothing.
+                // The probe in flight may have gone to the old subnet manager, so its result is
+                // ignored.
                 if is_probing {
                     (self.ended, self.was_granted) = (self.started, false);
                 }
@@ -115,12 +118,12 @@ impl Machine {
         Ticket(self.started.wrapping_add(1))
     }
 
-    /// Whether the SA has worked since `ticket` was given, once that is known.
+    /// Whether the SA has worked since `ticket` was issued, or `None` until that probe has ended.
     pub fn verdict(&self, ticket: Ticket) -> Option<bool> {
         (self.ended >= ticket.0).then_some(self.was_granted)
     }
 
-    /// Whether the last that is known of the SA is that it does not work.
+    /// Whether the latest evidence is that the SA does not work.
     pub const fn is_silent(&self) -> bool {
         self.is_silent
     }

@@ -2,25 +2,26 @@
 
 //! When to fill a port's SRQ, when to arm its limit event, and when to stop trusting it.
 //!
-//! An SRQ stays empty until a connection needs it. Once it is full, NAPI keeps it so, and this
+//! An SRQ stays empty until a connection needs it. Once it is full, NAPI keeps it full, and this
 //! machine acts only if NAPI runs out of memory or the adapter reports that buffers are low.
 
 use crate::Millis;
 
-/// The pause after a failure to fill, and between a limit event and arming the next.
+/// The pause after a failed refill, and between a limit event and arming the limit again.
 pub const RETRY_INTERVAL: Millis = 50;
 
-/// The level below which an SRQ of `size` buffers should raise its event. 0 would disarm it.
+/// The SRQ limit for an SRQ of `size` buffers: the level below which the adapter raises the limit
+/// event. It is at least 1, because 0 would disarm the event.
 pub fn limit(size: u32) -> u32 {
     (size / 8).max(1)
 }
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// There is a connection.
     Needed,
-    /// NAPI has failed to post buffers again.
+    /// NAPI has failed to repost buffers.
     Starved,
     /// The adapter has raised the limit event.
     LimitReached,
@@ -36,7 +37,7 @@ pub enum Event {
     BuffersDoubted,
 }
 
-/// What to do.
+/// What the caller must do, as [`Machine::due`] returns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Post a batch of buffers.
@@ -45,6 +46,7 @@ pub enum Action {
     ArmLimit,
 }
 
+/// How far the SRQ has been filled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Level {
     #[default]
@@ -53,20 +55,21 @@ enum Level {
     Full,
 }
 
-/// The machine for one SRQ, which starts out empty.
+/// The refill state of one SRQ, which starts out empty. The driver's `PortSrq` owns it, under its
+/// own mutex.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Machine {
     level: Level,
     fill_at: Millis,
     arm_at: Millis,
     has_tried_to_arm: bool,
-    /// Whether the limit event has never come, once the adapter has agreed to raise it.
+    /// `None` until the limit event is first armed. Then true until the event is first raised.
     has_kept_level: Option<bool>,
     may_have_leaked: bool,
 }
 
 impl Machine {
-    /// Takes an event.
+    /// Handles an event.
     pub fn handle(&mut self, event: Event, now: Millis) {
         let later = now.saturating_add(RETRY_INTERVAL);
         match (event, self.level) {
@@ -109,13 +112,15 @@ impl Machine {
         self.next().map(|(_, at)| at)
     }
 
-    /// Whether no connection has needed it yet.
+    /// Whether no connection has needed the SRQ yet.
     pub const fn is_empty(&self) -> bool {
         matches!(self.level, Level::Empty)
     }
 
-    /// Whether it may stay in use. One that may have lost buffers does only for as long as the
-    /// absence of the limit event shows that enough are left.
+    /// Whether the SRQ may stay in use.
+    ///
+    /// An SRQ that may have lost buffers is trusted only while the limit event has been armed and
+    /// never raised, which shows that enough buffers are left.
     pub fn is_trusted(&self) -> bool {
         !self.may_have_leaked || self.has_kept_level == Some(true)
     }

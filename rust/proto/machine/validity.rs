@@ -1,21 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether the last path record for a port may still be used.
+//! Whether the last path record for a remote port may still be used.
 //!
-//! A record that is out of date can name a LID that another port has now, and the adapter would
-//! deliver to that port. But hosts must go on talking when there is no subnet manager. So a record
-//! is given up when the subnet administrator (SA) says no, and is kept when the SA says nothing.
+//! An outdated record can name a LID that now belongs to another port, and the adapter would
+//! deliver to that port. But hosts must go on communicating when there is no subnet manager. So a
+//! record is given up when the subnet administrator (SA) refuses the query, and is kept when the SA
+//! does not answer.
 
 use crate::{route::UdStatus, Millis};
 
-/// The longest that packets wait for a record to be confirmed. It ends before they expire.
+/// The longest that packets wait for a record to be confirmed. The wait ends before the packets
+/// would expire.
 pub const CONFIRMATION_LIMIT: Millis = 4_000;
 
 /// The refusals in a row after which packets no longer wait. A port that has just come up may be
 /// missing from the SA's tables for a moment.
 const REFUSALS: u8 = 3;
 
-/// What happened.
+/// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Time has passed.
@@ -26,27 +28,32 @@ pub enum Event {
     Refused,
     /// The SA has not answered.
     Unanswered,
-    /// LIDs may have changed, or there is a refusal that is yet to be believed.
+    /// LIDs may have changed, or a query was refused and it is not yet known whether the SA works.
     Suspected,
     /// The SA has given the record's LID for another GID. Only aliases of one port share a LID.
     Disputed,
 }
 
+/// What is known about the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
+    /// There is no record, and this many queries in a row were refused.
     Missing {
         refusals: u8,
     },
     Confirmed,
+    /// The record is in doubt, and packets wait for the SA to confirm it.
     Suspected {
         until: Millis,
     },
-    /// It is used for want of an answer.
+    /// The record is in doubt, but is used because the SA has not answered.
     Unconfirmed,
+    /// Another GID has the record's LID, so the record is not used.
     Disputed,
 }
 
-/// The machine for one port's record.
+/// The validity of one remote port's path record. A [`record::Machine`](super::record::Machine)
+/// owns it.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine(State);
 
@@ -58,7 +65,7 @@ impl Default for Machine {
 }
 
 impl Machine {
-    /// Takes an event.
+    /// Handles an event.
     pub fn handle(&mut self, event: Event, now: Millis) {
         self.0 = match (self.0, event) {
             (_, Event::Resolved) => State::Confirmed,

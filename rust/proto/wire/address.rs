@@ -24,7 +24,7 @@ use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 #[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
 
-/// What tells a port apart from all others.
+/// The globally unique identifier of a port, which is the low half of its GID.
 pub type Guid = [u8; 8];
 
 impl Gid {
@@ -54,20 +54,20 @@ impl Gid {
         )
     }
 
-    /// The identifier that this group has in partition `pkey`.
+    /// The MGID that this group has in partition `pkey`.
     pub const fn with_pkey(mut self, pkey: Pkey) -> Self {
         [self.0[4], self.0[5]] = pkey.get().to_be_bytes();
         self
     }
 
-    /// The identifier that `guid` has in the same subnet.
+    /// The GID that `guid` has in the same subnet.
     pub const fn with_guid(&self, [i, j, k, l, m, n, o, p]: Guid) -> Self {
         let [a, b, c, d, e, f, g, h, ..] = self.0;
         Self([a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p])
     }
 }
 
-/// A partition key. Its membership bit is always set, as it is in a group's identifier.
+/// A partition key (P_Key). Its full-membership bit is always set, as it is in an MGID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pkey(u16);
 
@@ -101,7 +101,7 @@ impl Qpn {
     /// The number that every multicast packet is sent to.
     pub const MULTICAST: Self = Self([0xff; 3]);
 
-    /// 0 and 1 belong to management.
+    /// The numbers that an interface's QP can have. QP 0 and QP 1 belong to management.
     const UNICAST: Range<u32> = 2..Self::MULTICAST.get();
 
     /// The low 24 bits of `number`.
@@ -153,8 +153,10 @@ impl LinkAddress {
         Self::new(Qpn::MULTICAST, gid, false)
     }
 
-    /// The flags and the queue pair, and the two halves of the GID. What runs for each packet reads
-    /// these, or the compiler would take the address apart into bytes.
+    /// The address as three words: the flags with the QPN, and the two halves of the GID.
+    ///
+    /// Per-packet code reads these words, because the compiler would otherwise take the address
+    /// apart into bytes.
     #[inline(always)]
     fn words(&self) -> (u32, u64, u64) {
         let Words { head, prefix, guid } = zerocopy::transmute!(*self);
@@ -173,19 +175,19 @@ impl LinkAddress {
         self.words().1 as u8 == 0xff
     }
 
-    /// Whether the two differ in nothing but their flags.
+    /// Whether the two addresses differ in nothing but their flags.
     #[inline(always)]
     pub fn is_like(&self, other: &Self) -> bool {
         let (own, other) = (self.words(), other.words());
         (own.0 ^ other.0) >> 8 == 0 && own.1 == other.1 && own.2 == other.2
     }
 
-    /// The form under which the destination is known on the link whose broadcast group is
+    /// The form under which this address is looked up on an interface whose broadcast group is
     /// `broadcast`.
     ///
-    /// Flags are no part of a peer's identity. A group takes the broadcast group's scope and P_Key:
-    /// programs that write their own headers leave the P_Key out, and the stack's copies of an
-    /// address outlive a change of either.
+    /// The flags are cleared, since they are no part of a peer's identity. A group takes the
+    /// broadcast group's scope and P_Key, because programs that write their own headers leave the
+    /// P_Key out, and the stack's copies of an address outlive a change of either.
     #[inline]
     pub fn canonical(mut self, broadcast: &Gid) -> Self {
         const SCOPE: u8 = 0x0f;
@@ -206,7 +208,7 @@ impl LinkAddress {
         Qpn::UNICAST.contains(&qpn) || self.is_multicast()
     }
 
-    /// The bytes that tell the destinations of one subnet apart, for hashing.
+    /// The words that tell the addresses of one subnet apart (the QPN and the GUID), for hashing.
     #[inline(always)]
     pub fn distinguishing_words(&self) -> [u32; 3] {
         let (head, _, guid) = self.words();
@@ -214,6 +216,7 @@ impl LinkAddress {
     }
 }
 
+/// The bytes of a [`LinkAddress`] as three little-endian words, for [`LinkAddress::words`].
 #[derive(FromBytes)]
 #[repr(C)]
 struct Words {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What two of these drivers may agree on beyond RFC 4755. `Documentation/checksums.md` has the
-//! format.
+//! The extension to RFC 4755 on which two hosts with this driver may agree.
+//! `Documentation/checksums.md` has the format.
 
 use super::Hello;
 use zerocopy::{FromBytes as _, FromZeros};
@@ -11,7 +11,8 @@ const MAGIC: [u8; 4] = *b"IPRS";
 const VERSION: u8 = 1;
 const UNFINISHED_CHECKSUMS: u8 = 1 << 0;
 
-/// The whole private data of a CM message.
+/// The whole private data of a CM message: the standard [`Hello`], and then the extensions that
+/// this driver offers.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Greeting {
@@ -22,7 +23,8 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    /// With nothing to offer, all that follows `hello` is zeros, as with any other driver.
+    /// Builds the private data. With nothing to offer, all that follows `hello` is zeros, as with
+    /// any other driver.
     pub fn new(hello: Hello, offers_checksums: bool) -> Self {
         match offers_checksums {
             true => Self {

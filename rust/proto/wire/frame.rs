@@ -6,7 +6,7 @@ use super::{Gid, LinkAddress};
 use zerocopy::{byteorder::network_endian::U16, FromZeros};
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// The header on the wire, the same on UD and on RC.
+/// The 4-byte IPoIB header on the wire, which is the same on UD and on RC.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]
@@ -35,14 +35,16 @@ impl Header {
         self.ether_type.get()
     }
 
-    /// The header for a connection whose ends have agreed on unfinished checksums.
+    /// Sets or clears the mark for an unfinished checksum. The mark may be set only on a connection
+    /// whose ends have agreed on unfinished checksums.
     #[inline]
     pub fn with_unfinished_checksum(self, is_unfinished: bool) -> Self {
         let reserved = [0, is_unfinished.into()];
         Self { reserved, ..self }
     }
 
-    /// What it says on such a connection. On any other, that means nothing.
+    /// Whether the header has the mark for an unfinished checksum. The mark means nothing unless
+    /// both ends of the connection have agreed on it.
     #[inline]
     pub fn has_unfinished_checksum(&self) -> bool {
         self.reserved == [0, 1]
@@ -75,7 +77,7 @@ impl HardHeader {
     }
 }
 
-/// The global route header, for which every UD receive buffer begins with room.
+/// The global route header (GRH). Every UD receive buffer begins with room for one.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Grh {
@@ -103,7 +105,7 @@ impl Grh {
     /// The size in bytes.
     pub const LEN: usize = size_of::<Self>();
 
-    /// Sorts a packet that queue pair `source_qpn` sent to the interface at `own`.
+    /// Classifies a packet that QP `source_qpn` sent to the interface whose address is `own`.
     #[inline]
     pub fn delivery(&self, source_qpn: u32, own: &LinkAddress, broadcast: &Gid) -> Delivery {
         if !self.destination.is_multicast() {

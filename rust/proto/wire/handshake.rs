@@ -9,7 +9,7 @@ use zerocopy_derive::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 /// The largest message on a connection: Linux's MTU of 65520, and the header.
 pub const MAX_RECEIVE_SIZE: u32 = 65524;
 
-/// The smallest that is of any use: IPv4's least MTU, and the header.
+/// The smallest receive size that is of any use: IPv4's least MTU, and the header.
 const MIN_RECEIVE_SIZE: u32 = 72;
 
 /// The two layouts of a service ID.
@@ -32,7 +32,8 @@ impl ServiceForm {
     }
 }
 
-/// What each side says of itself in a REQ, REP, RTU or REJ.
+/// The private data that RFC 4755 defines for a REQ, REP, RTU or REJ: the UD QP number and the
+/// receive buffer size of the interface that sends the message.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]
@@ -77,12 +78,12 @@ impl Hello {
         }
     }
 
-    /// The sender's UD queue pair.
+    /// The UD QP number of the interface that sent the message.
     pub const fn qpn(&self) -> Qpn {
         self.qpn
     }
 
-    /// The largest IP packet that the sender can receive.
+    /// The largest IP packet that the interface which sent the message can receive.
     pub const fn mtu(&self) -> u32 {
         self.receive_size.get().saturating_sub(Header::LEN as u32)
     }

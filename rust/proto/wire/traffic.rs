@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Looks into a packet just far enough to choose its transport (RFC 4755 section 7).
+//! Looks into a packet just far enough to choose its transport (RFC 4755 section 7), to recognise
+//! an announcement, and to find its headers and its checksum.
 
 use core::ops::Range;
 
@@ -26,7 +27,7 @@ const DHCPV6_PORTS: [u16; 2] = [546, 547];
 const IPV6_HEADER_LEN: usize = 40;
 const UDP_HEADER_LEN: usize = 8;
 
-/// What a packet is for.
+/// The class of an outgoing packet, which decides whether it may use a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
     /// Anything that may use a connection.
@@ -111,7 +112,7 @@ pub fn is_announcement(ether_type: u16, packet: &[u8]) -> bool {
 }
 
 /// How many of `packet`'s first bytes are network and transport headers, as far as is cheap to
-/// tell. Never more than there are.
+/// tell. The result never exceeds the length of `packet`.
 ///
 /// A receiver copies these and leaves the payload in its pages, which is how GRO merges best.
 #[inline]
@@ -142,8 +143,11 @@ pub struct ChecksumPlace {
 }
 
 impl ChecksumPlace {
-    /// The place in a packet that is no fragment and has that header right after its IP header.
-    /// Adapters compute no other checksum, and a peer could do harm with any other.
+    /// Locates the checksum, if the packet is not a fragment and has a TCP or UDP header right
+    /// after its IP header.
+    ///
+    /// Other layouts give `None`, because adapters compute no other checksum, and a peer could do
+    /// harm by having us finish any other.
     #[inline]
     pub fn of(ether_type: u16, packet: &[u8]) -> Option<Self> {
         const MORE_FRAGMENTS: u16 = 0x2000;
@@ -170,7 +174,8 @@ impl ChecksumPlace {
     }
 }
 
-/// The protocol whose header follows the IPv4 header, if one does, and where that header ends.
+/// The protocol whose header follows the IPv4 header, or `None` in a later fragment, and the length
+/// of the IPv4 header.
 #[inline]
 fn ipv4_transport(packet: &[u8]) -> Option<(Option<u8>, usize)> {
     const FRAGMENT_OFFSET: u16 = 0x1fff;

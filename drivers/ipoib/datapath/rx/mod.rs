@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A lane's NAPI poll.
+//! The NAPI poll of a lane, and the delivery of received packets to the stack.
+//!
+//! A poll first does the lane's pending transmit work: send completions, packets from other lanes,
+//! and turns at the UD QP. It then polls the lane's receive CQs and builds an skb for each packet.
+//! [`queues`] has the receive state that NAPI shares with the worker.
 
 mod queues;
 
@@ -27,11 +31,14 @@ use sync_ext::{Notify, PendingSet, ReadSection};
 /// A packet up to this size is copied, which costs less than replacing its page.
 const COPY_LIMIT: usize = 256;
 
+/// A completed receive: the fields of its CQE, and its buffer.
 type Message<'a> = rdma::Message<'a, PagePool>;
 
-/// Hands the packet that starts at `offset` of `message` to the stack, and returns its size.
+/// Builds an skb from the frame that starts at `offset` of `message`, and passes it to the stack.
+/// Returns the packet's size without the IPoIB header.
 ///
-/// `leaves_checksums` says whether its header may tell of an unfinished checksum.
+/// `leaves_checksums` says that the connection has negotiated unfinished checksums, so that the
+/// IPoIB header may mark the packet as having one.
 #[inline(always)]
 fn deliver(
     napi: &mut Napi<'_>,
@@ -43,10 +50,11 @@ fn deliver(
     let frame = message.head().get(offset..).unwrap_or_default();
     let (header, head) =
         Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
-    // The header is there, so neither wraps.
+    // The header was read successfully, so neither operation can wrap.
     let start = offset.wrapping_add(Header::LEN);
     let size = message.size().wrapping_sub(start);
-    // For a large packet, GRO's one pass over the checksum saves more than GRO costs.
+    // Skip GRO only for a lone packet that fits its first buffer. For a large packet, GRO's single
+    // pass over the checksum saves more than GRO costs.
     let skips_gro = message.is_alone && head.len() == size;
     let place = match leaves_checksums && header.has_unfinished_checksum() {
         true => ChecksumPlace::of(header.ether_type(), head),
@@ -83,7 +91,8 @@ fn deliver(
     Ok(size)
 }
 
-/// Drops the messages that have come since NAPI's last poll of a link that is no longer published.
+/// Drops the packets that have arrived on `recv_cq` since NAPI last polled it. The [`Datapath`]
+/// must no longer be published.
 pub(crate) fn discard_receives(recv_cq: &RecvCq, shared: &Shared) -> Polled {
     recv_cq.disarm();
     recv_cq.poll(recv_cq.queue().count(), |message| {
@@ -94,6 +103,7 @@ pub(crate) fn discard_receives(recv_cq: &RecvCq, shared: &Shared) -> Polled {
 }
 
 impl Datapath {
+    /// The NAPI poll of one lane. Returns how much of `budget` was used.
     #[inline(always)]
     pub(crate) fn poll(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
         let index = napi.index();
@@ -113,7 +123,7 @@ impl Datapath {
         if self.shared.is_fallback_lane(index) {
             self.send_fallback(index);
         }
-        // Neither transport may starve the other.
+        // UD gets at most half of the budget, so that neither transport can starve the other.
         let share = budget.div_ceil(2);
         let datagrams = match index == UD_LANE && !self.datagrams.recv_cq.is_armed() {
             true => self.poll_datagrams(napi, share),
@@ -126,6 +136,7 @@ impl Datapath {
         }
     }
 
+    /// Polls the send CQs of the connections in `completed`, which have raised an interrupt.
     #[inline(never)]
     fn complete_sends(&self, lane: u16, completed: &PendingSet) {
         self.with_tx_ctx(lane, |ctx| {
@@ -135,6 +146,7 @@ impl Datapath {
         });
     }
 
+    /// Polls the UD QP's send CQ.
     #[inline(never)]
     fn complete_datagrams(&self) {
         self.ud_tx.lock().complete(&self.shared);
@@ -152,6 +164,7 @@ impl Datapath {
         )
     }
 
+    /// Polls one CQ of RC receives.
     #[inline(never)]
     fn poll_recv_cq(
         &self,
@@ -169,7 +182,10 @@ impl Datapath {
         )
     }
 
-    /// They take turns at being first.
+    /// Polls the receive CQs of a lane's connections when there is no SRQ. With `is_forced`, CQs
+    /// that are armed are polled too.
+    ///
+    /// Each call starts at the next CQ, so that one busy connection cannot always take the budget.
     #[inline(never)]
     fn poll_own_rqs(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32, is_forced: bool) -> u32 {
         let (cells, section) = (&lane.own_rqs, napi.section());
@@ -188,6 +204,8 @@ impl Datapath {
             })
     }
 
+    /// Polls a lane's RC receives, and wakes the worker once a request from
+    /// [`Datapath::flush_receives`] is finished.
     #[inline(always)]
     fn poll_connections(&self, napi: &mut Napi<'_>, lane: &Lane, budget: u32) -> u32 {
         let owed = lane.owed.load(Acquire);
@@ -215,7 +233,10 @@ impl Datapath {
         done
     }
 
-    /// `own` is `recv_cq`'s owner, unless that is the SRQ.
+    /// Polls up to `budget` CQEs, and passes each successful receive to `receive`. Asks the worker
+    /// to refill the receive queue if that could not be done here.
+    ///
+    /// `own` is the receive queue that `recv_cq` serves, or `None` if it serves the SRQ.
     #[inline(always)]
     fn poll_queue(
         &self,
@@ -241,6 +262,7 @@ impl Datapath {
         polled.count
     }
 
+    /// Handles a receive CQE that has an error status.
     #[cold]
     fn note_failure(&self, status: WcStatus, own: Option<&OwnRq>) {
         match (status, own) {
@@ -292,6 +314,7 @@ impl Datapath {
         Ok(())
     }
 
+    /// Tells the worker if a multicast frame announces that a known peer has restarted or moved.
     fn look_for_announcement(&self, source: &LinkAddress, frame: &[u8], section: ReadSection<'_>) {
         let parts = Header::ref_from_prefix(frame);
         if parts.is_ok_and(|(header, packet)| is_announcement(header.ether_type(), packet)) {
@@ -301,7 +324,7 @@ impl Datapath {
         }
     }
 
-    /// Asks for the interrupts of a lane's receive queues. Returns false if it must poll again.
+    /// Arms a lane's receive CQs at the end of a poll. Returns false if NAPI must poll again.
     #[inline]
     pub(crate) fn arm(&self, index: u16, section: ReadSection<'_>) -> bool {
         let Some(lane) = self.lane(index) else {

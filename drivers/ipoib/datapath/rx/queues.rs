@@ -1,18 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What NAPI tells the worker about the connections that peers have opened.
+//! The receive state that NAPI shares with the worker: [`RcRx`] for each connection that a peer has
+//! opened, and [`OwnRq`] for each receive queue other than the SRQ.
 
 use crate::datapath::RecvCq;
 use kernel::sync::atomic::Relaxed;
 use rdma::QpKey;
 use sync_ext::{InlineAtomic, Keyed, Notify};
 
-/// Whether a queue pair is receiving.
+/// NAPI's state for one connection that a peer has opened. The worker reads its packet count to
+/// tell whether the QP is receiving.
+///
+/// The control path's `RxQp` creates it and adds it to `Datapath::rc_rxs`, where NAPI finds it
+/// under RCU. It needs no lock, because only the NAPI poll of the connection's lane writes to it.
 pub(crate) struct RcRx {
     qp: QpKey,
     /// Both ends have agreed that checksums may stay unfinished.
     pub(crate) leaves_checksums: bool,
-    /// Written by its lane's NAPI.
+    /// How many packets the QP has received.
     packets: InlineAtomic<u64>,
 }
 
@@ -25,7 +30,8 @@ impl RcRx {
         }
     }
 
-    /// The worker is told of the first, which may have to establish the connection.
+    /// Counts a received packet. The first packet also wakes the worker, which may have to
+    /// establish the connection because the RTU has not arrived.
     #[inline]
     pub(super) fn note_packet(&self, worker: &impl Notify) {
         let before = self.packets();
@@ -55,10 +61,15 @@ impl Keyed for RcRx {
     }
 }
 
-/// A receive queue that belongs to one queue pair: the UD one, or any on an adapter with no SRQ.
+/// A receive queue that belongs to one QP: the UD QP, or an RC QP on an adapter with no SRQ.
+///
+/// The `Datapath` owns the UD QP's. An RC QP's is owned by the control path's `RxQp`, which
+/// publishes it under RCU in its lane's `own_rqs`. NAPI sets `was_flushed` and the worker reads it,
+/// with no lock.
 pub(crate) struct OwnRq {
     pub(crate) recv_cq: RecvCq,
-    /// Not every error raises an event, so a flushed receive may be the only sign of one.
+    /// A receive has completed with a flush error. Not every QP error raises an asynchronous event,
+    /// so this may be the only sign of one.
     pub(super) was_flushed: InlineAtomic<bool>,
 }
 

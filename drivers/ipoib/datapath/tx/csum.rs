@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who finishes the checksum of a packet that the stack has left to us.
+//! Transmit checksums: whether the adapter, the driver or nobody finishes the checksum of a
+//! `CHECKSUM_PARTIAL` skb.
 
 use crate::{shared::Shared, stats::Counter};
 use ipoib_proto::wire::{ChecksumPlace, Header, IPV4};
@@ -24,7 +25,7 @@ fn plain_kind(skb: &Skb) -> Option<u16> {
         .then_some(header.ether_type())
 }
 
-/// Finishes it, unless the UD queue pair will.
+/// Finishes the checksum in software, unless the adapter will compute it on the UD QP.
 #[inline]
 pub(super) fn prepare_for_ud(skb: &mut Skb, shared: &Shared) -> Result<(), Counter> {
     if skb.is_gso() || (shared.offloads_sends && plain_kind(skb) == Some(IPV4)) {
@@ -33,7 +34,10 @@ pub(super) fn prepare_for_ud(skb: &mut Skb, shared: &Shared) -> Result<(), Count
     skb.checksum_help().map_err(reason)
 }
 
-/// Finishes it, unless the connection `has_agreement` and this host has made the packet.
+/// Finishes the checksum in software, unless it may stay unfinished on this connection.
+///
+/// It may if both ends have agreed to that (`has_agreement`) and the packet is plain TCP or UDP
+/// that this host has generated. The IPoIB header then tells the peer.
 #[inline(always)]
 pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), Counter> {
     let stays_unfinished = has_agreement && skb.is_local() && plain_kind(skb).is_some();
@@ -41,17 +45,19 @@ pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), C
         skb.checksum_help().map_err(reason)?;
     }
     match has_agreement {
-        // A raw frame may have anything in the header's reserved bytes.
+        // Always set or clear the mark, since a raw frame may have anything in the header's
+        // reserved bytes.
         true => mark(skb, stays_unfinished),
         false => Ok(()),
     }
 }
 
-/// Undoes [`prepare_for_rc`], for a packet that will take another route.
+/// Clears the mark that [`prepare_for_rc`] may have set, for a packet that will take another route.
 pub(super) fn withdraw(skb: &mut Skb) -> Result<(), Counter> {
     mark(skb, false)
 }
 
+/// Sets or clears the unfinished-checksum mark in the IPoIB header.
 fn mark(skb: &mut Skb, is_unfinished: bool) -> Result<(), Counter> {
     let (old, _) = Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
     let new = old.with_unfinished_checksum(is_unfinished);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets that are larger than their destination can receive.
+//! Packets that exceed their neighbour's MTU: fragmenting them, or reporting the MTU to their
+//! source.
 
 use super::queue::{Backlog, Packet};
 use crate::{
@@ -13,7 +14,7 @@ use kernel::{prelude::*, sync::Arc};
 use net::{ip, Device, Skb};
 use sync_ext::{new_spinlock_bh, Notify, SpinLockBh};
 
-/// The most errors that wait for the worker. One is enough to correct a route.
+/// The most too-big errors that may wait for the worker. One is enough to correct a route's MTU.
 const PMTU_QUEUE_LIMIT: usize = 64;
 
 fn reason(error: Error) -> Counter {
@@ -28,14 +29,15 @@ fn with_header(mut skb: Skb, header: Header) -> Result<Skb, Counter> {
     Ok(skb)
 }
 
-/// An IP packet with its link header set aside.
+/// An IP packet that exceeds an MTU. Its IPoIB header is set aside, so that the stack can fragment
+/// the packet or build an ICMP error from it.
 pub(crate) struct Oversize<'a> {
     header: Header,
     packet: ip::Packet<'a>,
 }
 
 impl<'a> Oversize<'a> {
-    /// Fails for anything but well-formed IP.
+    /// Takes the IPoIB header off `skb`. Fails for anything but a well-formed IP packet.
     pub(crate) fn new(mut skb: Skb, device: &'a Device) -> Result<Self, Counter> {
         let header = Header::read_from_prefix(skb.linear()).map(|(header, _)| header);
         let header = or_discard!(header.map_err(|_| Counter::DropMalformed), skb);
@@ -48,7 +50,8 @@ impl<'a> Oversize<'a> {
         self.packet.may_split(mtu)
     }
 
-    /// Passes pieces of at most `mtu` bytes, each with the link header, to `emit`.
+    /// Splits the packet into fragments of at most `mtu` bytes, and passes each to `emit` with the
+    /// IPoIB header in front.
     pub(super) fn split(
         self,
         mtu: u32,
@@ -70,13 +73,16 @@ impl<'a> Oversize<'a> {
         result.map_err(|error| refusal.unwrap_or(reason(error)))
     }
 
-    /// The packet as it was.
+    /// Returns the whole packet, with its IPoIB header restored.
     pub(super) fn into_skb(self) -> Result<Skb, Counter> {
         with_header(self.packet.into_skb(), self.header)
     }
 }
 
-/// Too-big errors wait here for the worker, since none may be sent under a transmit lock.
+/// Oversize packets for which the worker must send a too-big error, each with the MTU to report.
+///
+/// The errors are deferred because none may be sent under a transmit lock. The `Datapath` owns the
+/// queue, and the queue's own spinlock guards it.
 #[pin_data]
 pub(crate) struct PmtuQueue {
     #[pin]
@@ -88,7 +94,8 @@ impl PmtuQueue {
         pin_init!(Self { queue <- new_spinlock_bh!(Backlog::new(budget)) })
     }
 
-    /// Has the sender of `packet` told that the MTU is `mtu`. Returns the reason for the drop.
+    /// Queues an error that tells the source of `packet` that the MTU is `mtu`. Returns the counter
+    /// under which the caller must count the drop.
     pub(crate) fn add(&self, packet: Oversize<'_>, mtu: u32, shared: &Shared) -> Counter {
         let skb = match packet.into_skb() {
             Ok(skb) => skb,
@@ -105,6 +112,7 @@ impl PmtuQueue {
         Counter::DropTooBig
     }
 
+    /// Sends the queued errors. The caller must not hold a transmit lock.
     pub(crate) fn send(&self, device: &Device) {
         let mut queue = self.queue.lock().take();
         while let Some((packet, mtu)) = queue.pop() {

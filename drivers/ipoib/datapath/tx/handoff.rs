@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets that a lane passes to another, whose connection to their peer it shares.
+//! Packets that one lane hands to another, because it shares the other lane's connection to a peer.
 //!
-//! No lane may take another's transmit lock while it holds its own, so the other's NAPI sends them.
+//! A lane must not take another lane's transmit lock while it holds its own. So it queues the
+//! packets, and the other lane's NAPI poll sends them.
 
 use super::queue::{Backlog, Packet};
 use crate::{
@@ -20,9 +21,12 @@ use sync_ext::{new_spinlock_bh, InlineAtomic, SpinLockBh};
 /// The memory that may wait for one lane's next poll.
 const HANDOFF_LIMIT: usize = 16 << 20;
 
-/// What other lanes have passed to one.
+/// The packets that other lanes have queued for one lane to send, each with its peer's address.
+///
+/// The lane that will send them owns the queue, and the spinlock in `waiting` guards it.
 #[pin_data]
 pub(crate) struct Handoff {
+    /// `waiting` has packets. NAPI reads this without taking the lock.
     is_used: InlineAtomic<bool>,
     #[pin]
     waiting: SpinLockBh<Backlog<LinkAddress>>,
@@ -49,6 +53,7 @@ impl Handoff {
 }
 
 impl Datapath {
+    /// Queues `packet` for `lane` to send, and schedules that lane's NAPI.
     pub(super) fn hand_off(
         &self,
         lane: u16,
@@ -65,6 +70,7 @@ impl Datapath {
         Ok(())
     }
 
+    /// Sends the packets that other lanes have queued for `lane`. Called from its NAPI poll.
     #[cold]
     pub(crate) fn send_handed_off(&self, lane: u16) {
         self.with_tx_ctx(lane, |ctx| {
@@ -79,8 +85,8 @@ impl Datapath {
         });
     }
 
-    /// Drops what no poll will send and lets the transmit queues go, once the link is no longer
-    /// published.
+    /// Drops the handed-off packets, which no poll will send now, and wakes the throttled transmit
+    /// queues. Called once the `Datapath` is no longer published.
     pub(crate) fn release_lanes(&self) {
         for lane in self.lanes() {
             self.with_tx_ctx(lane, |ctx| {

@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sending under one lane's transmit lock, with one doorbell for each queue pair at the end.
+//! The transmit path.
+//!
+//! This file has [`TxCtx`], which looks up a packet's neighbour under one lane's transmit lock and
+//! rings each QP's doorbell once at the end of an `xmit_more` batch. [`route`] chooses the
+//! transport for the packet. [`rc`] and [`ud`] are the two transports, and both post through
+//! [`ring`]. [`queue`] holds the packets that must wait, [`handoff`] moves packets between lanes,
+//! [`frag`] handles those that exceed an MTU, and [`csum`] finishes checksums.
 
 mod csum;
 mod frag;
@@ -32,11 +38,15 @@ use net::{Skb, TxQueue};
 use rdma::UdDest;
 use sync_ext::PendingSet;
 
+/// The context for sending on one lane. It exists only while that lane's transmit lock is held.
+///
+/// `ndo_start_xmit` creates one on its stack for each packet, and NAPI and the worker get one from
+/// [`Datapath::with_tx_ctx`]. Its creator must end it with [`TxCtx::finish`].
 pub(crate) struct TxCtx<'a> {
     pub(super) datapath: &'a Datapath,
     pub(crate) lane: &'a Lane,
     pub(super) queue: &'a TxQueue<'a>,
-    /// The stack has promised another packet, so the doorbells can wait for that.
+    /// The stack has promised another packet (`xmit_more`), so doorbells can be deferred.
     more: Cell<bool>,
 }
 
@@ -66,15 +76,19 @@ impl<'a> TxCtx<'a> {
         self.more.get()
     }
 
+    /// Looks up the neighbour for a packet's address, and creates it if there is none.
     #[inline(always)]
     fn neigh(&self, address: &LinkAddress) -> Result<&'a Neigh, Counter> {
-        // A peer's address is in its canonical form but for the flags.
+        // Try the peers first, with the address as it is. A unicast address differs from its
+        // canonical form only in the flags, which the lookup ignores.
         match self.datapath.peers.get(address, self.queue.section()) {
             Some(peer) => Ok(peer),
             None => self.find_or_add(*address),
         }
     }
 
+    /// The slow path of [`TxCtx::neigh`], for groups and new peers. If a solicited-node group
+    /// cannot be added, the broadcast group is used instead.
     #[inline(never)]
     fn find_or_add(&self, address: LinkAddress) -> Result<&'a Neigh, Counter> {
         let address = address.canonical(&self.datapath.broadcast);
@@ -103,17 +117,19 @@ impl<'a> TxCtx<'a> {
         tx.submit(packet, to, self)
     }
 
-    /// The same for one that another lane, or a destination that is gone, has had.
+    /// Like [`TxCtx::submit`], for a packet that was submitted before: on another lane, or to a
+    /// neighbour that has since been removed.
     pub(super) fn resubmit(&self, address: &LinkAddress, packet: Packet) -> Result<(), Counter> {
         let to = or_discard!(self.neigh(address), packet.skb);
         let mut tx = or_discard!(to.tx(self.queue).ok_or(Counter::DropLinkDown), packet.skb);
         tx.submit(packet, to, self)
     }
 
-    /// Notes ARP, neighbour discovery or DHCP. If it `heralds_rc`, a connection is begun.
+    /// Notes an outgoing ARP, neighbour discovery or DHCP packet. If it `heralds_rc`, the worker is
+    /// asked for a connection.
     #[cold]
     pub(crate) fn note_discovery(&self, address: LinkAddress, heralds_rc: bool) {
-        // On failure, so does the packet itself, and is counted.
+        // A failure is ignored here: submitting the packet then fails too, and counts the drop.
         if let Ok(neigh) = self.find_or_add(address) {
             if let Some(mut tx) = neigh.tx(self.queue) {
                 tx.note_discovery(heralds_rc, neigh, self);
@@ -121,9 +137,11 @@ impl<'a> TxCtx<'a> {
         }
     }
 
-    /// Hands a packet that fits the UD MTU to the outbox.
+    /// Passes a packet that fits the UD MTU to the [`UdTx`]. The doorbell is deferred unless the
+    /// packet `is_last` and the stack has no more.
     ///
-    /// One that `is_fallback` for RC never stops the queue, or a dead peer could hold up the others.
+    /// A packet that `is_fallback` for RC never stops the transmit queue, because a dead peer could
+    /// then hold up all other peers.
     #[inline]
     pub(super) fn send_ud(
         &self,
@@ -149,7 +167,8 @@ impl<'a> TxCtx<'a> {
         result.map(|()| shared.stats.count_sent(self.queue.index(), size))
     }
 
-    /// Has the stack hold packets back until the lane's next send completion, or the next sweep.
+    /// Stops the transmit queue until the lane's next RC send completion or the next reap tick.
+    ///
     /// One packet then gets in for each that leaves, and no peer can keep the queue stopped.
     pub(super) fn throttle(&self) {
         self.queue.stop();
@@ -158,6 +177,7 @@ impl<'a> TxCtx<'a> {
         self.datapath.reap_pending.set(&self.shared().worker);
     }
 
+    /// Wakes the transmit queue if [`TxCtx::throttle`] has stopped it.
     #[inline]
     pub(super) fn unthrottle(&self) {
         if self.lane.is_throttled.load(Relaxed) {
@@ -166,7 +186,8 @@ impl<'a> TxCtx<'a> {
         }
     }
 
-    /// Empties a set of connections' slots, and passes the way of each to `visit`.
+    /// Empties a set of connection slots, and calls `visit` with the [`NeighTx`] and the neighbour
+    /// of each connection.
     pub(super) fn drain(&self, set: &PendingSet, mut visit: impl FnMut(&mut NeighTx, &Neigh)) {
         let Some(slots) = self.lane.slots.get(self.queue) else {
             return;
@@ -180,7 +201,7 @@ impl<'a> TxCtx<'a> {
         });
     }
 
-    /// Rings the doorbells that were put off, unless another packet follows.
+    /// Rings the deferred doorbells, unless the stack has promised another packet.
     #[inline(always)]
     pub(crate) fn finish(self) {
         let owes = !self.lane.deferred.is_empty() || self.lane.has_deferred_datagrams.load(Relaxed);

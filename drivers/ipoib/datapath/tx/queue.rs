@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Outgoing packets, and the queue in which they wait for anything but the adapter.
+//! [`Packet`], an outgoing skb with the driver's state for it, and [`Backlog`], the software queue
+//! in which packets wait before they are posted to a QP.
 
 use crate::{
     budget::{Account, Budget},
@@ -16,15 +17,16 @@ use kernel::{prelude::*, sync::Arc};
 use net::{Skb, SkbQueue};
 use sync_ext::now_ms;
 
-/// A packet that starts with its [`Header`].
+/// An outgoing skb, which starts with its IPoIB [`Header`], and the driver's state for it.
 pub(crate) struct Packet {
     pub(super) skb: Skb,
+    /// The packet should be sent by RC if there is a connection.
     pub(super) prefers_rc: bool,
-    /// It may have arrived once already, over a connection that then failed.
+    /// The packet may have reached the peer once already, over a connection that then failed.
     pub(super) is_repeat: bool,
-    /// Its destination has had room for it, so it is not dropped for want of that later.
+    /// The memory budget has admitted the packet once, so a later admission check does not drop it.
     pub(super) is_admitted: bool,
-    /// When it first had to wait.
+    /// When the packet first entered a backlog.
     held_since: Option<Millis>,
 }
 
@@ -40,7 +42,7 @@ impl Packet {
         }
     }
 
-    /// The memory that it takes.
+    /// The memory that the skb takes.
     #[inline]
     pub(super) fn truesize(&self) -> usize {
         self.skb.truesize() as usize
@@ -53,13 +55,13 @@ impl Packet {
             .is_ok_and(|(header, packet)| !is_announcement(header.ether_type(), packet))
     }
 
-    /// The size that an MTU limits.
+    /// The size without the IPoIB header, which is the size that an MTU limits.
     #[inline]
     pub(super) fn ip_size(&self) -> u32 {
         self.skb.len().saturating_sub(Header::LEN as u32)
     }
 
-    /// The same on UD, where the adapter may cut it into segments.
+    /// The size that the UD MTU limits. For a TSO packet this is the size of one segment.
     #[inline]
     pub(super) fn datagram_size(&self) -> u32 {
         match self.skb.offload() {
@@ -74,7 +76,7 @@ impl Packet {
     }
 }
 
-/// The rest of a [`Packet`], as it is kept in `skb->cb` while the packet waits.
+/// The fields of a [`Packet`] other than the skb, as kept in `skb->cb` while the packet waits.
 struct Cb {
     prefers_rc: bool,
     is_repeat: bool,
@@ -82,8 +84,11 @@ struct Cb {
     held_since: Millis,
 }
 
-/// Packets that wait, each with a `T` that says where it goes. Their memory counts against the
-/// port's [`Budget`].
+/// A backlog: a FIFO of packets that the driver has accepted but cannot post to a QP yet.
+///
+/// Each packet has a `T` beside it, such as the address that it goes to. The packets' memory counts
+/// against the port's [`Budget`]. A backlog has no lock of its own. Its owner's lock guards it: the
+/// lane's transmit lock in a `NeighTx`, and a spinlock in `UdTx`, `Handoff` and `PmtuQueue`.
 pub(crate) struct Backlog<T = ()> {
     packets: SkbQueue<(Cb, T)>,
     account: Account,
@@ -106,12 +111,13 @@ impl<T> Backlog<T> {
         self.packets.len()
     }
 
-    /// The memory that its packets take.
+    /// The memory that the waiting packets take.
     pub(super) fn bytes(&self) -> usize {
         self.account.held()
     }
 
-    /// Drops `packet` if it would take the backlog past `limit` bytes, or the port past its cap.
+    /// Appends `packet`, or drops it if it would take the backlog past `limit` bytes or the port
+    /// past its cap.
     pub(super) fn push(&mut self, packet: Packet, to: T, limit: usize) -> Result<(), Counter> {
         let size = packet.truesize();
         if self.bytes().saturating_add(size) > limit {
@@ -155,6 +161,7 @@ impl<T> Backlog<T> {
         Some(now.saturating_sub(cb.held_since))
     }
 
+    /// Moves all packets, with their charge, to a new backlog.
     pub(super) fn take(&mut self) -> Self {
         Self {
             packets: mem::take(&mut self.packets),
@@ -167,13 +174,13 @@ impl<T> Backlog<T> {
         self.packets.splice_tail(later.packets);
     }
 
-    /// Says whether the packets' destination is stuck.
+    /// Tells the budget whether the neighbour that these packets are for is stuck.
     #[inline]
     pub(super) fn set_stuck(&mut self, is_stuck: bool) {
         self.account.set_stuck(is_stuck);
     }
 
-    /// Gives the sockets their credit back, so that they can send to other destinations.
+    /// Orphans the waiting skbs, so that their sockets can send to other neighbours.
     pub(super) fn release_senders(&mut self) {
         self.packets.orphan_all();
     }

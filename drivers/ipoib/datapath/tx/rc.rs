@@ -10,19 +10,25 @@ use ipoib_proto::{
 };
 use rdma::WcStatus;
 
+/// The sending side of an RC connection that this interface has opened.
+///
+/// While the connection is established, a `NeighTx` owns it and the lane's transmit lock guards it.
+/// During the CM handshake, and while the QP drains, the control path owns it under the control
+/// mutex.
 pub(crate) struct RcTx {
     pub(crate) ring: TxRing<()>,
-    /// Its number among the interface's connections.
+    /// The connection's number within the interface. It indexes the lane's `slots` and its sets of
+    /// connections.
     pub(crate) slot: usize,
     /// The largest IP packet that the peer can receive.
     pub(crate) mtu: u32,
     /// Both ends have agreed that checksums may stay unfinished.
     pub(crate) leaves_checksums: bool,
-    /// It has carried a packet since the worker last looked.
+    /// The connection has carried a packet since the last report to the worker.
     pub(super) was_used: bool,
-    /// It is in its lane's set of those to sweep.
+    /// The slot is in the lane's `busy` set, so the reap tick polls this connection.
     pub(super) is_listed: bool,
-    /// It is in its lane's set of those to post at the end of the burst.
+    /// The slot is in the lane's `deferred` set, so the doorbell is rung at the end of the batch.
     pub(super) is_deferred: bool,
     pub(super) monitor: Monitor,
 }
@@ -41,14 +47,17 @@ impl RcTx {
         }
     }
 
-    /// Doubts the connection until it next delivers a packet.
+    /// Shortens the time that the connection may go without a completion, until it next delivers a
+    /// packet. This is for a peer that may have restarted or moved.
     pub(super) fn put_on_probation(&mut self, stats: &Stats) {
         self.ring.reap(stats);
         self.monitor.put_on_probation(self.ring.delivered());
     }
 
-    /// Whether the packets that it has not delivered may have arrived all the same. A peer that has
-    /// no buffer for one message discards the later ones too.
+    /// Whether unacknowledged packets may have reached the peer all the same.
+    ///
+    /// They cannot have if the RNR retries ran out, because a peer that has no buffer for one
+    /// message discards the later ones too.
     pub(super) fn may_have_lost_acks(&self) -> bool {
         self.ring.failure() != Some(WcStatus::RnrRetryExcErr)
     }

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A send queue, and the choice of when its completions are worth an interrupt.
+//! A QP's send queue, and the choice of when its completions are worth an interrupt.
 //!
-//! While few packets are outstanding, each is cut loose from its socket and nobody waits for it. It
-//! is reaped by a later send, or by the worker's sweep. Beyond that the socket keeps paying for its
-//! packets, which slows it down, and the queue asks for interrupts. The same holds for every
-//! packet while the port's memory is scarce, so that none stays charged after it has left.
+//! While few sends are outstanding, each skb is orphaned and the CQ is not armed. A later send or
+//! the worker's reap tick polls the completion. With more outstanding, skbs stay charged to their
+//! socket, which slows the socket down, and the CQ is armed. Every skb is treated in that second
+//! manner while the port's memory is scarce, so that none stays charged after it has been sent.
 
 use crate::{
     budget::{Account, Budget},
@@ -18,28 +18,36 @@ use net::{Skb, SkbQueue};
 use rdma::{Addressing, Qp, SendQueue, WcStatus};
 use sync_ext::Notify;
 
-/// The most packets that may be outstanding with nobody waiting for them.
+/// The most sends that may be outstanding without the CQ being armed.
 const LAZY_LIMIT: u32 = 8;
 
+/// The send queue of one QP, with its send CQ and the skbs in flight.
+///
+/// `A` is the address that each send needs: `()` on RC, and the AH and remote QP on UD. While a
+/// ring is in the packet path, an `RcTx` owns it under its lane's transmit lock, or the `UdTx`
+/// under the `ud_tx` spinlock. At other times the control path owns it, under the control mutex.
 pub(crate) struct TxRing<A: Addressing> {
     queue: SendQueue<Skb, A>,
     handler: Arc<CqHandler>,
     completions: Completions<A>,
 }
 
-/// What completions change.
+/// The part of a [`TxRing`] that send completions update. It is a separate struct so that it can be
+/// borrowed while the queue is polled.
 struct Completions<A> {
-    /// Somebody waits for this many of the oldest outstanding packets.
+    /// The CQ is kept armed until this many of the oldest outstanding sends have completed.
     awaited: u32,
-    /// The sweeps that have found packets outstanding since the last completion.
+    /// How many reap ticks have found sends outstanding since the last completion.
     silent_ticks: u32,
+    /// How many sends have succeeded.
     delivered: u64,
-    /// How the first send ended that failed.
+    /// The status of the first send that failed.
     failure: Option<WcStatus>,
-    /// The packets that came back through no fault of their own, oldest first.
+    /// The packets whose send failed for a reason other than the packet itself, oldest first. They
+    /// can be sent again.
     unsent: SkbQueue<A>,
     unsent_bytes: usize,
-    /// The memory of those, and of the outstanding ones.
+    /// The budget's charge for the unsent packets and the outstanding ones.
     account: Account,
 }
 
@@ -71,6 +79,7 @@ impl<A> Completions<A> {
         self.unsent.queue_tail(skb, target);
     }
 
+    /// Drops a packet that will not be sent again, and releases its charge.
     #[cold]
     fn lose(&mut self, cause: Counter, skb: Skb, stats: &Stats) {
         self.account.uncharge(skb.truesize() as usize);
@@ -80,7 +89,7 @@ impl<A> Completions<A> {
 }
 
 impl<A: Addressing> TxRing<A> {
-    /// `handler` is what the queue's completions notify.
+    /// `handler` is the completion handler of the queue's CQ.
     pub(crate) fn new(
         queue: SendQueue<Skb, A>,
         handler: Arc<CqHandler>,
@@ -110,7 +119,7 @@ impl<A: Addressing> TxRing<A> {
         self.queue.outstanding()
     }
 
-    /// Whether all has been posted, and no completion is to come.
+    /// Whether every work request has been posted, and no completion is still expected.
     pub(crate) fn is_settled(&self) -> bool {
         self.queue.unposted() == 0 && !self.queue.expects_completion()
     }
@@ -125,7 +134,7 @@ impl<A: Addressing> TxRing<A> {
         self.completions.failure
     }
 
-    /// How many packets the adapter has sent.
+    /// How many sends have completed successfully.
     pub(crate) fn delivered(&self) -> u64 {
         self.completions.delivered
     }
@@ -135,7 +144,8 @@ impl<A: Addressing> TxRing<A> {
         self.completions.silent_ticks
     }
 
-    /// Whether [`TxRing::push`] may be called.
+    /// Polls the CQ if unawaited sends have piled up. Returns whether [`TxRing::push`] may be
+    /// called.
     #[inline(always)]
     pub(super) fn make_room(&mut self, stats: &Stats) -> bool {
         let is_lazy = self.completions.awaited == 0 && self.queue.unposted() == 0;
@@ -145,7 +155,7 @@ impl<A: Addressing> TxRing<A> {
         !self.queue.is_full() && !self.has_failed()
     }
 
-    /// Chains a packet for the next [`TxRing::post`].
+    /// Adds a work request for `skb` to the chain that the next [`TxRing::post`] posts.
     #[inline(always)]
     pub(super) fn push(&mut self, mut skb: Skb, target: A) -> Result<(), Counter> {
         let limited = skb.limit_frags(self.queue.max_sge());
@@ -173,21 +183,23 @@ impl<A: Addressing> TxRing<A> {
         Ok(())
     }
 
-    /// Asks for interrupts, from the next [`TxRing::post`] until all that is outstanding has
-    /// completed.
+    /// Has the CQ armed, from the next [`TxRing::post`] until all the sends that are outstanding
+    /// now have completed.
     #[inline]
     pub(super) fn await_all(&mut self) {
         self.completions.awaited = self.queue.outstanding();
     }
 
-    /// Rings the doorbell, if there is anything to send, and arms the queue if somebody waits.
+    /// Posts the chained work requests, if any, which rings the doorbell. Arms the CQ if a
+    /// completion is awaited.
     #[inline(always)]
     pub(super) fn post(&mut self, stats: &Stats) {
         let refused = |skb, _, _| self.completions.lose(Counter::PostError, skb, stats);
         if self.queue.post(refused).is_err() {
             self.completions.failure.get_or_insert(WcStatus::OtherErr);
             self.completions.awaited = self.completions.awaited.min(self.queue.outstanding());
-            // The chain's last request was the signalled one, so those before it may stay for long.
+            // Only the chain's last request was signalled, so those that were posted before it may
+            // not complete for a long time. Orphan them, so that their sockets can go on.
             self.queue.release_senders();
         }
         if self.completions.awaited != 0 && !self.queue.arm() {
@@ -195,6 +207,7 @@ impl<A: Addressing> TxRing<A> {
         }
     }
 
+    /// Polls the send CQ. Frees the skbs that were sent, and keeps those that can be sent again.
     #[inline(never)]
     pub(crate) fn reap(&mut self, stats: &Stats) {
         let completions = &mut self.completions;
@@ -203,7 +216,7 @@ impl<A: Addressing> TxRing<A> {
         completions.account.settle();
     }
 
-    /// Reaps, and counts the sweep against the queue if packets remain.
+    /// Polls the send CQ for a reap tick, and counts the tick as silent if sends remain.
     pub(crate) fn reap_tick(&mut self, stats: &Stats) {
         self.reap(stats);
         self.completions.account.drop_slack();
@@ -212,22 +225,23 @@ impl<A: Addressing> TxRing<A> {
         }
     }
 
-    /// The memory that its packets take.
+    /// The memory that the ring's packets take.
     pub(super) fn bytes(&self) -> usize {
         self.completions.account.held()
     }
 
-    /// Says whether the packets' destination is stuck.
+    /// Tells the budget whether the neighbour that these packets are for is stuck.
     #[inline]
     pub(super) fn set_stuck(&mut self, is_stuck: bool) {
         self.completions.account.set_stuck(is_stuck);
     }
 
+    /// Orphans the outstanding skbs, so that their sockets can go on sending.
     pub(super) fn release_senders(&mut self) {
         self.queue.release_senders();
     }
 
-    /// Forgets a failure, and returns the packets that it left unsent.
+    /// Clears the recorded failure, and returns the packets that it left unsent.
     pub(super) fn recover(&mut self) -> SkbQueue<A> {
         let completions = &mut self.completions;
         completions.failure = None;
@@ -238,7 +252,7 @@ impl<A: Addressing> TxRing<A> {
         mem::take(&mut completions.unsent)
     }
 
-    /// The packets that are lost if the queue ends now.
+    /// How many packets would be lost if the ring were destroyed now.
     pub(crate) fn stranded(&self) -> u64 {
         u64::from(self.outstanding()).saturating_add(self.completions.unsent.len() as u64)
     }

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The UD queue pair's sending side, which all lanes share.
+//! The sending side of the UD QP, which all lanes share.
 //!
-//! A packet that finds the ring full waits here, and stops its transmit queue. One that stands in
-//! for RC must not, since its peer may be dead. It may use only part of the ring, and otherwise
-//! waits in its peer's backlog. The peers that wait take turns.
+//! A packet that finds the ring full waits in an overflow queue, and stops its transmit queue. A
+//! fallback packet, which prefers RC but has no connection, must not stop the queue, since its peer
+//! may be dead. Fallback packets may therefore use only part of the ring, and otherwise wait in
+//! their peer's backlog. The waiting peers take turns.
 
 use super::{
     queue::{Backlog, Packet},
@@ -26,23 +27,29 @@ use net::{Skb, TxQueue};
 use rdma::UdDest;
 use sync_ext::{ones, Notify};
 
-/// UD waits for no peer, so this long a silence means that the adapter is stuck.
+/// The reap ticks without a completion after which the adapter counts as stuck. A UD send waits for
+/// no peer, so nothing else explains so long a silence.
 const STALL_TICKS: u32 = (2000 / REAP_INTERVAL) as u32;
 
-/// A packet that stands in for RC may be added to fewer outstanding ones than this. With the 33
-/// fragments of the largest, that leaves a quarter of the smallest ring to other traffic.
+/// A fallback packet may be added while fewer sends than this are outstanding. Even with the 33
+/// fragments of the largest packet, that leaves a quarter of the smallest ring to other traffic.
 const FALLBACK_DEPTH: u32 = 64;
 
-/// The same for a single datagram to a peer that has none waiting, which need not take turns.
+/// Replaces [`FALLBACK_DEPTH`] for a single datagram to a peer that has no packets waiting. Such a
+/// datagram need not wait for a turn.
 const SPARSE_FALLBACK_DEPTH: u32 = 112;
 
-/// However full other traffic keeps the ring, this many may follow once the earlier ones have left.
+/// However full other traffic keeps the ring, this many fallback packets may be added once the
+/// earlier fallback packets have been sent.
 const FALLBACK_SHARE: u32 = 32;
 
+/// The UD QP's send queue. Each send holds a reference to its AH.
 pub(crate) type UdRing = TxRing<Arc<UdDest>>;
 
-/// A peer's place among those that wait for a turn at the ring, on one lane. It is allocated with
-/// the peer, which lends it to the list while it waits.
+/// A node in the list of peers that wait for a turn at the UD ring.
+///
+/// One is allocated for each lane when a neighbour is created. The lane's `NeighTx` owns it, and
+/// lends it to the [`UdTx`]'s list, under the `ud_tx` spinlock, while the peer waits.
 #[pin_data]
 pub(crate) struct Waiter {
     lane: u16,
@@ -65,28 +72,35 @@ impl Waiter {
     }
 }
 
+/// The state of the UD send queue, from which the worker decides whether to recover or restart.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum UdTxHealth {
+    /// No send has failed.
     Working,
     /// A send has failed, and those behind it are being flushed.
     Flushing,
-    /// They have been, and the queue pair can be made to send again.
+    /// The flush has finished, and the QP can be recovered from the SQE state.
     Halted,
+    /// Sends have not completed for more than [`STALL_TICKS`] reap ticks.
     Stalled,
 }
 
+/// The sending side of the UD QP: its ring, and the packets and peers that wait for room in it.
+///
+/// The `Datapath` owns it, behind the `ud_tx` spinlock. That lock nests inside a transmit lock.
 pub(crate) struct UdTx {
-    /// The interface lends it, from just before the link is published until just after.
+    /// The control path's `UdQp` lends the ring, from just before the `Datapath` is published until
+    /// just after it is withdrawn.
     ring: Option<UdRing>,
-    /// What did not fit the ring: the rest of a fragmented packet, for one.
+    /// The packets that did not fit the ring, such as the remaining fragments of a large packet.
     overflow: Backlog<Arc<UdDest>>,
-    /// The transmit queues that wait for `overflow` to be empty.
+    /// A bit for each transmit queue that is stopped until `overflow` is empty.
     stopped_lanes: u64,
-    /// The peers whose packets wait to stand in for RC, each with the lane that holds them.
+    /// The peers that have fallback packets waiting, each with the lane that holds the packets.
     waiters: List<Waiter>,
-    /// How many packets have been pushed since the last that stood in for RC.
+    /// How many packets have been pushed since the last fallback packet.
     since_fallback: usize,
-    /// How many have stood in for RC since none of them was waiting to be sent.
+    /// How many fallback packets have been pushed since the ring and `overflow` last held none.
     fallback_run: u32,
 }
 
@@ -106,7 +120,7 @@ impl UdTx {
         self.ring = Some(ring);
     }
 
-    /// Gives the pipe back, drops what waits, and lets the transmit queues go.
+    /// Gives the ring back, drops the packets in `overflow`, and wakes the stopped transmit queues.
     pub(crate) fn remove(&mut self, shared: &Shared) -> Option<UdRing> {
         self.overflow.purge(Counter::DropLinkDown, &shared.stats);
         shared.set_fallback_lane(None);
@@ -120,7 +134,8 @@ impl UdTx {
         }
     }
 
-    /// Takes a packet that fits the UD MTU. [`UdTx::post`] must follow.
+    /// Adds a packet that fits the UD MTU to the ring, or to `overflow` if there is no room.
+    /// [`UdTx::post`] must follow.
     #[inline]
     pub(super) fn push(
         &mut self,
@@ -160,7 +175,8 @@ impl UdTx {
         }
     }
 
-    /// Follows an interrupt.
+    /// Polls the send CQ, and sends what was waiting for room. Called from NAPI, after a CQ
+    /// interrupt or a round of fallback turns.
     pub(crate) fn complete(&mut self, shared: &Shared) {
         if let Some(ring) = &mut self.ring {
             ring.reap(&shared.stats);
@@ -168,7 +184,7 @@ impl UdTx {
         self.flush_backlog(shared);
     }
 
-    /// Returns whether another sweep is needed.
+    /// Does the work of [`UdTx::complete`] for a reap tick. Returns whether another tick is needed.
     pub(crate) fn reap_tick(&mut self, shared: &Shared) -> bool {
         if let Some(ring) = &mut self.ring {
             ring.reap_tick(&shared.stats);
@@ -177,6 +193,8 @@ impl UdTx {
         self.ring.as_ref().is_some_and(|ring| !ring.is_settled())
     }
 
+    /// Moves packets from `overflow` to the ring and posts them. Then, as room allows, wakes the
+    /// stopped transmit queues and offers the first waiting peer its turn.
     fn flush_backlog(&mut self, shared: &Shared) {
         let Some(ring) = &mut self.ring else { return };
         while !self.overflow.is_empty() && ring.make_room(&shared.stats) {
@@ -208,6 +226,7 @@ impl UdTx {
         }
     }
 
+    /// Checks the send queue for the worker. After a failure this also polls the flushed sends.
     pub(crate) fn health(&mut self, shared: &Shared) -> UdTxHealth {
         let Some(ring) = &mut self.ring else {
             return UdTxHealth::Working;
@@ -226,7 +245,7 @@ impl UdTx {
         }
     }
 
-    /// Sends again what was flushed, now that the queue pair can.
+    /// Sends the flushed packets again, ahead of `overflow`, once the QP has left the SQE state.
     pub(crate) fn resume(&mut self, shared: &Shared) {
         let Some(ring) = &mut self.ring else { return };
         let (mut unsent, later) = (ring.recover(), self.overflow.take());
@@ -244,9 +263,10 @@ impl UdTx {
     }
 }
 
-/// Packets that stand in for RC.
+/// Sharing the ring among fallback packets.
 impl UdTx {
-    /// Whether one may follow now: fewer than `depth` packets are outstanding, or the share is free.
+    /// Whether a fallback packet may be added now: either fewer than `depth` sends are outstanding,
+    /// or [`FALLBACK_SHARE`] is not used up.
     fn has_room(&mut self, depth: u32, shared: &Shared) -> bool {
         let Some(ring) = &mut self.ring else {
             return false;
@@ -259,7 +279,8 @@ impl UdTx {
         (has_room && ring.outstanding() < depth) || self.fallback_run < FALLBACK_SHARE
     }
 
-    /// Whether a peer may send one now. Unless it `has_turn`, it has none waiting.
+    /// Whether a peer may send a fallback packet now. A peer that asks without `has_turn` has no
+    /// packets waiting.
     pub(super) fn admits_fallback(
         &mut self,
         has_turn: bool,
@@ -273,13 +294,15 @@ impl UdTx {
         }
     }
 
-    /// Has [`UdTx::take_turn`] give `waiter` back to its lane, after those that wait already.
+    /// Queues `waiter` behind the peers that wait already. [`UdTx::take_turn`] later gives it back
+    /// to its lane.
     pub(super) fn await_turn(&mut self, waiter: ListArc<Waiter>, shared: &Shared) {
         self.waiters.push_back(waiter);
         self.flush_backlog(shared);
     }
 
-    /// If there is room, has the first waiter's lane polled, since only that lane can send for it.
+    /// If there is room, schedules NAPI on the first waiter's lane, since only that lane can send
+    /// the waiter's packets.
     fn offer_turn(&mut self, shared: &Shared) {
         let lane = self.next_lane(shared);
         shared.set_fallback_lane(lane);
@@ -288,12 +311,14 @@ impl UdTx {
         }
     }
 
+    /// The first waiter's lane, if there is room for a fallback packet.
     fn next_lane(&mut self, shared: &Shared) -> Option<u16> {
         let lane = self.waiters.iter().next()?.lane;
         self.has_room(FALLBACK_DEPTH, shared).then_some(lane)
     }
 
-    /// The peer whose turn it is, if it waits on `lane`. [`UdTx::complete`] must follow.
+    /// Dequeues the peer whose turn it is, if it waits on `lane` and there is room.
+    /// [`UdTx::complete`] must follow.
     pub(super) fn take_turn(&mut self, lane: u16, shared: &Shared) -> Option<ListArc<Waiter>> {
         shared.set_fallback_lane(None);
         self.next_lane(shared).filter(|&next| next == lane)?;

@@ -2,8 +2,9 @@
 
 //! When one lane opens, closes or shares its connection to one peer.
 //!
-//! An [`ActiveLane`] makes the decisions, and carries them out through [`Io`]. The driver
-//! implements that on QPs and the CM, and the host tests implement it on a simulated fabric.
+//! A lane is a transmit queue with its NAPI instance and CQs. An [`ActiveLane`] makes the decisions
+//! for one, and carries them out through [`Io`]. The driver implements that trait on QPs and the
+//! CM, and the host tests implement it on a simulated fabric.
 
 mod sharing;
 
@@ -20,13 +21,14 @@ use crate::{
 };
 use core::mem;
 
-/// How many connections in a row may deliver nothing before their packets are given up.
+/// How many connections in a row may deliver nothing before their unsent packets are dropped
+/// instead of being sent again.
 const FRUITLESS_LIMIT: u8 = 3;
 
-/// How often a lane whose connection is finishing its sends is visited.
+/// How often a lane is polled while its connection finishes its sends.
 const FINISH_POLL: Millis = 5;
 
-/// How often a lane with waiting packets is visited, so that they can expire.
+/// How often a lane is polled while it has waiting packets, so that the packets can expire.
 const BACKLOG_POLL: Millis = 50;
 
 /// What the packet path has seen since it was last asked.
@@ -65,9 +67,9 @@ pub enum CmEvent {
 /// What became of a closed connection's packets.
 #[derive(Clone, Copy, Debug)]
 pub struct Sent {
-    /// The peer has acknowledged at least one.
+    /// The peer has acknowledged at least one packet.
     pub any_delivered: bool,
-    /// At least one is unacknowledged.
+    /// At least one packet is unacknowledged.
     pub any_stranded: bool,
 }
 
@@ -86,7 +88,8 @@ pub enum Note {
     Shared,
 }
 
-/// One lane's connection to one peer, and that lane's packet path.
+/// The operations through which an [`ActiveLane`] acts on its connection (the QP and the CM ID) and
+/// on its lane's packet path.
 pub trait Io {
     /// The present time.
     fn now(&self) -> Millis;
@@ -94,10 +97,12 @@ pub trait Io {
     /// A seed for the jitter of retries.
     fn seed(&mut self) -> u32;
 
-    /// Whether there is time to create a QP now. If not, the caller advances the lane again soon.
+    /// Whether the caller can spare the time to create a QP now. If not, the caller must advance
+    /// the lane again soon.
     fn may_create_qp(&mut self) -> bool;
 
-    /// Creates a QP and sends a REQ. There is no other attempt or connection.
+    /// Creates a QP and sends a REQ. This is called only while the lane has no other attempt or
+    /// connection.
     fn send_req(&mut self, form: ServiceForm) -> Result<(), Failure>;
 
     /// The CM's next event for the attempt or the connection.
@@ -113,17 +118,17 @@ pub trait Io {
     /// Asks the packet path what it has seen.
     fn report(&mut self) -> Report;
 
-    /// Tells the packet path the connection's status. With `clears_request`, that first forgets
-    /// that a connection was asked for.
+    /// Tells the packet path the connection's status. With `clears_request`, the packet path first
+    /// forgets that it has asked for a connection.
     fn update(&mut self, status: RcStatus, clears_request: bool) -> Needs;
 
     /// Calls [`Monitor::put_on_probation`](super::health::Monitor::put_on_probation).
     fn put_on_probation(&mut self);
 
-    /// Has the packet path hand its packets for RC to `lane`, or stop doing so.
+    /// Makes the packet path hand the packets that prefer RC to `lane`. `None` ends that.
     fn share(&mut self, lane: Option<u16>);
 
-    /// Has the stack resolve the peer's link address again.
+    /// Makes the stack resolve the peer's link address again.
     fn forget_neighbour(&mut self);
 
     /// Counts and traces a transition.
@@ -139,20 +144,22 @@ pub struct Conditions {
     pub is_reachable: bool,
     /// How long a connection may go unused.
     pub idle_limit: Millis,
-    /// The remaining QPs are kept for peers that have no connection at all.
+    /// Few QPs are left, and those are kept for peers that have no connection at all.
     pub are_qps_scarce: bool,
-    /// The fittest other lane that has a connection to the peer, or is making one.
+    /// The other lane whose connection to the peer has come furthest, if any has one or is opening
+    /// one.
     pub sibling: Option<(Fitness, u16)>,
 }
 
-/// The state of one lane toward one peer.
+/// The connection policy of one lane toward one peer. The driver's `ActiveConn` owns it, under the
+/// control mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct ActiveLane {
     machine: Machine,
     /// How far [`Io`]'s connection has come, if it has one.
     fitness: Option<Fitness>,
     sharing: sharing::State,
-    /// The connections in a row that were given packets and delivered none.
+    /// How many connections in a row were given packets and delivered none.
     fruitless: u8,
     doubts_path: bool,
     used_at: Millis,
@@ -165,7 +172,7 @@ pub struct ActiveLane {
 }
 
 impl ActiveLane {
-    /// A lane with no connection, which is due for a visit.
+    /// A lane with no connection, for which [`ActiveLane::advance`] is due at once.
     pub fn new(now: Millis, seed: u32) -> Self {
         Self {
             machine: Machine::new(seed),
@@ -183,42 +190,43 @@ impl ActiveLane {
         }
     }
 
-    /// How far its own connection has come, if it has one.
+    /// How far the lane's own connection has come, if it has one.
     pub fn fitness(&self) -> Option<Fitness> {
         self.fitness
     }
 
-    /// Whether it has a connection, an attempt or waiting packets.
+    /// Whether the lane has a connection, an attempt to connect or waiting packets.
     pub fn is_busy(&self) -> bool {
         self.has_backlog || self.fitness.is_some()
     }
 
-    /// When it last had a packet for the peer.
+    /// When the lane last had a packet for the peer.
     pub fn used_at(&self) -> Millis {
         self.used_at
     }
 
-    /// When its connection last carried a packet, if it has one that takes more.
+    /// When the lane's connection last carried a packet, or `None` unless that connection is up.
     pub fn rc_used_at(&self, now: Millis) -> Option<Millis> {
         (self.machine.status(now) == RcStatus::Up).then_some(self.rc_used_at)
     }
 
-    /// How many connections it has had after its first.
+    /// How many connections the lane has had after its first.
     pub fn reconnects(&self) -> u32 {
         self.opened.saturating_sub(1)
     }
 
-    /// What has gone wrong since it last had a connection.
+    /// The latest failure since the lane last established a connection.
     pub fn failure(&self) -> Option<Failure> {
         self.failure
     }
 
-    /// The latest failure, once.
+    /// Takes the latest failure, so that each is reported only once.
     pub fn take_failure(&mut self) -> Option<Failure> {
         self.unreported_failure.take()
     }
 
-    /// Whether the peer has stopped answering on its path since the last call.
+    /// Whether the peer has stopped answering since the last call, so that the caller should
+    /// refresh the path record.
     pub fn take_doubts_path(&mut self) -> bool {
         mem::take(&mut self.doubts_path)
     }
@@ -228,20 +236,21 @@ impl ActiveLane {
         self.visit_at
     }
 
-    /// Has its connection closed, once that has sent what it holds.
+    /// Starts closing the lane's connection, which first gets time to finish its sends.
     pub fn evict(&mut self, io: &mut impl Io) {
         self.handle(Event::Unwanted, io);
         self.visit_at = Some(io.now());
     }
 
-    /// Closes what it has at once, and forgets its backoff.
+    /// Closes the attempt or the connection at once, and resets the backoff.
     pub fn start_over(&mut self, cause: &'static str, io: &mut impl Io) {
         self.close(cause, io);
         self.machine = Machine::new(io.seed());
         self.sharing.trying_since = None;
     }
 
-    /// Takes a sign that the peer has restarted or that the fabric has changed.
+    /// Handles a sign that the peer has restarted or that the fabric has changed. An established
+    /// connection is put on probation, and a lane that is late or has failed starts over.
     pub fn doubt(&mut self, io: &mut impl Io) {
         match self.machine.status(io.now()) {
             RcStatus::Up => io.put_on_probation(),
@@ -250,8 +259,9 @@ impl ActiveLane {
         }
     }
 
-    /// Handles the CM's events. It also visits the packet path if there were any, if its deadline
-    /// has come, or if the caller says that it `is_due`.
+    /// Handles the CM's events. Then exchanges state with the packet path and acts on it, if there
+    /// was an event, the QP has failed, the deadline has come or the caller says that this
+    /// `is_due`.
     pub fn advance(&mut self, mut is_due: bool, conditions: &Conditions, io: &mut impl Io) {
         while let Some(event) = io.take_cm_event() {
             self.take_cm_event(event, io);
@@ -355,13 +365,14 @@ impl ActiveLane {
             Failure::NoListener => Event::Refused(Refusal::NoListener),
             Failure::Stale => Event::Refused(Refusal::Stale),
             _ if failure.is_refusal() => Event::Refused(Refusal::Other),
-            // A peer that has restarted would have sent a DREQ if it could.
+            // The peer has probably restarted and could not send a DREQ, so act as if it had.
             Failure::Forgotten => Event::Disconnected,
             _ => Event::Failed,
         };
         self.handle(event, io);
     }
 
+    /// Passes `event` to the connection's state machine, and carries out the resulting action.
     fn handle(&mut self, event: Event, io: &mut impl Io) {
         self.sharing.was_denied |= event == Event::Refused(Refusal::Other);
         let cause = match event {
@@ -384,11 +395,13 @@ impl ActiveLane {
                 }
                 self.close(cause, io);
             }
-            // The packet path learns of that from the next update.
+            // The packet path learns of `Finish` from the status in the next update.
             Some(Action::Finish) | None => {}
         }
     }
 
+    /// Closes the attempt or the connection, and decides whether its unacknowledged packets are
+    /// sent again.
     fn close(&mut self, cause: &'static str, io: &mut impl Io) {
         match self.fitness.take() {
             None => return,

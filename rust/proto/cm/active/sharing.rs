@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! When a lane gives up on a connection of its own, and uses that of another lane, its sibling.
+//! When a lane gives up on a connection of its own and shares that of a sibling, which is another
+//! lane with a connection to the same peer.
 
 use super::{ActiveLane, Io, Note};
 use crate::Millis;
@@ -8,8 +9,8 @@ use core::mem;
 
 /// How long a lane tries for a connection of its own while a sibling has one.
 ///
-/// Linux ignores a REQ when it is short of memory, so silence can be a refusal too. This allows for
-/// one lost CM message, and ends before waiting packets expire.
+/// Linux ignores a REQ when it is short of memory, so no answer can be a refusal too. This time
+/// allows for one lost CM message, and ends before waiting packets expire.
 const SHARING_PATIENCE: Millis = 2000;
 
 /// How far a lane's connection has come, and so how fit it is for siblings to share.
@@ -17,7 +18,7 @@ const SHARING_PATIENCE: Millis = 2000;
 pub enum Fitness {
     /// The REQ has been sent.
     Connecting,
-    /// It is established.
+    /// The connection is established.
     Open,
 }
 
@@ -45,6 +46,8 @@ impl ActiveLane {
         fit.max()
     }
 
+    /// Starts sharing a sibling's connection if this lane was denied its own, or has tried for
+    /// [`SHARING_PATIENCE`].
     pub(super) fn share_if_denied(&mut self, sibling: Option<(Fitness, u16)>, io: &mut impl Io) {
         let has_open_sibling = matches!(sibling, Some((Fitness::Open, _)));
         let had_open_sibling = mem::replace(&mut self.sharing.had_open_sibling, has_open_sibling);
@@ -67,8 +70,8 @@ impl ActiveLane {
 
     /// Starts or stops using another lane's connection.
     ///
-    /// A lane that shares closes what it has. It is then nobody's sibling, so packets cannot be
-    /// handed round in a circle.
+    /// A lane that starts sharing closes its own attempt or connection. No other lane can then
+    /// choose it as a sibling, so packets cannot be handed round in a circle.
     pub(super) fn share(&mut self, lane: Option<u16>, io: &mut impl Io) {
         self.start_over("shared", io);
         self.sharing.is_active = lane.is_some();

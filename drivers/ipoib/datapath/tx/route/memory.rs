@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeping packets for a destination, within its share of the port's memory.
+//! Holding packets for a neighbour, within its share of the port's memory budget.
+//!
+//! The policy is in [`ipoib_proto::budget`].
 
 use super::NeighTx;
 use crate::{
@@ -17,17 +19,18 @@ use ipoib_proto::{
 };
 use kernel::prelude::*;
 
-/// The memory that one destination's backlog may take on one lane: 64 of the largest packets, each
-/// in an allocation of twice its size.
+/// The memory that one neighbour's backlog may take on one lane: 64 of the largest packets, each in
+/// an allocation of twice its size.
 const BACKLOG_LIMIT: usize = 9 << 20;
 
 impl NeighTx {
-    /// The memory of the packets in its backlog and its send queue.
+    /// The memory that the packets in the backlog and in the connection's send queue take.
     fn bytes(&self) -> usize {
         let sending = self.rc_tx.as_ref().map_or(0, |rc_tx| rc_tx.ring.bytes());
         self.backlog.bytes().saturating_add(sending)
     }
 
+    /// Classifies the neighbour for the budget's decision on `packet`.
     fn progress(&self, packet: &Packet) -> Progress {
         match (self.rc, &self.rc_tx) {
             _ if self.is_stuck => Progress::Stuck,
@@ -37,7 +40,8 @@ impl NeighTx {
         }
     }
 
-    /// Fails if there is no room for `packet`.
+    /// Checks `packet` against the port's memory budget, and fails if it must be dropped. May stop
+    /// the transmit queue.
     #[inline(never)]
     pub(super) fn admit(&self, packet: &Packet, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let usage = ctx.shared().budget.usage();
@@ -50,7 +54,7 @@ impl NeighTx {
         Ok(())
     }
 
-    /// Adds `packet` to the backlog.
+    /// Adds `packet` to the backlog, or drops it if the budget or the backlog has no room.
     #[inline(never)]
     pub(super) fn hold(
         &mut self,
@@ -58,7 +62,8 @@ impl NeighTx {
         to: &Neigh,
         ctx: &TxCtx<'_>,
     ) -> Result<(), Counter> {
-        // Completions empty the backlog of a working connection, with no help from the worker.
+        // The worker is needed only without a connection. Send completions empty the backlog of a
+        // working one.
         if self.rc != RcStatus::Up && !mem::replace(&mut self.is_watched, true) {
             to.notify_worker(NeighEvents::lane(ctx.queue.index()), ctx.shared());
         }
@@ -71,6 +76,7 @@ impl NeighTx {
         self.backlog.push(packet, (), BACKLOG_LIMIT)
     }
 
+    /// Whether the budget allows the neighbour's packets, and `more` bytes, to be orphaned.
     fn may_orphan(&self, more: usize, ctx: &TxCtx<'_>) -> bool {
         let usage = ctx.shared().budget.usage();
         usage.may_orphan(self.bytes().saturating_add(more))
@@ -85,8 +91,11 @@ impl NeighTx {
         }
     }
 
-    /// Orphans the packets if they `are_late`, since their sockets may have other destinations.
-    /// While the port's memory is scarce they stay charged, which holds those sockets back.
+    /// Orphans the neighbour's packets if they `are_late`, so that their sockets can go on sending
+    /// to other neighbours.
+    ///
+    /// While the port's memory is scarce the packets stay charged to their sockets, which holds
+    /// those sockets back.
     #[inline]
     pub(super) fn release_senders(&mut self, are_late: bool, ctx: &TxCtx<'_>) {
         let releases = are_late && self.may_orphan(0, ctx);
@@ -99,7 +108,8 @@ impl NeighTx {
         }
     }
 
-    /// Drops the oldest packets while stuck destinations have more than their share.
+    /// If the neighbour is stuck, drops its oldest waiting packets for as long as stuck neighbours
+    /// hold more than their share of the budget.
     pub(super) fn shed(&mut self, ctx: &TxCtx<'_>) {
         while self.is_stuck && !ctx.shared().budget.usage().may_keep(self.bytes()) {
             let Some((packet, ())) = self.backlog.pop() else {

@@ -1,6 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What one lane knows of one destination, and what it does with a packet for it.
+//! [`NeighTx`], one lane's transmit state for one neighbour, which decides whether a packet is sent
+//! by RC, is sent by UD, waits or is dropped.
+//!
+//! This file has the path of a packet and of a send completion. [`fallback`] shares the UD QP among
+//! peers that lack a connection, [`memory`] applies the port's memory budget, and [`update`] has
+//! the methods that the worker calls.
 
 mod fallback;
 mod memory;
@@ -30,14 +35,18 @@ use kernel::{list::ListArc, prelude::*, sync::Arc};
 use rdma::UdDest;
 use sync_ext::now_ms;
 
-/// The gaps at which a stack repeats a question that was not answered.
+/// The intervals at which a stack repeats an ARP request or neighbour solicitation that got no
+/// answer.
 const REPETITION: Range<Millis> = 200..1500;
 
-/// How a destination is reached by UD.
+/// How a neighbour is reached by UD. The worker gives each [`NeighTx`] a copy.
 #[derive(Clone)]
 pub(crate) enum UdRoute {
+    /// The path query or the multicast join has not finished.
     Coming,
+    /// There is an AH for the neighbour.
     Up(Arc<UdDest>),
+    /// The neighbour is unreachable, usually because the SA has refused the path query or the join.
     Down,
 }
 
@@ -52,34 +61,45 @@ impl UdRoute {
     }
 }
 
+/// One lane's transmit state for one neighbour: its RC connection, its UD route and its backlog.
+///
+/// The [`Neigh`] owns one for each lane, and that lane's transmit lock guards it.
 pub(crate) struct NeighTx {
+    /// The lane's established connection to the neighbour.
     rc_tx: Option<KBox<RcTx>>,
     rc: RcStatus,
     ud: UdRoute,
-    /// The mode at the last update.
+    /// The interface's mode at the last [`NeighTx::update`].
     mode: Mode,
-    /// The closed connections whose packets are on their way back. Later ones wait for them.
+    /// How many closed connections have yet to return their unsent packets through
+    /// [`NeighTx::requeue`]. Later packets wait for those, to stay in order.
     returning: u32,
-    /// What `rc` becomes when they are back.
+    /// The value that `rc` takes when `returning` reaches zero.
     next_rc: RcStatus,
-    /// The lane whose connection it uses.
+    /// The other lane whose connection this lane uses, instead of opening its own.
     shared_lane: Option<u16>,
+    /// The packets that wait for a route, a connection or room in a send queue.
     backlog: Backlog,
-    /// The worker knows that packets wait, and will come back for them.
+    /// The worker knows that the backlog has packets, and will come back to send or expire them.
     is_watched: bool,
-    /// Its route is late, or its connection silent, so it gets less of the port's memory.
+    /// The route is late or the connection has stalled, so the neighbour gets less of the port's
+    /// memory budget.
     is_stuck: bool,
-    /// Its packets have waited so long that they no longer count against their sockets.
+    /// Packets have waited so long that they were orphaned, and no longer count against their
+    /// sockets.
     has_released_senders: bool,
-    /// Absent while it waits for a turn at the UD ring.
+    /// The node for the list of peers that wait for a turn at the UD ring. `None` while the list
+    /// has it.
     waiter: Option<ListArc<Waiter>>,
-    /// It has that turn, and sends from its backlog for as long as there is room.
+    /// It is this peer's turn at the UD ring, so the backlog is sent for as long as there is room.
     has_turn: bool,
-    /// How many packets the stack has given it, now and at the last report.
+    /// How many packets the stack has submitted.
     packets: u64,
+    /// The value of `packets` at the last [`NeighTx::report`].
     reported_packets: u64,
     /// A connection is wanted, and the worker has been told.
     wants_rc: bool,
+    /// When [`NeighTx::note_discovery`] last counted a discovery packet.
     discovery_at: Millis,
 }
 
@@ -111,6 +131,8 @@ impl NeighTx {
         self.packets = self.packets.wrapping_add(1);
     }
 
+    /// Sends, queues or drops `packet`. Then rings the connection's doorbell, or defers that if the
+    /// stack has more packets.
     #[inline(always)]
     pub(super) fn submit(
         &mut self,
@@ -138,7 +160,8 @@ impl NeighTx {
         route(packet.prefers_rc.then_some(self.rc), self.ud.status(), true)
     }
 
-    /// The first half of [`NeighTx::submit`], out of line, for packets that have been here before.
+    /// Sends, queues or drops `packet` as [`NeighTx::submit`] does, but leaves the doorbell to the
+    /// caller. This out-of-line copy is for packets that were submitted once before.
     fn dispatch(&mut self, packet: Packet, to: &Neigh, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         match self.route(&packet) {
             Route::Rc => self.send_rc(packet, to, ctx),
@@ -146,6 +169,8 @@ impl NeighTx {
         }
     }
 
+    /// Adds `packet` to the connection's send queue, or to the backlog if the queue is full or
+    /// earlier packets wait.
     #[inline(always)]
     fn send_rc(&mut self, packet: Packet, to: &Neigh, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let is_scarce = !ctx.shared().budget.usage().is_low();
@@ -165,11 +190,11 @@ impl NeighTx {
         }
         let (size, mut skb) = (packet.skb.len(), packet.skb);
         or_discard!(csum::prepare_for_rc(&mut skb, rc_tx.leaves_checksums), skb);
-        // The tag is all that the ring keeps of `packet`.
+        // The ring keeps only the skb, so `is_repeat` is saved in the skb's tag.
         skb.set_tag(packet.is_repeat);
         rc_tx.ring.push(skb, ())?;
         if is_scarce {
-            // The transmit queue may be stopped until the next completion.
+            // Ask for an interrupt, since the transmit queue may be stopped until a send completes.
             rc_tx.ring.await_all();
         }
         rc_tx.was_used = true;
@@ -181,6 +206,8 @@ impl NeighTx {
         Ok(())
     }
 
+    /// Handles a packet that exceeds the connection's `mtu`: fragments it if that is allowed, and
+    /// otherwise drops it and queues a too-big error.
     #[cold]
     fn split_and_send_rc(
         &mut self,
@@ -200,6 +227,8 @@ impl NeighTx {
         })
     }
 
+    /// Handles a packet that this lane cannot send by RC now. The packet is handed to the lane
+    /// whose connection is shared, sent by UD, added to the backlog or dropped.
     fn dispatch_unconnected(
         &mut self,
         route: Route,
@@ -231,6 +260,8 @@ impl NeighTx {
         }
     }
 
+    /// Handles a packet that exceeds the UD MTU: fragments it if that is allowed. Otherwise the
+    /// packet waits for a connection that may still come, or is dropped with a too-big error.
     fn split_and_send_ud(
         &mut self,
         mut packet: Packet,
@@ -259,6 +290,7 @@ impl NeighTx {
         }
     }
 
+    /// Asks the worker for a connection, unless the lane has one, shares one or has already asked.
     fn request_rc(&mut self, to: &Neigh, ctx: &TxCtx<'_>) {
         let lacks_rc = self.rc != RcStatus::Up && self.shared_lane.is_none();
         if lacks_rc && !mem::replace(&mut self.wants_rc, true) {
@@ -266,6 +298,11 @@ impl NeighTx {
         }
     }
 
+    /// Notes an outgoing ARP, neighbour discovery or DHCP packet. If it `heralds_rc`, asks for a
+    /// connection ahead of the data.
+    ///
+    /// If the packet looks like a retry, or the UD route is down, this tells the worker, because
+    /// the path record or the group membership may be out of date.
     pub(super) fn note_discovery(&mut self, heralds_rc: bool, to: &Neigh, ctx: &TxCtx<'_>) {
         if heralds_rc {
             self.request_rc(to, ctx);
@@ -292,7 +329,7 @@ impl NeighTx {
         }
     }
 
-    /// Offers the waiting packets again, in their order.
+    /// Dispatches the backlog's packets again, in order, and rings the doorbell.
     fn flush_backlog(&mut self, to: &Neigh, ctx: &TxCtx<'_>) {
         if !self.backlog.is_empty() {
             self.offer_backlog(to, ctx);
@@ -304,6 +341,8 @@ impl NeighTx {
         self.post(to, ctx);
     }
 
+    /// Dispatches packets from the backlog until the connection's send queue is full or the turn at
+    /// the UD ring ends. Packets that still cannot be sent return to the backlog, in order.
     fn offer_backlog(&mut self, to: &Neigh, ctx: &TxCtx<'_>) {
         let (mut waiting, had_turn) = (self.backlog.take(), self.has_turn);
         let is_connected = ctx.shared().mode() == Mode::Connected;
@@ -322,12 +361,16 @@ impl NeighTx {
         self.backlog.append(waiting);
     }
 
+    /// Whether the connection can take a packet now, with none in the backlog ahead of it.
     fn has_room(&mut self, ctx: &TxCtx<'_>) -> bool {
         let rc_tx = self.rc_tx.as_mut().filter(|_| self.backlog.is_empty());
         rc_tx.is_some_and(|rc_tx| rc_tx.ring.make_room(ctx.stats()))
     }
 
-    /// Follows an interrupt from the connection or, if `is_tick`, stands in for one.
+    /// Polls the connection's send CQ, sends from the backlog, and tells the worker if the
+    /// connection has failed.
+    ///
+    /// NAPI calls this after a CQ interrupt, and the reap tick calls it with `is_tick`.
     pub(crate) fn complete(&mut self, is_tick: bool, to: &Neigh, ctx: &TxCtx<'_>) {
         let Some(rc_tx) = &mut self.rc_tx else {
             return;

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the worker reads from a way, and changes in it.
+//! The methods through which the worker reads and changes a [`NeighTx`].
+//!
+//! The worker takes the lane's transmit lock to call them.
 
 use super::{NeighTx, UdRoute};
 use crate::{
@@ -26,13 +28,16 @@ use ipoib_proto::{
 };
 use kernel::prelude::*;
 
-/// How long waiting packets may count against their sockets, which may have other destinations.
+/// How long waiting packets stay charged to their sockets. They are then orphaned, because a socket
+/// may have packets for other neighbours too.
 const SOCKET_PATIENCE: Millis = 50;
 
 impl NeighTx {
+    /// Tells the worker what has happened since the last report.
     pub(crate) fn report(&mut self, ctx: &TxCtx<'_>) -> Report {
         let mut rc_tx = self.rc_tx.as_mut();
-        // A completion says more than the event.
+        // If the QP has failed, poll its CQ first: a CQE gives the cause, which the asynchronous
+        // event does not.
         if let Some(rc_tx) = rc_tx.as_mut().filter(|rc_tx| rc_tx.ring.qp().has_failed()) {
             rc_tx.ring.reap(ctx.stats());
         }
@@ -52,20 +57,22 @@ impl NeighTx {
         self.wants_rc
     }
 
-    /// Says that the wish for a connection was heard. Waiting packets renew it.
+    /// Acknowledges the request for a connection. Packets that still wait will request one again.
     pub(crate) fn clear_rc_request(&mut self) {
         self.wants_rc = false;
     }
 
-    /// Passes all packets for RC to `lane`, beginning with those that wait, or stops doing so.
+    /// Hands all packets that prefer RC to `lane` from now on, beginning with the backlog. `None`
+    /// ends the sharing.
     pub(crate) fn share(&mut self, lane: Option<u16>, to: &Neigh, ctx: &TxCtx<'_>) {
         self.shared_lane = lane;
         self.flush_backlog(to, ctx);
     }
 
-    /// Takes the state of the routes, sends what can be sent, and drops what has waited too long.
+    /// Sets the RC status and the UD route, sends what can now be sent, and drops what has waited
+    /// too long.
     ///
-    /// Returns whether packets wait that the worker must come back for.
+    /// Returns whether the backlog has packets that the worker must come back for.
     pub(crate) fn update(
         &mut self,
         rc: RcStatus,
@@ -106,6 +113,8 @@ impl NeighTx {
         self.is_watched
     }
 
+    /// Drops the oldest packet of the backlog. If UD could have carried it but for its size, a
+    /// too-big error is queued.
     fn expire(&mut self, ctx: &TxCtx<'_>) {
         let Some((packet, ())) = self.backlog.pop() else {
             return;
@@ -114,7 +123,8 @@ impl NeighTx {
         let reason = match self.ud {
             UdRoute::Up(_) if packet.datagram_size() > mtu => {
                 match Oversize::new(packet.skb, &shared.device) {
-                    // It has waited for a turn at UD, and its size is not at fault.
+                    // The packet could have been fragmented and only lacked a turn at the UD ring,
+                    // so a too-big error would be wrong.
                     Ok(packet) if packet.may_split(mtu) => packet
                         .into_skb()
                         .map_or_else(|reason| reason, |skb| Counter::DropExpired.discard(skb)),
@@ -131,7 +141,8 @@ impl NeighTx {
         self.rc_tx.replace(rc_tx)
     }
 
-    /// Packets wait until the next [`NeighTx::update`].
+    /// Rings the connection's doorbell a last time, and removes the connection. Packets that prefer
+    /// RC then wait until the next [`NeighTx::update`].
     pub(crate) fn detach(&mut self, to: &Neigh, ctx: &TxCtx<'_>) -> Option<KBox<RcTx>> {
         self.post(to, ctx);
         (self.rc, self.next_rc) = (RcStatus::Coming, RcStatus::Coming);
@@ -145,13 +156,14 @@ impl NeighTx {
         }
     }
 
-    /// Holds back the packets for RC until a call of [`NeighTx::requeue`].
+    /// Holds back the packets that prefer RC until the matching call of [`NeighTx::requeue`].
     pub(crate) fn expect_requeue(&mut self) {
         self.returning = self.returning.saturating_add(1);
     }
 
-    /// Sends what a closed connection did not, ahead of what waits. A packet that may have
-    /// arrived twice by now is dropped instead.
+    /// Sends the packets that a closed connection did not deliver, ahead of the backlog.
+    ///
+    /// A packet that may have reached the peer twice already is dropped instead.
     pub(crate) fn requeue(&mut self, closed: &mut RcTx, to: &Neigh, ctx: &TxCtx<'_>) {
         self.returning = self.returning.saturating_sub(1);
         if self.returning == 0 {
