@@ -2,8 +2,8 @@
 
 //! Files in debugfs that keep their module loaded while they are open.
 //!
-//! Those of [`kernel::debugfs`] name no owner. Closing one after its module has gone reads the
-//! module's freed memory. Nor can their folders be renamed.
+//! The files of [`kernel::debugfs`] set no owner in their `file_operations`, so closing one after
+//! its module is unloaded reads the module's freed memory. Its directories also cannot be renamed.
 //!
 //! C header: [`include/linux/debugfs.h`](srctree/include/linux/debugfs.h)
 //!
@@ -36,21 +36,26 @@ use kernel::{
 type Show<T> = fn(&T, &mut Formatter<'_>) -> fmt::Result;
 type Store<T> = fn(&T, &mut UserSliceReader) -> Result;
 
-/// What a file does with the `T` that it is about. A write takes all of its bytes or none.
+/// The read and write callbacks of a file, which operate on the file's data, a `T`. A write
+/// consumes all of its bytes or fails.
 pub enum Handlers<T> {
-    /// Text that can be read. It may be asked for several times, and should end at the first error.
+    /// A read-only text file. The callback may run several times for one read, and should return at
+    /// the first error.
     Read(Show<T>),
-    /// A file that can be written.
+    /// A write-only file.
     Write(Store<T>),
-    /// Both.
+    /// A text file that can be both read and written.
     ReadWrite(Show<T>, Store<T>),
-    /// Bytes that are read once. A read that is given none has reached the end.
+    /// A stream whose bytes are consumed by reading. A callback that writes no bytes signals the
+    /// end of the file.
     Stream(fn(&T, &mut UserSliceWriter) -> Result),
 }
 
+/// An owned file or directory in debugfs. Wraps `struct dentry`, and removes it when dropped.
+///
 /// # Invariants
 ///
-/// It is a live entry of debugfs, whose parent is not removed before it is dropped.
+/// The pointer is to a live entry of debugfs, whose parent is not removed before it is dropped.
 struct Entry(*mut ffi_ext::dentry);
 
 // SAFETY: debugfs does its own locking, and an entry may be removed from any thread.
@@ -65,12 +70,15 @@ impl Drop for Entry {
     }
 }
 
+/// A directory, with a reference that keeps its parent in place. Everything in the directory shares
+/// ownership of it.
 struct Node {
     entry: Entry,
     _parent: Option<Arc<Node>>,
 }
 
-/// A folder of module `M`. It stays for as long as this or anything in it does.
+/// A debugfs directory that belongs to module `M`. The directory exists for as long as this value,
+/// a clone or anything in the directory does.
 pub struct Dir<M>(Arc<Node>, PhantomData<fn() -> M>);
 
 impl<M> Clone for Dir<M> {
@@ -80,20 +88,21 @@ impl<M> Clone for Dir<M> {
 }
 
 impl<M: ModuleMetadata> Dir<M> {
-    /// Makes one at the top of debugfs.
+    /// Creates a directory at the root of debugfs, with `debugfs_create_dir()`.
     pub fn new(name: &CStr) -> Result<Self> {
         Self::under(None, name)
     }
 
-    /// Makes one in this one. Fails with `EEXIST` if the name is taken.
+    /// Creates a subdirectory with `debugfs_create_dir()`. Fails with `EEXIST` if the name is
+    /// taken.
     pub fn dir(&self, name: &CStr) -> Result<Self> {
         Self::under(Some(self.0.clone()), name)
     }
 
     fn under(parent: Option<Arc<Node>>, name: &CStr) -> Result<Self> {
         let above = parent.as_ref().map_or(ptr::null_mut(), |node| node.entry.0);
-        // SAFETY: `above` is null or live, and the name is copied. Looking first keeps a complaint
-        // out of the log.
+        // SAFETY: `above` is null or live, and the name is copied. The lookup comes first because
+        // debugfs logs an error for a name that exists.
         let raw = unsafe {
             if ffi_ext::debugfs_has_entry(name.as_char_ptr(), above) {
                 return Err(EEXIST);
@@ -107,7 +116,7 @@ impl<M: ModuleMetadata> Dir<M> {
         Ok(Self(Arc::new(node, GFP_KERNEL)?, PhantomData))
     }
 
-    /// Makes a file about `data` for each name in `table`.
+    /// Creates a file for each entry of `table`. The files' handlers all receive `data`.
     pub fn files<T: Send + Sync>(
         &self,
         data: T,
@@ -128,7 +137,7 @@ impl<M: ModuleMetadata> Dir<M> {
             let data = files.data.clone();
             let file = Arc::new(File { data, handlers }, GFP_KERNEL)?;
             let private = Arc::as_ptr(&file).cast_mut().cast();
-            // SAFETY: The folder is live and the name is copied. The operations are those of a
+            // SAFETY: The directory is live and the name is copied. The operations are those of a
             // `File<T>`, which is dropped after its entry, whose removal waits for them.
             let raw = unsafe {
                 let (name, dir) = (name.as_char_ptr(), self.0.entry.0);
@@ -142,7 +151,10 @@ impl<M: ModuleMetadata> Dir<M> {
     }
 }
 
-/// A `T` and its files. Dropping it waits for their handlers, and later reads and writes fail.
+/// A set of debugfs files, which owns the `T` that their handlers use.
+///
+/// Handlers may run concurrently, so the `T` does its own locking. Dropping the set waits for
+/// running handlers, and later reads and writes fail.
 pub struct Files<T: 'static> {
     entries: KVec<(Entry, Arc<File<T>>)>,
     data: Arc<T>,
@@ -150,9 +162,9 @@ pub struct Files<T: 'static> {
 }
 
 impl<T> Files<T> {
-    /// Renames the folder that they are in. Fails with `EEXIST` if another has the name.
+    /// Renames the directory that holds the files. Fails with `EEXIST` if the name is taken.
     pub fn rename_dir(&self, name: &CStr) -> Result {
-        // SAFETY: The folder is live, and the name is copied.
+        // SAFETY: The directory is live, and the name is copied.
         to_result(unsafe { ffi_ext::debugfs_set_name(self.dir.entry.0, name.as_char_ptr()) })
     }
 }
@@ -165,7 +177,8 @@ impl<T> Deref for Files<T> {
     }
 }
 
-/// What an inode's private pointer names.
+/// The data and the handlers of one file. The inode's `i_private` points to this, and [`Files`]
+/// owns it.
 struct File<T: 'static> {
     data: Arc<T>,
     handlers: &'static Handlers<T>,
@@ -208,7 +221,8 @@ impl<T> File<T> {
 
     /// # Safety
     ///
-    /// debugfs must be in a call on `file` throughout `'a`, and the file must be about a `T`.
+    /// debugfs must be in a call on `file` throughout `'a`, and the file must belong to a
+    /// `File<T>`.
     unsafe fn of<'a>(file: *const bindings::file) -> &'a Self {
         // SAFETY: debugfs calls only while the entry is there, and so while `Files` holds this.
         unsafe { &*(*(*file).f_inode).i_private.cast() }
@@ -216,7 +230,7 @@ impl<T> File<T> {
 
     /// # Safety
     ///
-    /// debugfs must be in a call on the file, which must be about a `T`.
+    /// debugfs must be in a call on the file, which must belong to a `File<T>`.
     unsafe extern "C" fn open(_: *mut bindings::inode, file: *mut bindings::file) -> c_int {
         // SAFETY: The file is being opened, and `single_release` undoes this.
         unsafe { bindings::single_open(file, Some(Self::show), ptr::null_mut()) }
@@ -224,9 +238,9 @@ impl<T> File<T> {
 
     /// # Safety
     ///
-    /// debugfs must be in a call on the file, which must be about a `T`.
+    /// debugfs must be in a call on the file, which must belong to a `File<T>`.
     unsafe extern "C" fn show(seq: *mut bindings::seq_file, _: *mut c_void) -> c_int {
-        // SAFETY: `seq_read` or `seq_lseek` lends `seq`, within a callback on its file.
+        // SAFETY: `seq_read` or `seq_lseek` passes `seq`, within a callback on its file.
         let this = unsafe { Self::of((*seq).file) };
         if let Handlers::Write(_) = this.handlers {
             return EINVAL.to_errno();
@@ -244,7 +258,7 @@ impl<T> File<T> {
 
     /// # Safety
     ///
-    /// debugfs must be in a call on the file, which must be about a `T`.
+    /// debugfs must be in a call on the file, which must belong to a `File<T>`.
     unsafe extern "C" fn write(
         file: *mut bindings::file,
         buffer: *const c_char,
@@ -265,7 +279,7 @@ impl<T> File<T> {
 
     /// # Safety
     ///
-    /// debugfs must be in a call on the file, which must be about a `T`.
+    /// debugfs must be in a call on the file, which must belong to a `File<T>`.
     unsafe extern "C" fn read(
         file: *mut bindings::file,
         buffer: *mut c_char,
@@ -287,9 +301,11 @@ fn count_or_errno(result: Result<usize>) -> isize {
     result.map_or_else(|error| error.to_errno() as isize, |count| count as isize)
 }
 
+/// A [`fmt::Write`] that appends to a `struct seq_file`.
+///
 /// # Invariants
 ///
-/// `seq` is being shown.
+/// The `show` callback of `seq` is running.
 struct Output {
     seq: *mut bindings::seq_file,
     is_full: bool,

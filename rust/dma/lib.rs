@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The terms on which one subsystem uses another's device, and lends it memory.
+//! Traits through which one subsystem uses another's device, and passes it memory for DMA.
 //!
 //! The networking and the RDMA abstractions meet in these traits, so that neither needs to know
 //! the other.
@@ -37,14 +37,14 @@ use kernel::{device::Device, prelude::*};
 /// If [`Adapter::namespace`] is called in an RCU read-side section, its result points to a
 /// `struct net` until the end of that section.
 pub unsafe trait Adapter {
-    /// Its device on the bus.
+    /// The adapter's parent device on the bus.
     fn bus_device(&self) -> Option<&Device>;
 
-    /// The network namespace that it is in.
+    /// The adapter's network namespace, as a pointer to `struct net`.
     fn namespace(&self) -> *mut c_void;
 }
 
-/// A physically contiguous, non-empty piece of a message.
+/// A physically contiguous, non-empty part of a message, which is mapped as one SGE.
 #[derive(Clone, Copy)]
 pub enum Segment {
     /// Memory in the kernel's linear map.
@@ -58,25 +58,26 @@ pub enum Segment {
     Paged {
         /// The page.
         page: NonNull<bindings::page>,
-        /// Where in it the piece starts.
+        /// The offset of the first byte within the page.
         offset: u32,
         /// The size in bytes.
         len: u32,
     },
 }
 
-/// What is left for a device to do to an IP packet.
+/// The transmit offload that an IP packet needs from the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offload {
-    /// Nothing.
+    /// No offload.
     None,
-    /// Computing its checksums.
+    /// Checksum offload.
     Checksum,
-    /// Cutting it into TCP segments, each with its checksums.
+    /// TSO: the device splits the packet into TCP segments, and computes the checksums of each.
     Segmentation {
-        /// The bytes that start every segment. They are in the first [`Segment`].
+        /// The length of the headers that every TCP segment repeats. The headers are in the first
+        /// [`Segment`].
         header_len: u16,
-        /// The most bytes that follow them.
+        /// The maximum payload of each TCP segment (the MSS).
         payload_len: u16,
     },
 }
@@ -92,19 +93,20 @@ pub unsafe trait Gather: Send + Sized + 'static {
     /// Passes the segments to `visit` in order, and stops at the first error.
     fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result;
 
-    /// All of the message, if it is one [`Segment::Linear`].
+    /// Returns the whole message, if it consists of one [`Segment::Linear`].
     #[inline]
     fn contiguous(&self) -> Option<&[u8]> {
         None
     }
 
-    /// Ends a message that will not be sent. `ENODEV` says that its queue has ended.
+    /// Frees a message that will not be sent. `ENODEV` means that its queue was destroyed.
     fn refuse(self, _error: Error) {}
 
-    /// Stops holding up whoever made the message, since the device may keep it for long.
+    /// Stops charging the message to its sender, as `skb_orphan()` does, because the device may
+    /// hold the message for a long time.
     fn release_sender(&mut self) {}
 
-    /// What the device must do before the message is complete.
+    /// The offload that the message needs from the device.
     #[inline]
     fn offload(&self) -> Offload {
         Offload::None
@@ -131,13 +133,13 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// `device` is bound to its driver until the allocator is dropped, which unmaps the pages.
     unsafe fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self>;
 
-    /// Allocates a page without sleeping. A caller that can try again later leaves the reserves
-    /// alone.
+    /// Allocates a page without sleeping. A caller that can retry later passes false for
+    /// `uses_reserves`, to spare the atomic memory reserves.
     fn alloc(&mut self, uses_reserves: bool) -> Option<Self::Page>;
 
-    /// Where the device finds a page of this allocator.
+    /// The DMA address of a page from this allocator.
     fn dma_address(&self, page: &Self::Page) -> u64;
 
-    /// Where the CPU finds a page.
+    /// The kernel virtual address of a page.
     fn address(page: &Self::Page) -> *const u8;
 }

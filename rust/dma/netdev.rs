@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What passes between a network interface and the adapter under it.
+//! Types that a network interface and its adapter exchange.
 
 use crate::bindings;
 use core::{mem::ManuallyDrop, ptr::NonNull};
 use kernel::prelude::*;
 
-/// A reference to a network device, whose unregistration waits for it.
+/// A counted reference to a `struct net_device`. Unregistering the device waits until the reference
+/// is dropped.
 ///
 /// # Invariants
 ///
@@ -14,12 +15,12 @@ use kernel::prelude::*;
 pub struct HeldNetdev(NonNull<bindings::net_device>);
 
 impl HeldNetdev {
-    /// Takes a reference.
+    /// Takes a reference with `dev_hold()`.
     ///
     /// # Safety
     ///
-    /// `device` was found registered, or linked to such a one, in the current RCU read-side
-    /// section.
+    /// `device` was found registered, or linked to a registered device, in the current RCU
+    /// read-side section.
     pub unsafe fn new(device: NonNull<bindings::net_device>) -> Self {
         // SAFETY: Unregistering waits for a grace period before it counts the references.
         unsafe { bindings::dev_hold(device.as_ptr()) };
@@ -43,15 +44,15 @@ impl Drop for HeldNetdev {
 #[derive(Clone, Copy)]
 #[repr(i32)]
 pub enum GuidKind {
-    /// The whole function's.
+    /// The node GUID.
     Node = bindings::IFLA_VF_IB_NODE_GUID as i32,
-    /// That of its port.
+    /// The port GUID.
     Port = bindings::IFLA_VF_IB_PORT_GUID as i32,
 }
 
 /// The settings of an adapter's virtual functions on one port. Each call may sleep.
 ///
-/// The number `vf` comes from a user, and may be that of no function.
+/// The number `vf` comes from user space, and may be out of range.
 pub trait VirtualFunctions {
     /// Sets the link's state to one of `IFLA_VF_LINK_STATE_*`.
     fn set_link_state(&self, vf: u16, state: u32) -> Result;
@@ -59,7 +60,7 @@ pub trait VirtualFunctions {
     /// Sets a GUID.
     fn set_guid(&self, vf: u16, kind: GuidKind, guid: u64) -> Result;
 
-    /// Reads the settings that the adapter has.
+    /// Reads the VF's configuration from the adapter.
     fn config(&self, vf: u16, config: &mut bindings::ifla_vf_info) -> Result;
 
     /// Reads the counters.

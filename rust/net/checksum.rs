@@ -5,26 +5,27 @@
 use crate::{bindings, Skb};
 use kernel::{error::to_result, prelude::*};
 
-/// What a device does to the packets that it sends.
+/// The transmit offloads that a device currently offers to the stack.
 #[derive(Clone, Copy)]
 pub enum SendOffloads {
-    /// Nothing.
+    /// No offloads.
     None,
-    /// What [`Config::offloads_sends`](crate::Config::offloads_sends) says.
+    /// The hardware's IPv4 checksum offload and TSO; see
+    /// [`Config::offloads_sends`](crate::Config::offloads_sends).
     Hardware,
-    /// The driver sees to any checksum.
+    /// `NETIF_F_HW_CSUM` without TSO: the driver takes care of the checksum of any protocol.
     Checksums,
 }
 
 impl Skb {
-    /// Whether the device must cut the packet into segments.
+    /// Whether this is a GSO packet, which the device must segment. Equivalent to `skb_is_gso()`.
     #[inline]
     pub fn is_gso(&self) -> bool {
         self.gso_size() != 0
     }
 
-    /// If its checksum is unfinished and lies in its data: where the sum starts, and how far from
-    /// there the result goes.
+    /// For a `CHECKSUM_PARTIAL` packet whose checksum starts within its data, returns
+    /// `skb_checksum_start_offset()` and `csum_offset`.
     #[inline]
     pub fn csum_partial(&self) -> Option<(usize, usize)> {
         let raw = self.as_raw();
@@ -38,14 +39,16 @@ impl Skb {
         }
     }
 
-    /// Whether this host has made it, and has not received it on any interface.
+    /// Whether the packet originated on this host, rather than arriving on an interface (`skb_iif`
+    /// is 0).
     #[inline]
     pub fn is_local(&self) -> bool {
         // SAFETY: The packet is valid.
         unsafe { bindings::skb_iif(self.as_raw()) == 0 }
     }
 
-    /// Computes the checksum, if that is left to the device. Fails if it needs segmentation.
+    /// Completes a `CHECKSUM_PARTIAL` checksum in software, with `skb_checksum_help()`. Fails for a
+    /// GSO packet.
     #[inline]
     pub fn checksum_help(&mut self) -> Result {
         match self.needs_offload() {
@@ -55,7 +58,8 @@ impl Skb {
     }
 
     fn compute_checksum(&mut self) -> Result {
-        // A packet socket may name any place, and the helper warns of one that it cannot reach.
+        // Check the offsets first. A packet socket can set any, and `skb_checksum_help()` warns if
+        // they lie outside the linear data.
         let is_in_head = |(start, offset)| start + offset + 2 <= self.linear().len();
         if self.is_gso() || !self.csum_partial().is_some_and(is_in_head) {
             return Err(EINVAL);

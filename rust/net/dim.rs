@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Interrupt moderation that follows the load.
+//! Dynamic interrupt moderation (DIM).
 //!
 //! C header: [`include/linux/dim.h`](srctree/include/linux/dim.h)
 
@@ -9,10 +9,13 @@ use crate::{
 };
 use kernel::{container_of, types::Opaque};
 
-/// The state of one NAPI instance's algorithm.
+/// The DIM state of one NAPI instance. Wraps `struct dim`.
+///
+/// The instance's [`NapiSlot`] owns the state. There is no lock: the poll and the DIM work item
+/// take turns, as `dim.state` directs.
 pub(crate) struct Dim {
     raw: Opaque<bindings::dim>,
-    /// Only the instance's poll uses it.
+    /// The number of polls so far. Only the NAPI poll accesses it.
     polls: Opaque<u16>,
 }
 
@@ -26,17 +29,19 @@ impl Dim {
 
     /// # Safety
     ///
-    /// It is new, is part of `slot`, and does not move again. `slot` is added with the same `T`.
+    /// `self` is new, is part of `slot`, and does not move again. `slot` is added with the same
+    /// `T`.
     pub(crate) unsafe fn init<T: Operations>(&self, slot: &NapiSlot) {
         let raw = self.raw.get();
-        // SAFETY: By the function's contract nobody else uses it yet.
+        // SAFETY: By the function's contract nobody else uses the state yet.
         unsafe {
             (*raw).priv_ = core::ptr::from_ref(slot).cast_mut().cast();
             bindings::INIT_WORK(&raw mut (*raw).work, Some(Self::apply::<T>));
         }
     }
 
-    /// Counts a poll. `totals` gives the packets and the bytes so far.
+    /// Counts a poll, and periodically passes a sample to `net_dim()`. `totals` returns the queue's
+    /// packet and byte counts.
     ///
     /// # Safety
     ///
@@ -47,7 +52,8 @@ impl Dim {
         unsafe {
             let polls = (*self.polls.get()).wrapping_add(1);
             *self.polls.get() = polls;
-            // The algorithm decides no more often than this, and each sample reads the clock.
+            // Sample only every `DIM_NEVENTS` polls. `net_dim()` decides no more often than that,
+            // and each sample reads the clock.
             if u32::from(polls) % bindings::DIM_NEVENTS == 0 {
                 let QueueStats { packets, bytes } = totals();
                 bindings::net_dim_sample(self.raw.get(), polls, packets, bytes);
@@ -55,14 +61,14 @@ impl Dim {
         }
     }
 
-    /// Waits for a change that is being applied, and forgets what was measured.
+    /// Cancels or waits for the DIM work item, and resets the measurements.
     ///
     /// # Safety
     ///
-    /// It is initialised, and its NAPI instance is disabled.
+    /// `self` is initialised, and its NAPI instance is disabled.
     pub(crate) unsafe fn stop(&self) {
         let raw = self.raw.get();
-        // SAFETY: By the function's contract nothing else uses it once the work has ended.
+        // SAFETY: By the function's contract nothing else uses the state once the work has ended.
         unsafe {
             bindings::cancel_work_sync(&raw mut (*raw).work);
             (*raw).state = bindings::dim_state_DIM_START_MEASURE as u8;

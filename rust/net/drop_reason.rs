@@ -7,13 +7,13 @@
 use crate::bindings;
 use kernel::prelude::*;
 
-/// The kernel's reasons that suit a driver.
+/// The values of `enum skb_drop_reason` that a driver needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum DropReason {
-    /// Its link header, or what it asks of the device, is not valid.
+    /// The packet's link header, or the offload that it asks for, is not valid.
     BadHeader = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_HDR,
-    /// The link does not carry its protocol.
+    /// The link does not carry the packet's protocol.
     UnhandledProtocol = bindings::skb_drop_reason_SKB_DROP_REASON_UNHANDLED_PROTO,
     /// The device cannot send.
     NotReady = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_READY,
@@ -21,15 +21,15 @@ pub enum DropReason {
     NoMemory = bindings::skb_drop_reason_SKB_DROP_REASON_NOMEM,
     /// A queue is full.
     FullRing = bindings::skb_drop_reason_SKB_DROP_REASON_FULL_RING,
-    /// Its destination could not be reached in time.
+    /// The packet's destination could not be reached in time.
     NeighbourFailed = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_FAILED,
-    /// There is no room to remember its destination.
+    /// No neighbour entry could be created for the packet's destination.
     NeighbourNotCreated = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_CREATEFAIL,
     /// There is no such destination.
     NoTarget = bindings::skb_drop_reason_SKB_DROP_REASON_NO_TX_TARGET,
-    /// It is too large, and may not be cut up.
+    /// The packet is too large, and may not be fragmented or segmented.
     TooBig = bindings::skb_drop_reason_SKB_DROP_REASON_PKT_TOO_BIG,
-    /// It was on a queue that has ended.
+    /// The packet was on a queue that was purged or destroyed.
     QueuePurged = bindings::skb_drop_reason_SKB_DROP_REASON_QUEUE_PURGE,
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What ethtool shows and sets.
+//! The ethtool operations of a network driver.
 //!
 //! C header: [`include/linux/ethtool.h`](srctree/include/linux/ethtool.h)
 
@@ -16,19 +16,20 @@ use kernel::{
     prelude::*,
 };
 
-/// The text of `ethtool -i`. What is too long is cut.
+/// The strings of `struct ethtool_drvinfo`, which `ethtool -i` shows. A string that is too long is
+/// truncated.
 pub struct DrvInfo<'a> {
     /// The driver's name.
     pub driver: &'a [u8],
-    /// Its version.
+    /// The driver's version.
     pub version: &'a [u8],
     /// The firmware's version.
     pub firmware: &'a [u8],
-    /// The hardware's place on its bus.
+    /// The device's bus address.
     pub bus: &'a [u8],
 }
 
-/// How long a receive interrupt may be put off: `ethtool -c`.
+/// The receive interrupt coalescing settings of `struct ethtool_coalesce`: `ethtool -c`.
 #[derive(Clone, Copy)]
 pub struct Coalesce {
     /// `rx-usecs`.
@@ -39,7 +40,7 @@ pub struct Coalesce {
     pub is_adaptive: bool,
 }
 
-/// The entries of a device's queues: `ethtool -g`.
+/// The ring sizes of `struct ethtool_ringparam`: `ethtool -g`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Rings {
     /// `rx`.
@@ -48,11 +49,11 @@ pub struct Rings {
     pub transmit: u32,
 }
 
-/// A setting, and the most that users may make of it.
+/// A setting's current value and its maximum.
 pub struct Bounded<T> {
-    /// Its value.
+    /// The current value.
     pub now: T,
-    /// Its limit.
+    /// The largest value that users may set.
     pub max: T,
 }
 
@@ -75,7 +76,7 @@ pub trait Operations: Send + Sync + Sized + 'static {
         core::iter::empty()
     }
 
-    /// `ethtool`: the speed in Mb/s. It is asked for only while there is a carrier.
+    /// `ethtool`: the speed in Mb/s. Called only while the device has a carrier.
     fn get_link_ksettings(&self) -> Result<u32> {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
@@ -131,11 +132,12 @@ fn copy_text(field: &mut [u8], text: &[u8]) {
     field[..len].copy_from_slice(&text[..len]);
 }
 
+/// The `struct ethtool_ops` of a driver `T`, and the C callbacks in it.
 struct Vtable<T>(PhantomData<T>);
 
-// Only the ethtool core calls these, under RTNL, for a device that is registered with a `T`. Their
-// arguments are initialised and theirs to write, with room for as many entries as `count` gave.
-// That is their contract.
+// The safety contract of these callbacks: only the ethtool core calls them, under RTNL, for a
+// device that is registered with a `T`. Their arguments are initialised and writable, and each
+// array has room for as many entries as `get_sset_count` returned.
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     const OPS: bindings::ethtool_ops = bindings::ethtool_ops {

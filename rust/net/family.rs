@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A device and its children: those of the same driver that exist only while it does.
+//! A parent device and its children, which are devices of the same driver that exist only while the
+//! parent does.
 //!
-//! Users can delete a child at any time, so the stack owns it, and frees the driver's state with
-//! it.
+//! Users can delete a child at any time, so the stack owns each child, and frees the driver's state
+//! along with the device.
 
 use crate::{
     bindings,
@@ -20,7 +21,8 @@ use kernel::{
     sync::{Arc, Completion, Mutex},
 };
 
-/// Each child has a reference to this until the core has released it.
+/// A reference that delays the parent's removal. Each child holds one until the core has released
+/// the child, and dropping the last one completes `Family::children_gone`.
 pub(crate) struct Presence(Arc<Completion>);
 
 impl Drop for Presence {
@@ -29,15 +31,19 @@ impl Drop for Presence {
     }
 }
 
+/// The state of a [`Family`] that its mutex guards.
 struct Members<T> {
-    /// The registered devices, the parent first. It changes only under RTNL.
+    /// The registered devices, the parent first. The list changes only under RTNL.
     list: KVVec<(Arc<Device>, Arc<T>)>,
-    /// Absent once no more children may come.
+    /// The reference that new children clone. `None` once the parent's removal has begun.
     presence: Option<Arc<Presence>>,
     has_parent: bool,
 }
 
-/// A parent and its children. They go up and down with it.
+/// A parent device and its children. The children are opened and closed along with the parent.
+///
+/// Every registered member holds a reference to the family. A mutex guards the list of members, and
+/// changing the list also needs RTNL.
 #[pin_data]
 pub struct Family<T> {
     #[pin]
@@ -46,7 +52,8 @@ pub struct Family<T> {
 }
 
 impl<T: 'static> Family<T> {
-    /// A family that waits for its parent.
+    /// Creates an empty family, to be passed to
+    /// [`Allocation::register_parent`](crate::Allocation::register_parent).
     pub fn new() -> Result<Arc<Self>> {
         let children_gone = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
         let members = Members {
@@ -60,8 +67,9 @@ impl<T: 'static> Family<T> {
         )
     }
 
-    /// Lends `visit` the registered members, the parent first. It must not use the family or wait
-    /// for RTNL. Sleeps.
+    /// Calls `visit` with the registered members, the parent first. Sleeps.
+    ///
+    /// `visit` runs under the family's mutex, so it must not use the family or wait for RTNL.
     pub fn with_members<R>(&self, visit: impl FnOnce(&mut dyn Iterator<Item = &T>) -> R) -> R {
         visit(&mut self.members.lock().list.iter().map(|(_, driver)| &**driver))
     }
@@ -70,19 +78,19 @@ impl<T: 'static> Family<T> {
         self.members.lock().list.get(index).cloned()
     }
 
-    /// The registered members, the parent first, with no lock held but RTNL.
+    /// Iterates over the registered members, the parent first. Only RTNL is held between items.
     pub fn members<'a>(&'a self, _: &'a Rtnl) -> impl Iterator<Item = Arc<T>> + 'a {
         (0..)
             .map_while(|index| self.member(index))
             .map(|(_, driver)| driver)
     }
 
-    /// The same without the parent.
+    /// Iterates over the registered children, like [`Family::members`] without the parent.
     pub fn children<'a>(&'a self, rtnl: &'a Rtnl) -> impl Iterator<Item = Arc<T>> + 'a {
         self.members(rtnl).skip(1)
     }
 
-    /// Unregisters a child.
+    /// Unregisters a child with `unregister_netdevice_queue()`.
     pub fn remove_child(&self, _: &Command<'_>, child: &T) -> Result {
         let mut children = (1..).map_while(|index| self.member(index));
         let (device, _) = children
@@ -94,6 +102,7 @@ impl<T: 'static> Family<T> {
         Ok(())
     }
 
+    /// Records that the family has a parent. Fails with `EBUSY` if it already has one.
     pub(crate) fn found(&self) -> Result {
         match mem::replace(&mut self.members.lock().has_parent, true) {
             true => Err(EBUSY),
@@ -105,7 +114,8 @@ impl<T: 'static> Family<T> {
         Ok(self.members.lock().list.reserve(1, GFP_KERNEL)?)
     }
 
-    /// Holds up [`Family::dissolve`] as a child does, unless that has begun.
+    /// Returns a reference that makes [`Family::dissolve`] wait, as it does for a child. Returns
+    /// `None` if `dissolve` has already begun.
     pub(crate) fn presence(&self) -> Option<Arc<Presence>> {
         self.members.lock().presence.clone()
     }
@@ -118,8 +128,9 @@ impl<T: Operations> Family<T> {
 
     /// Unregisters the children, and waits until the core has released them.
     ///
-    /// The parent's unregistration waits under RTNL for those who write to its files. One who is
-    /// deleting a child may need RTNL until then.
+    /// This must finish before the parent is unregistered. Unregistering the parent holds RTNL
+    /// while it waits for writers to the parent's sysfs files, and a writer that is deleting a
+    /// child may need RTNL until the child is released.
     pub(crate) fn dissolve(&self) {
         Rtnl::with(|rtnl| {
             self.warn_children(rtnl);
@@ -140,7 +151,7 @@ impl<T: Operations> Family<T> {
 }
 
 impl<T: Driver> Family<T> {
-    /// Has `build` make a child called `name`, in the parent's namespace.
+    /// Allocates a child called `name` in the parent's namespace, and calls `build` to register it.
     pub fn add_child(
         &self,
         rtnl: &Rtnl,
@@ -151,7 +162,8 @@ impl<T: Driver> Family<T> {
         parent.check_registered()?;
         let raw = allocate::<T>(name, bindings::NET_NAME_UNKNOWN as u8, T::MAX_QUEUES)?;
         // SAFETY: The parent is registered with a `T` while RTNL is held, and so its namespace and
-        // its kind are alive. The device is new, and is ours to free unless it is registered.
+        // its `rtnl_link_ops` are alive. The device is new, and is ours to free unless it is
+        // registered.
         unsafe {
             bindings::dev_net_set(raw, bindings::dev_net(parent.as_raw()));
             (*raw).rtnl_link_ops = (*parent.as_raw()).rtnl_link_ops;
@@ -162,7 +174,8 @@ impl<T: Driver> Family<T> {
 }
 
 impl<T: 'static> RegisteredDevice<T> {
-    /// Follows [`Family::make_room`], under the same hold of RTNL.
+    /// Adds the device to its family. The caller must have called [`Family::make_room`] and held
+    /// RTNL since.
     pub(crate) fn join_family(&self) {
         let member = (self.device.clone(), self.driver.clone());
         if let Some(family) = &self.family {
@@ -179,7 +192,8 @@ impl<T: 'static> RegisteredDevice<T> {
 }
 
 impl<T: Operations> RegisteredDevice<T> {
-    /// Takes a parent's children up or down. One that cannot come up stays down.
+    /// Opens or closes the children, if this device is a parent. A child that fails to open stays
+    /// down.
     pub(crate) fn carry_children(&self, rtnl: &Rtnl, up: bool) {
         let (Some(family), None) = (&self.family, &self.parent) else {
             return;
@@ -199,13 +213,16 @@ impl<T: Operations> RegisteredDevice<T> {
     }
 }
 
-/// A child that the stack does not know yet. It has as many queues as its parent.
+/// A child device that is allocated but not yet registered. It has as many queues as its parent,
+/// and exists only under RTNL.
 ///
-/// Unless it is registered, its creation ends only when all references to its device are gone.
+/// If the child is not registered, the call that created it waits until all references to its
+/// [`Device`] are dropped.
 ///
 /// # Invariants
 ///
-/// `device` was made for a `T`, has never been registered, and is not owned.
+/// `device` was made for a `T`, has never been registered, and does not own its
+/// `struct net_device`.
 pub struct Child<'a, T: 'static> {
     device: Arc<Device>,
     parent: &'a RegisteredDevice<T>,
@@ -214,12 +231,14 @@ pub struct Child<'a, T: 'static> {
 }
 
 impl<T: Driver> Child<'_, T> {
-    /// Lets `build` register `raw`. After a success the stack owns it, and otherwise the caller.
+    /// Calls `build` to register `raw`. On success the stack owns `raw`, and on failure the caller
+    /// still does.
     ///
     /// # Safety
     ///
-    /// `raw` is new from [`allocate`] with the same `T` and the most queues. Its namespace is
-    /// alive, and it has the kind of `parent`, which is no child.
+    /// `raw` was just returned by [`allocate`] with the same `T` and `T::MAX_QUEUES` queues. Its
+    /// namespace is alive, and it has the same `rtnl_link_ops` as `parent`, which is not itself a
+    /// child.
     pub(crate) unsafe fn offer<E: From<Error>>(
         rtnl: &Rtnl,
         raw: *mut bindings::net_device,
@@ -252,7 +271,7 @@ impl<T: Driver> Child<'_, T> {
         &self.device
     }
 
-    /// Registers it with no carrier.
+    /// Registers the child with `register_netdevice()`, with the carrier off.
     pub fn register(self, config: Config<'_, T>, driver: Arc<T>) -> Result {
         let family = self.parent.family.clone().ok_or(EINVAL)?;
         let presence = family.presence().ok_or(ENODEV)?;
@@ -276,8 +295,8 @@ impl<T: Driver> Child<'_, T> {
     ///
     /// Only the core calls this, for a child that it has released.
     unsafe extern "C" fn destroy(device: *mut bindings::net_device) {
-        // SAFETY: The tenancy came from a box, and nothing uses it any more. That may free the
-        // device, whose memory the core holds until it has finished.
+        // SAFETY: The `RegisteredDevice` came from a box, and nothing uses it any more. Dropping it
+        // may free the device, whose memory the core holds until it has finished.
         drop(unsafe { KBox::from_raw((*Private::<T>::of(device)).registered) });
     }
 }

@@ -20,6 +20,8 @@ pub fn neighbour_gc_interval_ms() -> u64 {
     u64::from(jiffies.unsigned_abs()) * 1000 / u64::from(bindings::CONFIG_HZ)
 }
 
+/// Fires the timer of `entry` now, if it is an unresolved (`NUD_INCOMPLETE`) neighbour of `device`.
+///
 /// # Safety
 ///
 /// Only `neigh_for_each` calls this, so `entry` is valid.
@@ -29,7 +31,7 @@ unsafe extern "C" fn hurry(entry: *mut bindings::neighbour, device: *mut c_void)
     unsafe {
         let state = (&raw const (*entry).nud_state).read_volatile();
         if (*entry).dev == device.cast() && u32::from(state) == bindings::NUD_INCOMPLETE {
-            // The last attempt had no chance, so it does not count.
+            // The last solicitation could not have been answered, so do not count it as a probe.
             Atomic::<i32>::from_ptr((&raw mut (*entry).probes).cast()).add(-1, Relaxed);
             bindings::expire_pending_timer(&raw mut (*entry).timer);
         }
@@ -39,10 +41,11 @@ unsafe extern "C" fn hurry(entry: *mut bindings::neighbour, device: *mut c_void)
 /// The most entries that one call of [`Device::forget_neighbours`] deals with.
 const BATCH: usize = 16;
 
+/// The context of a walk over the neighbour tables for [`Device::forget_neighbours`].
 struct Doubt<'a> {
     device: *mut bindings::net_device,
     is_meant: &'a dyn Fn(&[u8]) -> bool,
-    /// Each is null or is held.
+    /// The matching entries. Each pointer is null or holds a reference.
     found: [*mut bindings::neighbour; BATCH],
 }
 
@@ -92,7 +95,8 @@ unsafe fn for_each_entry(
 }
 
 impl Device {
-    /// Has the stack ask again for the neighbours that have not answered, now and not in a second.
+    /// Makes the stack solicit the device's unresolved neighbours again now, rather than when their
+    /// timers expire a second later.
     pub fn repeat_solicitations(&self) {
         if let Some(device) = self.representative(&rcu::read_lock()) {
             // SAFETY: The callback only compares the device's address.
@@ -100,9 +104,11 @@ impl Device {
         }
     }
 
-    /// Has the stack ask anew for the neighbours whose link address it has learnt and `is_meant`.
+    /// Invalidates the learnt neighbour entries whose link address `is_meant` accepts, so that the
+    /// stack resolves them again.
     ///
-    /// That gets the address with padding, and must not sleep. Static entries are left alone.
+    /// `is_meant` receives the address with padding, and must not sleep. Static entries are left
+    /// alone.
     pub fn forget_neighbours(&self, is_meant: impl Fn(&[u8]) -> bool) {
         let reader = rcu::read_lock();
         let Some(device) = self.representative(&reader) else {

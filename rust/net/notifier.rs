@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Hearing that a driver's device has a new name, namespace or link address.
+//! Notification that one of a driver's devices has a new name, namespace or link address.
 
 use crate::{bindings, operations::netdev_ops, registration::RegisteredDevice, Operations, Rtnl};
 use core::ptr;
 use kernel::{error::to_result, prelude::*, types::Opaque};
 
-/// A netdevice notifier. For all of one driver's devices, it has [`Operations::name_changed`] called, and
-/// [`Operations::work`] after a change of addresses. Making it and dropping it take RTNL.
+/// A netdevice notifier for all of one driver's devices. Wraps and owns a `struct notifier_block`.
+///
+/// The notifier calls [`Operations::name_changed`], and schedules [`Operations::work`] after an
+/// address change. Creating and dropping the notifier take RTNL.
 ///
 /// # Invariants
 ///
@@ -20,7 +22,7 @@ unsafe impl Send for Notifier {}
 unsafe impl Sync for Notifier {}
 
 impl Notifier {
-    /// Starts watching `T`'s devices.
+    /// Starts watching `T`'s devices, with `register_netdevice_notifier()`.
     pub fn new<T: Operations>() -> Result<Self> {
         let block = bindings::notifier_block {
             notifier_call: Some(Self::notify::<T>),
@@ -45,8 +47,8 @@ impl Notifier {
         // SAFETY: As above.
         let is_ours = ptr::eq(unsafe { (*device).netdev_ops }, netdev_ops::<T>());
         match event as bindings::netdev_cmd {
-            // A move to another namespace ends with a registration. Link-up is a second chance for
-            // a driver that was short of memory.
+            // A move to another namespace ends with `NETDEV_REGISTER`. `NETDEV_UP` lets a driver
+            // retry if it ran out of memory at an earlier event.
             bindings::netdev_cmd_NETDEV_REGISTER
             | bindings::netdev_cmd_NETDEV_CHANGENAME
             | bindings::netdev_cmd_NETDEV_UP

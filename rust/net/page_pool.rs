@@ -12,7 +12,10 @@ use core::{
 use dma_ext::PageSource;
 use kernel::{device::Device, error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
-/// A page pool that is tied to no NAPI instance, so that several can share it under a lock.
+/// A page pool. Wraps and owns a `struct page_pool`.
+///
+/// The pool is not tied to a NAPI instance, so several instances can share it. Allocation takes
+/// `&mut self`, so they must share it under a lock.
 ///
 /// # Invariants
 ///
@@ -26,12 +29,13 @@ pub struct PagePool {
 // SAFETY: A pool needs its allocations serialised, which `&mut self` does, and nothing else.
 unsafe impl Send for PagePool {}
 
-/// A page of a [`PagePool`]. Dropping it recycles it, which a hard interrupt must not do.
+/// An owned `struct page` from a [`PagePool`]. Dropping it returns it to the pool, which must not
+/// happen in a hard interrupt.
 ///
 /// # Invariants
 ///
-/// The page is of `order`, came from a pool and has no other user. The C core keeps that pool until
-/// it is back.
+/// The page is of `order`, came from a pool and has no other user. The C core keeps that pool alive
+/// until the page is returned.
 pub struct PoolPage {
     raw: NonNull<bindings::page>,
     order: u8,
@@ -88,7 +92,8 @@ unsafe impl PageSource for PagePool {
 
     #[inline]
     fn alloc(&mut self, uses_reserves: bool) -> Option<PoolPage> {
-        // The pool records a mapping with these flags and softirqs off, so they must never sleep.
+        // The flags must never allow sleeping, because the pool also uses them to record the DMA
+        // mapping, with softirqs off.
         let flags = match uses_reserves {
             true => bindings::GFP_ATOMIC | bindings::__GFP_NOWARN,
             false => bindings::GFP_NOWAIT,

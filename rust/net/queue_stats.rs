@@ -8,19 +8,19 @@ use crate::{bindings, operations::driver, registration::RegisteredDevice, Operat
 use core::marker::PhantomData;
 use kernel::{prelude::*, types::Opaque};
 
-/// What one queue has carried since the device was made.
+/// The packets and bytes that one queue has carried since the device was created.
 #[derive(Clone, Copy, Default)]
 pub struct QueueStats {
-    /// The packets.
+    /// The number of packets.
     pub packets: u64,
-    /// Their bytes.
+    /// The number of bytes.
     pub bytes: u64,
 }
 
 /// Counts of packets and bytes, kept as `u64_stats_sync.h` prescribes.
 ///
-/// They have one writer at a time, such as the holder of a transmit lock or a NAPI poll. Writers
-/// that race lose counts. Anybody may read.
+/// The counters must have one writer at a time, such as the holder of a transmit lock or a NAPI
+/// poll. Writers that race lose counts. Readers need no lock.
 ///
 /// # Invariants
 ///
@@ -62,10 +62,11 @@ pub(crate) fn ops<T: Operations>() -> &'static bindings::netdev_stat_ops {
     &Vtable::<T>::OPS
 }
 
+/// The `struct netdev_stat_ops` of a driver `T`, and the C callbacks in it.
 struct Vtable<T>(PhantomData<T>);
 
-// Only the core calls these, under RTNL, for a device that is registered with a `T`, and with
-// results that are valid for writes. That is their contract.
+// The safety contract of these callbacks: only the core calls them, under RTNL, for a device that
+// is registered with a `T`, and with output arguments that are valid for writes.
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     const OPS: bindings::netdev_stat_ops = bindings::netdev_stat_ops {
@@ -103,13 +104,15 @@ impl<T: Operations> Vtable<T> {
         } = driver.get_queue_stats_tx(index as u16);
     }
 
-    /// The device's totals include what the queues carried that are no longer in use.
+    /// Reports the traffic of the queues that are no longer in use, so that the device's totals
+    /// include it.
     unsafe extern "C" fn get_base_stats(
         device: *mut bindings::net_device,
         received: *mut bindings::netdev_queue_stats_rx,
         sent: *mut bindings::netdev_queue_stats_tx,
     ) {
-        // SAFETY: By the function's contract. The call only passes the numbers to the two above.
+        // SAFETY: By the function's contract. The call only passes the queue indices to the two
+        // callbacks above.
         unsafe {
             ((*received).packets, (*received).bytes) = (0, 0);
             ((*sent).packets, (*sent).bytes) = (0, 0);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making a device known to the stack.
+//! Allocating and registering a network device.
 
 use crate::{
     bindings,
@@ -24,14 +24,15 @@ use kernel::{
     time::msecs_to_jiffies,
 };
 
-/// All that a driver implements.
+/// A complete network driver: a type that implements both the netdev and the ethtool operations.
 pub trait Driver: Operations + ethtool::Operations {}
 
 impl<T: Operations + ethtool::Operations> Driver for T {}
 
 /// The `ARPHRD_` types that a device may have.
 ///
-/// For some others, such as 6LoWPAN, the stack takes the private area for a structure of its own.
+/// The set is restricted because for some other types, such as 6LoWPAN, the stack treats the
+/// device's private area as a structure of its own.
 #[derive(Clone, Copy)]
 #[repr(u16)]
 pub enum HardwareType {
@@ -39,41 +40,43 @@ pub enum HardwareType {
     Infiniband = bindings::ARPHRD_INFINIBAND as u16,
 }
 
-/// How a broadcast-capable device that is no Ethernet starts out.
+/// The initial settings of a broadcast-capable device that is not Ethernet.
 pub struct Config<'a, T: 'static> {
-    /// Its `ARPHRD_` type.
+    /// The device's `ARPHRD_` type.
     pub hardware_type: HardwareType,
-    /// Its link address.
+    /// The device's link address.
     pub address: &'a [u8],
     /// The link's broadcast address.
     pub broadcast: &'a [u8],
-    /// Its MTU.
+    /// The initial MTU.
     pub mtu: u32,
-    /// The least MTU that users may set.
+    /// The smallest MTU that users may set.
     pub min_mtu: u32,
-    /// The greatest.
+    /// The largest MTU that users may set.
     pub max_mtu: u32,
-    /// How many of its queues are in use.
+    /// The number of queues that are in use.
     pub real_num_queues: u16,
-    /// Whether packets may come in several pieces.
+    /// Whether the driver accepts skbs with fragments (`NETIF_F_SG`).
     pub scatter_gather: bool,
-    /// Whether the hardware can compute IPv4's checksums and cut its TCP into segments.
+    /// Whether the hardware offloads IPv4 checksums and TSO (`NETIF_F_IP_CSUM` and `NETIF_F_TSO`).
     pub offloads_sends: bool,
-    /// Whether it can verify checksums.
+    /// Whether the hardware verifies receive checksums (`NETIF_F_RXCSUM`).
     pub verifies_checksums: bool,
     /// How long a queue may be stopped before [`Operations::tx_timeout`].
     pub watchdog_ms: u32,
-    /// Its files in `/sys/class/net`.
+    /// The device's files in `/sys/class/net`.
     pub attributes: &'static [sysfs::Attribute<T>],
 }
 
-/// A device's private area.
+/// A device's private area, as `netdev_priv()` returns it. It is written once, just before
+/// registration.
 #[repr(C)]
 pub(crate) struct Private<T: 'static> {
-    /// `ib_ipoib` reads the first word of any InfiniBand device that it is asked to make a child
-    /// of. This one makes it refuse.
+    /// `ib_ipoib` reads the first word of the private area of any InfiniBand device that it is
+    /// asked to create a child of. This value makes `ib_ipoib` refuse the request.
     decoy: *const c_void,
-    /// The tenancy's, here too for the packet path.
+    /// The same driver state as in `registered`, stored here to save the packet path an
+    /// indirection.
     pub(crate) driver: *const T,
     pub(crate) registered: *mut RegisteredDevice<T>,
 }
@@ -89,14 +92,18 @@ impl<T> Private<T> {
     }
 }
 
-/// What a device needs from just before it is registered until the core has released it.
+/// The state that a device needs from just before it is registered until the core has released it.
+///
+/// A [`Registration`] owns this value, except for a child, where the device's `priv_destructor`
+/// frees it. The fields never change, so they need no lock.
 pub(crate) struct RegisteredDevice<T: 'static> {
     pub(crate) driver: Arc<T>,
     pub(crate) device: Arc<Device>,
     attributes: KBox<sysfs::Group<T>>,
-    /// Absent if it is neither a parent nor a child.
+    /// `None` if the device is neither a parent nor a child.
     pub(crate) family: Option<Arc<Family<T>>>,
-    /// What a child has of its parent. It comes last, since the parent's end waits for it.
+    /// A child's references to its parent. This field is dropped last, because the parent's removal
+    /// waits for the [`Presence`].
     pub(crate) parent: Option<(Arc<Device>, Arc<Presence>)>,
 }
 
@@ -125,7 +132,7 @@ impl<T: Driver> RegisteredDevice<T> {
     /// # Safety
     ///
     /// `device` was made for a `T`, and this is the first attempt to register it. Its namespace and
-    /// its kind, if it has one, are alive.
+    /// its `rtnl_link_ops`, if it has any, are alive.
     pub(crate) unsafe fn register(
         _: &Rtnl,
         device: Arc<Device>,
@@ -154,7 +161,7 @@ impl<T: Driver> RegisteredDevice<T> {
         let (raw, driver) = (registered.device.as_raw(), Arc::as_ptr(&registered.driver));
         let registered = KBox::into_raw(registered);
         // SAFETY: The private area has this type, and RTNL is held. After a failure the core has
-        // removed the files and makes no more calls, so the tenancy is ours again.
+        // removed the files and makes no more calls, so the `RegisteredDevice` is ours again.
         unsafe {
             Private::of(raw).write(Private {
                 decoy: bindings::ipoib_decoy(),
@@ -202,7 +209,8 @@ impl<T: Driver> RegisteredDevice<T> {
             (*raw).features =
                 optional | bindings::NETIF_F_HIGHDMA | bindings::NETIF_F_VLAN_CHALLENGED;
             bindings::netif_keep_dst(raw);
-            // Netpoll transmits with interrupts off, where a `SpinLockBh` may not be taken.
+            // Disable netpoll, because it transmits with interrupts off, where a `SpinLockBh` may
+            // not be taken.
             bindings::netif_disable_netpoll(raw);
             bindings::netif_carrier_off(raw);
             to_result(bindings::netif_set_real_num_queues(raw, queues, queues))?;
@@ -212,27 +220,31 @@ impl<T: Driver> RegisteredDevice<T> {
     }
 }
 
-/// A registered device that is no child. Dropping it unregisters its children and then itself, and
-/// takes RTNL.
+/// The owner of a registered device that is not a child. Dropping the value takes RTNL, and
+/// unregisters the device's children and then the device.
 ///
-/// The driver's packets keep their routes, so that it can report a path MTU.
+/// The device is set up with `netif_keep_dst()`, so that packets keep their routes and the driver
+/// can report a path MTU.
 ///
 /// # Invariants
 ///
-/// The tenancy is ours, and its device is registered. Nothing else unregisters it: its kind deletes
-/// only children, and it moves to the first namespace when its own ends.
+/// This value owns `registered`, whose device is registered. Nothing else unregisters the device:
+/// its `dellink` deletes only children, and the device moves to the initial namespace when its own
+/// namespace exits.
 pub struct Registration<T: Operations> {
     registered: NonNull<RegisteredDevice<T>>,
-    /// The children use it too.
+    /// Keeps the `rtnl_link_ops` registered, for this device and its children.
     _kind: Option<Arc<RtnlLink<T>>>,
 }
 
-// SAFETY: All that the tenancy holds is `Send`, and a device may be unregistered from any thread.
+// SAFETY: All that the `RegisteredDevice` holds is `Send`, and a device may be unregistered from
+// any thread.
 unsafe impl<T: Operations> Send for Registration<T> {}
 // SAFETY: A shared reference gives access to nothing.
 unsafe impl<T: Operations> Sync for Registration<T> {}
 
-/// A device that the stack does not know yet, so that a driver can build its state around it.
+/// A device that is allocated but not yet registered, so that a driver can build its state around
+/// it.
 ///
 /// # Invariants
 ///
@@ -243,7 +255,8 @@ pub struct Allocation<T> {
 }
 
 impl<T: Driver> Allocation<T> {
-    /// Allocates a device. Its name has `%d` for a number.
+    /// Allocates a device with `alloc_netdev_mqs()`. Registration replaces `%d` in `name_template`
+    /// with a number.
     pub fn new(name_template: &CStr, queues: u16) -> Result<Self> {
         Ok(Self {
             device: Arc::new(Device::new::<T>(name_template, queues)?, GFP_KERNEL)?,
@@ -256,8 +269,10 @@ impl<T: Driver> Allocation<T> {
         &self.device
     }
 
-    /// Registers it with no carrier, in the namespace of the adapter in `place`, as the port with
-    /// that number, counted from 0.
+    /// Registers the device with `register_netdevice()`, with the carrier off.
+    ///
+    /// `place` is the adapter and the port number, counted from 0. The device is created in the
+    /// adapter's network namespace.
     pub fn register(
         self,
         place: (&dyn Adapter, u16),
@@ -267,8 +282,8 @@ impl<T: Driver> Allocation<T> {
         self.register_as(place, None, config, driver, None)
     }
 
-    /// As [`Allocation::register`], and makes it the parent of `family`, which must be new. With a
-    /// `kind`, users can add and delete its children through rtnetlink.
+    /// As [`Allocation::register`], and makes the device the parent of `family`, which must be new.
+    /// With a `kind`, users can add and delete its children through rtnetlink.
     pub fn register_parent(
         self,
         place: (&dyn Adapter, u16),
@@ -292,7 +307,8 @@ impl<T: Driver> Allocation<T> {
         let raw = self.device.as_raw();
         let namespace = hold_namespace(adapter);
         // SAFETY: By the type invariants nothing uses these fields yet. `Device` puts the parent's
-        // reference. The kind is kept, and the namespace is held until the device is in it.
+        // reference. The `Registration` keeps `kind`, and the namespace is held until the device is
+        // in it.
         let registered = unsafe {
             (*raw).rtnl_link_ops = kind.as_ref().map_or(ptr::null(), |kind| kind.as_raw());
             if let Some(parent) = adapter.bus_device() {
@@ -300,7 +316,8 @@ impl<T: Driver> Allocation<T> {
             }
             ((*raw).dev_port, (*raw).dev_id) = (port, port);
             namespace.inspect(|held| bindings::dev_net_set(raw, held.as_ptr()));
-            // The device outlives RTNL, whose release finishes what a failure has begun.
+            // Keep a reference to the device until RTNL is released, because `rtnl_unlock()`
+            // finishes the cleanup of a failed registration.
             let device = self.device.clone();
             let result = Rtnl::with(|rtnl| {
                 RegisteredDevice::register(rtnl, device, config, driver, family, None)
@@ -315,7 +332,7 @@ impl<T: Driver> Allocation<T> {
     }
 }
 
-/// Takes a reference to the adapter's namespace, unless that is ending.
+/// Takes a reference to the adapter's namespace, unless the namespace is exiting.
 fn hold_namespace(adapter: &dyn Adapter) -> Option<NonNull<bindings::net>> {
     let _reader = rcu::read_lock();
     // SAFETY: By `Adapter`'s contract.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A kind of link in rtnetlink, whose settings are 16-bit attributes.
+//! An rtnetlink link kind (`struct rtnl_link_ops`) whose attributes are all 16-bit values.
 //!
 //! C header: [`include/net/rtnetlink.h`](srctree/include/net/rtnetlink.h)
 
@@ -21,18 +21,18 @@ use kernel::{
 
 const MAX_ATTRIBUTE: usize = 15;
 
-/// An error, with the message that `ip` prints for it.
+/// An error with a netlink extended ACK message, which `ip` prints.
 pub struct ExtAckError(pub Error, pub &'static CStr);
 
 impl From<Error> for ExtAckError {
-    /// `ip` then prints the error's usual text.
+    /// Creates an error without a message, for which `ip` prints the errno's usual text.
     fn from(error: Error) -> Self {
         Self(error, c"")
     }
 }
 
 impl ExtAckError {
-    /// The status that C expects, with any message put in `ack`.
+    /// Converts `result` to a C return value, and stores any message in `ack`.
     ///
     /// # Safety
     ///
@@ -52,7 +52,8 @@ impl ExtAckError {
     }
 }
 
-/// The operations of `struct rtnl_link_ops`, for a kind whose new links are children of its others.
+/// The operations of `struct rtnl_link_ops`, for a kind in which each new link is a child of an
+/// existing link of that kind.
 #[vtable]
 pub trait Operations: Send + Sync + Sized + 'static {
     /// The name of the kind.
@@ -80,13 +81,13 @@ pub trait Operations: Send + Sync + Sized + 'static {
     }
 }
 
-/// What a user has asked of a new link, apart from the attributes of its kind.
+/// The generic `IFLA_*` attributes that a user gave for a new link.
 pub struct NewlinkParams<'a> {
-    /// Its MTU.
+    /// The requested MTU.
     pub mtu: Option<u32>,
-    /// Its link address.
+    /// The requested link address.
     pub address: Option<&'a [u8]>,
-    /// Its broadcast address.
+    /// The requested broadcast address.
     pub broadcast: Option<&'a [u8]>,
 }
 
@@ -107,7 +108,8 @@ unsafe fn payload<'a>(
     }
 }
 
-/// The attributes that a user sent.
+/// The kind-specific attributes (`IFLA_INFO_DATA`) that a user sent, as an array of `struct nlattr`
+/// pointers.
 ///
 /// # Invariants
 ///
@@ -134,7 +136,8 @@ impl Request<'_> {
     }
 }
 
-/// A registered kind. Users can add and delete children of its links.
+/// A registered link kind. Wraps and owns a `struct rtnl_link_ops`. Users can add and delete
+/// children of the links of this kind.
 ///
 /// # Invariants
 ///
@@ -160,7 +163,8 @@ impl<T> RtnlLink<T> {
 }
 
 impl<T: Driver + Operations> RtnlLink<T> {
-    /// Registers the kind. Fails with `EEXIST` if another module has it.
+    /// Registers the kind with `rtnl_link_register()`. Fails with `EEXIST` if another module has
+    /// it.
     pub fn register() -> Result<Arc<Self>> {
         build_assert!(T::MAXTYPE as usize <= MAX_ATTRIBUTE);
         let mut rule: bindings::nla_policy = pin_init::zeroed();
@@ -206,7 +210,7 @@ impl<T: Driver + Operations> RtnlLink<T> {
         attributes: *mut *mut bindings::nlattr,
         ack: *mut bindings::netlink_ext_ack,
     ) -> c_int {
-        // SAFETY: The device is of this kind, RTNL is held, and the rest is lent to us.
+        // SAFETY: The device is of this kind, RTNL is held, and the rest is valid during the call.
         unsafe {
             let request = Request::new::<T>(attributes);
             ExtAckError::report(
@@ -243,7 +247,8 @@ impl<T: Driver + Operations> RtnlLink<T> {
         ack: *mut bindings::netlink_ext_ack,
     ) -> c_int {
         // SAFETY: By the function's contract. The core has checked the attributes' lengths, and
-        // holds the namespaces. A registered device of this kind has a tenancy for a `T`.
+        // holds the namespaces. A registered device of this kind has a `RegisteredDevice` for a
+        // `T`.
         let newlink = || unsafe {
             let table = (*raw_params).tb;
             let number = |which| {
@@ -274,11 +279,12 @@ impl<T: Driver + Operations> RtnlLink<T> {
                 parent.driver.newlink(&rtnl, child, &request, params)
             })
         };
-        // SAFETY: The acknowledgement is lent to us.
+        // SAFETY: `ack` is valid during the call.
         unsafe { ExtAckError::report(newlink(), ack) }
     }
 
-    /// A parent lasts as long as its hardware, and the core has no way to refuse.
+    /// Deletes a child, and silently ignores a parent. A parent must last as long as its hardware,
+    /// and `dellink` cannot return an error.
     ///
     /// # Safety
     ///
@@ -333,7 +339,7 @@ impl<T: Driver + Operations> RtnlLink<T> {
 #[pinned_drop]
 impl<T> PinnedDrop for RtnlLink<T> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: By the type invariants it is registered, and no device has it any more.
+        // SAFETY: By the type invariants `ops` is registered, and no device points to it any more.
         unsafe { bindings::rtnl_link_unregister(self.ops.get()) }
     }
 }

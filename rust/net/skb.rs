@@ -9,11 +9,13 @@ use core::{mem::ManuallyDrop, ptr::NonNull, slice};
 use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*};
 
-/// Where in `skb->cb` the tag is.
+/// The offset in `skb->cb` of the flag that [`Skb::set_tag`] stores.
 pub(crate) const TAG: usize = 47;
 
-/// An owned packet. It should end with [`Skb::consume`] or [`Skb::free_reason`], since dropping it
-/// gives no reason.
+/// An owned packet. Wraps `struct sk_buff`.
+///
+/// Free it with [`Skb::consume`] or [`Skb::free_reason`], because dropping it reports a drop with
+/// no reason.
 ///
 /// # Invariants
 ///
@@ -46,7 +48,7 @@ impl Skb {
         ManuallyDrop::new(self).as_raw()
     }
 
-    /// The length of the data, paged parts included.
+    /// `skb->len`: the length of the data, including the fragments.
     #[expect(clippy::len_without_is_empty, reason = "it is `skb->len`")]
     #[inline]
     pub fn len(&self) -> u32 {
@@ -54,14 +56,14 @@ impl Skb {
         unsafe { (*self.as_raw()).len }
     }
 
-    /// The memory that the packet takes up.
+    /// `skb->truesize`: the memory that the packet takes up.
     #[inline]
     pub fn truesize(&self) -> u32 {
         // SAFETY: By the type invariants.
         unsafe { (*self.as_raw()).truesize }
     }
 
-    /// The part of the data that is contiguous.
+    /// The linear data: the `skb_headlen()` bytes at `skb->data`.
     #[inline]
     pub fn linear(&self) -> &[u8] {
         let raw = self.as_raw();
@@ -75,7 +77,8 @@ impl Skb {
         }
     }
 
-    /// Makes [`Skb::linear`] hold at least `len` bytes. Fails with `EINVAL` if the packet is shorter.
+    /// Makes [`Skb::linear`] hold at least `len` bytes, with `pskb_may_pull()`. Fails with `EINVAL`
+    /// if the packet is shorter.
     pub fn may_pull(&mut self, len: usize) -> Result {
         let len = c_uint::try_from(len).ok().filter(|&len| len <= self.len());
         let len = len.ok_or(EINVAL)?;
@@ -86,7 +89,7 @@ impl Skb {
         }
     }
 
-    /// Removes `len` bytes from the start of the linear part.
+    /// Removes `len` bytes from the start of the linear data, as `skb_pull()` does.
     #[inline]
     pub fn pull(&mut self, len: usize) -> Result {
         if len > self.linear().len() {
@@ -100,7 +103,7 @@ impl Skb {
         Ok(())
     }
 
-    /// Puts `header` in front of the data.
+    /// Puts `header` in front of the data, with `skb_cow_head()` and `skb_push()`.
     pub fn push(&mut self, header: &[u8]) -> Result {
         let len = u8::try_from(header.len())?.into();
         // SAFETY: By the type invariants.
@@ -125,7 +128,8 @@ impl Skb {
         unsafe { (*self.as_raw()).data_len == 0 }
     }
 
-    /// Copies the data into one piece, unless it is in `limit` or fewer.
+    /// Calls `skb_linearize()` if the skb has a `frag_list`, or if its linear data and fragments
+    /// together need more than `limit` SGEs.
     #[inline]
     pub fn limit_frags(&mut self, limit: u32) -> Result {
         if self.is_linear() {
@@ -140,36 +144,39 @@ impl Skb {
         to_result(unsafe { bindings::skb_linearize(self.as_raw()) })
     }
 
-    /// Gives the sending socket its credit back now, and not when the packet is freed.
+    /// Calls `skb_orphan()`, which releases the packet's charge on the sending socket now rather
+    /// than when the packet is freed.
     #[inline]
     pub fn orphan(&mut self) {
         // SAFETY: By the type invariants.
         unsafe { bindings::skb_orphan(self.as_raw()) }
     }
 
-    /// A number for its flow, if one is known without a look at its headers. All of a socket's
-    /// packets have the same, fragments included.
+    /// A number that identifies the packet's flow without parsing its headers: the ports of the
+    /// sending TCP or UDP socket, or else the skb's hash if it has one. All packets of one socket
+    /// have the same number, including IP fragments.
     #[inline]
     pub fn known_flow(&self) -> Option<u32> {
         // SAFETY: The packet is valid, and holds its socket.
         Some(unsafe { bindings::skb_known_flow(self.as_raw()) }).filter(|&flow| flow != 0)
     }
 
-    /// Whether a program waits to reuse the pages, which it may do only once the packet is freed.
+    /// Whether this is a zero-copy skb, whose sender can reuse the pages only once the skb is
+    /// freed.
     #[inline]
     pub fn is_zcopy(&self) -> bool {
         // SAFETY: By the type invariants.
         !self.is_linear() && unsafe { bindings::skb_is_zcopy(self.as_raw()) }
     }
 
-    /// Whether the device must do something to the packet; see [`Gather::offload`].
+    /// Whether the packet needs checksum offload or TSO from the device; see [`Gather::offload`].
     #[inline]
     pub fn needs_offload(&self) -> bool {
         // SAFETY: By the type invariants.
         unsafe { bindings::skb_needs_offload(self.as_raw()) }
     }
 
-    /// The payload of each segment that the device must cut the packet into, or 0.
+    /// `gso_size`: the payload of each segment of a GSO packet, or 0 for any other packet.
     #[inline]
     pub(crate) fn gso_size(&self) -> u16 {
         // SAFETY: The shared info is valid, and this field does not change while it is shared.
@@ -193,29 +200,31 @@ impl Skb {
         unsafe { (*self.as_raw()).cb[TAG] = tag.into() }
     }
 
-    /// What [`Skb::set_tag`] has stored. It is arbitrary before that, and after the stack has had
-    /// the packet.
+    /// The flag that [`Skb::set_tag`] stored. The value is arbitrary before that call, and after
+    /// the stack has handled the packet.
     #[inline]
     pub fn tag(&self) -> bool {
         // SAFETY: By the type invariants.
         unsafe { (*self.as_raw()).cb[TAG] != 0 }
     }
 
-    /// Takes the software transmit timestamp, if the sender asked for one.
+    /// Takes the software transmit timestamp, if the sender asked for one, with
+    /// `skb_tx_timestamp()`.
     #[inline]
     pub fn tx_timestamp(&mut self) {
         // SAFETY: By the type invariants.
         unsafe { bindings::skb_tx_timestamp(self.as_raw()) }
     }
 
-    /// Frees a packet that has served its purpose.
+    /// Frees a packet that was handled successfully, with `napi_consume_skb()`. Works in any
+    /// context.
     #[inline]
     pub fn consume(self) {
         // SAFETY: We give up the only reference. The call works in any context.
         unsafe { bindings::skb_consume_any(self.into_raw()) }
     }
 
-    /// Frees a packet that has not.
+    /// Frees a dropped packet with `dev_kfree_skb_any_reason()`.
     #[inline]
     pub fn free_reason(self, reason: DropReason) {
         self.free(reason as bindings::skb_drop_reason);
@@ -258,7 +267,8 @@ unsafe impl Gather for Skb {
         }
         match self.gso_size() {
             0 => Offload::Checksum,
-            // No device takes a header of no length.
+            // If the TCP header is not linear, report a header length of 0, which every device
+            // rejects.
             payload_len => Offload::Segmentation {
                 header_len: self.tcp_headers_len().unwrap_or(0),
                 payload_len,

@@ -16,7 +16,7 @@ use kernel::prelude::*;
 /// # Invariants
 ///
 /// - `head` lists `qlen` packets that the queue owns, and each one's `cb` starts with a `T`.
-/// - The pointers back to `head` are stale after a move, so it is used only through
+/// - The pointers back to `head` are stale after a move, so `head` is used only through
 ///   [`SkbQueue::as_raw`], which renews them.
 ///
 /// # Examples
@@ -69,7 +69,7 @@ impl<T> SkbQueue<T> {
         head
     }
 
-    /// The number of packets.
+    /// The number of packets, as `skb_queue_len()` gives it.
     #[inline]
     pub fn len(&self) -> usize {
         self.head.qlen as usize
@@ -81,7 +81,7 @@ impl<T> SkbQueue<T> {
         self.head.qlen == 0
     }
 
-    /// Adds a packet at the end, and keeps `value` with it.
+    /// Appends a packet with `__skb_queue_tail()`, and stores `value` in its `cb`.
     pub fn queue_tail(&mut self, skb: Skb, value: T) {
         let skb = skb.into_raw();
         // SAFETY: The packet is ours and on no list. Its `cb` has the size and alignment for a `T`.
@@ -91,7 +91,7 @@ impl<T> SkbQueue<T> {
         }
     }
 
-    /// Takes the first packet out.
+    /// Removes the first packet with `__skb_dequeue()`, and returns it with its value.
     pub fn dequeue(&mut self) -> Option<(Skb, T)> {
         // SAFETY: By the type invariants, and the packet is on no list afterwards.
         unsafe {
@@ -100,7 +100,7 @@ impl<T> SkbQueue<T> {
         }
     }
 
-    /// The value that is kept with the first packet.
+    /// The value that is stored with the first packet, which `skb_peek()` finds.
     pub fn front(&mut self) -> Option<&T> {
         // SAFETY: By the type invariants, and the packet stays queued while `self` is borrowed.
         unsafe {
@@ -109,7 +109,7 @@ impl<T> SkbQueue<T> {
         }
     }
 
-    /// Moves the packets of `later` behind these.
+    /// Appends the packets of `later` to this queue, with `skb_queue_splice_tail_init()`.
     pub fn splice_tail(&mut self, mut later: Self) {
         // SAFETY: Both queues are valid, and the call leaves `later` empty.
         unsafe { bindings::skb_queue_splice_tail_init(later.as_raw(), self.as_raw()) }

@@ -23,7 +23,7 @@ fn join(parts: &[&[u8]]) -> Result<KVVec<u8>> {
     Ok(bytes)
 }
 
-/// Bytes whose period divides no usual length.
+/// Returns a repeating byte pattern whose period, 251, divides no usual packet length.
 fn pattern(len: usize) -> Result<KVVec<u8>> {
     let mut bytes = KVVec::from_elem(0, len, GFP_KERNEL)?;
     (bytes.iter_mut().zip((1..=251).cycle())).for_each(|(byte, value)| *byte = value);

@@ -10,7 +10,8 @@ use core::{
 use kernel::sync::Arc;
 use sync_ext::ReadSection;
 
-/// Proves that the lock of one transmit queue is held, with softirqs off, during `'a`.
+/// A token that proves that the lock of one transmit queue (`struct netdev_queue`) is held, with
+/// softirqs off, during `'a`.
 ///
 /// # Invariants
 ///
@@ -49,7 +50,7 @@ impl<'a> TxQueue<'a> {
         unsafe { ReadSection::in_bh() }
     }
 
-    /// Has the stack hold packets back until [`Device::tx_wake_queue`].
+    /// Stops the queue with `netif_tx_stop_queue()`, until [`Device::tx_wake_queue`] is called.
     #[inline]
     pub fn stop(&self) {
         // SAFETY: The queue is valid.
@@ -64,7 +65,8 @@ impl Device {
         (index < self.queues()).then(|| unsafe { (*self.as_raw())._tx.add(index.into()) })
     }
 
-    /// Calls `locked` with the lock of queue `index` held, if there is such a queue.
+    /// Calls `locked` with the lock of queue `index` held by `__netif_tx_lock_bh()`, if there is
+    /// such a queue.
     #[inline]
     pub fn with_tx_lock<R>(&self, index: u16, locked: impl FnOnce(&TxQueue<'_>) -> R) -> Option<R> {
         let raw = self.raw_queue(index)?;
@@ -77,13 +79,14 @@ impl Device {
         }
     }
 
-    /// Undoes [`TxQueue::stop`], if the interface is up. Bringing it up wakes all queues.
+    /// Wakes queue `index` with `netif_tx_wake_queue()`, if the interface is up. Bringing the
+    /// interface up wakes all queues.
     pub fn tx_wake_queue(&self, index: u16) {
         let Some(raw) = self.raw_queue(index) else {
             return;
         };
         // SAFETY: The device and the queue are valid. Waking needs a qdisc, which a queue gets some
-        // time after its device counts as registered. A device that has been up is past that.
+        // time after its device counts as registered. A device that has been up has its qdiscs.
         unsafe {
             if bindings::netif_running(self.as_raw()) {
                 bindings::netif_tx_wake_queue(raw);
@@ -92,13 +95,13 @@ impl Device {
     }
 }
 
-/// Data that belongs to whoever holds the lock of one transmit queue.
+/// Data that is guarded by the lock of one transmit queue.
 ///
 /// The stack takes that lock for every packet, so the packet path needs none of its own.
 pub struct TxCell<T> {
     queue: *mut bindings::netdev_queue,
     value: RefCell<T>,
-    /// Keeps another queue from getting the same address.
+    /// Keeps the device allocated, so that no other queue can get the address in `queue`.
     _device: Arc<Device>,
 }
 
@@ -117,7 +120,8 @@ impl<T> TxCell<T> {
         })
     }
 
-    /// Opens the cell, if `queue` is its queue and it is not open already.
+    /// Borrows the data mutably. Returns `None` if `queue` is not the cell's queue, or if the data
+    /// is already borrowed.
     #[inline]
     pub fn get<'a>(&'a self, queue: &'a TxQueue<'_>) -> Option<RefMut<'a, T>> {
         if queue.raw != self.queue {

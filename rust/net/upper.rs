@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The devices that are stacked on one, such as a bond, and their IP addresses.
+//! Upper devices, such as a bond, and their IP addresses.
 
 use crate::{bindings, Device};
 use core::{net::IpAddr, ptr::NonNull};
 use dma_ext::HeldNetdev;
 use kernel::{prelude::*, sync::rcu};
 
+/// The context of a walk over the upper devices for [`Device::hold_owner_of`].
 struct Search {
     address: IpAddr,
     found: Option<HeldNetdev>,
@@ -60,8 +61,8 @@ unsafe extern "C" fn visit(
 }
 
 impl Device {
-    /// The device that IP sees in this one's place: its bond, or else itself. None once it is
-    /// unregistered.
+    /// The device on which IP runs for this device: its master, such as a bond, or else the device
+    /// itself. An L3 master does not count. Returns `None` once the device is unregistered.
     pub(crate) fn representative(&self, _: &rcu::Guard) -> Option<NonNull<bindings::net_device>> {
         self.check_registered().ok()?;
         // SAFETY: The device is registered, and it and its master last for the section.
@@ -77,12 +78,12 @@ impl Device {
         (device != self.as_raw()).then_some(device)
     }
 
-    /// Whether IP sees another device, such as a bond, in this one's place.
+    /// Whether the device has a master, such as a bond, on which IP runs instead.
     pub fn is_enslaved(&self) -> bool {
         self.master(&rcu::read_lock()).is_some()
     }
 
-    /// Whether it is the one member that a bond sends on. That may change at any time.
+    /// Whether the device is the active slave of a bond. The answer may change at any time.
     pub fn is_active_in_bond(&self) -> bool {
         let reader = rcu::read_lock();
         // SAFETY: The master lasts for the section, and is asked only if it is a bond.
@@ -92,15 +93,16 @@ impl Device {
         })
     }
 
-    /// Holds this device's bond, or else itself.
+    /// Takes a reference to this device's master, such as a bond, or else to the device itself.
     pub fn hold_representative(&self) -> Option<HeldNetdev> {
         let reader = rcu::read_lock();
         let device = self.representative(&reader)?;
-        // SAFETY: It was just found, in this section.
+        // SAFETY: The device was just found in this RCU read-side section.
         Some(unsafe { HeldNetdev::new(device) })
     }
 
-    /// Holds this device, or one that is stacked on it, if that has `address`.
+    /// Takes a reference to the device that has the IP address `address`, searching this device and
+    /// its upper devices.
     pub fn hold_owner_of(&self, address: IpAddr) -> Option<HeldNetdev> {
         let _reader = rcu::read_lock();
         self.check_registered().ok()?;
@@ -112,7 +114,8 @@ impl Device {
             flags: 0,
             data: (&raw mut search).cast(),
         };
-        // SAFETY: The device is registered in this section, and the walk gives those linked to it.
+        // SAFETY: The device is registered in this section, and the walk gives only devices that
+        // are linked to it.
         unsafe {
             if visit(self.as_raw(), &mut context) == 0 {
                 bindings::netdev_walk_all_upper_dev_rcu(self.as_raw(), Some(visit), &mut context);

@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The calls of `ip link set ... vf`, which the hardware under a device answers.
+//! The operations behind `ip link set ... vf`, which are forwarded to the device's adapter.
 
 use crate::{bindings, operations::driver, Operations};
 use core::marker::PhantomData;
 use dma_ext::{GuidKind, VirtualFunctions};
 use kernel::{error::from_result, prelude::*};
 
+/// The VF entries of a driver `T`'s `struct net_device_ops`, and their C callbacks.
 pub(crate) struct Vtable<T>(PhantomData<T>);
 
-// Only rtnetlink calls these, under RTNL, for a device that is registered with a `T`, and with
-// results that are initialised and ours to write. That is their contract.
+// The safety contract of these callbacks: only rtnetlink calls them, under RTNL, for a device that
+// is registered with a `T`, and with output arguments that are initialised and writable.
 #[allow(clippy::missing_safety_doc)]
 impl<T: Operations> Vtable<T> {
     pub(crate) const OPS: bindings::net_device_ops = bindings::net_device_ops {

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Module parameters that can be strings and can be read in sysfs, which those of `module!` cannot.
+//! Module parameters that can be strings and can be read in sysfs. The parameters of `module!`
+//! support neither.
 //!
 //! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
 //!
@@ -36,14 +37,15 @@ use kernel::{
 ///
 /// `OPS` reads and writes a valid `Self` through a parameter's `arg`.
 pub unsafe trait Value: Copy {
-    /// The parser.
+    /// The kernel's `struct kernel_param_ops` for this type.
     const OPS: *const bindings::kernel_param_ops;
 
     /// Reads a value.
     ///
     /// # Safety
     ///
-    /// `place` holds one. If it is no `i32`, nothing writes it.
+    /// `place` holds a valid value. Unless the type is `i32`, nothing writes to `place` during the
+    /// call.
     unsafe fn load(place: *mut Self) -> Self {
         // SAFETY: By the function's contract.
         unsafe { *place }
@@ -65,7 +67,7 @@ unsafe impl Value for bool {
     const OPS: *const bindings::kernel_param_ops = &raw const bindings::param_ops_bool;
 }
 
-/// The value of a string parameter.
+/// The value of a string (`charp`) parameter.
 ///
 /// # Invariants
 ///
@@ -90,7 +92,9 @@ impl Text {
     }
 }
 
-/// A parameter that is set when the module is loaded; see [`parameter!`].
+/// The storage of a module parameter, which is set when the module is loaded; see [`parameter!`].
+///
+/// There is no lock. Only an `i32` can change after loading, and it is accessed atomically.
 pub struct Parameter<T>(UnsafeCell<T>);
 
 // SAFETY: The loader writes the value before any of the module's code runs. Only an `i32` can be

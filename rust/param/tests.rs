@@ -13,7 +13,7 @@ fn raw(description: &KernelParam) -> &bindings::kernel_param {
 
 /// # Safety
 ///
-/// No other thread uses `parameter`, and no [`Text`] that it gave is used again.
+/// No other thread uses `parameter`, and no [`Text`] read from it earlier is used again.
 unsafe fn load<T: Value>(parameter: &'static Parameter<T>, text: &CStr) -> Result {
     let description = parameter.read_only(c"test");
     let raw = raw(&description);

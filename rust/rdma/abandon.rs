@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Leaving an object to the IB core when the adapter will not destroy it.
+//! Leaving an object with the IB core when the adapter fails to destroy it.
 //!
-//! That can happen while the module is being unloaded, when it is too late to hold the module. So
-//! the object must not keep any pointer into the module: neither a handler nor its owner's name.
+//! A destroy can fail while the module is being unloaded, when it is too late to take a reference
+//! to the module. So the abandoned object must not keep any pointer into the module: neither a
+//! handler nor its owner's name.
 
 use crate::{bindings, Device};
 use core::{mem, ptr};
@@ -13,7 +14,8 @@ use kernel::{
     sync::atomic::{Atomic, Relaxed},
 };
 
-/// Has `rdma resource` list an object under its device's name, which lasts as long as the list.
+/// Replaces the owner's name that `rdma resource` shows for an object with the device's name, which
+/// stays valid for as long as the device's resource list.
 ///
 /// # Safety
 ///
@@ -26,10 +28,10 @@ pub(crate) unsafe fn disown(device: &Device, entry: *mut bindings::rdma_restrack
     }
 }
 
-/// A completion handler in the IB core's own text, for a CQ that cannot be destroyed.
+/// Returns a completion handler whose code is in the IB core, for a CQ that cannot be destroyed.
 ///
 /// Providers call a CQ's completion handler without checking for null. The core exports none that
-/// does nothing, so this takes the one that it gives to directly polled CQs, which only warns.
+/// does nothing, so this function takes the handler of `IB_POLL_DIRECT` CQs, which only warns.
 pub(crate) fn inert_comp_handler(device: &Device) -> Result<bindings::ib_comp_handler> {
     static ADDRESS: Atomic<usize> = Atomic::new(0);
     if ADDRESS.load(Relaxed) == 0 {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Being told of adapters as they come and go.
+//! IB client registration, by which a module learns that an adapter was added or removed.
 
 use crate::{bindings, device::gid_from_raw, Device, Gid};
 use core::{net::IpAddr, ptr};
@@ -18,36 +18,38 @@ use kernel::{
 /// A consumer of RDMA devices: the operations of `struct ib_client`.
 #[vtable]
 pub trait Client: Send + Sync + Sized + 'static {
-    /// Its name, which also labels its objects in `rdma resource`.
+    /// The client's name, which also labels its objects in `rdma resource`.
     const NAME: &'static CStr;
 
-    /// What it keeps for a device. Dropping this must let go of all that uses the device.
+    /// The client's state for one device. Dropping the state must release everything that uses the
+    /// device.
     type Data: Send + Sync;
 
-    /// Takes up a device, or declines it with an error.
+    /// Starts using a new device, or declines the device by returning an error.
     fn add(&self, device: Arc<Device>) -> Result<Self::Data>;
 
-    /// Follows a change of the device's name.
+    /// Called after the device has been renamed.
     fn rename(_data: &Self::Data) {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
 
-    /// The network device that a peer's rdma_cm request is meant for, if it is this client's. May
-    /// sleep, but must not wait for RTNL.
+    /// Returns the network device that a peer's rdma_cm request is addressed to, if this client
+    /// owns that device. May sleep, but must not wait for RTNL.
     fn get_net_dev_by_params(_data: &Self::Data, _params: &NetDevParams) -> Option<HeldNetdev> {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
 }
 
-/// Where a connection request has come to.
+/// The local destination of a connection request: the arguments of
+/// `ib_client::get_net_dev_by_params`.
 pub struct NetDevParams {
     /// The port's number.
     pub port: u32,
-    /// The partition.
+    /// The P_Key.
     pub pkey: u16,
     /// The local GID, if the request names one.
     pub gid: Option<Gid>,
-    /// The local address, if it is one of IP.
+    /// The local address, if it is an IPv4 or IPv6 address.
     pub address: Option<IpAddr>,
 }
 
@@ -80,17 +82,20 @@ unsafe fn ip_address(raw: *const bindings::sockaddr) -> Option<IpAddr> {
 /// At all other times it is null.
 static REGISTERED: Atomic<*const c_void> = Atomic::new(ptr::null());
 
+/// A `struct ib_client` and the [`Client`] that implements it. Owned by the [`Registration`].
 struct Registered<T> {
     raw: Opaque<bindings::ib_client>,
     client: T,
 }
 
+/// The client data of one device. The IB core holds it from `add` until `remove`.
 struct PerDevice<T: Client> {
     data: T::Data,
     released: Arc<Completion>,
 }
 
-/// A registered client. Dropping it removes every device from the client.
+/// A registered `struct ib_client`. Dropping it calls `ib_unregister_client()`, which removes every
+/// device from the client.
 ///
 /// # Invariants
 ///
@@ -103,7 +108,8 @@ unsafe impl<T: Client> Send for Registration<T> {}
 unsafe impl<T: Client> Sync for Registration<T> {}
 
 impl<T: Client> Registration<T> {
-    /// Registers `client`, and offers it the devices that exist. A module can have one at a time.
+    /// Registers `client` with `ib_register_client()`, which calls [`Client::add`] for each
+    /// existing device. A module can have only one client at a time.
     pub fn new(client: T) -> Result<Self> {
         let raw = Opaque::new(bindings::ib_client {
             name: T::NAME.as_char_ptr(),
@@ -141,9 +147,10 @@ impl<T: Client> Registration<T> {
     /// Only the core calls this.
     unsafe extern "C" fn add(raw: *mut bindings::ib_device) -> c_int {
         from_result(|| {
-            // SAFETY: This is called only while a `T` is registered, and unregistering waits for it.
+            // SAFETY: This is called only while a `T` is registered, and unregistering waits for
+            // it.
             let registered = unsafe { &*REGISTERED.load(Acquire).cast::<Registered<T>>() };
-            // The core says nothing of a client that fails.
+            // The IB core logs nothing when a client's `add` fails, so log the failure here.
             let complain = || pr_err!("{} cannot serve an adapter: out of memory\n", T::NAME);
             let place = KBox::<PerDevice<T>>::new_uninit(GFP_KERNEL).inspect_err(|_| complain())?;
             let released =
@@ -192,7 +199,7 @@ impl<T: Client> Registration<T> {
         address: *const bindings::sockaddr,
         per_device: *mut c_void,
     ) -> *mut bindings::net_device {
-        // SAFETY: `add` made `per_device` from this type. The others are null or valid.
+        // SAFETY: `add` made `per_device` from this type. The other pointers are null or valid.
         let (data, gid, address) = unsafe {
             (
                 &(*per_device.cast::<PerDevice<T>>()).data,

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completion queues. Each serves one send queue or one receive queue, and is as deep as that, so
-//! it cannot overrun even when every request is flushed.
+//! CQs (CQs).
+//!
+//! Each CQ serves one send queue or one receive queue and is as deep as that queue, so the CQ
+//! cannot overrun even when every WR is flushed.
 
 use crate::{abandon, bindings, notify::RevocableNotify, Pd, QpKey};
 use core::{
@@ -18,48 +20,49 @@ use kernel::{
 };
 use sync_ext::{InlineAtomic, Notify};
 
-/// How a queue reports its completions.
+/// The completion vector and the event callback of a new CQ.
 #[derive(Clone)]
 pub struct CqConfig {
     /// The completion vector, modulo the number that the adapter has.
     pub vector: u32,
-    /// Told of the first completion after the queue was armed, and of its failure.
+    /// Called for the first CQE after the CQ was armed, and when the CQ fails.
     pub notify: Arc<dyn Notify>,
 }
 
-/// How long an interrupt may be put off. The default is not at all.
+/// The interrupt moderation of a CQ, as `rdma_set_cq_moderation()` takes it. The default is no
+/// moderation.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Moderation {
-    /// Until this many completions have come...
+    /// The number of CQEs after which the adapter interrupts.
     pub count: u16,
-    /// ...or this many microseconds have passed.
+    /// The longest that the adapter delays an interrupt, in microseconds.
     pub period_us: u16,
 }
 
-/// How a work request ended.
+/// The status of a completed WR. Corresponds to `enum ib_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WcStatus {
-    /// It was carried out.
+    /// The WR succeeded.
     Success,
-    /// Its queue had already failed or been stopped.
+    /// The WR was flushed, because its QP had already failed or been stopped.
     WrFlushErr,
     /// The peer did not answer.
     RetryExcErr,
     /// The peer had no receive buffer.
     RnrRetryExcErr,
-    /// Anything else.
+    /// Any other error.
     OtherErr,
 }
 
-/// A `struct ib_wc` as a provider leaves it: only some of its fields are written.
+/// A CQE. Wraps a `struct ib_wc`, of which the provider initialises only some fields.
 ///
 /// # Invariants
 ///
-/// `ib_poll_cq` returned it.
+/// `ib_poll_cq()` returned the CQE.
 #[repr(transparent)]
 pub(crate) struct Wc(MaybeUninit<bindings::ib_wc>);
 
-/// What a successful receive tells.
+/// The fields of a successful receive CQE.
 pub(crate) struct RecvWc {
     pub(crate) len: u32,
     pub(crate) has_grh: bool,
@@ -76,7 +79,7 @@ impl Wc {
 
     #[inline]
     pub(crate) fn qp(&self) -> QpKey {
-        // SAFETY: Every completion has this field. The queue pair may be gone, and is not touched.
+        // SAFETY: Every completion has this field. The QP may be gone, and is not touched.
         QpKey::new(unsafe { (*self.0.as_ptr()).qp })
     }
 
@@ -99,7 +102,8 @@ impl Wc {
         }
     }
 
-    /// The details of a plain receive, on a UD queue pair if `is_ud`.
+    /// Decodes the CQE of an `IB_WC_RECV`, or returns the error status. `is_ud` says whether the QP
+    /// is a UD QP.
     #[inline(always)]
     pub(crate) fn recv(&self, is_ud: bool) -> Result<RecvWc, WcStatus> {
         let raw = self.0.as_ptr();
@@ -123,19 +127,24 @@ impl Wc {
     }
 }
 
+/// The state that a [`Cq`] owns and shares with its completion and event handlers. The flags are
+/// atomic because the handlers may run in a hard interrupt.
 struct Context {
     armed: InlineAtomic<bool>,
     failed: InlineAtomic<bool>,
     notify: RevocableNotify,
 }
 
+/// A CQ. Wraps and owns a `struct ib_cq`, which the provider locks. Each QP that uses the CQ holds
+/// a reference to it.
+///
 /// # Invariants
 ///
 /// `raw` is a live queue whose context is `context`.
 pub(crate) struct Cq {
     raw: *mut bindings::ib_cq,
     context: ManuallyDrop<KBox<Context>>,
-    /// What replaces our handler if the queue cannot be destroyed.
+    /// The completion handler that replaces ours if the CQ cannot be destroyed.
     inert_handler: bindings::ib_comp_handler,
     pd: Arc<Pd>,
 }
@@ -191,24 +200,25 @@ impl Cq {
         })
     }
 
-    /// Whether the adapter has given the queue up. Its entries are then no longer read.
+    /// Whether the adapter has reported an error on the CQ. A failed CQ is no longer polled.
     #[inline]
     pub(crate) fn has_failed(&self) -> bool {
         self.context.failed.load(Relaxed)
     }
 
-    /// Whether the next completion will be notified.
+    /// Whether the CQ is armed, so that the next CQE raises a completion event.
     #[inline]
     pub(crate) fn is_armed(&self) -> bool {
         self.context.armed.load(Relaxed)
     }
 
-    /// Forgets that the queue is armed. One notification may still come.
+    /// Marks the CQ as not armed. The adapter may still raise one completion event.
     pub(crate) fn disarm(&self) {
         self.context.armed.xchg(false, Full);
     }
 
-    /// Asks for a notification. Returns false if a completion may have come too early to give one.
+    /// Arms the CQ with `ib_req_notify_cq()`. Returns false if a CQE may have arrived too early to
+    /// raise an event.
     #[inline]
     pub(crate) fn arm(&self) -> bool {
         if self.is_armed() || self.has_failed() {
@@ -226,8 +236,8 @@ impl Cq {
         missed == 0
     }
 
-    /// Passes at most `limit`, and at most `N`, completions to `visit`, each with the size of the
-    /// batch. Returns that size.
+    /// Polls one batch of at most `limit`, and at most `N`, CQEs with `ib_poll_cq()`. Passes each
+    /// CQE to `visit` along with the size of the batch, and returns that size.
     #[inline(always)]
     pub(crate) fn poll<const N: usize>(
         &self,
@@ -249,7 +259,7 @@ impl Cq {
         count
     }
 
-    /// Throws away the completions that are left of requests which no longer exist.
+    /// Drains the CQ, discarding the CQEs of WRs that no longer exist.
     pub(crate) fn discard(&self) {
         while self.poll::<8>(usize::MAX, |_, _| {}) > 0 {}
     }
@@ -278,8 +288,8 @@ impl Cq {
 
 impl Drop for Cq {
     fn drop(&mut self) {
-        // SAFETY: The queue is live, and each queue pair on it held a reference to `self`. The
-        // context is freed only if no handler can run again.
+        // SAFETY: The queue is live, and each QP on it held a reference to `self`. The context is
+        // freed only if no handler can run again.
         unsafe {
             if bindings::ib_destroy_cq_user(self.raw, ptr::null_mut()) == 0 {
                 ManuallyDrop::drop(&mut self.context);

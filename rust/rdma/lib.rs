@@ -4,10 +4,9 @@
 //!
 //! Three rules hold throughout:
 //!
-//! - Each object keeps alive what it was made from, up to the [`Device`], and a device's removal
-//!   waits for the last of them.
-//! - Memory that was posted comes back only with its completion, or after its queue is destroyed or
-//!   reset.
+//! - Each object holds a reference to the objects it was created from, up to the [`Device`], and a
+//!   device's removal waits for the last reference.
+//! - Posted memory is returned only with its CQE, or after its queue is destroyed or reset.
 //! - No consumer code runs in a callback. A callback stores its event in the object and calls a
 //!   [`Notify`](sync_ext::Notify), and the consumer collects the event when it likes.
 //!
@@ -90,9 +89,10 @@ use ffi_ext as bindings;
 
 const __LOG_PREFIX: &[u8] = b"rust_rdma\0";
 
-/// Memory that a queue has been lent, and that must outlive the queue.
+/// Memory that is posted to a QP or an SRQ, and so must outlive that queue.
 trait PostedMemory: Send + Sync {
-    /// The queue could not be destroyed, so the memory must be leaked. The adapter is still let go.
+    /// Marks the memory to be leaked, because the queue could not be destroyed. The reference to
+    /// the adapter is still released.
     fn abandon(&self);
 }
 

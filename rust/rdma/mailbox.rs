@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Where a callback in process context leaves its news.
+//! Storage in which a callback in process context leaves events for the consumer.
 
 use kernel::{
     new_spinlock,
@@ -12,12 +12,15 @@ use kernel::{
 };
 use sync_ext::Notify;
 
+/// The part of a [`Mailbox`] that its spinlock guards.
 struct Contents<T> {
     events: T,
     notify: Option<Arc<dyn Notify>>,
 }
 
-/// Room for the events of one object, allocated beforehand. Finding it empty takes no lock.
+/// Preallocated storage for the events of one object, shared by the object and its callback.
+///
+/// A spinlock guards the events, but checking an empty mailbox does not take the lock.
 #[pin_data]
 pub(crate) struct Mailbox<T> {
     has_events: AtomicFlag,
@@ -37,7 +40,7 @@ impl<T: Unpin> Mailbox<T> {
         )
     }
 
-    /// Lets `write` add to the news, and wakes the consumer.
+    /// Calls `write` under the lock to store an event, and notifies the consumer.
     pub(crate) fn post<R>(&self, write: impl FnOnce(&mut T) -> R) -> R {
         let mut contents = self.contents.lock();
         let result = write(&mut contents.events);
@@ -48,7 +51,7 @@ impl<T: Unpin> Mailbox<T> {
         result
     }
 
-    /// Lets `take` remove one event, if there may be any.
+    /// Calls `take` under the lock to remove one event, unless the mailbox is known to be empty.
     #[inline]
     pub(crate) fn collect<E>(&self, take: impl FnOnce(&mut T) -> Option<E>) -> Option<E> {
         if !self.has_events.load(Acquire) {
@@ -60,7 +63,8 @@ impl<T: Unpin> Mailbox<T> {
         event
     }
 
-    /// Lets go of the consumer, so that a callback that comes later keeps nothing else alive.
+    /// Drops the reference to the consumer, so that a callback that is still pending keeps only the
+    /// mailbox alive.
     pub(crate) fn abandon(&self) {
         let notify = self.contents.lock().notify.take();
         drop(notify);

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whom an adapter's object tells of its events.
+//! The reference through which a CQ, a QP or an SRQ notifies its consumer.
 
 use kernel::{prelude::*, revocable::Revocable, sync::Arc};
 use sync_ext::Notify;
 
-/// It can let go of its listener, so that an object which cannot be destroyed keeps nothing else.
+/// A reference to a [`Notify`] that can be revoked, so that a CQ, QP or SRQ which cannot be
+/// destroyed does not keep its consumer alive. RCU protects the reference.
 pub(crate) struct RevocableNotify(Pin<KBox<Revocable<Arc<dyn Notify>>>>);
 
 impl RevocableNotify {
@@ -18,7 +19,7 @@ impl RevocableNotify {
         self.0.try_access_with(|listener| listener.notify());
     }
 
-    /// Lets go of the listener, and waits for handlers that run in an interrupt. Sleeps.
+    /// Drops the listener, after waiting for handlers that are running in an interrupt. Sleeps.
     pub(crate) fn revoke(&self) {
         self.0.revoke();
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Protection domains and address handles.
+//! Protection domains (PDs) and address handles (AHs).
 
 use crate::{
     abandon, bindings,
@@ -18,16 +18,18 @@ use kernel::{
     },
 };
 
-/// A protection domain for work on one port. It gives peers no access to memory.
+/// A PD for use on one port. Wraps and owns a `struct ib_pd`.
+///
+/// Each object created in the PD holds a reference to it. The PD gives peers no access to memory.
 ///
 /// # Invariants
 ///
-/// `raw` is a live domain on the port's device, with the local key `lkey`.
+/// `raw` is a live PD on the port's device, with the local key `lkey`.
 pub struct Pd {
     raw: *mut bindings::ib_pd,
     pub(crate) lkey: u32,
     port: Port,
-    /// The inline data to ask for. It falls to what the adapter accepts.
+    /// The `max_inline_data` to request for a new QP. It is lowered to what the adapter accepts.
     pub(crate) inline_wish: Atomic<u32>,
     is_abandoned: AtomicFlag,
 }
@@ -38,7 +40,7 @@ unsafe impl Send for Pd {}
 unsafe impl Sync for Pd {}
 
 impl Pd {
-    /// Allocates a domain.
+    /// Allocates a PD with `ib_alloc_pd()`.
     pub fn new(port: Port) -> Result<Arc<Self>> {
         let device = port.device();
         // SAFETY: The device is usable, and the name is static.
@@ -59,7 +61,7 @@ impl Pd {
         )?)
     }
 
-    /// Something in it could not be destroyed, so it must never be freed.
+    /// Marks the PD as never to be freed, because an object in it could not be destroyed.
     pub(crate) fn abandon(&self) {
         self.is_abandoned.store(true, Relaxed);
     }
@@ -83,7 +85,7 @@ impl Pd {
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        // SAFETY: The domain is live, and all that was made in it held a reference to `self`.
+        // SAFETY: The PD is live, and each object created in it held a reference to `self`.
         unsafe {
             if self.is_abandoned.load(Relaxed)
                 || bindings::ib_dealloc_pd_user(self.raw, ptr::null_mut()) != 0
@@ -94,9 +96,10 @@ impl Drop for Pd {
     }
 }
 
-/// An address handle and a queue pair's number: where a UD message goes.
+/// The destination of a UD send: an AH and a remote QPN. Wraps and owns a `struct ib_ah`.
 ///
-/// Dropping it does not sleep, provided that its domain has another owner.
+/// A destination is immutable, and each send to it holds a reference. Dropping it does not sleep,
+/// provided that it does not hold the last reference to its PD.
 ///
 /// # Invariants
 ///
@@ -109,11 +112,11 @@ pub struct UdDest {
 
 // SAFETY: An address handle may be used and destroyed on any thread.
 unsafe impl Send for UdDest {}
-// SAFETY: Nothing changes it.
+// SAFETY: The value is immutable.
 unsafe impl Sync for UdDest {}
 
 impl UdDest {
-    /// Queue pair `qpn` at the end of `path`.
+    /// Creates an AH from a path record with `rdma_create_ah()`, to send to the remote QP `qpn`.
     pub fn unicast(pd: &Arc<Pd>, path: &Path, qpn: u32) -> Result<Arc<Self>> {
         let mut record = path.0;
         // SAFETY: The device has the port, and the record and the attributes are valid.
@@ -122,7 +125,7 @@ impl UdDest {
         })
     }
 
-    /// The members of `group`.
+    /// Creates an AH with `rdma_create_ah()`, to send to the multicast group `group`.
     pub fn multicast(pd: &Arc<Pd>, group: &Group) -> Result<Arc<Self>> {
         let mut record = group.0;
         let (qpn, netdev) = (bindings::IB_MULTICAST_QPN, ptr::null_mut());

@@ -11,7 +11,7 @@ use kernel::{
     sync::Arc,
 };
 
-/// One port of an adapter.
+/// One port of an adapter: a reference to the [`Device`] and a port number.
 ///
 /// # Invariants
 ///
@@ -22,24 +22,25 @@ pub struct Port {
     number: u32,
 }
 
-/// What the subnet manager has made of a port.
+/// A snapshot of a port's state, as the subnet manager has configured it. Most fields come from
+/// `struct ib_port_attr`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PortState {
-    /// Whether it carries traffic.
+    /// Whether the port is `IB_PORT_ACTIVE`, and so carries traffic.
     pub active: bool,
-    /// Whether its link is up. Only a subnet manager can then make it active.
+    /// Whether the link is up. The port still needs a subnet manager to become active.
     pub has_link: bool,
-    /// The largest message that its link carries, in bytes.
+    /// The active MTU: the largest message that the link carries, in bytes.
     pub active_mtu: u32,
-    /// The largest message that it can send on UD, in bytes.
+    /// The maximum MTU: the largest message that the port can send on UD, in bytes.
     pub max_mtu: u32,
-    /// Its local identifier.
+    /// The port's LID.
     pub lid: u32,
-    /// That of its subnet manager.
+    /// The subnet manager's LID.
     pub manager_lid: u32,
-    /// The first entry of its GID table.
+    /// The first entry of the port's GID table.
     pub gid: Gid,
-    /// The first entry of its P_Key table.
+    /// The first entry of the port's P_Key table.
     pub pkey: u16,
 }
 
@@ -63,12 +64,13 @@ impl Port {
         &self.device
     }
 
-    /// Its number, which starts from 1 except on a switch.
+    /// The port's number, which starts from 1 except on a switch.
     pub fn number(&self) -> u32 {
         self.number
     }
 
-    /// Asks the adapter for the port's state. Sleeps.
+    /// Reads the port's state with `ib_query_port()`, `rdma_query_gid()` and `ib_query_pkey()`.
+    /// Sleeps.
     pub fn state(&self) -> Result<PortState> {
         let (raw, number) = (self.device.as_raw(), self.number);
         let mut attributes: bindings::ib_port_attr = pin_init::zeroed();
@@ -92,7 +94,7 @@ impl Port {
         })
     }
 
-    /// Asks the adapter for the link's speed, in Mb/s. Sleeps.
+    /// Reads the link's speed, in Mb/s, with `ib_query_port()`. Sleeps.
     pub fn speed(&self) -> Result<u32> {
         let mut attributes: bindings::ib_port_attr = pin_init::zeroed();
         let mut speed: bindings::ib_port_speed_info = pin_init::zeroed();
@@ -111,7 +113,8 @@ impl Port {
         Ok(speed.rate.unsigned_abs() * 100)
     }
 
-    /// Where its table has the partition of `pkey`, with full membership if it has both kinds.
+    /// Returns the index of `pkey` in the port's P_Key table, from `ib_find_cached_pkey()`. A
+    /// full-member entry is preferred to a limited-member one.
     pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
         let mut index = 0;
         // SAFETY: The device has this port, and the result is valid for writes.
@@ -121,7 +124,7 @@ impl Port {
         (status == 0).then_some(index)
     }
 
-    /// Whether `gid` is in its table.
+    /// Whether `rdma_find_gid_by_port()` finds `gid` in the port's GID table.
     pub fn has_gid(&self, gid: &Gid) -> bool {
         let gid = bindings::ib_gid { raw: *gid };
         let kind = bindings::ib_gid_type_IB_GID_TYPE_IB;
@@ -135,7 +138,7 @@ impl Port {
         }
     }
 
-    /// The JoinState bits that all of this host's consumers together have in `group` here.
+    /// The combined JoinState bits of all consumers that have joined `group` on this port.
     fn join_state(&self, group: &Gid) -> Option<u8> {
         let mut group = bindings::ib_gid { raw: *group };
         let mut record: bindings::ib_sa_mcmember_rec = pin_init::zeroed();
@@ -151,20 +154,23 @@ impl Port {
         (status == 0).then_some(record.join_state)
     }
 
-    /// Whether any consumer on this host has joined `group` here in order to receive from it. It
-    /// stays true until the IB core has sent the last one's leave.
+    /// Whether any consumer has joined `group` on this port in order to receive from it.
+    ///
+    /// The result stays true until the IB core has sent the leave request for the last such
+    /// consumer.
     pub fn receives_from(&self, group: &Gid) -> bool {
         const FULL_OR_NON_MEMBER: u8 = 0b11;
         self.join_state(group)
             .is_some_and(|state| state & FULL_OR_NON_MEMBER != 0)
     }
 
-    /// Whether any consumer is a member of `group` here, or the IB core is joining or leaving it.
+    /// Whether any consumer is a member of `group` on this port, or the IB core is joining or
+    /// leaving it.
     pub fn knows_group(&self, group: &Gid) -> bool {
         self.join_state(group).is_some()
     }
 
-    /// The adapter, the function and the port, as the calls for virtual functions take them.
+    /// Checks `vf`, and returns the device, VF and port arguments for the `ib_*_vf_*()` functions.
     fn virtual_function(&self, vf: u16) -> Result<(*mut bindings::ib_device, c_int, u32)> {
         let device = self.device.as_raw();
         // SAFETY: The device is valid, and holds its parent.
@@ -174,7 +180,7 @@ impl Port {
         if count == 0 || self.device.is_virtual_function() {
             return Err(EOPNOTSUPP);
         }
-        // mlx5 uses the number as an index, unchecked.
+        // Check the range here, because mlx5 uses the VF number as an index without checking it.
         if c_int::from(vf) >= count {
             return Err(EINVAL);
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Hearing that a port has changed.
+//! Asynchronous port events.
 
 use crate::{bindings, Port};
 use kernel::{
@@ -14,9 +14,10 @@ use kernel::{
 };
 use sync_ext::Notify;
 
-/// Watches a port.
+/// An event handler for one port. Wraps and owns a `struct ib_event_handler`.
 ///
-/// The core may reorder or lose events, so this says only that [`Port::state`] is worth reading.
+/// The IB core may reorder or lose events, so the handler only sets an atomic flag that tells the
+/// consumer to read [`Port::state`] again.
 ///
 /// # Invariants
 ///
@@ -37,7 +38,7 @@ unsafe impl Send for PortEvents {}
 unsafe impl Sync for PortEvents {}
 
 impl PortEvents {
-    /// Starts watching.
+    /// Registers the handler with `ib_register_event_handler()`. `notify` is called for each event.
     pub fn new(port: Port, notify: Arc<dyn Notify>) -> impl PinInit<Self> {
         let device = port.device().as_raw();
         pin_init!(Self {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Queue pairs: their life, their states and their asynchronous events.
+//! QPs (QPs): creation, state transitions and asynchronous events.
 
 use crate::{abandon, bindings, cq::Cq, notify::RevocableNotify, sa::Group, KeepAlive, Pd};
 use core::{mem::ManuallyDrop, ptr};
@@ -11,7 +11,8 @@ use kernel::{
 };
 use sync_ext::{Bits, Notify};
 
-/// Tells apart the queue pairs that exist at one time.
+/// An identifier that is unique among the QPs that exist at one time: the address of the
+/// `struct ib_qp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpKey(usize);
 
@@ -31,25 +32,27 @@ impl QpKey {
 const COMM_EST: u64 = 1 << 0;
 const LAST_WQE_REACHED: u64 = 1 << 1;
 const FAILED: u64 = 1 << 2;
-/// No event: it has been moved out of RESET.
+/// A state flag, not an event: the QP has been moved out of RESET.
 const STARTED: u64 = 1 << 3;
-/// No event: it has been moved to RTR, from when on the adapter may use the posted memory.
+/// A state flag, not an event: the QP has been moved to RTR, after which the adapter may access the
+/// posted memory.
 const MAY_DMA: u64 = 1 << 4;
 
+/// The state that a [`Qp`] owns and shares with its event handler. The event bits are atomic.
 struct Context {
     events: Bits,
     notify: RevocableNotify,
 }
 
-/// Where a queue pair receives.
+/// The receive CQ and the receive memory of a QP.
 #[derive(Clone)]
 pub(crate) struct ReceiveSide {
     pub(crate) cq: Arc<Cq>,
-    /// Owns the memory of the receives, and the shared receive queue if there is one.
+    /// Owns the memory of the receives, and the SRQ if there is one.
     pub(crate) memory: Option<KeepAlive>,
 }
 
-/// What a queue pair is made of.
+/// The PD, the CQs and the posted memory that a QP keeps alive.
 #[derive(Clone)]
 pub(crate) struct Parts {
     pub(crate) pd: Arc<Pd>,
@@ -59,7 +62,7 @@ pub(crate) struct Parts {
     pub(crate) receives: ReceiveSide,
 }
 
-/// The attributes of a queue pair with the least queues that every provider accepts.
+/// Returns the attributes of a QP with the smallest queues that every provider accepts.
 pub(crate) fn least_attributes(kind: bindings::ib_qp_type) -> bindings::ib_qp_init_attr {
     let mut attributes: bindings::ib_qp_init_attr = pin_init::zeroed();
     attributes.qp_type = kind;
@@ -70,17 +73,20 @@ pub(crate) fn least_attributes(kind: bindings::ib_qp_type) -> bindings::ib_qp_in
     attributes
 }
 
-/// A queue pair. Work is posted through its [`SendQueue`](crate::SendQueue) and its
-/// [`RecvQueue`](crate::ReceiveQueue), whose memory is freed only after it is destroyed.
+/// A QP. Wraps and owns a `struct ib_qp`, which the provider locks.
+///
+/// WRs are posted through the QP's [`SendQueue`](crate::SendQueue) and
+/// [`RecvQueue`](crate::RecvQueue), which hold references to it. Their memory is freed only after
+/// the QP is destroyed.
 ///
 /// # Invariants
 ///
-/// `raw` is a live queue pair made of `parts`, whose context is `context`.
+/// `raw` is a live QP made of `parts`, whose context is `context`.
 pub struct Qp {
     raw: *mut bindings::ib_qp,
     context: ManuallyDrop<KBox<Context>>,
     pub(crate) parts: Parts,
-    /// The most bytes of an inline send, as the provider has granted them.
+    /// The maximum size of an inline send in bytes, as granted by the provider.
     pub(crate) max_inline: u32,
 }
 
@@ -106,7 +112,7 @@ impl Qp {
         attributes.recv_cq = parts.receives.cq.as_raw();
         attributes.sq_sig_type = bindings::ib_sig_type_IB_SIGNAL_REQ_WR;
         let owner = parts.pd.device().owner.as_char_ptr();
-        // SAFETY: All that the attributes point to outlives the queue pair, and the name is static.
+        // SAFETY: All that the attributes point to outlives the QP, and the name is static.
         let raw =
             unsafe { bindings::ib_create_qp_kernel(parts.pd.as_raw(), &mut attributes, owner) };
         let qp = Self {
@@ -123,51 +129,55 @@ impl Qp {
         self.raw
     }
 
-    /// Its number.
+    /// The QP number.
     pub fn qp_num(&self) -> u32 {
-        // SAFETY: The queue pair is live.
+        // SAFETY: The QP is live.
         unsafe { (*self.raw).qp_num }
     }
 
-    /// What [`Message::qp`](crate::Message::qp) gives for its messages.
+    /// The key that [`Message::qp`](crate::Message::qp) holds for messages received on this QP.
     pub fn key(&self) -> QpKey {
         QpKey::new(self.raw)
     }
 
-    /// Whether it receives through a shared receive queue.
+    /// Whether the QP receives through an SRQ.
     pub fn uses_srq(&self) -> bool {
-        // SAFETY: The queue pair is live.
+        // SAFETY: The QP is live.
         !unsafe { (*self.raw).srq }.is_null()
     }
 
-    /// Whether a packet has come while it was in RTR: the communication-established event.
+    /// Whether `IB_EVENT_COMM_EST` was reported: a packet arrived while the QP was in RTR.
     pub fn comm_est(&self) -> bool {
         self.context.events.peek() & COMM_EST != 0
     }
 
-    /// Whether it is in error and will take nothing more from its shared receive queue.
+    /// Whether `IB_EVENT_QP_LAST_WQE_REACHED` was reported: the QP is in the error state and will
+    /// take no more WRs from its SRQ.
     pub fn last_wqe_reached(&self) -> bool {
         self.context.events.peek() & LAST_WQE_REACHED != 0
     }
 
-    /// Whether the adapter has reported that it is in error.
+    /// Whether the adapter has reported an error on the QP or on its send CQ.
     pub fn has_failed(&self) -> bool {
         self.context.events.peek() & (FAILED | LAST_WQE_REACHED) != 0
             || self.parts.send_cq.has_failed()
     }
 
-    /// Whether the adapter has given up one of its completion queues.
+    /// Whether the adapter has reported an error on either of the QP's CQs.
     pub fn has_lost_cq(&self) -> bool {
         self.parts.send_cq.has_failed() || self.parts.receives.cq.has_failed()
     }
 
-    /// Whether that is the one for its sends, which is the only one if it never sends.
+    /// Whether the adapter has reported an error on the send CQ. A QP that never sends has only
+    /// that one CQ.
     pub fn has_lost_send_cq(&self) -> bool {
         self.parts.send_cq.has_failed()
     }
 
-    /// Whether it has left RESET. Until then no work may be posted: mlx4 and mlx5 would accept it,
-    /// but treat a move from RESET to RESET as a no-op, so a reset would not take it back.
+    /// Whether the QP has left RESET.
+    ///
+    /// No WR may be posted before then. mlx4 and mlx5 would accept the WR, but they treat a
+    /// transition from RESET to RESET as a no-op, so a reset would not take the WR back.
     #[inline]
     pub fn has_started(&self) -> bool {
         self.context.events.peek() & STARTED != 0
@@ -175,10 +185,11 @@ impl Qp {
 
     pub(crate) fn modify(&self, attributes: &mut bindings::ib_qp_attr, mask: u32) -> Result {
         if attributes.qp_state == bindings::ib_qp_state_IB_QPS_RTR {
-            // Even a failure may have reached the adapter.
+            // Set the flag first, because even a call that fails may have changed the state in the
+            // adapter.
             self.context.events.set(MAY_DMA);
         }
-        // SAFETY: The queue pair is live, and the core and the provider check the attributes.
+        // SAFETY: The QP is live, and the core and the provider check the attributes.
         to_result(unsafe { bindings::ib_modify_qp(self.raw, attributes, mask as c_int) })?;
         if attributes.qp_state != bindings::ib_qp_state_IB_QPS_RESET {
             self.context.events.set(STARTED);
@@ -201,8 +212,8 @@ impl Qp {
         )
     }
 
-    /// Moves it to the error state, which flushes its work. Fails if it is in RESET, and so has
-    /// none.
+    /// Moves the QP to the error state with `ib_modify_qp()`, which flushes its WRs. Fails if the
+    /// QP is in RESET, where it has no WRs.
     pub fn modify_to_err(&self) -> Result {
         if !self.has_started() {
             return Err(EINVAL);
@@ -210,14 +221,14 @@ impl Qp {
         self.enter(bindings::ib_qp_state_IB_QPS_ERR, 0, |_| {})
     }
 
-    /// After this the adapter has forgotten the work that was posted.
+    /// Moves the QP to RESET, which makes the adapter discard all posted WRs.
     pub(crate) fn reset(&self) -> Result {
         self.enter(bindings::ib_qp_state_IB_QPS_RESET, 0, |_| {})?;
         self.context.events.take();
         Ok(())
     }
 
-    /// Takes a UD queue pair from RESET to RTS, in the partition at `pkey_index`.
+    /// Takes a UD QP from RESET to RTS with `ib_modify_qp()`, using the P_Key at `pkey_index`.
     pub fn modify_ud_to_rts(&self, pkey_index: u16) -> Result {
         let init = bindings::ib_qp_attr_mask_IB_QP_PKEY_INDEX
             | bindings::ib_qp_attr_mask_IB_QP_PORT
@@ -231,7 +242,7 @@ impl Qp {
         self.enter(bindings::ib_qp_state_IB_QPS_RTS, psn, |_| {})
     }
 
-    /// Sets the Q_Key that a UD queue pair accepts.
+    /// Sets the Q_Key that a UD QP accepts, with `ib_modify_qp()`.
     pub fn set_qkey(&self, qkey: u32) -> Result {
         let mask = bindings::ib_qp_attr_mask_IB_QP_QKEY;
         self.enter(bindings::ib_qp_state_IB_QPS_RTS, mask, |attributes| {
@@ -239,19 +250,20 @@ impl Qp {
         })
     }
 
-    /// Lets a UD queue pair send again after a send has failed. Fails if it is past that.
+    /// Moves a UD QP from the send queue error (SQE) state back to RTS after a failed send. Fails
+    /// with `EIO` if the QP is in neither of those states.
     pub fn recover_from_sqe(&self) -> Result {
         let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
         let mut creation: bindings::ib_qp_init_attr = pin_init::zeroed();
         let mask = bindings::ib_qp_attr_mask_IB_QP_STATE as c_int;
-        // SAFETY: The queue pair is live, and the results are valid for writes.
+        // SAFETY: The QP is live, and the results are valid for writes.
         to_result(unsafe {
             bindings::ib_query_qp(self.raw, &mut attributes, mask, &mut creation)
         })?;
         match attributes.qp_state {
             bindings::ib_qp_state_IB_QPS_RTS => Ok(()),
             bindings::ib_qp_state_IB_QPS_SQE => {
-                // The provider's own record of the state may still say RTS.
+                // Pass the current state, because the provider's cached state may still be RTS.
                 let mask = bindings::ib_qp_attr_mask_IB_QP_CUR_STATE;
                 self.enter(bindings::ib_qp_state_IB_QPS_RTS, mask, |attributes| {
                     attributes.cur_qp_state = bindings::ib_qp_state_IB_QPS_SQE;
@@ -265,7 +277,7 @@ impl Qp {
     ///
     /// Only the core calls this.
     unsafe extern "C" fn on_event(event: *mut bindings::ib_event, context: *mut c_void) {
-        // SAFETY: Destroying the queue pair waits for this call, and the event is valid during it.
+        // SAFETY: Destroying the QP waits for this call, and the event is valid during it.
         let (event, context) = unsafe { ((*event).event, &*context.cast::<Context>()) };
         context.events.set(match event {
             bindings::ib_event_type_IB_EVENT_COMM_EST => COMM_EST,
@@ -281,8 +293,9 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        // mlx4 and mlx5 only log a firmware failure during a destroy, and return success. So only a
-        // reset proves that DMA has ended. They skip their own reset after this one.
+        // Reset the QP first, because only a successful reset proves that DMA has ended: mlx4 and
+        // mlx5 only log a firmware failure during a destroy, and return success. Both drivers skip
+        // their own reset when the QP is already in RESET.
         if self.context.events.peek() & MAY_DMA != 0 && self.reset().is_err() {
             pr_err!(
                 "cannot reset QP {:#x}: its posted memory is lost\n",
@@ -291,14 +304,15 @@ impl Drop for Qp {
             let receives = (self.parts.receives.memory.iter()).filter(|_| !self.last_wqe_reached());
             Iterator::chain(receives, &self.parts.sends).for_each(|memory| memory.abandon());
         }
-        // SAFETY: The queue pair is live, and each attachment held a reference to `self`.
+        // SAFETY: The QP is live, and each attachment held a reference to `self`.
         match to_result(unsafe { bindings::ib_destroy_qp_user(self.raw, ptr::null_mut()) }) {
             // SAFETY: No handler can run again, and the field is not used after this.
             Ok(()) => unsafe { ManuallyDrop::drop(&mut self.context) },
-            // An adapter that has failed may not have let go of a group.
+            // The destroy can fail if a failed adapter did not detach the QP from a multicast
+            // group.
             Err(error) => {
                 pr_err!("cannot destroy QP {:#x}: {:?}\n", self.qp_num(), error);
-                // SAFETY: The queue pair is still live. The core looks for a handler at each event.
+                // SAFETY: The QP is still live. The core looks for a handler at each event.
                 unsafe {
                     (&raw mut (*self.raw).registered_event_handler).write_volatile(None);
                     abandon::disown(self.parts.pd.device(), &raw mut (*self.raw).res);
@@ -310,17 +324,18 @@ impl Drop for Qp {
     }
 }
 
-/// A UD queue pair's reception of a multicast group. Dropping it detaches.
+/// The attachment of a UD QP to a multicast group. It holds a reference to the QP, and dropping it
+/// calls `ib_detach_mcast()`.
 pub struct McastAttachment {
     qp: Arc<Qp>,
     group: Group,
 }
 
 impl McastAttachment {
-    /// Attaches `qp` to `group`.
+    /// Attaches `qp` to `group` with `ib_attach_mcast()`.
     pub fn new(qp: &Arc<Qp>, group: &Group) -> Result<Self> {
         let mut gid = group.0.mgid;
-        // SAFETY: The queue pair is live, and the core checks its type and the group.
+        // SAFETY: The QP is live, and the core checks its type and the group.
         to_result(unsafe { bindings::ib_attach_mcast(qp.raw, &mut gid, group.lid()) })?;
         Ok(Self {
             qp: qp.clone(),
@@ -337,7 +352,7 @@ impl McastAttachment {
 impl Drop for McastAttachment {
     fn drop(&mut self) {
         let lid = self.lid();
-        // SAFETY: The queue pair is live and is attached to this group.
+        // SAFETY: The QP is live and is attached to this group.
         unsafe { bindings::ib_detach_mcast(self.qp.raw, &mut self.group.0.mgid, lid) };
     }
 }

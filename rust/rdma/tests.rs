@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! KUnit suites for the queues' bookkeeping, on a provider that does only what the test says.
+//! KUnit suites for the queues' bookkeeping, run on a mock provider that each test scripts.
 //!
-//! So they reach answers that a working adapter seldom gives. The selftests cover the rest.
+//! The mock lets the tests reach errors that a working adapter seldom returns. The selftests cover
+//! the rest.
 
 mod kept_queues;
 mod memory;
@@ -20,7 +21,7 @@ use kernel::{
 };
 use sync_ext::Notify;
 
-/// Counts how often it is notified.
+/// A [`Notify`] that counts how often it is called.
 struct Bell(Atomic<u32>);
 
 impl Notify for Bell {

@@ -6,11 +6,12 @@ use crate::InlineAtomic;
 use core::iter;
 use kernel::sync::atomic::{Full, Relaxed};
 
-/// A word of flags. What was written before [`Bits::set`] is seen after [`Bits::take`].
+/// An atomic word of flags. Writes made before [`Bits::set`] are visible to the thread that gets
+/// the flag from [`Bits::take`].
 pub struct Bits(InlineAtomic<u64>);
 
 impl Bits {
-    /// No flags.
+    /// Creates a word with no flags set.
     pub const fn empty() -> Self {
         Self(InlineAtomic::new(0))
     }
@@ -25,7 +26,7 @@ impl Bits {
         seen & mask != mask
     }
 
-    /// The flags, left as they are.
+    /// Returns the flags without clearing them.
     #[inline]
     pub fn peek(&self) -> u64 {
         self.0.load(Relaxed)
@@ -53,14 +54,15 @@ pub fn ones(mut word: u64) -> impl Iterator<Item = usize> {
 
 const WORD: usize = u64::BITS as usize;
 
-/// A set of numbers below [`PendingSet::CAPACITY`]. Emptying it costs only what it holds.
+/// A lock-free set of numbers below [`PendingSet::CAPACITY`], stored as a two-level bitmap.
+/// Draining it takes time in proportion to the number of members.
 pub struct PendingSet {
     summary: Bits,
     words: [Bits; WORD],
 }
 
 impl PendingSet {
-    /// One more than the greatest member.
+    /// One more than the largest number that the set can hold.
     pub const CAPACITY: usize = WORD * WORD;
 
     /// An empty set.
@@ -86,7 +88,8 @@ impl PendingSet {
         self.summary.peek() == 0
     }
 
-    /// Removes each member and passes it to `visit`. One that is added meanwhile may stay.
+    /// Removes each member and passes it to `visit`. A number that is inserted during the call may
+    /// stay in the set.
     #[inline]
     pub fn drain(&self, mut visit: impl FnMut(usize)) {
         for word in ones(self.summary.take()) {

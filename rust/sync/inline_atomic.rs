@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An atomic value whose loads and stores are no function calls.
+//! An atomic value whose loads and stores are inlined.
 
 use core::ops::{Deref, DerefMut};
 #[cfg(CONFIG_X86_64)]
@@ -10,8 +10,8 @@ use kernel::sync::atomic::{Atomic, AtomicType};
 /// An [`Atomic`] for a packet path.
 ///
 /// Without `CONFIG_RUST_INLINE_HELPERS`, each access to an [`Atomic`] calls into C. On x86-64 these
-/// loads and stores are what C makes of `READ_ONCE()`, `smp_load_acquire()` and their like: one
-/// volatile access, and a compiler barrier if it orders anything.
+/// loads and stores are compiled as C compiles `READ_ONCE()`, `smp_load_acquire()` and similar
+/// macros: one volatile access, and a compiler barrier unless the ordering is relaxed.
 #[repr(transparent)]
 pub struct InlineAtomic<T: AtomicType>(Atomic<T>);
 
@@ -27,7 +27,7 @@ impl<T: AtomicType> InlineAtomic<T> {
     #[inline(always)]
     fn order<O: Ordering>() {
         if !matches!(O::TYPE, OrderingType::Relaxed) {
-            // SAFETY: It has no instruction.
+            // SAFETY: The assembly is empty, and acts only as a compiler barrier.
             unsafe { core::arch::asm!("", options(nostack, preserves_flags)) }
         }
     }

@@ -52,9 +52,10 @@ use kernel::{
     time::{ClockSource, Monotonic, NSEC_PER_MSEC},
 };
 
-/// Something to wake when an event has been stored for it.
+/// A consumer that is woken after an event has been stored for it.
 pub trait Notify: Send + Sync {
-    /// Called in any context, hard interrupts included, so it does no more than schedule work.
+    /// Wakes the consumer. This is called in any context, including hard interrupts, so it must do
+    /// no more than schedule work.
     fn notify(&self);
 }
 
@@ -64,21 +65,21 @@ pub fn now_ms() -> u64 {
     (Monotonic::ktime_get() / NSEC_PER_MSEC).unsigned_abs()
 }
 
-/// The number of CPUs that are online.
+/// The number of CPUs that are online, from `num_online_cpus()`.
 #[inline]
 pub fn online_cpus() -> u32 {
     // SAFETY: The call has no precondition.
     unsafe { bindings::num_online_cpus() }
 }
 
-/// The bytes of memory that the kernel manages.
+/// The bytes of memory that the kernel manages, from `totalram_pages()`.
 #[inline]
 pub fn total_memory() -> usize {
     // SAFETY: The call has no precondition.
     unsafe { bindings::totalram_pages() }.saturating_mul(PAGE_SIZE)
 }
 
-/// An estimate of the bytes that can be allocated without swapping.
+/// An estimate of the bytes that can be allocated without swapping, from `si_mem_available()`.
 #[inline]
 pub fn available_memory() -> usize {
     // SAFETY: The call has no precondition.
@@ -86,7 +87,7 @@ pub fn available_memory() -> usize {
     pages.unsigned_abs().saturating_mul(PAGE_SIZE)
 }
 
-/// A random number from the kernel's generator. Works in any context.
+/// A random number from `get_random_u32()`. Works in any context.
 #[inline]
 pub fn random_u32() -> u32 {
     // SAFETY: The call has no precondition.

@@ -35,7 +35,7 @@ impl RateLimit {
         Self::new(5000, 10)
     }
 
-    /// Records an event, and says whether it is within the limit.
+    /// Records an event, and says whether it is within the limit, with `__ratelimit()`.
     pub fn allow(&self) -> bool {
         // SAFETY: By the type invariants.
         unsafe { bindings::ratelimit(self.0.get()) }

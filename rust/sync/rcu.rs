@@ -13,7 +13,7 @@ use kernel::{
     types::NotThreadSafe,
 };
 
-/// Proves that the current thread is an RCU reader for all of `'a`.
+/// A token that proves that the current thread is an RCU reader for all of `'a`.
 #[derive(Clone, Copy)]
 pub struct ReadSection<'a>(PhantomData<&'a ()>, NotThreadSafe);
 
@@ -35,7 +35,8 @@ impl<'a> ReadSection<'a> {
     }
 }
 
-/// An optional [`Arc`] that readers borrow without touching its count.
+/// An RCU-protected pointer to an optional [`Arc`]. Readers borrow the value without changing its
+/// reference count, and writers exchange the pointer atomically.
 ///
 /// # Invariants
 ///
@@ -61,7 +62,8 @@ impl<T> RcuCell<T> {
         unsafe { self.0.load(Acquire).as_ref() }
     }
 
-    /// Publishes `value`. If there was one before, sleeps until no reader has it, and returns it.
+    /// Publishes `value`. If the cell held a value, waits for its readers with `synchronize_net()`,
+    /// which sleeps, and returns that value.
     pub fn replace(&self, value: Option<Arc<T>>) -> Option<Arc<T>> {
         let old = self.0.xchg(value.map_or(ptr::null(), Arc::into_raw), Full);
         if old.is_null() {

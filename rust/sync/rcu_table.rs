@@ -15,42 +15,48 @@ use kernel::{
 
 /// A value that can be kept in an [`RcuTable`].
 pub trait Keyed: Send + Sync {
-    /// What it is looked up by.
+    /// The type of the lookup key.
     type Key: PartialEq;
 
-    /// Its key, which never changes.
+    /// The value's key, which must never change.
     fn key(&self) -> &Self::Key;
 
-    /// Whether `key` finds it. Its own must.
+    /// Whether a lookup of `key` matches this value. Must be true for the value's own key.
     #[inline]
     fn has_key(&self, key: &Self::Key) -> bool {
         self.key() == key
     }
 
-    /// The part of a key that is hashed. It is the same for all keys that find one value.
+    /// The part of a key that is hashed. It must be equal for all keys that match one value.
     fn hash_input(key: &Self::Key) -> [u32; 3];
 }
 
 type Link<T> = InlineAtomic<*mut Node<T>>;
 
+/// One entry of an [`RcuTable`], which owns it. Readers reach it under RCU.
 struct Node<T> {
     next: Link<T>,
     value: Arc<T>,
-    /// Once the node is unlinked: the next such node. Readers may still follow `next`.
+    /// The next node on the retired list, once this node is unlinked. It is separate from `next`,
+    /// which readers may still follow.
     next_retired: Link<T>,
-    /// Once the node is unlinked: the grace period after which it has no readers.
+    /// The cookie of the grace period after which the unlinked node has no readers.
     grace_period: InlineAtomic<c_ulong>,
 }
 
+/// The state of an [`RcuTable`] that its `writer` spinlock guards.
 struct Writer<T> {
     len: usize,
     retired: *mut Node<T>,
 }
 
-/// A table of shared values, with a secret hash key so that remote input cannot aim at one bucket.
+/// A bounded hash table of shared values. Lookups run under RCU, and the `writer` spinlock
+/// serialises changes.
+///
+/// The hash has a secret key, so that remote input cannot be chosen to fill one bucket.
 ///
 /// Removed entries are freed by [`RcuTable::reclaim`] and not by an RCU callback, so their `Drop`
-/// may sleep and none can outlive the module.
+/// may sleep and no callback can outlive the module.
 ///
 /// # Invariants
 ///
@@ -60,7 +66,7 @@ struct Writer<T> {
 #[pin_data(PinnedDrop)]
 pub struct RcuTable<T: Keyed> {
     buckets: KVVec<Link<T>>,
-    /// A factor for each word of a key, and a summand.
+    /// The hash's secret: a multiplier for each word of a key, and a constant to add.
     secret: [u64; 4],
     capacity: usize,
     #[pin]

@@ -77,7 +77,8 @@ fn eventually(mut holds: impl FnMut() -> bool) -> bool {
     holds()
 }
 
-/// Gives a thread that should be waiting the time to show that it is not. Does not sleep.
+/// Spins for 100 ms, so that a thread which should be blocked has time to show that it is not. Does
+/// not sleep.
 fn linger() {
     let end = now_ms() + 100;
     while now_ms() < end {

@@ -14,13 +14,16 @@ use kernel::{
 
 /// What a [`Worker`] runs.
 pub trait Job: Send + Sync {
-    /// Does all that is due, in process context and under [`NoIo`]. Never runs twice at once.
+    /// Does all pending work, in process context and under [`NoIo`]. Never runs twice at once.
     ///
     /// Returns the number of milliseconds after which it wants to run again, if any.
     fn run(&self) -> Option<u32>;
 }
 
-/// Runs a [`Job`] whenever it is woken or its timer expires.
+/// An ordered workqueue (`struct workqueue_struct`) that runs a [`Job`] whenever the worker is
+/// woken or its timer expires.
+///
+/// The worker owns the workqueue, and a mutex guards its reference to the job.
 ///
 /// The queue has a rescuer, so the job makes progress under memory pressure.
 ///
@@ -74,16 +77,17 @@ impl Worker {
         self.wake();
     }
 
-    /// Makes the job run once more. Works in any context.
+    /// Queues one more run of the job with `queue_work()`. Works in any context.
     #[inline]
     pub fn wake(&self) {
         // SAFETY: By the type invariants. `drop` waits for the work.
         unsafe { bindings::queue_work(self.queue.as_ptr(), self.now.get()) };
     }
 
-    /// Waits for a run in progress, and lets go of the job. Later wake-ups do nothing.
+    /// Waits for a run in progress, and drops the reference to the job. Later wake-ups do nothing.
     ///
-    /// The job itself must not call this, nor drop the last reference: it would wait for ever.
+    /// The job must not call this or drop the last reference to the worker, because it would wait
+    /// for itself forever.
     pub fn stop(&self) {
         self.disable();
         let job = self.job.lock().take();
@@ -91,7 +95,7 @@ impl Worker {
     }
 
     fn disable(&self) {
-        // SAFETY: By the type invariants both are initialised.
+        // SAFETY: By the type invariants both work items are initialised.
         unsafe {
             bindings::disable_delayed_work_sync(self.later.get());
             bindings::disable_work_sync(self.now.get());
@@ -144,7 +148,8 @@ impl PinnedDrop for Worker {
     }
 }
 
-/// While this lives, the task's allocations start no I/O, which might have to cross our own link.
+/// A `memalloc_noio_save()` scope. While it lives, the task's allocations start no I/O, because
+/// that I/O might have to go through our own network interface.
 pub struct NoIo(c_uint, NotThreadSafe);
 
 impl NoIo {

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The tracepoints of the system `ipoib_rs`, which only C can define.
+//! The tracepoints of the `ipoib_rs` trace system. They are defined in C, because Rust cannot
+//! define tracepoints.
 //!
 //! # Examples
 //!
@@ -22,10 +23,10 @@
 
 use ffi_ext as bindings;
 
-/// What has changed, and so which tracepoint tells of it.
+/// The kind of object that changed state, which selects the tracepoint.
 #[derive(Clone, Copy)]
 pub enum Subject {
-    /// A connection to or from a peer, on a lane unless it was refused.
+    /// A connection to or from a peer, with its lane. A connection that was refused has no lane.
     Connection(Option<u16>),
     /// The path to a peer.
     Path,
@@ -35,24 +36,24 @@ pub enum Subject {
     Port,
 }
 
-/// One transition. Nothing is copied or formatted unless its tracepoint is on.
+/// One state transition to trace. Nothing is copied or formatted unless its tracepoint is enabled.
 pub struct Change<'a> {
     /// What has changed.
     pub subject: Subject,
     /// The GID of the peer, the group or the port.
     pub gid: &'a rdma::Gid,
-    /// A peer's UD queue pair.
+    /// The peer's UD QPN.
     pub qpn: u32,
     /// The LID, or 0 if it is not known.
     pub lid: u32,
     /// What has happened.
     pub event: &'a str,
-    /// Why.
+    /// The cause of the event.
     pub cause: &'a str,
 }
 
 impl Change<'_> {
-    /// Passes it to its tracepoint, as one of `device` on `port`.
+    /// Fires the tracepoint for this change, attributing it to `device` on `port`.
     #[inline]
     pub fn trace(&self, port: &rdma::Port, device: &net::Device) {
         let change = bindings::ipoib_rs_change {

@@ -11,7 +11,7 @@ struct ipoib_rs_change {
 	const struct ib_device *adapter;
 	const struct net_device *dev;
 	const u8 *gid;
-	/* Neither ends with a NUL. */
+	/* The event and cause strings are not NUL-terminated. */
 	const char *event;
 	const char *cause;
 	size_t event_len;

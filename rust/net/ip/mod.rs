@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! IP packets that are too large for the next hop, for a link whose MTU depends on the destination.
+//! Fragmenting or segmenting IP packets that are too large for the next hop, on a link whose MTU
+//! depends on the destination.
 //!
-//! Such a packet may come from a packet socket, so none of its header is trusted. The kernel's
-//! helpers end in `BUG()` if the lengths are wrong.
+//! Such a packet may come from a packet socket, so its headers are validated first: the kernel's
+//! helpers hit `BUG()` if the lengths are wrong.
 
 mod tcp;
 mod v4;
@@ -20,33 +21,34 @@ use kernel::{
 /// Enough for the IP and TCP headers with all options, and for the usual IPv6 extension headers.
 const HEADERS_LEN: usize = 256;
 
-/// The room left in front of each piece.
+/// The headroom of each fragment.
 const HEADROOM: c_uint = 32;
 
-/// What is known of a well-formed packet's headers.
+/// The result of parsing a well-formed packet's IP headers.
 #[derive(Clone, Copy)]
 struct Layout {
     is_v6: bool,
     /// The length of the headers that every fragment repeats.
     header_len: usize,
-    /// The protocol after those, unless the packet is itself a fragment.
+    /// The protocol that follows those headers, unless the packet is itself a fragment.
     transport: Option<u8>,
     may_fragment: bool,
 }
 
+/// How an oversized packet is split: by IP fragmentation, or by TCP segmentation with GSO.
 #[derive(Clone, Copy)]
 enum Method {
     Fragment,
     Segment { headers_len: usize },
 }
 
-/// A packet whose data starts at a well-formed IPv4 or IPv6 header.
+/// An owned skb whose data starts with a validated IPv4 or IPv6 header.
 ///
 /// # Invariants
 ///
 /// `layout` describes `skb`, whose length is what its IP header says, and whose first
-/// [`HEADERS_LEN`] bytes, or all of them, are linear and are not shared with a clone. Its
-/// checksum is finished, and its socket, if it has one, is a full one.
+/// [`HEADERS_LEN`] bytes, or all of them, are linear and are not shared with a clone. Its checksum
+/// is finished, and its socket, if it has one, is a full socket (`sk_fullsock()`).
 pub struct Packet<'a> {
     skb: Skb,
     layout: Layout,
@@ -54,9 +56,10 @@ pub struct Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    /// Checks a packet of EtherType `protocol` that is leaving by `device`.
+    /// Validates a packet of EtherType `protocol` that is being sent on `device`. Frees the packet
+    /// on failure.
     ///
-    /// One that the device was to cut into segments is refused.
+    /// A GSO packet is rejected.
     pub fn new(mut skb: Skb, protocol: u16, device: &'a Device) -> Result<Self> {
         match Self::examine(&mut skb, protocol, device) {
             Ok(layout) => Ok(Self {
@@ -83,7 +86,8 @@ impl<'a> Packet<'a> {
         unsafe {
             to_result(bindings::skb_unclone(raw))?;
             bindings::skb_set_network(raw, device.as_raw(), protocol);
-            // Fragments are charged to the socket, which only a full one has the fields for.
+            // Orphan the skb unless its socket is a full socket. Fragments are charged to the
+            // socket, and other kinds of socket lack the fields for that.
             if bindings::skb_has_partial_sock(raw) {
                 skb.orphan();
             }
@@ -97,7 +101,7 @@ impl<'a> Packet<'a> {
         layout.ok_or(EPROTO)
     }
 
-    /// Gives the packet back.
+    /// Returns the skb.
     pub fn into_skb(self) -> Skb {
         self.skb
     }
@@ -113,15 +117,16 @@ impl<'a> Packet<'a> {
         }
     }
 
-    /// Whether [`Packet::split`] may cut the packet to `mtu`.
+    /// Whether [`Packet::split`] is allowed to split the packet to fit `mtu`.
     ///
-    /// This host's own TCP is segmented. IPv4 is fragmented by the stack's rule: DF is clear, or
-    /// the socket set it only to discover the path MTU. IPv6 is fragmented only at its source.
+    /// Locally generated TCP is segmented. IPv4 is fragmented by the stack's rule: DF is clear, or
+    /// the socket set DF only to discover the path MTU. IPv6 is fragmented only at its source.
     pub fn may_split(&self, mtu: u32) -> bool {
         self.method(mtu).is_some()
     }
 
-    /// Cuts the packet into pieces of at most `mtu` bytes, and passes them to `emit` in order.
+    /// Splits the packet into IP fragments or TCP segments of at most `mtu` bytes, and passes them
+    /// to `emit` in order.
     pub fn split(mut self, mtu: u32, emit: impl FnMut(Skb) -> Result) -> Result {
         let _for_the_namespace = rcu::read_lock();
         let result = match self.method(mtu).filter(|_| self.skb.len() > mtu) {
@@ -140,16 +145,19 @@ impl<'a> Packet<'a> {
         result
     }
 
-    /// Tells the sender and the route that the path's MTU is `mtu`, and drops the packet.
+    /// Updates the route's path MTU to `mtu`, sends an ICMP "fragmentation needed" or "packet too
+    /// big" error to the sender, and drops the packet.
     ///
-    /// The error may leave by the same device, so the caller must hold none of its transmit locks.
+    /// The ICMP error may be sent on the same device, so the caller must hold none of the device's
+    /// transmit locks.
     pub fn report_too_big(self, mtu: u32) {
         let skb = self.skb.as_raw();
         let _for_the_route = rcu::read_lock();
         // SAFETY: The packet is valid, and its device, protocol and network header are set.
         unsafe {
             bindings::bh_disable();
-            // No ICMP error is allowed for IPv4 multicast, so the route is all that can tell.
+            // Update the route directly. No ICMP error is allowed for IPv4 multicast, so the sender
+            // can learn the MTU only from the route.
             bindings::skb_dst_update_pmtu(skb, mtu);
             match self.layout.is_v6 {
                 #[cfg(CONFIG_IPV6)]
@@ -162,7 +170,8 @@ impl<'a> Packet<'a> {
     }
 }
 
-/// Whatever keeps a packet from being cut up leaves it too big, unless that is a shortage.
+/// The drop reason for a packet that could not be split: `TooBig`, unless memory or queue space ran
+/// out.
 fn drop_reason(error: Error) -> DropReason {
     match error {
         ENOMEM | ENOSPC => error.into(),

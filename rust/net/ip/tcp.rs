@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Cutting a TCP segment into smaller ones, with the stack's GSO.
+//! Splitting a TCP segment into smaller ones, with the stack's GSO.
 
 use super::{drop_reason, Layout, Packet};
 use crate::{bindings, Skb};
@@ -10,9 +10,10 @@ use kernel::{error::from_err_ptr, prelude::*};
 const TCP: u8 = 6;
 const FIXED_LEN: usize = 20;
 
-/// The length of the IP and TCP headers, if the packet is a segment that may be cut.
+/// The length of the IP and TCP headers, if the packet is a TCP segment that may be split.
 ///
-/// A forwarded one may not: its checksum is unchecked, and cutting would make a bad one good.
+/// A forwarded segment may not be split. Its checksum has not been verified, and GSO would give
+/// corrupt data a valid checksum.
 pub(super) fn headers_len(skb: &Skb, layout: &Layout) -> Option<usize> {
     const SYN_RST_URG: u8 = 0x26;
     if layout.transport != Some(TCP) || !skb.is_local() {
@@ -25,7 +26,7 @@ pub(super) fn headers_len(skb: &Skb, layout: &Layout) -> Option<usize> {
     is_plain.then_some(layout.header_len + len)
 }
 
-/// Whether an option authenticates the whole segment.
+/// Whether the TCP options include TCP-MD5 or TCP-AO, which authenticate the whole segment.
 fn is_signed(mut options: &[u8]) -> bool {
     const END: u8 = 0;
     const NO_OPERATION: u8 = 1;
@@ -42,7 +43,8 @@ fn is_signed(mut options: &[u8]) -> bool {
     }
 }
 
-/// The caller has checked that the packet is larger than `mtu`, and `mtu` than `headers_len`.
+/// Splits the packet with `__skb_gso_segment()`. The caller has checked that the packet is larger
+/// than `mtu`, and that `mtu` is larger than `headers_len`.
 pub(super) fn segment(
     packet: &mut Packet<'_>,
     headers_len: usize,

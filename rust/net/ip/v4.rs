@@ -30,7 +30,8 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
     })
 }
 
-/// The caller is an RCU reader, and has checked that `mtu` leaves room after the header.
+/// Fragments the packet with `ip_frag_next()`. The caller is an RCU reader, and has checked that
+/// `mtu` leaves room after the header.
 pub(super) fn fragment(
     packet: &mut Packet<'_>,
     mtu: u32,
@@ -42,7 +43,8 @@ pub(super) fn fragment(
     let mut state: bindings::ip_frag_state = pin_init::zeroed();
     // SAFETY: By `Packet`'s invariants the header is whole and writable, and the lengths are true.
     unsafe {
-        // A packet with DF may have any ID, even 0, since it was not meant to be reassembled.
+        // Choose a new IP ID. A packet with DF may have any ID, even 0, because its sender did not
+        // expect reassembly.
         if field & DONT_FRAGMENT != 0 && packet.layout.transport.is_some() {
             let namespace = bindings::dev_net_rcu(packet.device.as_raw());
             bindings::__ip_select_ident(namespace, (*skb).data.cast(), 1);

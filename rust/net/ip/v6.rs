@@ -15,7 +15,7 @@ const OFFSET: u16 = 0xfff8;
 
 /// The length of the headers that every fragment repeats, and the field that names the next one.
 ///
-/// The caller has set the network header, and checked that the fixed part of it is linear.
+/// The caller has set the network header, and checked that the fixed IPv6 header is linear.
 fn unfragmentable(skb: &Skb) -> Option<(usize, *mut u8)> {
     let mut next_header = ptr::null_mut();
     // SAFETY: The packet is valid. The call reads only the linear part, and checks its length.
@@ -43,12 +43,14 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
         is_v6: true,
         header_len,
         transport: (!is_fragment).then_some(next_header),
-        // The stack's own fragments do not inherit `ignore_df`, but prove that it was set.
+        // A local fragment may be fragmented again. The stack's fragments do not inherit
+        // `ignore_df`, but they exist only because the original packet had it set.
         may_fragment: skb.is_local() && (is_fragment || ignores_df(skb)),
     })
 }
 
-/// The caller is an RCU reader, and has checked that `mtu` leaves room after the headers.
+/// Fragments the packet with `ip6_frag_next()`. The caller is an RCU reader, and has checked that
+/// `mtu` leaves room after the headers.
 pub(super) fn fragment(
     packet: &mut Packet<'_>,
     mtu: u32,
@@ -85,7 +87,8 @@ pub(super) fn fragment(
             bindings::ipv6_select_ident(namespace, destination.cast(), source.cast())
         };
     } else {
-        // The pieces of a fragment take its place in the original, so they replace its header.
+        // The packet is already a fragment. The new fragments take its place in the original
+        // datagram, so they keep its ID and offset, and their fragment headers replace its own.
         let field = u16::from_be_bytes([high, low]);
         is_last = field & MORE_FRAGMENTS == 0;
         state.nexthdr = inner;
@@ -99,7 +102,7 @@ pub(super) fn fragment(
         // SAFETY: `state` belongs to the packet, and some of it is left.
         let mut piece = unsafe { new_skb(bindings::ip6_frag_next(skb, &mut state)) }?;
         if !is_last {
-            // SAFETY: The piece is new, so it has no clone.
+            // SAFETY: The fragment is new, so it has no clone.
             let header = unsafe { linear_mut(&mut piece) };
             *header.get_mut(header_len + 3).ok_or(EINVAL)? |= MORE_FRAGMENTS as u8;
         }

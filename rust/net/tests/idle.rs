@@ -13,6 +13,7 @@ pub(super) fn device(name: &CStr, queues: u16) -> Result<Arc<Device>> {
     )?)
 }
 
+/// A driver type that has no values, for a device that is never registered.
 enum NoDriver {}
 
 impl ModuleMetadata for NoDriver {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making IP packets and cutting them, for the suites of each protocol.
+//! Helpers that build and split IP packets, for the suites of each protocol.
 
 use super::{bytes_of, clone_of, idle, join, skb_of};
 use crate::{bindings, ip::Packet, Skb};
@@ -86,11 +86,11 @@ pub(super) fn transport_sum_is_good(packet: &[u8], start: usize, protocol: u8) -
 #[derive(Clone, Copy)]
 pub(super) struct Origin {
     pub(super) forwarded: bool,
-    /// Its socket lets this host fragment it.
+    /// Whether the packet's socket lets this host fragment it (`skb->ignore_df`).
     pub(super) ignore_df: bool,
-    /// How many of its bytes are not in pages.
+    /// The number of bytes in the skb's linear data.
     pub(super) linear: usize,
-    /// Where an unfinished checksum starts, and how far from there it goes.
+    /// The `csum_start` and `csum_offset` of a `CHECKSUM_PARTIAL` packet.
     pub(super) partial_sum: Option<(u16, u16)>,
 }
 
@@ -138,7 +138,8 @@ impl Origin {
             .ok_or(EFAULT)?
     }
 
-    /// The pieces of a packet. Fails with `EDOM` if [`Packet::may_split`] foretold otherwise.
+    /// Splits a packet into fragments or segments. Fails with `EDOM` if the outcome contradicts
+    /// [`Packet::may_split`].
     pub(super) fn split(self, protocol: u16, bytes: &[u8], mtu: u32) -> Result<KVec<Bytes>> {
         let mut skbs = KVec::with_capacity(256, GFP_KERNEL)?;
         self.with_packet(protocol, bytes, |packet| {
@@ -153,7 +154,7 @@ impl Origin {
         Ok(pieces)
     }
 
-    /// Whether an error for the second piece is returned, and no third is passed on.
+    /// Whether the split returns an error from emitting the second packet, and emits no third.
     pub(super) fn split_stops_at_an_error(self, protocol: u16, bytes: &[u8], mtu: u32) -> bool {
         let mut pieces = 0;
         let result = self.with_packet(protocol, bytes, |packet| {
@@ -166,7 +167,7 @@ impl Origin {
     }
 }
 
-/// What follows the first `header_len` bytes of each piece.
+/// Concatenates the payloads that follow the first `header_len` bytes of each packet.
 pub(super) fn payloads(pieces: &[Bytes], header_len: usize) -> Result<Bytes> {
     let mut bytes = Bytes::new();
     for piece in pieces {

@@ -60,7 +60,7 @@ mod suite {
         assert_eq!(LOCAL.split(IPV4, &packet, 2044).err(), Some(EMSGSIZE));
         let pieces = WILLING.split(IPV4, &packet, 2044)?;
         assert!(pieces.len() == 2 && are_fragments(&pieces, 20, 0, 2044));
-        // Two such datagrams may have had one ID.
+        // The two datagrams had the same ID, so their fragments must get different ones.
         let next = WILLING.split(IPV4, &packet, 2044)?;
         assert!(get16(&next[0], 4) != get16(&pieces[0], 4));
         Ok(())
@@ -80,7 +80,7 @@ mod suite {
 
     #[test]
     fn later_fragments_have_only_the_copied_options() -> Result {
-        // A record of the route, a no-operation, and a router alert.
+        // The options are Record Route, No Operation and Router Alert.
         let options = [7, 7, 4, 0, 0, 0, 0, 1, 0x94, 4, 0, 0];
         let payload = pattern(5000)?;
         let pieces = LOCAL.split(IPV4, &ipv4(UDP, 0, &options, &payload)?, 2044)?;
@@ -141,7 +141,8 @@ mod suite {
         for len in [0, 19, 39] {
             assert_eq!(check(IPV4, &good[..len]), Err(EPROTO));
         }
-        // The version, the header's length, the total length, and an end beyond 65535.
+        // Corrupt in turn the version, the header length, the total length, and the offset so that
+        // the packet ends beyond 65535.
         for (at, word) in [
             (0, 0x6500),
             (0, 0x4400),

@@ -47,7 +47,8 @@ mod suite {
         assert_eq!(pool.dma_address(&first), address as u64);
         drop(first);
 
-        // The pool first uses up the pages that it allocated with that one.
+        // Allocate many pages, because the pool hands out the rest of its first bulk allocation
+        // before the recycled page.
         let mut pages = KVec::new();
         for _ in 0..256 {
             pages.push(pool.alloc(true).ok_or(ENOMEM)?, GFP_KERNEL)?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Editing a packet, and the pieces in which a device reads it.
+//! Editing an skb, and the segments that a device maps for DMA.
 
 use super::{bytes_of, clone_of, join, pattern, skb_of};
 use crate::{bindings, Skb};
@@ -8,7 +8,7 @@ use core::slice;
 use dma_ext::{Gather, Segment};
 use kernel::{page::PAGE_SIZE, prelude::*};
 
-/// What a device would read, and in how many pieces.
+/// Returns the bytes that a device would read, and the number of SGEs that they need.
 fn gathered(skb: &Skb) -> Result<(KVVec<u8>, usize)> {
     let (mut bytes, mut pieces) = (KVVec::new(), 0);
     skb.segments(|segment| {
@@ -70,7 +70,7 @@ mod suite {
         let mut skb = skb_of(&bytes, 4)?;
         skb.may_pull(60)?;
         assert!(skb.linear().starts_with(&bytes[..60]));
-        // The first page now starts in its middle.
+        // The first fragment now starts in the middle of its page.
         assert!(is_gathered_as(&skb, &bytes, 3));
         assert_eq!(skb.may_pull(bytes.len() + 1), Err(EINVAL));
         skb.may_pull(bytes.len())?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Cutting TCP segments.
+//! Splitting TCP segments with GSO.
 
 use super::{ip::*, join, pattern};
 use kernel::prelude::*;
@@ -13,7 +13,7 @@ const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
 const URG: u8 = 0x20;
 
-/// It wraps within the tests' segments.
+/// The first sequence number, chosen so that it wraps within the tests' segments.
 const SEQUENCE: u32 = u32::MAX - 3000;
 const TIMESTAMP: &[u8] = &[1, 1, 8, 10, 0, 0, 0, 19, 0, 0, 0, 29];
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One connection's exchange of CM messages, and the queue pair states that go with it.
+//! One connection's exchange of CM messages, and the QP states that go with it.
 
 use crate::{bindings, mailbox::Mailbox, sa::Path, Device, Qp};
 use core::ptr;
@@ -11,14 +11,17 @@ use kernel::{
 };
 use sync_ext::{random_u32, Notify};
 
-/// The start of a peer's private data. What the peer did not fill in is zeros.
+/// The first bytes of the private data in a peer's CM message. Bytes that the peer did not fill in
+/// are zero.
 pub type PrivateData = [u8; 32];
 
-/// Timers and retry counts, in their encodings on the wire.
+/// The timeouts and retry counts of a connection, in their wire encodings.
 ///
-/// Left alone, the core lets the subnet manager and the peer choose most of these.
+/// Without these settings, the IB core would let the subnet manager and the peer choose most of the
+/// values.
 pub struct ConnParam {
-    /// The greatest packet lifetime to believe. Most timeouts include twice this.
+    /// The upper limit on the path record's packet lifetime. Most timeouts include twice the packet
+    /// lifetime.
     pub packet_life_time: u8,
     /// How long the peer may take to answer our REQ.
     pub remote_cm_response_timeout: u8,
@@ -26,7 +29,7 @@ pub struct ConnParam {
     pub local_cm_response_timeout: u8,
     /// How often a CM message is repeated.
     pub max_cm_retries: u8,
-    /// The greatest ACK timeout.
+    /// The upper limit on the QP's ACK timeout.
     pub ack_timeout: u8,
     /// How often a message is repeated after an ACK timeout.
     pub retry_count: u8,
@@ -36,7 +39,7 @@ pub struct ConnParam {
     pub min_rnr_timer: u8,
 }
 
-/// The reason in a REJ.
+/// The reason in a REJ. Wraps `enum ib_cm_rej_reason`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reject(bindings::ib_cm_rej_reason);
 
@@ -46,13 +49,15 @@ impl Reject {
     /// Nothing listens on the service ID.
     pub const INVALID_SERVICE_ID: Self =
         Self(bindings::ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID);
-    /// The queue pair is still known from an earlier connection.
+    /// The QP is still known from an earlier connection.
     pub const STALE: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN);
     /// The consumer's own reason.
     pub const CONSUMER: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED);
 }
 
-/// News of a connection. Any but the first two is the last.
+/// A CM event on a connection, decoded from `struct ib_cm_event`.
+///
+/// Every event other than `RepReceived` and `Established` is the connection's last.
 #[derive(Clone, Copy)]
 pub enum Event {
     /// The REP has come. Answer with [`Id::send_rtu`] or [`Id::send_rej`].
@@ -67,13 +72,18 @@ pub enum Event {
     TimedOut,
 }
 
+/// The events of one [`Id`] that the consumer has not taken yet. The [`Mailbox`]'s lock guards
+/// them.
 #[derive(Default)]
 pub(super) struct Events {
     progress: Option<Event>,
     end: Option<Event>,
 }
 
-/// A connection's identity. Dropping it sends the REJ, DREQ or DREP that its state calls for, once.
+/// The CM ID of one connection. Wraps and owns a `struct ib_cm_id`, which the CM locks.
+///
+/// Dropping the ID calls `ib_destroy_cm_id()`, which sends the REJ, DREQ or DREP that the
+/// connection's state calls for, without retries.
 ///
 /// # Invariants
 ///
@@ -127,7 +137,7 @@ impl Id {
         }
     }
 
-    /// Sends a REQ for `qp`, which is in RESET, along `path`.
+    /// Creates a CM ID and sends a REQ along `path` with `ib_send_cm_req()`. `qp` must be in RESET.
     pub fn send_req(
         qp: &Qp,
         path: &Path,
@@ -167,7 +177,8 @@ impl Id {
         Ok(id)
     }
 
-    /// Answers [`Event::RepReceived`]: takes `qp` from RESET to RTS and sends the RTU.
+    /// Answers [`Event::RepReceived`]: takes `qp` from RESET to RTS and sends the RTU with
+    /// `ib_send_cm_rtu()`.
     pub fn send_rtu(&self, qp: &Qp, param: &ConnParam, private: &[u8]) -> Result {
         let (data, len) = private_parts(private)?;
         self.modify_to_rtr(qp, param, None)?;
@@ -177,7 +188,7 @@ impl Id {
     }
 
     /// Answers a [`Request`](super::Request): takes `qp` from RESET to RTR, lets `post_receives`
-    /// give it buffers, and sends the REP.
+    /// post its receive buffers, and sends the REP with `ib_send_cm_rep()`.
     pub fn send_rep(
         &self,
         qp: &Qp,
@@ -195,21 +206,25 @@ impl Id {
             srq: qp.uses_srq().into(),
             ..pin_init::zeroed()
         };
-        // The core learns the PSN only from the REP, and data may follow that at once.
+        // Set the receive PSN explicitly. The IB core learns the PSN only when the REP is sent, and
+        // the peer's data may follow the REP at once.
         self.modify_to_rtr(qp, param, Some(reply.starting_psn))?;
         post_receives()?;
         // SAFETY: The ID is live, and the call copies what the reply points to.
         to_result(unsafe { bindings::ib_send_cm_rep(self.raw, &mut reply) })
     }
 
-    /// Turns down a request or a reply.
+    /// Rejects a REQ or a REP with `ib_send_cm_rej()`.
     pub fn send_rej(&self, reason: Reject, private: &[u8]) -> Result {
         // SAFETY: The ID is live.
         unsafe { send_reject(self.raw, reason, private) }
     }
 
-    /// Says that data has come, which proves that the peer has our REP.
-    /// Returns true if [`Event::Established`] follows from this, and false if the RTU came first.
+    /// Tells the CM, with `ib_cm_notify()`, that data has arrived, which proves that the peer has
+    /// our REP.
+    ///
+    /// Returns true if [`Event::Established`] will follow from this call, and false if the RTU
+    /// arrived first.
     pub fn notify_comm_est(&self) -> Result<bool> {
         let event = bindings::ib_event_type_IB_EVENT_COMM_EST;
         // SAFETY: The ID is live.
@@ -233,7 +248,7 @@ impl Id {
     /// Takes `qp` from RTR to RTS.
     pub fn modify_to_rts(&self, qp: &Qp, param: &ConnParam) -> Result {
         self.advance(qp, bindings::ib_qp_state_IB_QPS_RTS, |attributes| {
-            // 0 would mean no timeout.
+            // A timeout of 0 means infinite, so replace that value too.
             if !(1..=param.ack_timeout).contains(&attributes.timeout) {
                 attributes.timeout = param.ack_timeout;
             }
@@ -261,7 +276,7 @@ impl Id {
         qp.modify(&mut attributes, mask as u32)
     }
 
-    /// The next event, once.
+    /// Removes and returns the next pending event.
     #[inline]
     pub fn take_event(&self) -> Option<Event> {
         self.events
@@ -297,7 +312,7 @@ impl Id {
             Event::RepReceived(_) | Event::Established => events.progress = Some(event),
             _ => events.end = Some(event),
         });
-        // Anything else would make the core destroy the ID.
+        // A non-zero return value would make the CM destroy the ID.
         0
     }
 }

@@ -15,40 +15,44 @@ use kernel::{
 };
 use sync_ext::{NoIo, Notify};
 
-/// A received REQ. The core matches only the device and the service ID; the rest is for the
-/// consumer to check.
+/// A received REQ.
+///
+/// The CM matches only the device and the service ID, so the consumer must check the other fields.
 pub struct Request {
-    /// The new connection, to [`send_rep`](Id::accept) or [`send_rej`](Id::reject).
+    /// The new connection's CM ID. Answer with [`Id::send_rep`] or [`Id::send_rej`].
     pub id: Id,
-    /// Whether it asks for RC.
+    /// Whether the REQ asks for an RC QP.
     pub is_reliable: bool,
-    /// The port that it came in by.
+    /// The port on which the REQ arrived.
     pub port: u32,
-    /// The P_Key that it came with.
+    /// The P_Key in the BTH of the REQ.
     pub packet_pkey: u16,
-    /// The P_Key of the path that it proposes.
+    /// The P_Key of the primary path in the REQ.
     pub path_pkey: u16,
-    /// Our end of that path.
+    /// The local GID of the primary path.
     pub local_gid: Gid,
-    /// The other end, by the peer's own word.
+    /// The remote GID of the primary path, as the peer states it.
     pub remote_gid: Gid,
-    /// Its LID, likewise.
+    /// The remote LID of the primary path, as the peer states it.
     pub remote_lid: u32,
     /// The peer's private data.
     pub private: PrivateData,
 }
 
+/// The state that a [`Listener`] owns and shares with its CM handler.
 struct Context {
     device: Arc<Device>,
     notify: Arc<dyn Notify>,
     backlog: usize,
-    /// Has room for `backlog` requests.
+    /// The REQs that the consumer has not taken yet. Room for `backlog` of them is preallocated.
     requests: Arc<Mailbox<KVVec<Request>>>,
     busy_data: KVec<u8>,
     overflows: Atomic<u64>,
 }
 
-/// Listens on one service ID, on all of an adapter's ports.
+/// A CM ID that listens on one service ID, on all of an adapter's ports.
+///
+/// Wraps and owns a `struct ib_cm_id`. Received REQs wait in a queue that has its own spinlock.
 ///
 /// # Invariants
 ///
@@ -64,7 +68,8 @@ unsafe impl Send for Listener {}
 unsafe impl Sync for Listener {}
 
 impl Listener {
-    /// Starts listening. `notify` is told of requests, and of the events of their connections.
+    /// Starts listening with `ib_cm_listen()`. `notify` is called for each REQ, and for each later
+    /// event on the resulting connections.
     ///
     /// When `backlog` requests are waiting, more are rejected with `busy_data` as private data.
     pub fn new(
@@ -96,7 +101,7 @@ impl Listener {
         Ok(listener)
     }
 
-    /// The oldest waiting request.
+    /// Removes and returns the oldest waiting REQ.
     pub fn take_request(&self) -> Option<Request> {
         self.context
             .requests
@@ -119,7 +124,7 @@ impl Listener {
         // SAFETY: Destroying the listener waits for this call, and the event is valid during it.
         let (context, event) = unsafe { (&*(*raw).context.cast::<Context>(), &*event) };
         from_result(|| {
-            // The only other event that a listener gets asks for a UD service.
+            // The only other event that a listener gets is a SIDR REQ, which asks for a UD service.
             if event.event != bindings::ib_cm_event_type_IB_CM_REQ_RECEIVED {
                 return Err(EOPNOTSUPP);
             }
@@ -131,7 +136,7 @@ impl Listener {
                     return false;
                 }
                 // SAFETY: The event is a REQ's. The ID's handlers run one at a time, and we return
-                // success, so it is ours.
+                // success, so we own the ID.
                 let request = unsafe {
                     let details = &event.param.req_rcvd;
                     let path = &*details.primary_path;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The InfiniBand connection manager, for RC queue pairs that carry only sends.
+//! The InfiniBand connection manager, for RC QPs that carry only sends.
 //!
 //! C header: [`include/rdma/ib_cm.h`](srctree/include/rdma/ib_cm.h)
 

@@ -1,32 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One receive buffer: its pages, and the request that names them.
+//! One receive buffer: its pages, its SGEs and its WR.
 //!
-//! Each page costs the driver, the stack and the adapter some work, and a page that is partly used
-//! costs a socket its whole size. So a buffer starts with a single page, and each further one
-//! doubles it. When memory is too fragmented for that, it is made of single pages alone.
+//! Each page costs the driver, the stack and the adapter some work, which favours large pages. But
+//! a socket is charged the whole size of a partly used page, which favours small ones. So a buffer
+//! starts with an order-0 page, and each further page doubles the buffer's size. When memory is too
+//! fragmented for that, the buffer uses only order-0 pages.
 
 use crate::{bindings, Pd};
 use core::ptr;
 use dma_ext::PageSource;
 use kernel::{page::PAGE_SIZE, prelude::*};
 
-/// The most that a buffer can hold.
+/// The maximum size of a receive buffer, in bytes.
 pub const MAX_BUFFER_SIZE: u32 = 65536;
 
 pub(super) const MAX_PAGES: usize = (MAX_BUFFER_SIZE as usize).div_ceil(PAGE_SIZE);
 
 const ORDERS: usize = 4;
 
-/// Headers that are kept apart lie this far from each other, so that they share no cache line.
+/// The distance between separately stored GRHs, chosen so that no two share a cache line.
 const HEADER_STRIDE: usize = 128;
 
 /// The size of each of a queue's buffers.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
-    /// The bytes that are in its pages, at most `MAX_PAGES * PAGE_SIZE`.
+    /// The number of bytes in the buffer's pages, at most `MAX_PAGES * PAGE_SIZE`.
     pub(super) size: usize,
-    /// The bytes before those: a global route header, if that would cost each a page more.
+    /// The size of the separately stored GRH that precedes those bytes, or 0. The GRH is stored
+    /// separately if it would otherwise cost each buffer one more page.
     pub(super) apart: usize,
 }
 
@@ -36,7 +38,7 @@ impl Shape {
         self.size.div_ceil(PAGE_SIZE) as u32
     }
 
-    /// The bytes of each page.
+    /// The length of each page's SGE. With `is_split`, all pages are of order 0.
     fn lengths(self, is_split: bool) -> impl Iterator<Item = usize> {
         let mut start = 0;
         core::iter::from_fn(move || {
@@ -51,20 +53,23 @@ impl Shape {
     }
 }
 
-/// The order of the least page that holds `len` bytes.
+/// The order of the smallest page that holds `len` bytes.
 #[inline]
 fn order_for(len: usize) -> usize {
     (usize::BITS - (len.saturating_sub(1) / PAGE_SIZE).leading_zeros()) as usize
 }
 
-/// A queue's allocators, by order, and the pages that hold the headers which are kept apart.
+/// A receive queue's page allocators, indexed by order, and the pages that hold the separately
+/// stored GRHs.
+///
+/// The queue's `Buffers` owns the pool, under one of its two locks.
 pub(super) struct Pool<P: PageSource> {
     headers: KVec<P::Page>,
     sources: [Option<P>; ORDERS],
 }
 
 impl<P: PageSource> Pool<P> {
-    /// A pool for `count` buffers. Pages that are recycled while the queue is full all find room.
+    /// Creates a pool for `count` buffers, large enough to recycle all the pages of a full queue.
     ///
     /// # Safety
     ///
@@ -93,7 +98,8 @@ impl<P: PageSource> Pool<P> {
         Ok(pool)
     }
 
-    /// A page of at least `len` bytes, and its DMA address. Only a single one may use the reserves.
+    /// Allocates a page of at least `len` bytes, and returns it with its DMA address. Only an
+    /// order-0 allocation may use the memory reserves.
     #[inline]
     fn alloc(&mut self, len: usize, uses_reserves: bool) -> Option<(P::Page, u64)> {
         let source = self.sources.get_mut(order_for(len))?.as_mut()?;
@@ -103,19 +109,22 @@ impl<P: PageSource> Pool<P> {
     }
 }
 
+/// One receive buffer: a `struct ib_recv_wr`, its SGEs and their pages. The `buffers` module
+/// describes who owns a buffer at each time.
+///
 /// # Invariants
 ///
-/// Each page that is present is the memory of its entry, and is at least that long. Only among the
+/// Each page that is present is the memory of its SGE, and is at least that long. Only among the
 /// first `touched` bytes may a page be missing, or be synchronised for the CPU.
 pub(super) struct Buffer<Page> {
     request: bindings::ib_recv_wr,
-    /// That of a header which is kept apart, and then one for each page.
+    /// The SGE for a separately stored GRH, followed by one SGE for each page.
     entries: [bindings::ib_sge; 1 + MAX_PAGES],
-    /// Where such a header is, while the buffer is posted or claimed.
+    /// The CPU address of the separately stored GRH. Valid while the buffer is posted or claimed.
     header: *const u8,
     pages: [Option<Page>; MAX_PAGES],
     touched: usize,
-    /// It is made of single pages alone.
+    /// Whether the buffer uses only order-0 pages.
     is_split: bool,
     generation: u32,
 }
@@ -140,7 +149,7 @@ impl<Page> Buffer<Page> {
         this
     }
 
-    /// Frees its pages, and plans the next.
+    /// Frees the buffer's pages, and sets the SGE lengths for the pages that will replace them.
     #[cold]
     pub(super) fn clear(&mut self, shape: Shape, is_split: bool) {
         self.pages = [const { None }; MAX_PAGES];
@@ -152,7 +161,8 @@ impl<Page> Buffer<Page> {
         }
     }
 
-    /// The entry of each page that holds some of the first `touched` bytes, with how many.
+    /// Yields each page that holds some of the first `touched` bytes, with its SGE and the number
+    /// of those bytes that it holds.
     #[inline]
     fn touched_pages(
         &mut self,
@@ -166,20 +176,20 @@ impl<Page> Buffer<Page> {
         })
     }
 
-    /// Synchronises a message of `len` bytes for the CPU. Returns its header, if that is kept
-    /// apart.
+    /// Synchronises a message of `len` bytes for the CPU. Returns the GRH if it is stored
+    /// separately, and otherwise an empty slice.
     ///
     /// # Safety
     ///
     /// The buffer was posted to a queue of `pd` with this `shape`, and the adapter has finished
     /// with it. The pool that it was filled from outlives `'a`, and the buffer is not posted during
-    /// it.
+    /// `'a`.
     #[inline(always)]
     pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
         let device = pd.device().as_raw();
         self.touched = shape.size.min((len as usize).saturating_sub(shape.apart));
         let sync = |address, used| {
-            // SAFETY: An entry is a mapping of at least the size that is used.
+            // SAFETY: An SGE is a mapping of at least the size that is used.
             unsafe { bindings::ib_dma_sync_in_for_cpu(device, address, used) }
         };
         match self.touched {
@@ -205,7 +215,7 @@ impl<Page> Buffer<Page> {
         self.touched
     }
 
-    /// Its first page, which is a single one.
+    /// The buffer's first page, which is always of order 0.
     #[inline]
     pub(super) fn first_page(&self) -> Option<&Page> {
         self.pages.first()?.as_ref()
@@ -229,7 +239,7 @@ impl<Page> Buffer<Page> {
     ) -> Result {
         let (first, entry) = (&mut self.pages[0], &mut self.entries[1]);
         match (self.touched, &first) {
-            // SAFETY: The entry is this page's mapping, of at least that size.
+            // SAFETY: The SGE is this page's mapping, of at least that size.
             (1..=PAGE_SIZE, Some(_)) => unsafe {
                 bindings::ib_dma_sync_in_for_device(pd.device().as_raw(), entry.addr, self.touched)
             },
@@ -251,7 +261,8 @@ impl<Page> Buffer<Page> {
         pool: &mut Pool<P>,
         uses_reserves: bool,
     ) -> Result {
-        // Most of it must be replaced in any case, and large pages may be had again.
+        // Try high-order pages again. Most of the buffer's pages must be replaced anyway, and
+        // memory may no longer be fragmented.
         if self.is_split && self.touched > shape.size / 2 {
             self.clear(shape, false);
         }
@@ -259,7 +270,7 @@ impl<Page> Buffer<Page> {
         loop {
             let lack = self.touched_pages().try_for_each(|(page, entry, used)| {
                 if page.is_some() {
-                    // SAFETY: The entry is this page's mapping, of at least that size.
+                    // SAFETY: The SGE is this page's mapping, of at least that size.
                     unsafe { bindings::ib_dma_sync_in_for_device(device, entry.addr, used) };
                     return Ok(());
                 }
@@ -276,7 +287,7 @@ impl<Page> Buffer<Page> {
         }
     }
 
-    /// Gives buffer number `index` the room for a header that is kept apart.
+    /// Points the first SGE of buffer number `index` at its space for a separately stored GRH.
     pub(super) fn place_header<P: PageSource<Page = Page>>(
         &mut self,
         pd: &Pd,
@@ -294,8 +305,8 @@ impl<Page> Buffer<Page> {
         Ok(())
     }
 
-    /// Puts the request of buffer number `index` in front of `chain`. Returns its new `wr_id`,
-    /// which is not 0.
+    /// Puts the WR of buffer number `index` in front of `chain`. Returns its new `wr_id`, which is
+    /// not 0.
     #[inline]
     pub(super) fn link(
         &mut self,

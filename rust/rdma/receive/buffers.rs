@@ -2,8 +2,9 @@
 
 //! The buffers of a receive queue, and who owns each.
 //!
-//! A buffer is in turn *idle* (on a list, whose holder owns it), *posted* (the adapter's, with a
-//! non-zero ticket) and *claimed* (by the one thread that cleared the ticket).
+//! A buffer goes through three states. An *idle* buffer is on a list, and belongs to whoever holds
+//! that list. A *posted* buffer belongs to the adapter, and its slot holds a non-zero `wr_id`. A
+//! *claimed* buffer belongs to the one thread that cleared that `wr_id`.
 
 use super::buffer::{Buffer, Pool, Shape, MAX_PAGES};
 use crate::{bindings, Pd, PostedMemory};
@@ -20,57 +21,69 @@ use kernel::{
 };
 use sync_ext::{new_spinlock_bh, InlineAtomic, SpinLockBh, SpinLockBhGuard};
 
-/// The room for a global route header, with which every UD buffer begins.
+/// The size of the GRH area at the start of every UD receive buffer.
 pub(super) const GRH_SIZE: usize = 40;
 
-/// The most idle buffers that wait for company before they are posted.
+/// The maximum number of idle buffers that are collected before they are posted as a batch.
 const REFILL_BATCH: usize = 16;
 
-/// The longest chain, which a provider posts with interrupts off.
+/// The maximum number of WRs in one post. The provider posts a chain with interrupts off.
 const CHAIN_LIMIT: usize = 64;
 
-/// The wishes for a receive queue. The adapter's limits may lower them.
+/// The requested size of a receive queue. The adapter's limits may lower the values.
 #[derive(Clone, Copy)]
 pub struct BufferConfig {
     /// The number of buffers.
     pub count: u32,
-    /// The size of each, at most [`MAX_BUFFER_SIZE`](crate::MAX_BUFFER_SIZE).
+    /// The size of each buffer in bytes, at most [`MAX_BUFFER_SIZE`](crate::MAX_BUFFER_SIZE).
     pub size: u32,
 }
 
-/// Posts a chain. On failure it sets its second argument to the first request that was refused.
+/// A function that posts a chain of WRs. On failure it sets its second argument to the first WR
+/// that was not posted (`bad_wr`).
 pub(super) type Post<'a> =
     &'a dyn Fn(*const bindings::ib_recv_wr, &mut *const bindings::ib_recv_wr) -> c_int;
 
+/// One buffer, and the atomics that pass its ownership between threads.
 struct Slot<Page> {
     /// The `wr_id` while the buffer is posted, and otherwise 0.
     wr_id: InlineAtomic<u64>,
-    /// The next buffer on the pile, while this one is there.
+    /// The index of the next buffer on the `pile` stack, while this buffer is on that stack.
     below: InlineAtomic<u32>,
     buffer: UnsafeCell<Buffer<Page>>,
 }
 
-/// Idle buffers, with room for all of them, and perhaps the allocator.
+/// A list of idle buffers, preallocated to hold all buffers, and the page allocator if this list
+/// currently has it. [`Buffers`] has one under a spinlock and one under a mutex.
 struct Stock<P: PageSource> {
     idle: KVVec<u32>,
     pool: Option<Pool<P>>,
 }
 
+/// All the buffers of one receive queue. The [`RecvQueue`](super::RecvQueue) and its QP or SRQ
+/// share ownership.
+///
+/// The `live` spinlock guards the idle list that polls refill from. The `parked` mutex serialises
+/// the operations that sleep, and holds the allocator while refilling is paused.
+///
 /// # Invariants
 ///
 /// - Each buffer is in one state, and an idle one is on one list, of which `pile` is one.
 /// - There is at most one allocator, which all pages in buffers came from.
-/// - Nothing is posted without the allocator. It is in `live`, or is had by holding `parked`.
+/// - Nothing is posted without the allocator, which is reached by holding either `live` or
+///   `parked`.
 #[pin_data(PinnedDrop)]
 pub(super) struct Buffers<P: PageSource> {
     /// Comes first so that its pages are freed before the allocator.
     slots: KVVec<Slot<P::Page>>,
     shape: Shape,
-    /// How many idle buffers are worth posting.
+    /// The number of idle buffers at which a poll posts them again.
     batch: u64,
-    /// The buffers that polls have given back, without a lock: how many, above the top one's index.
+    /// A lock-free stack of the buffers that polls have recycled. The upper 32 bits hold the number
+    /// of buffers, and the lower 32 bits hold the index of the top one.
     pile: InlineAtomic<u64>,
-    /// How many buffers `fill` has not come to yet. Written under `parked`.
+    /// The number of buffers that `fill` has not posted for the first time yet. Written under
+    /// `parked`.
     unused: InlineAtomic<usize>,
     is_abandoned: InlineAtomic<bool>,
     #[pin]
@@ -149,7 +162,8 @@ impl<P: PageSource> Buffers<P> {
     }
 
     pub(super) fn idle(&self) -> u32 {
-        // The pile stays, or it might never grow to a batch.
+        // Count the pile without emptying it, or it might never reach the size that triggers a
+        // refill.
         let live = self.live.lock();
         live.idle.len() as u32 + (self.pile.load(Relaxed) >> u32::BITS) as u32
     }
@@ -161,30 +175,31 @@ impl<P: PageSource> Buffers<P> {
         let pile = self.pile.xchg(0, Acquire);
         let mut index = pile as u32;
         for _ in 0..pile >> u32::BITS {
-            // There is room for every buffer.
+            // The push cannot fail, because the list has capacity for every buffer.
             let _ = live.idle.push_within_capacity(index);
             index = self.slots[index as usize].below.load(Relaxed);
         }
         live
     }
 
-    /// Takes the buffer that a completion names, if it is posted.
+    /// Claims the buffer that a CQE's `wr_id` identifies, if that buffer is posted.
     ///
     /// # Safety
     ///
     /// A completion of this queue gave `wr_id`. The caller ends its use of the result before it
-    /// passes the ticket to [`Buffers::recycle`].
+    /// passes the `wr_id` to [`Buffers::recycle`].
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub(super) unsafe fn claim(&self, wr_id: u64) -> Option<&mut Buffer<P::Page>> {
         let slot = self.slots.get(wr_id as u32 as usize);
         let slot = slot.filter(|_| wr_id != 0)?;
         slot.wr_id.cmpxchg(wr_id, 0, Acquire).ok()?;
-        // SAFETY: We cleared the ticket, and the completion says that the adapter is done.
+        // SAFETY: We cleared the `wr_id`, and the completion says that the adapter is done.
         Some(unsafe { &mut *slot.buffer.get() })
     }
 
-    /// Opens a message of `len` bytes. Returns its header, if that is kept apart.
+    /// Synchronises a message of `len` bytes for the CPU. Returns the GRH if it is stored
+    /// separately.
     ///
     /// # Safety
     ///
@@ -195,7 +210,8 @@ impl<P: PageSource> Buffers<P> {
         unsafe { buffer.open(&self.pd, self.shape, len) }
     }
 
-    /// Makes a claimed buffer idle. Returns whether enough are for [`Buffers::refill`].
+    /// Makes a claimed buffer idle. Returns whether enough buffers are idle to call
+    /// [`Buffers::refill`].
     ///
     /// # Safety
     ///
@@ -221,8 +237,10 @@ impl<P: PageSource> Buffers<P> {
         self.post_idle(&mut self.lock_live(), 0, true, post)
     }
 
-    /// Posts the idle buffers, but at most `limit` new ones, and spares the reserves. If that
-    /// was all of them, lets `refill` post too, and returns true.
+    /// Posts the idle buffers without using the memory reserves, but at most `limit` of those that
+    /// have not been posted before.
+    ///
+    /// If no buffer is held back, enables posting by `refill` and returns true.
     pub(super) fn fill(&self, limit: usize, post: Post<'_>) -> Result<bool> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
@@ -234,8 +252,8 @@ impl<P: PageSource> Buffers<P> {
         mem::swap(&mut live.idle, &mut parked.idle);
         drop(live);
 
-        // Those that were used meanwhile are posted in any case, or traffic could keep it from
-        // filling.
+        // Buffers that were consumed since the last call do not count toward `limit`. Otherwise,
+        // incoming traffic could keep the queue from ever filling.
         let unused = self.unused.load(Relaxed).min(parked.idle.len());
         let spared = unused.saturating_sub(limit);
         self.unused.store(spared, Relaxed);
@@ -249,7 +267,7 @@ impl<P: PageSource> Buffers<P> {
             return result.map(|()| false);
         }
         live.pool = parked.pool.take();
-        // Some may have come back meanwhile.
+        // Post any buffers that polls have recycled in the meantime.
         self.post_idle(&mut live, 0, true, post).map(|()| true)
     }
 
@@ -330,8 +348,8 @@ impl<P: PageSource> Buffers<P> {
             }
             let mut refused = ptr::null();
             if !chain.is_null() && post(chain, &mut refused) != 0 {
-                // SAFETY: The adapter did not take these, so they are still ours, and nothing else
-                // writes to a request without the allocator.
+                // SAFETY: The adapter did not accept these WRs, so they are still ours, and nothing
+                // else writes to a request without the allocator.
                 while let Some(request) = unsafe { refused.as_ref() } {
                     // SAFETY: We wrote this member.
                     let index = unsafe { request.__bindgen_anon_1.wr_id } as u32;
@@ -357,7 +375,7 @@ impl<P: PageSource> PostedMemory for Buffers<P> {
 impl<P: PageSource> PinnedDrop for Buffers<P> {
     fn drop(self: Pin<&mut Self>) {
         if self.is_abandoned.load(Relaxed) {
-            // The allocator goes too, since it would unmap the pages.
+            // Leak the allocator too, because dropping it would unmap the pages.
             mem::forget(self.live.lock().pool.take());
             mem::forget(self.parked.lock().pool.take());
             mem::forget(mem::take(self.project().slots));

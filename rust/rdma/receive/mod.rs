@@ -25,29 +25,30 @@ use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use queue::Owner;
 use sync_ext::Notify;
 
-/// A message in its buffer. The pages that are not taken are posted again as they are.
+/// A received message, borrowed from its buffer during a poll. Pages that the consumer does not
+/// take are posted again unchanged.
 ///
 /// # Invariants
 ///
 /// `buffer` is open: the pages that it uses are synchronised for the CPU.
 pub struct Message<'a, P: PageSource> {
     buffer: &'a mut Buffer<P::Page>,
-    /// The global route header, if that is not in the pages.
+    /// The GRH, if it is stored separately from the pages.
     apart: &'a [u8],
-    /// The queue pair that it came to.
+    /// The QP on which the message arrived.
     pub qp: QpKey,
-    /// Whether the poll found no other.
+    /// Whether this message's CQE was the only one that the poll found.
     pub is_alone: bool,
-    /// On UD: whether it has a global route header. The room for one is there in any case.
+    /// On UD: whether the message has a GRH (`IB_WC_GRH`). The buffer has the GRH area either way.
     pub has_grh: bool,
-    /// On UD: whether the adapter has verified the checksums of an IP packet in it.
+    /// On UD: whether the adapter has verified the IP packet's checksums (`IB_WC_IP_CSUM_OK`).
     pub has_good_checksums: bool,
-    /// On UD: the queue pair that sent it.
+    /// On UD: the sender's QPN.
     pub source_qpn: u32,
 }
 
 impl<'a, P: PageSource> Message<'a, P> {
-    /// On UD: the room for a global route header, and where in the pages the payload starts.
+    /// On UD: returns the GRH area, and the offset in the pages at which the payload starts.
     #[inline]
     pub fn grh(&self) -> Option<(&[u8; GRH_SIZE], usize)> {
         match self.apart.first_chunk() {
@@ -56,13 +57,13 @@ impl<'a, P: PageSource> Message<'a, P> {
         }
     }
 
-    /// The number of its bytes that are in its pages.
+    /// The number of message bytes in the pages. A separately stored GRH is not counted.
     #[inline]
     pub fn size(&self) -> usize {
         self.buffer.used()
     }
 
-    /// The part of it that is in the first page.
+    /// The part of the message that is in the first page.
     #[inline]
     pub fn head(&self) -> &[u8] {
         let len = self.size().min(PAGE_SIZE);
@@ -71,23 +72,23 @@ impl<'a, P: PageSource> Message<'a, P> {
         self.buffer.first_page().map_or(&[], bytes)
     }
 
-    /// Takes its pages, each with the number of its bytes that are used.
+    /// Takes the message's pages, each with the number of bytes that are used in it.
     #[inline]
     pub fn into_pages(self) -> impl Iterator<Item = (P::Page, usize)> + 'a {
         self.buffer.take_pages()
     }
 }
 
-/// What came of a [`RecvCq::poll`].
+/// The result of [`RecvCq::poll`].
 #[derive(Clone, Copy, Default)]
 pub struct Polled {
-    /// The completions that were handled. Fewer than the budget means that none is left.
+    /// The number of CQEs handled. A count below the budget means that the CQ is empty.
     pub count: u32,
-    /// The queue needs a [`RecvQueue::fill`], or [`RecvCq::has_failed`].
+    /// Whether the queue needs a [`RecvQueue::fill`], or [`RecvCq::has_failed`] is true.
     pub needs_repair: bool,
 }
 
-/// The receive queue of a queue pair that is about to be made.
+/// The receive buffers and the receive CQ for a QP without an SRQ, before that QP is created.
 pub(crate) struct OwnQueue<P: PageSource> {
     buffers: Arc<Buffers<P>>,
     cq: Arc<Cq>,
@@ -120,7 +121,7 @@ impl<P: PageSource> OwnQueue<P> {
         (side, attributes)
     }
 
-    /// `qp` was made with [`OwnQueue::side`].
+    /// Joins the buffers and the CQ to `qp`, which must have been created from [`OwnQueue::side`].
     pub(crate) fn into_recv_cq(self, qp: &Arc<Qp>, is_ud: bool) -> RecvCq<P> {
         let queue = RecvQueue {
             owner: Owner::Qp(qp.clone()),
@@ -134,12 +135,14 @@ impl<P: PageSource> OwnQueue<P> {
     }
 }
 
-/// A completion queue of a [`RecvQueue`]. A shared queue may have one for each CPU. A clone is
-/// the same completion queue.
+/// A receive CQ (`struct ib_cq`), with the [`RecvQueue`] whose completions it reports.
+///
+/// An SRQ may have one CQ for each CPU. Clones refer to the same CQ, and polling needs no lock of
+/// the caller's.
 ///
 /// # Invariants
 ///
-/// All completions on `cq` are receives from `queue`, on a UD queue pair if `is_ud`.
+/// All completions on `cq` are receives from `queue`, on a UD QP if `is_ud`.
 pub struct RecvCq<P: PageSource> {
     queue: RecvQueue<P>,
     cq: Arc<Cq>,
@@ -157,7 +160,7 @@ impl<P: PageSource> Clone for RecvCq<P> {
 }
 
 impl<P: PageSource> RecvCq<P> {
-    /// Adds a completion queue to a shared receive queue.
+    /// Creates a CQ for the SRQ `queue`, with `ib_create_cq()`.
     pub fn new(queue: &RecvQueue<P>, config: CqConfig) -> Result<Self> {
         let cq = Cq::new(&queue.buffers.pd, queue.count(), config)?;
         Ok(Self {
@@ -167,8 +170,8 @@ impl<P: PageSource> RecvCq<P> {
         })
     }
 
-    /// Creates an RC queue pair that never sends, with an empty receive queue of its own. `events`
-    /// is told of its asynchronous events.
+    /// Creates an RC QP that never sends, with an empty receive queue of its own. `events` is
+    /// notified of the QP's asynchronous events.
     pub fn with_own_qp(
         pd: &Arc<Pd>,
         buffers: BufferConfig,
@@ -177,7 +180,7 @@ impl<P: PageSource> RecvCq<P> {
     ) -> Result<(Arc<Qp>, Self)> {
         let own = OwnQueue::new(pd, buffers, false, completions)?;
         let (receives, attributes) = own.side(bindings::ib_qp_type_IB_QPT_RC);
-        // SAFETY: There is no shared receive queue.
+        // SAFETY: There is no SRQ.
         let qp = unsafe { Qp::new(receive_only(pd, receives), attributes, events) }?;
         let this = own.into_recv_cq(&qp, false);
         Ok((qp, this))
@@ -192,17 +195,18 @@ impl<P: PageSource> RecvCq<P> {
         &self.queue
     }
 
-    /// Whether the adapter has given up the completion queue or the receive queue.
+    /// Whether the adapter has reported an error on the CQ or the receive queue.
     pub fn has_failed(&self) -> bool {
         self.cq.has_failed() || self.queue.has_failed()
     }
 
-    /// Whether the adapter has given up the completion queue.
+    /// Whether the adapter has reported an error on the CQ.
     pub fn has_lost_cq(&self) -> bool {
         self.cq.has_failed()
     }
 
-    /// What an RC queue pair needs to receive here. The first part keeps the SRQ alive.
+    /// Returns what an RC QP needs in order to use this CQ and its SRQ. The [`ReceiveSide`] keeps
+    /// the SRQ alive.
     pub(crate) fn shared_side(&self) -> Result<(ReceiveSide, bindings::ib_qp_init_attr)> {
         let Owner::Shared(srq) = &self.queue.owner else {
             return Err(EINVAL);
@@ -218,28 +222,29 @@ impl<P: PageSource> RecvCq<P> {
         Ok((side, attributes))
     }
 
-    /// Creates an RC queue pair that never sends and receives through the shared receive queue.
-    /// `events` is told of its asynchronous events.
+    /// Creates an RC QP that never sends and receives through the SRQ. `events` is notified of the
+    /// QP's asynchronous events.
     pub fn new_qp(&self, events: Arc<dyn Notify>) -> Result<Arc<Qp>> {
         let (receives, attributes) = self.shared_side()?;
-        // SAFETY: `receives` keeps the shared receive queue alive.
+        // SAFETY: `receives` keeps the SRQ alive.
         unsafe { Qp::new(receive_only(self.pd(), receives), attributes, events) }
     }
 
-    /// Resets `qp`, if this is its own receive queue, and frees the buffers.
+    /// Resets `qp` and frees the receive buffers. Fails unless this is the CQ of `qp`'s own receive
+    /// queue.
     pub(crate) fn reset_with(&self, qp: &Arc<Qp>) -> Result {
         if !matches!(&self.queue.owner, Owner::Qp(owner) if Arc::ptr_eq(owner, qp)) {
             return Err(EINVAL);
         }
         let reset = || qp.reset().inspect(|()| self.cq.discard());
-        // SAFETY: A queue pair in RESET has forgotten its receives.
+        // SAFETY: A QP in RESET has forgotten its receives.
         unsafe { self.queue.buffers.release(reset) }
     }
 
-    /// Handles at most `budget` completions, and posts their buffers again. Not for hard
-    /// interrupts.
+    /// Polls at most `budget` CQEs with `ib_poll_cq()`, passes each result to `handle`, and posts
+    /// the buffers again. Must not be called from a hard interrupt.
     ///
-    /// A queue that is armed and has not notified is taken to be empty, and costs nothing.
+    /// A CQ that is armed and has not raised its event is assumed to be empty, and is not polled.
     #[inline(always)]
     pub fn poll(
         &self,
@@ -266,7 +271,7 @@ impl<P: PageSource> RecvCq<P> {
                     };
                     match completion.recv(self.is_ud) {
                         Ok(recv) => handle(Ok(Message {
-                            // SAFETY: It is claimed, until after `handle`.
+                            // SAFETY: The buffer stays claimed until after `handle`.
                             apart: unsafe { buffers.open(buffer, recv.len) },
                             buffer,
                             qp: completion.qp(),
@@ -277,7 +282,7 @@ impl<P: PageSource> RecvCq<P> {
                         })),
                         Err(status) => handle(Err(status)),
                     }
-                    // SAFETY: We claimed it, and have finished with it.
+                    // SAFETY: We claimed the buffer, and have finished with it.
                     is_refill_due = unsafe { buffers.recycle(wr_id) };
                 },
             );
@@ -297,30 +302,31 @@ impl<P: PageSource> RecvCq<P> {
         polled
     }
 
-    /// Whether it waits for a notification, so that a poll would find nothing.
+    /// Whether the CQ is armed and waiting for its event, so that a poll would find nothing.
     #[inline]
     pub fn is_armed(&self) -> bool {
         self.cq.is_armed()
     }
 
-    /// Asks to be notified of the next completion. Returns false if it must be polled again first.
+    /// Arms the CQ with `ib_req_notify_cq()`. Returns false if the CQ must be polled again first.
     #[inline]
     pub fn arm(&self) -> bool {
         self.cq.arm()
     }
 
-    /// Has interrupts put off. Fails with `EOPNOTSUPP` if the adapter cannot. Sleeps.
+    /// Sets the interrupt moderation with `rdma_set_cq_moderation()`. Fails with `EOPNOTSUPP` if
+    /// the adapter does not support it. Sleeps.
     pub fn moderate(&self, moderation: Moderation) -> Result {
         self.cq.moderate(moderation)
     }
 
-    /// Makes the next [`RecvCq::poll`] look, even if no notification has come.
+    /// Makes the next [`RecvCq::poll`] read the CQ, even if no completion event has arrived.
     pub fn disarm(&self) {
         self.cq.disarm();
     }
 }
 
-/// Nothing is ever posted to the send queue, so it can share the completion queue.
+/// Returns the parts of a QP that never sends. Its unused send queue can share the receive CQ.
 fn receive_only(pd: &Arc<Pd>, receives: ReceiveSide) -> Parts {
     Parts {
         pd: pd.clone(),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Receive queues: a shared one, or a queue pair's own.
+//! Receive queues: an SRQ, or a QP's own receive queue.
 
 use super::{BufferConfig, Buffers};
 use crate::{abandon, bindings, notify::RevocableNotify, KeepAlive, Pd, PostedMemory, Qp};
@@ -16,15 +16,19 @@ use kernel::{
 };
 use sync_ext::Notify;
 
+/// The state that an [`Srq`] owns and shares with its event handler. The flags are atomic.
 struct SrqContext {
     failed: AtomicFlag,
     limit_reached: AtomicFlag,
     notify: RevocableNotify,
 }
 
+/// An SRQ. Wraps and owns a `struct ib_srq`, which the provider locks. Each QP that uses the SRQ
+/// holds a reference to it.
+///
 /// # Invariants
 ///
-/// `raw` is a live shared receive queue whose context is `context`.
+/// `raw` is a live SRQ whose context is `context`.
 pub(super) struct Srq {
     pub(super) raw: *mut bindings::ib_srq,
     context: ManuallyDrop<KBox<SrqContext>>,
@@ -57,8 +61,8 @@ impl Srq {
 
 impl Drop for Srq {
     fn drop(&mut self) {
-        // SAFETY: The queue is live, and each queue pair on it held a reference to `self`. The
-        // context is freed only if the queue is gone.
+        // SAFETY: The queue is live, and each QP on it held a reference to `self`. The context is
+        // freed only if the queue is gone.
         unsafe {
             if bindings::ib_destroy_srq_user(self.raw, ptr::null_mut()) == 0 {
                 return ManuallyDrop::drop(&mut self.context);
@@ -79,13 +83,17 @@ impl PostedMemory for Srq {
     }
 }
 
+/// The verbs object that a [`RecvQueue`] posts its WRs to.
 #[derive(Clone)]
 pub(super) enum Owner {
     Shared(Arc<Srq>),
     Qp(Arc<Qp>),
 }
 
-/// A receive queue with buffers of whole pages from a `P`. A clone is the same queue.
+/// An SRQ (`struct ib_srq`) or a QP's own receive queue, with buffers made of whole pages from a
+/// `P`.
+///
+/// Clones refer to the same queue. The queue does its own locking.
 ///
 /// # Invariants
 ///
@@ -105,9 +113,10 @@ impl<P: PageSource> Clone for RecvQueue<P> {
 }
 
 impl<P: PageSource> RecvQueue<P> {
-    /// Creates an empty shared receive queue, whose events `notify` is told of.
+    /// Creates an empty SRQ with `ib_create_srq_user()`. `notify` is called for the SRQ's
+    /// asynchronous events.
     ///
-    /// Fails with `EOPNOTSUPP` if the adapter has none.
+    /// Fails with `EOPNOTSUPP` if the adapter does not support SRQs.
     pub fn shared(pd: &Arc<Pd>, config: BufferConfig, notify: Arc<dyn Notify>) -> Result<Self> {
         let limits = pd.device().limits();
         let buffers = Buffers::new(pd, config, false, limits.max_srq_wr, limits.max_srq_sge)?;
@@ -150,17 +159,17 @@ impl<P: PageSource> RecvQueue<P> {
         self.buffers.count()
     }
 
-    /// The size of each.
+    /// The size of each buffer, in bytes.
     pub fn size(&self) -> u32 {
         self.buffers.size()
     }
 
-    /// The buffers that the adapter has, or whose completion is not yet handled.
+    /// The number of buffers that are posted, or whose CQE has not been handled yet.
     pub fn in_use(&self) -> u32 {
         self.count() - self.buffers.idle()
     }
 
-    /// Whether the adapter has given the queue up.
+    /// Whether the adapter has reported an error on the SRQ or the QP.
     pub fn has_failed(&self) -> bool {
         match &self.owner {
             Owner::Shared(srq) => srq.context.failed.load(Relaxed),
@@ -168,16 +177,19 @@ impl<P: PageSource> RecvQueue<P> {
         }
     }
 
-    /// Posts the buffers that are not in use, but at most `limit` for the first time. Sleeps.
+    /// Posts the idle buffers, but at most `limit` of those that have not been posted before.
+    /// Sleeps.
     ///
-    /// Returns true if none is left. Only from then on does polling post them again, in batches.
-    /// After an error some may be posted. A queue pair that is in RESET refuses them.
+    /// Returns true once no buffer is left to post. Only from then on does polling post buffers
+    /// again, in batches. After an error, some buffers may have been posted. Posting fails on a QP
+    /// that is in RESET.
     pub fn fill(&self, limit: u32) -> Result<bool> {
         self.buffers
             .fill(limit as usize, &|chain, refused| self.post(chain, refused))
     }
 
-    /// Asks a shared queue for one event when it has fewer than `limit` buffers. Sleeps.
+    /// Arms the SRQ limit with `ib_modify_srq()`, for one event when fewer than `limit` WRs remain
+    /// posted. Sleeps.
     ///
     /// Not every adapter can do this.
     pub fn arm_limit(&self, limit: u32) -> Result {
@@ -193,7 +205,7 @@ impl<P: PageSource> RecvQueue<P> {
         to_result(unsafe { bindings::ib_modify_srq(srq.raw, &mut attributes, mask) })
     }
 
-    /// Whether that event has come since the last call.
+    /// Whether `IB_EVENT_SRQ_LIMIT_REACHED` has been reported since the last call.
     pub fn take_limit_reached(&self) -> bool {
         matches!(&self.owner, Owner::Shared(srq) if srq.context.limit_reached.xchg(false, Full))
     }
@@ -203,7 +215,8 @@ impl<P: PageSource> RecvQueue<P> {
         self.buffers.pause();
     }
 
-    /// `chain` comes from `self.buffers`.
+    /// Posts `chain`, which must come from `self.buffers`, with `ib_post_srq_recv()` or
+    /// `ib_post_recv()`.
     pub(super) fn post(
         &self,
         chain: *const bindings::ib_recv_wr,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The subnet administrator: paths and multicast groups.
+//! The subnet administrator (SA): path record queries and multicast joins.
 //!
 //! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
 
@@ -13,7 +13,8 @@ pub use path::{Path, PathQuery, PathRequest};
 use crate::bindings;
 use kernel::{prelude::*, sync::Arc, types::Opaque};
 
-/// A user of the subnet administrator. Dropping it waits for its queries and memberships to end.
+/// An SA client. Wraps and owns a `struct ib_sa_client`. Dropping it waits for its queries and
+/// memberships to end.
 ///
 /// # Invariants
 ///
@@ -30,7 +31,7 @@ unsafe impl Send for Client {}
 unsafe impl Sync for Client {}
 
 impl Client {
-    /// Registers a client.
+    /// Registers a client with `ib_sa_register_client()`.
     pub fn new() -> Result<Arc<Self>> {
         Arc::pin_init(
             pin_init!(Self {

@@ -11,27 +11,28 @@ use kernel::{
 };
 use sync_ext::Notify;
 
-/// A group, as the subnet administrator describes it.
+/// The SA's record of a multicast group. Wraps a copy of `struct ib_sa_mcmember_rec`.
 #[derive(Clone, Copy)]
 pub struct Group(pub(crate) bindings::ib_sa_mcmember_rec);
 
 impl Group {
-    /// Its multicast LID.
+    /// The group's multicast LID.
     pub fn lid(&self) -> u16 {
         u16::from_be(self.0.mlid)
     }
 
-    /// The Q_Key of its messages.
+    /// The group's Q_Key.
     pub fn qkey(&self) -> u32 {
         u32::from_be(self.0.qkey)
     }
 
-    /// The size of its largest message, in bytes.
+    /// The group's MTU, in bytes.
     pub fn mtu(&self) -> u32 {
         mtu_bytes(self.0.mtu.into())
     }
 
-    /// Whether a group that is modelled on `other` is also modelled on this one.
+    /// Whether the two groups agree in every parameter that a join copies from
+    /// [`JoinRequest::model`].
     pub fn is_same_model(&self, other: &Self) -> bool {
         let model = |Self(r): &Self| {
             (
@@ -47,36 +48,37 @@ impl Group {
         model(self) == model(other)
     }
 
-    /// Its traffic class.
+    /// The group's traffic class.
     pub fn traffic_class(&self) -> u8 {
         self.0.traffic_class
     }
 }
 
-/// Which group to join, and how.
+/// The parameters of a multicast join.
 pub struct JoinRequest<'a> {
-    /// The group.
+    /// The group's MGID.
     pub group: Gid,
-    /// Our port.
+    /// The GID of the local port.
     pub member: Gid,
-    /// The partition.
+    /// The P_Key.
     pub pkey: u16,
     /// The JoinState bits.
     pub join_state: u8,
-    /// A group whose parameters this one must have, and is created with if it does not exist.
+    /// Another group whose parameters the joined group must match. If the joined group does not
+    /// exist, the SA creates it with those parameters.
     pub model: Option<&'a Group>,
 }
 
-/// News of a [`Membership`]. Any but `Joined` is the last.
+/// An event on a [`Membership`]. Every event other than `Joined` is the membership's last.
 #[derive(Clone, Copy)]
 pub enum JoinEvent {
     /// The join has succeeded.
     Joined(Group),
-    /// The subnet administrator said no.
+    /// The SA rejected the join.
     Refused,
-    /// There was no answer.
+    /// The join timed out.
     Unanswered,
-    /// The request could not be sent, for one because no subnet manager is known.
+    /// The request could not be sent, for example because no subnet manager is known.
     Failed,
     /// The port or the subnet manager has changed, and the membership is void.
     Lost,
@@ -84,7 +86,11 @@ pub enum JoinEvent {
 
 type Events = Mailbox<Option<JoinEvent>>;
 
-/// A join, whatever its outcome. Dropping it leaves the group, and does not wait for the answer.
+/// A multicast join, whether pending, successful or failed. Wraps and owns a
+/// `struct ib_sa_multicast`.
+///
+/// The latest event is stored under a spinlock. Dropping the value calls `ib_sa_free_multicast()`,
+/// which leaves the group without waiting for the SA's answer.
 ///
 /// # Invariants
 ///
@@ -101,7 +107,7 @@ unsafe impl Send for Membership {}
 unsafe impl Sync for Membership {}
 
 impl Membership {
-    /// Starts a join.
+    /// Starts a join with `ib_sa_join_multicast()`.
     pub fn new(
         client: &Client,
         port: &Port,
@@ -155,7 +161,7 @@ impl Membership {
         Ok(Self { raw, events, _port })
     }
 
-    /// The latest news, once.
+    /// Removes and returns the latest event.
     pub fn take_event(&self) -> Option<JoinEvent> {
         self.events.collect(Option::take)
     }
@@ -174,7 +180,7 @@ impl Membership {
             Err(_) => JoinEvent::Failed,
         };
         events.post(|slot| *slot = Some(event));
-        // Anything else would make the core free the handle.
+        // A non-zero return value would make the IB core free the handle.
         0
     }
 }

@@ -8,29 +8,29 @@ use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::Arc};
 use sync_ext::Notify;
 
-/// A route between two ports.
+/// A path record, which describes a route between two ports. Wraps a copy of `struct sa_path_rec`.
 #[derive(Clone, Copy)]
 pub struct Path(pub(crate) bindings::sa_path_rec);
 
 impl Path {
-    /// The port at the far end.
+    /// The destination GID.
     pub fn destination(&self) -> Gid {
         gid_from_raw(&self.0.dgid)
     }
 
-    /// That port's LID.
+    /// The destination LID, from `sa_path_get_dlid()`.
     pub fn lid(&self) -> u32 {
         let mut record = self.0;
         // SAFETY: The record is valid.
         u32::from_be(unsafe { bindings::sa_path_get_dlid(&mut record) })
     }
 
-    /// The size of its largest packet, in bytes.
+    /// The path MTU, in bytes.
     pub fn mtu(&self) -> u32 {
         mtu_bytes(self.0.mtu.into())
     }
 
-    /// Its rate in Mb/s, if the kernel knows the code.
+    /// The path's rate in Mb/s, if `ib_rate_to_mbps()` knows the rate code.
     pub fn speed(&self) -> Option<u32> {
         // SAFETY: The call takes any value.
         unsafe { bindings::ib_rate_to_mbps(self.0.rate.into()) }
@@ -38,7 +38,8 @@ impl Path {
             .ok()
     }
 
-    /// Whether a queue pair or an address handle made for `other` also follows this path.
+    /// Whether a QP or an AH created for `other` is also valid for this path: the LIDs, SL, MTU,
+    /// rate and P_Key are equal.
     pub fn is_same_route(&self, other: &Self) -> bool {
         let route = |Self(mut record): &Self| {
             // SAFETY: The record is valid.
@@ -51,30 +52,32 @@ impl Path {
     }
 }
 
-/// Which path is wanted.
+/// What a path record query asks for.
 #[derive(Clone, Copy)]
 pub enum PathRequest {
-    /// That from our port to another.
+    /// The path from the local port to another port.
     Unicast {
-        /// Our port.
+        /// The local port's GID.
         source: Gid,
-        /// The other port.
+        /// The remote port's GID.
         destination: Gid,
-        /// The partition.
+        /// The P_Key.
         pkey: u16,
         /// The traffic class.
         traffic_class: u8,
     },
-    /// One that describes a group, whether or not our port could join it.
+    /// A path record that describes the multicast group with this MGID, whether or not the local
+    /// port could join the group.
     Group(Gid),
-    /// Any from our port to a LID.
+    /// Any path from the local port, given by its GID, to a LID.
     ToLid(Gid, u32),
 }
 
 impl PathRequest {
-    /// Fills in a record whose type is set. Returns the mask of the fields that count.
+    /// Fills in `record`, whose `rec_type` is already set. Returns the component mask.
     ///
-    /// Each has a GID, since the core warns of a query that it cannot put to ibacm.
+    /// Every query includes a GID, because the IB core warns about a query that it cannot pass to
+    /// ibacm.
     fn write(self, record: &mut bindings::sa_path_rec) -> u64 {
         record.numb_path = 1;
         let mask = match self {
@@ -108,15 +111,17 @@ impl PathRequest {
 
 type Answer = Mailbox<Option<Result<Path>>>;
 
-/// A question to the subnet administrator.
+/// A path record query to the SA. This value and the query's callback share the storage for the
+/// answer, which a spinlock guards.
 ///
-/// Dropping it neither sleeps nor waits: the query runs out by itself, holding only its answer's
-/// storage. `ib_sa_cancel_query` cannot be used safely, as it races with the query's end.
+/// Dropping the value neither sleeps nor waits: the query completes or times out by itself, and
+/// holds only that storage. `ib_sa_cancel_query()` cannot be used safely, because it races with the
+/// query's completion.
 pub struct PathQuery(Arc<Answer>);
 
 impl PathQuery {
-    /// Sends the query. The timeout includes retries. `EAGAIN` means that the port knows of no
-    /// subnet manager yet.
+    /// Sends the query with `ib_sa_path_rec_get()`. The timeout includes retries. `EAGAIN` means
+    /// that the port knows of no subnet manager yet.
     pub fn new(
         client: &Client,
         port: &Port,
@@ -156,7 +161,8 @@ impl PathQuery {
         Ok(Self(answer))
     }
 
-    /// The answer, once. `EINVAL` means that there is no such path.
+    /// Removes and returns the answer, if it has arrived. `EINVAL` means that there is no such
+    /// path.
     pub fn take_answer(&self) -> Option<Result<Path>> {
         self.0.collect(Option::take)
     }

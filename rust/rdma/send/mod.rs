@@ -27,21 +27,23 @@ use kernel::{
 use ring::{refuse, Ring};
 use sync_ext::Notify;
 
-/// The longest run of a chain that has one completion.
+/// In a chain of WRs, at least one in this many is signalled.
 const SIGNAL_INTERVAL: u32 = 16;
 
-/// Below this, a failure to create a queue pair is not put down to its depth.
+/// If creating a QP fails at this depth or less, the depth is not the cause, so a smaller one is
+/// not tried.
 const MODEST_DEPTH: u32 = 128;
 
-/// mlx5 copies the header of segments into the request, and sizes its queue without that. This many
-/// unused pieces make the room.
+/// Extra SGEs to request for an LSO QP. mlx5 copies the LSO header into the WQE, but does not count
+/// the header when it sizes the send queue. These unused SGEs make room for it.
 const LSO_HEADER_SGES: u32 = 8;
 
-/// Up to this size, a copy costs less than a mapping and the adapter's read across the bus.
+/// The maximum size of an inline send. Up to this size, a copy costs less than a DMA mapping and
+/// the adapter's read across the bus.
 pub(crate) const INLINE_LIMIT: u32 = 256;
 
-/// Creates a queue pair with room for inline data, if the adapter has any. No attribute says how
-/// much that is, so the first queue pair finds out by trial.
+/// Creates a QP with room for inline data, if the adapter supports that. No device attribute gives
+/// the limit, so the first QP in a PD finds it by trying smaller sizes.
 ///
 /// # Safety
 ///
@@ -64,10 +66,11 @@ unsafe fn create_with_inline(
 }
 
 mod private {
+    /// Keeps other crates from implementing [`Addressing`](super::Addressing).
     pub trait Sealed {}
 }
 
-/// What a send must say of its destination: `()` on RC, and an [`Arc<UdDest>`] on UD.
+/// The destination that each send must supply: `()` on RC, and an [`Arc<UdDest>`] on UD.
 pub trait Addressing: private::Sealed + Send + 'static {
     #[doc(hidden)]
     fn target(&self) -> Option<&UdDest>;
@@ -89,19 +92,19 @@ impl Addressing for Arc<UdDest> {
     }
 }
 
-/// The wishes for a queue pair that sends. The adapter's limits may lower the numbers.
+/// The requested parameters of a QP that sends. The adapter's limits may lower the numbers.
 pub struct SendConfig {
     /// How many messages may be outstanding.
     pub depth: u32,
-    /// How many pieces a message may have.
+    /// The maximum number of SGEs in a message.
     pub max_sge: u32,
-    /// How sends report their completion.
+    /// The configuration of the send CQ.
     pub completions: CqConfig,
-    /// Told of the queue pair's asynchronous events.
+    /// Notified of the QP's asynchronous events.
     pub events: Arc<dyn Notify>,
 }
 
-/// A ring that its queue pair keeps alive and only its [`SendQueue`] opens.
+/// A [`Ring`] that the QP keeps alive, but that only the QP's [`SendQueue`] accesses.
 struct SharedRing<B: Gather, A> {
     ring: UnsafeCell<Ring<B, A>>,
     is_abandoned: AtomicFlag,
@@ -126,42 +129,45 @@ unsafe impl<B: Gather, A: Send> Send for SharedRing<B, A> {}
 // SAFETY: Only the one `SendQueue` reaches inside, and it changes the ring only through `&mut`.
 unsafe impl<B: Gather, A: Send> Sync for SharedRing<B, A> {}
 
-/// The sending side of a queue pair, for messages of type `B`. No method sleeps unless it says so.
+/// The send queue of a QP, for messages of type `B`. No method sleeps unless its documentation says
+/// so.
 ///
-/// It has a completion queue to itself, so one peer's fate touches no other's sends.
+/// The queue owns each message from the push until the message is reaped. It has no lock: its owner
+/// serialises access through `&mut self`. Each send queue has its own CQ, so a failure of one peer
+/// does not affect the sends to another.
 ///
 /// # Invariants
 ///
-/// This is the only way to `ring`, and to posting sends on `qp` and polling `cq`, its send
-/// completion queue. `qp` keeps `ring` alive, and is UD if and only if `A` has a target.
+/// Only this value accesses `ring`, posts sends on `qp` and polls `cq`, the QP's send CQ. `qp`
+/// keeps `ring` alive, and is UD if and only if `A` has a target.
 pub struct SendQueue<B: Gather, A: Addressing> {
     qp: Arc<Qp>,
     cq: Arc<Cq>,
     ring: Arc<SharedRing<B, A>>,
     max_sge: u32,
-    /// The longest message that is copied into its request.
+    /// The maximum size of a message that is sent inline.
     inline_limit: usize,
     qkey: u32,
 }
 
 impl<B: Gather> SendQueue<B, ()> {
-    /// Creates an RC queue pair that receives through `recv_cq`'s shared receive queue. Sleeps.
+    /// Creates an RC QP that receives through `recv_cq`'s SRQ. Sleeps.
     pub fn connected<P: PageSource>(recv_cq: &RecvCq<P>, config: SendConfig) -> Result<Self> {
         let (receives, attributes) = recv_cq.shared_side()?;
-        // SAFETY: `receives` keeps the shared receive queue alive.
+        // SAFETY: `receives` keeps the SRQ alive.
         unsafe { Self::new(recv_cq.pd(), Some(receives), attributes, config) }
     }
 
-    /// Creates an RC queue pair that never has a receive buffer. Sleeps.
+    /// Creates an RC QP that never has a receive buffer. Sleeps.
     pub fn send_only(pd: &Arc<Pd>, config: SendConfig) -> Result<Self> {
         let attributes = least_attributes(bindings::ib_qp_type_IB_QPT_RC);
-        // SAFETY: There is no shared receive queue.
+        // SAFETY: There is no SRQ.
         unsafe { Self::new(pd, None, attributes, config) }
     }
 }
 
 impl<B: Gather> SendQueue<B, Arc<UdDest>> {
-    /// Creates a UD queue pair with a receive queue of its own, which is empty. Sleeps.
+    /// Creates a UD QP with a receive queue of its own, which is empty. Sleeps.
     pub fn datagram<P: PageSource>(
         pd: &Arc<Pd>,
         config: SendConfig,
@@ -180,7 +186,7 @@ impl<B: Gather> SendQueue<B, Arc<UdDest>> {
             attributes.create_flags |=
                 bindings::ib_qp_create_flags_IB_QP_CREATE_IPOIB_UD_LSO as u32;
         }
-        // SAFETY: There is no shared receive queue.
+        // SAFETY: There is no SRQ.
         let this = unsafe { Self::new(pd, Some(receives), attributes, config) }?;
         let recv_cq = own.into_recv_cq(&this.qp, true);
         Ok((this, recv_cq))
@@ -191,7 +197,8 @@ impl<B: Gather> SendQueue<B, Arc<UdDest>> {
         self.qkey = qkey;
     }
 
-    /// Takes the queue pair to RESET, and takes back all that was posted to either side. Sleeps.
+    /// Moves the QP to RESET, and reclaims all posted sends and receives. The sends are passed to
+    /// `done`. Sleeps.
     ///
     /// `recv_cq` must be the one that was made with this queue. Its buffers are freed.
     pub fn reset<P: PageSource>(
@@ -201,7 +208,7 @@ impl<B: Gather> SendQueue<B, Arc<UdDest>> {
     ) -> Result {
         recv_cq.reset_with(&self.qp)?;
         self.cq.discard();
-        // SAFETY: The queue pair was just reset, and `&mut self` has kept posts out.
+        // SAFETY: The QP was just reset, and `&mut self` has kept posts out.
         unsafe { self.ring().clear(done) };
         Ok(())
     }
@@ -260,8 +267,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
                         qkey: 0,
                     });
                 }
-                // mlx5 counts its limit in blocks, of which a request with many pieces takes
-                // several.
+                // Retry with half the depth. mlx5 counts its limit in WQE basic blocks, and a WR
+                // with many SGEs takes several blocks.
                 Err(_) if depth > MODEST_DEPTH => depth /= 2,
                 Err(error) => return Err(error),
             }
@@ -280,32 +287,34 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         unsafe { &*self.ring.ring.get() }
     }
 
-    /// The queue pair.
+    /// The QP.
     #[inline]
     pub fn qp(&self) -> &Arc<Qp> {
         &self.qp
     }
 
-    /// How many pieces a message may have.
+    /// The maximum number of SGEs in a message.
     #[inline]
     pub fn max_sge(&self) -> u32 {
         self.max_sge
     }
 
-    /// The messages that were pushed and have not come back.
+    /// The number of messages that were pushed and have not been returned yet.
     #[inline]
     pub fn outstanding(&self) -> u32 {
         self.counts().outstanding()
     }
 
-    /// Whether a completion is to come. After a refusal, messages may be outstanding with none:
-    /// they come back with the next that is posted.
+    /// Whether a signalled WR is outstanding, so that a CQE will arrive.
+    ///
+    /// After a failed post, only unsignalled WRs may be outstanding. Their messages are returned
+    /// when the next posted WR completes.
     #[inline]
     pub fn expects_completion(&self) -> bool {
         self.counts().finished < self.counts().signalled
     }
 
-    /// The outstanding messages that wait for [`SendQueue::post`].
+    /// The number of outstanding messages that wait for [`SendQueue::post`].
     #[inline]
     pub fn unposted(&self) -> u32 {
         self.counts().staged.wrapping_sub(self.counts().posted) as u32
@@ -317,16 +326,17 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         self.counts().is_full()
     }
 
-    /// Maps `message` and chains it for the next [`SendQueue::post`]. On failure it goes to
-    /// [`Gather::refuse`].
+    /// Maps `message` for DMA and adds its WR to the chain for the next [`SendQueue::post`]. On
+    /// failure, calls [`Gather::refuse`] on the message.
     ///
-    /// On UD its [`Gather::offload`] is carried out, or else refused. On RC it is sent as it is.
+    /// On UD, the adapter performs the message's [`Gather::offload`], and the push fails if the
+    /// adapter cannot. On RC, the message is sent unchanged.
     #[inline(always)]
     pub fn push(&mut self, message: B, destination: A) -> Result {
         self.push_with(message, destination, SendFlags::empty())
     }
 
-    /// As [`SendQueue::push`], with flags for this request alone.
+    /// As [`SendQueue::push`], with flags for this WR alone.
     #[inline(always)]
     pub fn push_with(&mut self, message: B, destination: A, mut flags: SendFlags) -> Result {
         let pd = &self.qp.parts.pd;
@@ -356,10 +366,10 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         Ok(())
     }
 
-    /// Hands the pushed messages to the adapter with one doorbell. Those that it refuses go to
-    /// `refused`, as all do while the queue pair is in RESET.
+    /// Posts the pushed messages with one `ib_post_send()`, and so with one doorbell. Messages that
+    /// the provider rejects are passed to `refused`, as all are while the QP is in RESET.
     ///
-    /// The last one is signalled, so that all of them can be reaped without a further send.
+    /// The last WR is signalled, so that every message can be reaped without a further send.
     #[inline(always)]
     pub fn post(&mut self, refused: impl FnMut(B, A, WcStatus)) -> Result {
         let (qp, has_started) = (self.qp.as_raw(), self.qp.has_started());
@@ -374,8 +384,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         ring.add_flag(ring.staged.wrapping_sub(1), SendFlag::Signalled);
         let first = ptr::from_mut(ring.request(ring.posted)).cast::<bindings::ib_send_wr>();
         let mut bad: *const bindings::ib_send_wr = ptr::null();
-        // SAFETY: The requests suit the queue pair's type, and their slots hold what they name
-        // until they complete or the queue pair is reset or destroyed.
+        // SAFETY: The WRs suit the QP's type, and their slots hold the memory and AHs that they
+        // refer to until the WRs complete or the QP is reset or destroyed.
         match unsafe { bindings::ib_post_send(qp, first, &mut bad) } {
             0 => {
                 (ring.posted, ring.signalled) = (ring.staged, ring.staged);
@@ -388,7 +398,8 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         }
     }
 
-    /// Passes the messages that have completed to `done`, oldest first.
+    /// Polls the send CQ with `ib_poll_cq()`, and passes the completed messages to `done`, oldest
+    /// first.
     #[inline]
     pub fn reap(&mut self, mut done: impl FnMut(B, A, WcStatus)) {
         const BATCH: usize = 8;
@@ -396,7 +407,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         let ring = unsafe { &mut *self.ring.ring.get() };
         while ring.finished != ring.posted {
             let count = self.cq.poll::<BATCH>(BATCH, |completion, _| {
-                // SAFETY: The completion queue serves this ring alone.
+                // SAFETY: The CQ serves this ring alone.
                 unsafe { ring.finish(completion.id(), completion.status(), &mut done) }
             });
             if count < BATCH {
@@ -410,7 +421,7 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         self.ring().release_senders();
     }
 
-    /// Asks to be notified of the next completion. Returns false if one may have come already.
+    /// Arms the send CQ with `ib_req_notify_cq()`. Returns false if a CQE may have arrived already.
     #[inline]
     pub fn arm(&self) -> bool {
         self.cq.arm()

@@ -14,25 +14,31 @@ use kernel::{prelude::*, sync::Arc};
 
 const INLINE: c_int = bindings::ib_send_flags_IB_SEND_INLINE as c_int;
 
-/// mlx4 leaves this much room in a request for the header of its segments, and does not check.
+/// The maximum size of an LSO header. mlx4 leaves this much room for the header in a WQE, and does
+/// not check the length.
 const MAX_LSO_HEADER: u16 = 124;
 
+/// One entry of a [`Ring`]: a `struct ib_ud_wr`, and the message and destination that the WR refers
+/// to.
 struct Slot<M> {
     request: bindings::ib_ud_wr,
     held: Option<M>,
 }
 
-/// Each message has a number that is never used for another posted one, and which is its `wr_id`.
+/// The ring of send WRs of one QP. Only the QP's `SendQueue` accesses it, so it has no lock.
+///
+/// Each message has a sequence number, which is its `wr_id`. No two posted messages ever have the
+/// same number.
 ///
 /// # Invariants
 ///
-/// - The number of slots is a power of two. Each one's request points to `max_sge` entries of
-///   `segments` that are its own, and to at least one. `segments` is reached in no other way.
+/// - The number of slots is a power of two. Each slot's WR points to its own `max_sge` entries of
+///   `_sges`, and `max_sge` is at least 1. `_sges` is reached in no other way.
 /// - `device` is `pd`'s.
 /// - `finished <= posted <= staged <= finished + slots.len()`.
-/// - The slots of the messages from `finished` to `staged` hold them, and their requests list
-///   their mappings, unless they are [`INLINE`]. The adapter may be using those before `posted`,
-///   and no others.
+/// - The messages numbered from `finished` up to `staged` are held in their slots, and their WRs
+///   list their DMA mappings, unless they are [`INLINE`]. The adapter may be using the messages
+///   before `posted`, and no others.
 pub(super) struct Ring<B: Gather, A> {
     slots: KVVec<Slot<(B, A)>>,
     _sges: KVVec<bindings::ib_sge>,
@@ -77,7 +83,7 @@ impl<B: Gather, A> Ring<B, A> {
         })
     }
 
-    /// The messages that were staged and have not come back.
+    /// The number of messages that were staged and have not been returned yet.
     #[inline(always)]
     pub(super) fn outstanding(&self) -> u32 {
         self.staged.wrapping_sub(self.finished) as u32
@@ -109,8 +115,8 @@ impl<B: Gather, A> Ring<B, A> {
         self.request(number).wr.send_flags & flag as c_int != 0
     }
 
-    /// Maps `message`, unless it is within `inline_limit`, and adds its request to the chain that
-    /// is not yet posted.
+    /// Maps `message`, unless it fits in `inline_limit`, and adds its WR to the chain that is not
+    /// yet posted.
     #[inline(always)]
     pub(super) fn stage(
         &mut self,
@@ -138,7 +144,7 @@ impl<B: Gather, A> Ring<B, A> {
             .contiguous()
             .filter(|bytes| is_plain && !bytes.is_empty())
         {
-            // The provider copies it, by its kernel address.
+            // The provider copies inline data with the CPU, so the SGE holds a kernel address.
             Some(bytes) if bytes.len() <= inline_limit && offload == Offload::None => {
                 (first.addr, first.length) = (bytes.as_ptr() as u64, bytes.len() as u32);
                 request.wr.send_flags |= INLINE;
@@ -149,13 +155,14 @@ impl<B: Gather, A> Ring<B, A> {
                 // SAFETY: The message stays in its slot until it is unmapped.
                 unsafe { map_segment(device, Segment::Linear { start, len }, first) }
             }
-            // SAFETY: As above, and the request has that many entries.
+            // SAFETY: As above, and the WR has `max_sge` SGEs.
             None => unsafe { map(device, &message, offload, request, max_sge) },
         };
         if let Err(error) = mapped {
             return Err(refuse(message, error));
         }
-        // The slot is empty, which this saves looking at.
+        // The slot is known to be empty. Forgetting the old value saves the check that a drop would
+        // make.
         mem::forget(slot.held.replace((message, target)));
         let request = ptr::from_mut(&mut slot.request).cast();
         if number != self.posted {
@@ -199,8 +206,10 @@ impl<B: Gather, A> Ring<B, A> {
         held.for_each(|(message, _)| mem::forget(message));
     }
 
-    /// Follows a post that has failed at request `bad`. A provider that names none may have taken
-    /// them all.
+    /// Recovers from an `ib_post_send()` that failed at the WR `bad`: counts the earlier WRs as
+    /// posted, and passes the other messages to `refused`.
+    ///
+    /// If the provider did not set `bad`, it may have accepted every WR, so all count as posted.
     #[cold]
     pub(super) fn take_refusal(
         &mut self,
@@ -222,7 +231,7 @@ impl<B: Gather, A> Ring<B, A> {
     pub(super) fn unstage(&mut self, mut done: impl FnMut(B, A, WcStatus)) {
         while self.staged != self.posted {
             self.staged -= 1;
-            // SAFETY: The adapter does not have it.
+            // SAFETY: The adapter does not have the message, which was not posted.
             if let Some((message, target)) = unsafe { self.release(self.staged) } {
                 done(message, target, WcStatus::OtherErr);
             }
@@ -234,7 +243,7 @@ impl<B: Gather, A> Ring<B, A> {
     ///
     /// # Safety
     ///
-    /// A completion of this ring's queue pair named `number`.
+    /// A completion of this ring's QP named `number`.
     #[inline]
     pub(super) unsafe fn finish(
         &mut self,
@@ -264,7 +273,7 @@ impl<B: Gather, A> Ring<B, A> {
     ///
     /// # Safety
     ///
-    /// The queue pair has been reset or destroyed since the last post.
+    /// The QP has been reset or destroyed since the last post.
     pub(super) unsafe fn clear(&mut self, mut done: impl FnMut(B, A, WcStatus)) {
         self.unstage(&mut done);
         for number in self.finished..self.posted {
@@ -279,7 +288,7 @@ impl<B: Gather, A> Ring<B, A> {
 
 impl<B: Gather, A> Drop for Ring<B, A> {
     fn drop(&mut self) {
-        // SAFETY: The queue pair holds the ring until it is destroyed.
+        // SAFETY: The QP holds the ring until it is destroyed.
         unsafe { self.clear(|message, _, _| message.refuse(ENODEV)) };
     }
 }
@@ -321,12 +330,13 @@ unsafe fn map_segment(
     (status == 0).then_some(()).ok_or(ENOMEM)
 }
 
-/// Maps `message` into the entries of `request`, and makes that a large send if `offload` says so.
+/// Maps `message` into the SGEs of `request`, and makes the WR an `IB_WR_LSO` if `offload` asks for
+/// TSO.
 ///
 /// # Safety
 ///
-/// `device` is valid, and the request has `max_sge` entries that nothing else uses. The
-/// message is neither dropped nor changed until they are unmapped.
+/// `device` is valid, and the WR has `max_sge` SGEs that nothing else uses. The message is neither
+/// dropped nor changed until they are unmapped.
 #[inline(never)]
 unsafe fn map(
     device: *mut bindings::ib_device,
@@ -339,7 +349,7 @@ unsafe fn map(
     let entries = unsafe { slice::from_raw_parts_mut(request.wr.sg_list, max_sge) };
     let (mut count, mut header) = (0, ptr::null_mut::<u8>());
     let mut result = message.segments(|mut segment| {
-        // The provider copies the header of the segments, so that is not mapped.
+        // The provider copies the LSO header into the WQE, so the header is not mapped.
         if let (Offload::Segmentation { header_len, .. }, true) = (offload, header.is_null()) {
             let Segment::Linear { start, len } = &mut segment else {
                 return Err(EINVAL);
@@ -349,7 +359,7 @@ unsafe fn map(
             if *len == 0 {
                 return Ok(());
             }
-            // SAFETY: The segment is longer than that.
+            // SAFETY: The segment is longer than `header_len`.
             *start = unsafe { start.add(header_len.into()) };
         }
         // SAFETY: By the function's contract.
@@ -369,7 +379,7 @@ unsafe fn map(
         request.header = header.cast();
         (request.hlen, request.mss) = (header_len.into(), payload_len.into());
     }
-    // SAFETY: These were just mapped, and the adapter has not heard of them.
+    // SAFETY: These SGEs were just mapped, and have not been posted to the adapter.
     result.inspect_err(|_| unsafe { unmap(device, &entries[..count]) })
 }
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Queues that the adapter will not destroy. These cases leak a few pages, as they must.
+//! Queues that the adapter fails to destroy. These tests leak a few pages on purpose, as the code
+//! under test must.
 
 use super::{completions, memory::*, provider::Adapter, start, Bell};
 use crate::{BufferConfig, Pd, RecvCq, RecvQueue, SendConfig, SendQueue};
@@ -57,7 +58,8 @@ mod suite {
             queue.push(Letter::new(&adapter.script, 0, 1)?, ())?;
             queue.post(|_, (), _| {})?;
             adapter.script().keeps_state = keeps_state;
-            // A letter's drop is counted only while the script knows of a queue pair.
+            // Count an extra QP, because `EARLY_DROPS` counts a dropped message only while the mock
+            // has a QP.
             adapter.script().qps += 1;
             drop(queue);
             assert!(lets_go_of_the_device(pd));

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Messages and pages that tell when they are freed.
+//! Mock messages and pages that record when they are freed.
 
 use super::provider::SharedScript;
 use core::ptr::NonNull;
@@ -12,21 +12,23 @@ use kernel::{
     sync::atomic::{Atomic, AtomicFlag, Relaxed},
 };
 
-/// Messages that were dropped while a queue pair existed. The cases run one at a time.
+/// The number of messages that were dropped while a QP existed. A global is enough, because the
+/// tests run one at a time.
 pub(super) static EARLY_DROPS: Atomic<u32> = Atomic::new(0);
 pub(super) static LIVE_PAGES: Atomic<i32> = Atomic::new(0);
 /// Allocations fail while this many pages are live.
 pub(super) static PAGE_LIMIT: Atomic<i32> = Atomic::new(i32::MAX);
-/// Only single pages can be had.
+/// While set, only order-0 allocations succeed.
 pub(super) static IS_FRAGMENTED: AtomicFlag = AtomicFlag::new(false);
 
 pub(super) const PIECE_LEN: usize = 16;
 
+/// A mock message, which needs one SGE for each [`PIECE_LEN`] bytes.
 pub(super) struct Letter {
     pub(super) serial: u32,
     pub(super) sender_is_free: bool,
     pub(super) bytes: KVec<u8>,
-    /// It offers itself as one piece.
+    /// Whether [`Gather::contiguous`] returns the whole message.
     pub(super) is_whole: bool,
     script: SharedScript,
 }
@@ -43,7 +45,8 @@ impl Letter {
     }
 }
 
-// SAFETY: The bytes are from `kmalloc`, and are neither moved nor freed before the letter is.
+// SAFETY: The bytes are from `kmalloc`, and are neither moved nor freed before the `Letter` is
+// dropped.
 unsafe impl Gather for Letter {
     fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result {
         let segment = |piece: &[u8]| Segment::Linear {
@@ -71,10 +74,12 @@ impl Drop for Letter {
     }
 }
 
+/// A mock page allocator, which counts its pages in [`LIVE_PAGES`].
 pub(super) struct Pages {
     order: u8,
 }
 
+/// A page from [`Pages`].
 pub(super) struct Page(KVec<u8>);
 
 // SAFETY: Each page is an allocation of its own, and with no device it needs no mapping.

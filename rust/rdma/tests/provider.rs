@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A device that is never registered. It notes what is posted, and completes what it is told to.
+//! A mock verbs provider, whose device is never registered. It records the posted WRs, and
+//! generates the CQEs that a test asks for.
 //!
-//! Only the core calls its operations, with valid arguments, for a device of an [`Adapter`].
+//! The safety contract of its operations: only the IB core calls them, with valid arguments, for
+//! the device of an [`Adapter`].
 
 #![expect(
     clippy::missing_safety_doc,
@@ -30,37 +32,38 @@ pub(super) const MAX_SGE: u32 = 8;
 pub(super) struct Request {
     pub(super) id: u64,
     pub(super) flags: u32,
-    /// The address and the length of each entry. The rest are zero.
+    /// The address and the length of each SGE. Unused entries are zero.
     pub(super) entries: [(u64, u32); MAX_SGE as usize],
 }
 
-/// What has happened, and how to answer.
+/// The mock's record of calls, and the settings that control its answers. The test and the provider
+/// share it under a spinlock.
 #[derive(Default)]
 pub(super) struct Script {
     pub(super) posted: KVec<Request>,
     pub(super) doorbells: u32,
     /// Requests are refused while `posted` has this many.
     pub(super) room: Option<usize>,
-    /// A post takes all its requests, names none, and fails.
+    /// If set, a post accepts all its WRs but returns an error without setting `bad_wr`.
     pub(super) fails_vaguely: bool,
-    /// Creating a queue pair with a deeper send queue fails.
+    /// Creating a QP with a deeper send queue fails.
     pub(super) deepest_send_queue: Option<u32>,
-    /// Each queue pair gets this much inline data, and asking for more fails.
+    /// Each QP gets this much inline data, and asking for more fails.
     pub(super) max_inline: u32,
-    /// What arming returns.
+    /// The return value of `req_notify_cq`.
     pub(super) missed: c_int,
-    /// Destroying a queue pair or a shared receive queue fails.
+    /// Destroying a QP or an SRQ fails.
     pub(super) keeps_queues: bool,
-    /// Changing a queue pair's state fails.
+    /// Changing a QP's state fails.
     pub(super) keeps_state: bool,
     pub(super) qps: u32,
     /// The address of the last chain, by which kmemleak finds the requests of a kept queue.
     chain: usize,
-    /// The ID, the status and the length of each.
+    /// The `wr_id`, the status and the length of each pending CQE.
     completions: KVec<(u64, bindings::ib_wc_status, u32)>,
-    /// The address of the completion queue that was armed last, while it exists.
+    /// The address of the CQ that was armed last, while it exists.
     armed: usize,
-    /// The address of the completion queue that was made last, while it exists.
+    /// The address of the CQ that was made last, while it exists.
     newest_cq: usize,
 }
 
@@ -72,14 +75,18 @@ impl Script {
 
 pub(super) type SharedScript = Arc<SpinLockBh<Script>>;
 
+/// The mock's `struct ib_device`, followed by its private data.
 #[repr(C)]
 struct Allocation {
     core: Opaque<bindings::ib_device>,
     script: *const SpinLockBh<Script>,
 }
 
-/// Dropping it waits until all that was made from its [`Pd`] has gone. If it keeps its queues, it
-/// stays allocated with all that they name, and kmemleak is told so.
+/// A mock adapter, which owns a `struct ib_device`.
+///
+/// Dropping it waits until every object created from its [`Pd`] is dropped. If the script makes
+/// destroys or resets fail, the device stays allocated along with everything that its queues point
+/// to, and kmemleak is told that this is not a leak.
 ///
 /// # Invariants
 ///
@@ -126,7 +133,7 @@ impl Adapter {
         self.script.lock()
     }
 
-    /// The request that was accepted after `index` others.
+    /// The accepted WR with this index, counted from 0.
     pub(super) fn request(&self, index: usize) -> Result<Request> {
         self.script().posted.get(index).copied().ok_or(ENOENT)
     }
@@ -137,7 +144,7 @@ impl Adapter {
         (script.posted.len(), script.doorbells)
     }
 
-    /// Gives the next poll of any queue a completion.
+    /// Queues a CQE, which the next poll of any CQ returns.
     pub(super) fn complete(&self, id: u64, status: bindings::ib_wc_status, len: u32) -> Result {
         Ok(self
             .script()
@@ -148,7 +155,7 @@ impl Adapter {
     /// The address of the completion handler of the queue that was made last.
     pub(super) fn comp_handler(&self) -> Option<usize> {
         let script = self.script();
-        // SAFETY: The queue cannot be destroyed while we hold the script.
+        // SAFETY: The queue cannot be destroyed while we hold the script's lock.
         let cq = unsafe { (script.newest_cq as *const bindings::ib_cq).as_ref() }?;
         Some(cq.comp_handler? as usize)
     }
@@ -179,7 +186,7 @@ impl Adapter {
         let raw = script.armed as *mut bindings::ib_cq;
         let mut event: bindings::ib_event = pin_init::zeroed();
         event.event = bindings::ib_event_type_IB_EVENT_CQ_ERR;
-        // SAFETY: The queue cannot be destroyed while we hold the script.
+        // SAFETY: The queue cannot be destroyed while we hold the script's lock.
         unsafe {
             let cq = raw.as_ref().ok_or(ENOENT)?;
             match is_error {
@@ -292,12 +299,12 @@ unsafe extern "C" fn modify_qp(
     _: c_int,
     _: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: The queue pair is valid.
+    // SAFETY: The QP is valid.
     fails_if(unsafe { script((*qp).device) }.keeps_state)
 }
 
 unsafe extern "C" fn destroy_qp(qp: *mut bindings::ib_qp, _: *mut bindings::ib_udata) -> c_int {
-    // SAFETY: The queue pair is valid.
+    // SAFETY: The QP is valid.
     let mut script = unsafe { script((*qp).device) };
     script.qps -= u32::from(!script.keeps_queues);
     fails_if(script.keeps_queues)
@@ -316,7 +323,8 @@ unsafe extern "C" fn destroy_srq(srq: *mut bindings::ib_srq, _: *mut bindings::i
     fails_if(unsafe { script((*srq).device) }.keeps_queues)
 }
 
-/// Notes a chain of requests, each of which `read` turns into its note, its entries and the next.
+/// Records a chain of WRs. For each WR, `read` returns the record, the SGE list, the number of SGEs
+/// and the next WR.
 unsafe fn post<W>(
     device: *mut bindings::ib_device,
     mut next: *const W,
@@ -329,7 +337,7 @@ unsafe fn post<W>(
     script.chain = next as usize;
     // SAFETY: The chain is valid.
     while let Some((mut request, list, count, after)) = unsafe { next.as_ref() }.map(&read) {
-        // SAFETY: The request has that many entries.
+        // SAFETY: The WR has `count` SGEs.
         let list = unsafe { slice::from_raw_parts(list, count as usize) };
         for (to, from) in request.entries.iter_mut().zip(list) {
             *to = (from.addr, from.length);
@@ -353,7 +361,7 @@ unsafe extern "C" fn post_send(
     first: *const bindings::ib_send_wr,
     bad: *mut *const bindings::ib_send_wr,
 ) -> c_int {
-    // SAFETY: The arguments are valid, and the queues write the ID's member of the union.
+    // SAFETY: The arguments are valid, and the queues write the `wr_id` member of the union.
     unsafe {
         post((*qp).device, first, bad, |wr| {
             let request = Request {
@@ -374,7 +382,7 @@ fn read_receive(
     c_int,
     *mut bindings::ib_recv_wr,
 ) {
-    // SAFETY: The queues write the ID's member of the union.
+    // SAFETY: The queues write the `wr_id` member of the union.
     let id = unsafe { wr.__bindgen_anon_1.wr_id };
     let request = Request {
         id,
@@ -412,7 +420,7 @@ unsafe extern "C" fn poll_cq(
         let Ok((id, status, byte_len)) = script.completions.remove(0) else {
             return count;
         };
-        // A send's completion is not asked for its opcode.
+        // The opcode can always be `IB_WC_RECV`, because the send queue never reads it.
         let opcode = bindings::ib_wc_opcode_IB_WC_RECV;
         let mut wc = bindings::ib_wc {
             status,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who has each receive buffer, and when it is posted again.
+//! Tests of who owns each receive buffer, and of when it is posted again.
 
 use super::{completions, memory::*, provider::*, start, Bell};
 use crate::{bindings, BufferConfig, Message, Polled, RecvCq, SendConfig, SendQueue, WcStatus};
@@ -15,6 +15,7 @@ use kernel::{
 const SUCCESS: bindings::ib_wc_status = bindings::ib_wc_status_IB_WC_SUCCESS;
 const SIZE: u32 = 2 * PAGE_SIZE as u32 + 100;
 
+/// The test fixture: a UD QP and its receive CQ on a mock adapter.
 struct Rig {
     recv_cq: RecvCq<Pages>,
     sender: SendQueue<Letter, Arc<crate::UdDest>>,
@@ -59,7 +60,7 @@ impl Rig {
         self.recv_cq.queue().in_use()
     }
 
-    /// Completes these of the requests that were accepted, in their order.
+    /// Completes the accepted WRs with these indices, in order, each with `len` bytes.
     fn arrive(&self, mut indices: Range<usize>, len: u32) -> Result {
         indices.try_for_each(|index| {
             self.adapter
@@ -67,7 +68,7 @@ impl Rig {
         })
     }
 
-    /// Returns how many messages `handle` was given, too.
+    /// Polls the CQ. Returns the number of messages passed to `handle`, and the poll's result.
     fn poll(&self, budget: u32, mut handle: impl FnMut(Message<'_, Pages>)) -> (u32, Polled) {
         let mut messages = 0;
         let polled = self.recv_cq.poll(budget, |message| {
@@ -76,7 +77,7 @@ impl Rig {
         (messages, polled)
     }
 
-    /// Whether the entries of a request have these numbers of pages.
+    /// Whether the SGEs of WR `index` have these lengths, counted in pages.
     fn has_layout(&self, index: usize, pages: &[u32]) -> Result<bool> {
         let lengths = self.adapter.request(index)?.entries.map(|(_, len)| len);
         let expected = pages.iter().map(|count| count * PAGE_SIZE as u32);

@@ -14,6 +14,7 @@ const SUCCESS: bindings::ib_wc_status = bindings::ib_wc_status_IB_WC_SUCCESS;
 
 type Returned = KVec<(u32, WcStatus)>;
 
+/// The test fixture: the send queue of an RC QP on a mock adapter.
 struct Rig {
     queue: SendQueue<Letter, ()>,
     bell: Arc<Bell>,
@@ -52,7 +53,8 @@ impl Rig {
             .push(Letter::new(&self.adapter.script, serial, pieces)?, ())
     }
 
-    /// Pushes these messages and posts them. Returns how that went, and those that were refused.
+    /// Pushes these messages and posts them. Returns the result of the post, and the messages that
+    /// were refused.
     fn send(&mut self, mut serials: Range<u32>) -> Result<(Result, Returned)> {
         serials.try_for_each(|serial| self.push(serial, 1))?;
         let mut refused = Returned::with_capacity(MAX_DEPTH as usize, GFP_KERNEL)?;
@@ -69,7 +71,7 @@ impl Rig {
             .filter(move |&index| self.adapter.request(index).is_ok_and(has_flag))
     }
 
-    /// Completes the request that was accepted after `index` others.
+    /// Completes the accepted WR with this index, counted from 0.
     fn complete(&self, index: usize, status: bindings::ib_wc_status) -> Result {
         self.adapter
             .complete(self.adapter.request(index)?.id, status, 0)
@@ -250,7 +252,7 @@ mod suite {
         rig.adapter.script().room = Some(2);
         assert!(rig.send(0..4)?.0.is_err() && !rig.queue.expects_completion());
 
-        // The sixteenth of a chain is signalled, and here two more are taken after it.
+        // The 16th WR of a chain is signalled, and here the adapter accepts two more WRs after it.
         rig.adapter.script().room = Some(20);
         assert!(rig.send(2..24)?.0.is_err() && rig.queue.expects_completion());
         rig.complete(17, SUCCESS)?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The cell and the table: what readers find, and when a value is let go.
+//! Tests of [`RcuCell`] and [`RcuTable`]: what readers find, and when a value is dropped.
 
 use super::{eventually, linger, start, Count, DropCount};
 use crate::{Keyed, RcuCell, RcuTable, ReadSection};
@@ -9,6 +9,7 @@ use kernel::{
     sync::{rcu, Arc},
 };
 
+/// A keyed value that counts its drops.
 struct Entry {
     key: u32,
     _dropped: DropCount,
@@ -21,7 +22,8 @@ impl Keyed for Entry {
         &self.key
     }
 
-    /// Keys with the same hundreds share a chain, whatever the secret.
+    /// Hashes only `key / 100`, so that keys in the same hundred share a bucket whatever the
+    /// secret.
     fn hash_input(key: &u32) -> [u32; 3] {
         [key / 100, 0, 0]
     }
