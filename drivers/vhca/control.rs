@@ -6,10 +6,11 @@
 
 use crate::{
     adapter::Adapter,
-    fabric::{Fabric, State},
+    fabric::Fabric,
     faults::{set_refused, Action, Rules},
     options::{parse_name, Options, MAX_CQS},
     port::{Port, PortRef},
+    state::State,
     verbs::Hca,
     Vhca,
 };

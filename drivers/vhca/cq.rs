@@ -6,9 +6,9 @@ use crate::{
     adapter::{Adapter, Qps, Srqs},
     ah::AddressHandles,
     counters::count,
-    fabric::Shared,
     moderation::Moderation,
     qp::{Qp, Sends},
+    state::Shared,
     view::QpView,
     violation::Violation,
 };

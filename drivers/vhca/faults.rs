@@ -14,7 +14,7 @@ pub(crate) use mads::SentMads;
 pub(crate) use refuse::{set_refused, Verb};
 pub(crate) use rules::Rules;
 
-use crate::{fabric::State, port::PortRef};
+use crate::{port::PortRef, state::State};
 use kernel::prelude::*;
 use rules::{bits, kinds, Menu, Set};
 

@@ -4,10 +4,10 @@
 
 use crate::{
     adapter::Adapter,
-    fabric::Shared,
     faults::Verb,
     options::MAX_QPS,
     schedule::{QpRef, Schedule, Turn},
+    state::Shared,
 };
 use kernel::{prelude::*, time::NSEC_PER_USEC};
 use rdma_provider::Id;

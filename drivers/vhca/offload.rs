@@ -3,12 +3,12 @@
 //! Checksums and segmentation on UD. They work on a copy: the sender's memory is only read.
 
 use crate::{
-    fabric::State,
     ip::{self, MAX_HEADERS_LEN},
     options::Options,
     port::PortRef,
     qp::{Note, Work},
     schedule::QpRef,
+    state::State,
     violation::Violation,
 };
 use core::num::NonZeroU16;

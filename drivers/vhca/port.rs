@@ -4,11 +4,11 @@
 
 use crate::{
     counters::PortCounters,
-    fabric::State,
     faults::{Action, Kind, PortFaults},
     options::Options,
     port_info::{capability, PortInfo, PortState},
     smp::{self, attribute, get16, Data, Node, Query, Rejection, DATA_LEN},
+    state::State,
     wire::{Header, Route},
 };
 use kernel::prelude::*;

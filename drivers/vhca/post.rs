@@ -6,11 +6,11 @@ use crate::{
     adapter::Adapter,
     ah::AddressHandles,
     counters::count,
-    fabric::Shared,
     faults::Verb,
     offload::{Checksums, Template},
     qp::{Note, Qp, Target, Work},
     schedule::Time,
+    state::Shared,
     violation::Violation,
 };
 use kernel::prelude::*;

@@ -5,7 +5,6 @@
 use crate::{
     adapter::{Adapter, Srqs},
     ah::Claim,
-    fabric::Shared,
     faults::{Once, Verb},
     offload::{Checksums, Template},
     options::{Options, MAX_QPS, MAX_READS},
@@ -13,6 +12,7 @@ use crate::{
     port_info::MTU_4096,
     rdma::Started,
     schedule::{QpRef, Schedule, Time, Turn},
+    state::Shared,
     transmit::Attempts,
     violation::Violation,
 };

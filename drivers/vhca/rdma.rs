@@ -8,12 +8,12 @@
 
 use crate::{
     capture::{Ask, Message},
-    fabric::State,
     faults::{Action, Kind},
     options::MAX_READS,
     qp::{Note, Sends, Work},
     responder::{Request, Transfer},
     schedule::QpRef,
+    state::State,
     transmit::{Attempts, Outcome},
     wire::MAX_MESSAGE,
 };

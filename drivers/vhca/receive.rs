@@ -4,11 +4,11 @@
 
 use crate::{
     adapter::Adapter,
-    fabric::Shared,
     faults::{Action, Kind},
     offload::{self, Checksums},
     port::pkeys_match,
     qp::{Qp, MASK_24},
+    state::Shared,
     view::QpView,
     violation::Violation,
     wire::Header,

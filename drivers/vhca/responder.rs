@@ -4,9 +4,9 @@
 
 use crate::{
     adapter::Adapter,
-    fabric::Shared,
     qp::{Sends, Work},
     receive::{Answer, Sequence},
+    state::Shared,
     violation::Violation,
     wire::Header,
 };

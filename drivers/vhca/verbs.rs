@@ -7,12 +7,13 @@
 use crate::{
     adapter::{attachment, Adapter, Srq},
     cq::Cq,
-    fabric::{Fabric, Shared},
+    fabric::Fabric,
     faults::Verb,
     moderation::Moderation,
     options::Options,
     port::{PortRef, PKEYS},
     qp::Qp,
+    state::Shared,
     violation::Violation,
 };
 use kernel::{

@@ -34,6 +34,7 @@ mod receive;
 mod responder;
 mod schedule;
 mod smp;
+mod state;
 mod switch;
 mod table;
 #[cfg(CONFIG_KUNIT = "y")]

@@ -4,10 +4,10 @@
 
 use crate::{
     adapter::{Adapter, Cqs, Srqs},
-    fabric::Shared,
     port::Port,
     qp::Qp,
     schedule::QpRef,
+    state::Shared,
 };
 use rdma_provider::Id;
 

@@ -5,13 +5,13 @@
 use crate::{
     adapter::Adapter,
     capture::Message,
-    fabric::{Shared, State},
     faults::{Action, Kind},
     port::PortRef,
     port_info::{mtu_bytes, PortState},
     qp::MASK_24,
     receive::Answer,
     smp::{self, Hop},
+    state::{Shared, State},
     switch::MANAGEMENT_SOCKET,
 };
 use rdma_provider::{Gid, GlobalRoute, Id, Mad, Payload, GRH_LEN};

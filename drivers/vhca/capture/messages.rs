@@ -7,12 +7,12 @@ use super::{
     Capture,
 };
 use crate::{
-    fabric::State,
     port::PortRef,
     port_info::mtu_bytes,
     qp::{Qp, MASK_24},
     receive::Answer,
     smp::put,
+    state::State,
     wire::{self, Header},
 };
 use rdma_provider::{Payload, Remote, Status};

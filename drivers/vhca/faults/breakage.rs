@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     adapter::Adapter,
-    fabric::{Shared, State},
     options::MAX_PORTS,
     port::PortRef,
+    state::{Shared, State},
 };
 use kernel::prelude::*;
 use rdma_provider::{Id, QpEvent, QpKind, QpState};

@@ -11,8 +11,8 @@ use super::{
 use crate::{
     adapter::Adapter,
     cq::{Cq, Tag},
-    fabric::Shared,
     qp::Qp,
+    state::Shared,
 };
 use rdma_provider::{Id, QpEvent, QpKind};
 

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     counters::Count,
-    fabric::State,
     port::PortRef,
     smp::{self, at, METHOD_GET, METHOD_RESPONSE, METHOD_SET},
+    state::State,
     wire::Header,
 };
 use kernel::{fmt, prelude::*};

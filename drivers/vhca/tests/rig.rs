@@ -192,7 +192,7 @@ impl Rig {
 
     pub(super) fn counters(&self, port: u8) -> PortCounters {
         let counters =
-            |state: &mut crate::fabric::State| Some(state.port(self.port(port))?.counters.clone());
+            |state: &mut crate::state::State| Some(state.port(self.port(port))?.counters.clone());
         self.fabric.with(counters).unwrap_or_default()
     }
 
