@@ -149,7 +149,8 @@ def live_peers_at_the_cap_lose_nothing(sender, receiver):
     flow = Flow(sender, receiver).warm(RC).allow_bursts()
     counts = Statistics(sender)
     defer(vhca.set_latency, 0)
-    vhca.set_latency(20000)
+    # With a longer round trip, packets would wait so long that fq_codel drops some.
+    vhca.set_latency(10000)
     flow.expect(flow.send([60000] * 400))
     ksft_eq(counts["tx_dropped"], 0)
 

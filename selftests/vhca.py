@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""The simulated fabric itself, judged by opensm, its tools and the in-tree driver."""
+"""The simulated fabric itself, judged by opensm, its tools and the in-tree driver.
+
+The in-tree driver asks for no retries, so ours sends in the cases that need them.
+"""
 
 import copy
 import errno
@@ -25,9 +28,20 @@ ONE_PAIR = PAIRS[:1]
 PROFILES = "intree:profile=connectx3 intree:profile=connectx5,vfs=2 intree:profile=connectx5,lso=0"
 BETWEEN_PROFILES = [Pair("connectx3_to_connectx5", 0, 1), Pair("connectx5_to_connectx3", 1, 0)]
 
+RETRYING = "ours intree"
+# That of our driver, in seconds.
+ACK_TIMEOUT = 0.27
+BURST = [1400] * 8
+LATENCIES = {"at_once": 0, "with_latency": 20_000}
+
 MODES = {mode: mode for mode in ("connected", "datagram")}
 
 PATIENT = ["-C", "vhca0", "-t", "20000"]
+
+
+def set_latency_for_case(microseconds):
+    defer(vhca.set_latency, 0)
+    vhca.set_latency(microseconds)
 
 
 def guid(host):
@@ -100,8 +114,7 @@ def multicast_reaches_only_members(sender, member, bystander, version):
 def latency_delays_a_packet(sender, receiver):
     """A slow machine only adds to the delay."""
     flow = Flow(sender, receiver, to="255.255.255.255").warm()
-    defer(vhca.set_latency, 0)
-    vhca.set_latency(500_000)
+    set_latency_for_case(500_000)
     start = time.monotonic()
     flow.expect(flow.send([64]))
     ksft_ge(time.monotonic() - start, 0.5)
@@ -346,6 +359,106 @@ def open_file_outlives_its_adapter_and_keeps_the_module(*_hosts):
         adapter.remove()
         ksft_eq(errno_of(counters.read), errno.EIO)
     ksft_eq(int(users.read_text()), before)
+
+
+def queue_burst(flow):
+    """Stops the send queue and fills it, so that the guest's speed cannot spread the burst."""
+    posted = flow.sender.port.tally()
+    flow.sender.port.hold("rc")
+    datagrams = flow.send(BURST)
+    posted.wait("send_wrs", len(BURST))
+    settle()
+    return datagrams
+
+
+def quiet_flow(sender, receiver):
+    """A flow on a new connection, which ARP does not share."""
+    fabric.restart_links()
+    for one, other in (sender, receiver), (receiver, sender):
+        one.pin_neighbour(other)
+    return Flow(sender, receiver).warm(RC)
+
+
+@case((), LATENCIES, layout=RETRYING)
+def gap_draws_one_nak_and_needs_no_timeout(sender, receiver, latency):
+    flow = quiet_flow(sender, receiver)
+    set_latency_for_case(latency)
+    sent, received = sender.port.tally(), receiver.port.tally()
+    datagrams = queue_burst(flow)
+    sender.port.drop("rc", 1, after=2)
+    sender.port.release()
+    flow.expect(datagrams)
+    ksft_eq((sent["dropped_rc"], sent["ack_timeouts"]), (1, 0))
+    ksft_eq(received["sequence_naks_sent"], 1)
+    # All that follow the gap arrive while the NAK is on its way.
+    ksft_ge(received["drop_psn"], len(BURST) - 3 if latency else 1)
+
+
+@case(layout=RETRYING)
+def lost_last_message_waits_for_the_timeout(sender, receiver):
+    flow = quiet_flow(sender, receiver)
+    sent = sender.port.tally()
+    datagrams = queue_burst(flow)
+    sender.port.drop("rc", 1, after=len(BURST) - 1)
+    sender.port.release()
+    flow.expect(datagrams)
+    ksft_eq((sent["dropped_rc"], sent["ack_timeouts"]), (1, 1))
+
+
+@case((), LATENCIES, layout=RETRYING)
+def later_ack_covers_lost_ones(sender, receiver, latency):
+    flow = quiet_flow(sender, receiver)
+    set_latency_for_case(latency)
+    sent, received = sender.port.tally(), receiver.port.tally()
+    datagrams = queue_burst(flow)
+    receiver.port.drop("ack", len(BURST) - 1)
+    sender.port.release()
+    flow.expect(datagrams)
+    time.sleep(2 * ACK_TIMEOUT)
+    ksft_eq(received["dropped_ack"], len(BURST) - 1)
+    ksft_eq((sent["ack_timeouts"], received["drop_psn"]), (0, 0))
+
+
+@case(layout=RETRYING)
+def messages_behind_an_rnr_nak_are_discarded_unanswered(sender, receiver):
+    flow = quiet_flow(sender, receiver)
+    set_latency_for_case(20_000)
+    sent, received = sender.port.tally(), receiver.port.tally()
+    datagrams = queue_burst(flow)
+    receiver.port.fail("rnr", 1)
+    sender.port.release()
+    flow.expect(datagrams)
+    ksft_eq((sent["rnr_naks_received"], sent["ack_timeouts"]), (1, 0))
+    ksft_ge(received["drop_psn"], len(BURST) - 1)
+    ksft_eq(received["sequence_naks_sent"], 0)
+
+
+@case(layout=RETRYING)
+def whole_window_arrives_with_no_ack(receiver, sender):
+    flow = quiet_flow(sender, receiver)
+    sent = sender.port.tally()
+    datagrams = queue_burst(flow)
+    receiver.port.drop("ack")
+    sender.port.release()
+    flow.expect(datagrams)
+    sent.wait("retry_exceeded")
+
+
+@case(layout=RETRYING)
+def sends_complete_together_after_a_round_trip(receiver, sender):
+    """The in-tree driver asks for every completion. One at a time, they would miss the deadline."""
+    flow = quiet_flow(sender, receiver)
+    sent = sender.port.tally()
+    # Multicast would add completions of its own.
+    sender.port.hold("ud")
+    set_latency_for_case(1_000_000)
+    start = time.monotonic()
+    datagrams = flow.send([64] * 64)
+    sent.wait("send_completions")
+    ksft_ge(time.monotonic() - start, 2)
+    sent.wait("send_completions", len(datagrams))
+    ksft_eq(sent["ack_timeouts"], 0)
+    flow.expect(datagrams)
 
 
 if __name__ == "__main__":

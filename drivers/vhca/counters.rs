@@ -96,6 +96,7 @@ counts! {
         last_wqe_events: u64,
         rnr_naks_sent: u64,
         rnr_naks_received: u64,
+        sequence_naks_sent: u64,
         ack_timeouts: u64,
         retry_exceeded: u64,
         rnr_retry_exceeded: u64,

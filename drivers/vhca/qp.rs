@@ -10,11 +10,10 @@ use crate::{
     options::{Options, MAX_QPS, MAX_READS},
     port::PKEYS,
     port_info::MTU_4096,
-    rdma::Started,
     schedule::{QpRef, Schedule, Time, Turn},
     state::Shared,
-    transmit::Attempts,
     violation::Violation,
+    window::Window,
 };
 use kernel::prelude::*;
 use rdma_provider::{
@@ -66,7 +65,7 @@ pub(crate) type Sends = SendQueue<Note>;
 pub(crate) struct BySlot<T>(KVVec<T>);
 
 impl<T: Copy> BySlot<T> {
-    fn new(capacity: u32, blank: T) -> Result<Self> {
+    pub(crate) fn new(capacity: u32, blank: T) -> Result<Self> {
         let len = capacity.next_power_of_two() as usize;
         Ok(Self(KVVec::from_elem(blank, len, GFP_KERNEL)?))
     }
@@ -97,8 +96,10 @@ pub(crate) struct Qp {
     pub(crate) send_cq: Id,
     pub(crate) recv_cq: Id,
     pub(crate) turn: Turn,
-    pub(crate) attempts: Attempts,
-    pub(crate) started: Started,
+    pub(crate) window: Window,
+    /// It has sent a NAK for the sequence number that it expects, and so discards later requests
+    /// without an answer.
+    pub(crate) has_sent_nak: bool,
     /// Its message sequence number: how many RC requests it has carried out.
     pub(crate) msn: u32,
     /// An RC message has reached it.
@@ -143,8 +144,12 @@ impl Qp {
             send_cq,
             recv_cq,
             turn: Turn::new()?,
-            attempts: Attempts::default(),
-            started: Started::default(),
+            window: Window::new(if kind == QpKind::Rc {
+                caps.max_send_wr
+            } else {
+                0
+            })?,
+            has_sent_nak: false,
             msn: 0,
             has_received: false,
             established: Once::NotYet,
@@ -165,6 +170,7 @@ impl Qp {
     pub(crate) fn pass_request(&mut self, psn: u32, packets: u32) {
         self.attrs.rq_psn = psn.wrapping_add(packets) & MASK_24;
         self.msn = self.msn.wrapping_add(1);
+        self.has_sent_nak = false;
     }
 
     #[inline]
@@ -324,8 +330,8 @@ impl Adapter {
             port: qp.attrs.port,
             ..QpAttrs::default()
         };
-        qp.attempts = Attempts::default();
-        qp.started = Started::default();
+        qp.window.clear();
+        qp.has_sent_nak = false;
         qp.msn = 0;
         qp.established = Once::NotYet;
         qp.last_wqe = Once::NotYet;

@@ -27,7 +27,8 @@ pub(crate) enum Answer {
     Ack,
     /// An RNR NAK, with the code of the time to wait.
     NotReady(u8),
-    OutOfSequence,
+    /// A sequence NAK, with the sequence number that is expected.
+    OutOfSequence(u32),
     /// A NAK that ends the connection, with the sender's status.
     Failed(Status),
 }
@@ -37,7 +38,8 @@ pub(crate) enum Answer {
 pub(crate) enum Sequence {
     Next,
     Repeat,
-    Early,
+    /// It follows a gap, which starts at this sequence number.
+    Early(u32),
 }
 
 /// Why a message that reached its queue pair was not received.
@@ -202,7 +204,7 @@ impl QpView<'_> {
     }
 
     /// Where an RC request stands, unless it is dropped. A READ is answered again if it is
-    /// repeated.
+    /// repeated. Of the requests that follow a gap, only the first is answered.
     #[inline(always)]
     pub(crate) fn admit_connected(&mut self, header: &Header, is_read: bool) -> Option<Sequence> {
         let (qp, port) = (&mut *self.qp, &mut *self.port);
@@ -223,10 +225,14 @@ impl QpView<'_> {
         // The half of the number space behind us is taken to be repeats, whose ACKs were lost.
         let is_repeat = ahead > MASK_24 / 2;
         port.counters.drop_psn += u64::from(!(is_repeat && is_read));
-        Some(match is_repeat {
-            true => Sequence::Repeat,
-            false => Sequence::Early,
-        })
+        if is_repeat {
+            return Some(Sequence::Repeat);
+        }
+        if core::mem::replace(&mut qp.has_sent_nak, true) {
+            return None;
+        }
+        port.counters.sequence_naks_sent += 1;
+        Some(Sequence::Early(qp.attrs.rq_psn))
     }
 
     /// A fault is to end the connection.
@@ -240,7 +246,7 @@ impl QpView<'_> {
         match self.admit_connected(header, false)? {
             Sequence::Next => {}
             Sequence::Repeat => return Some(Ok(Answer::Ack)),
-            Sequence::Early => return Some(Ok(Answer::OutOfSequence)),
+            Sequence::Early(expected) => return Some(Ok(Answer::OutOfSequence(expected))),
         }
         let received = self.port.received(header);
         let result = match self.port.faults.strikes(Action::Fail, Kind::Rnr) {
@@ -257,6 +263,7 @@ impl QpView<'_> {
             }
             Err(Refusal::NoBuffer) => {
                 counters.rnr_naks_sent += 1;
+                qp.has_sent_nak = true;
                 Ok(Answer::NotReady(qp.attrs.min_rnr_timer))
             }
             Err(Refusal::Fault(fault)) => Err(fault),

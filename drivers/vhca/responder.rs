@@ -14,8 +14,8 @@ use rdma_provider::{Access, Id, Payload, QpEvent, RegionId, Remote, Status};
 
 pub(crate) enum Transfer<'a> {
     Write(&'a Payload<'a>),
-    /// The READ at the front of that queue.
-    Read(&'a Sends),
+    /// The READ at that place in that queue.
+    Read(&'a Sends, u32),
     /// A READ that is checked now, and answered when it is repeated.
     LateRead {
         reads_before: u8,
@@ -63,7 +63,7 @@ impl Adapter {
         let id = self.connected_addressee(index, header)?;
         let sequence = self.with_qp(shared, id, |view| view.admit_connected(header, is_read))?;
         match (sequence, &request.transfer) {
-            (Sequence::Early, _) => return Some(Answer::OutOfSequence),
+            (Sequence::Early(expected), _) => return Some(Answer::OutOfSequence(expected)),
             (Sequence::Repeat, Transfer::Write(_)) => return Some(Answer::Ack),
             _ => {}
         }
@@ -86,7 +86,7 @@ impl Adapter {
         }
         match request.transfer {
             Transfer::Write(_) => counters.rdma_write.add(request.len),
-            Transfer::Read(_) => counters.rdma_read.add(request.len),
+            Transfer::Read(..) => counters.rdma_read.add(request.len),
             Transfer::LateRead { .. } => {}
         }
         Some(Answer::Ack)
@@ -97,7 +97,7 @@ impl Adapter {
         let (qp, remote) = (self.qps.get(id)?, request.remote);
         let (access, reads) = match request.transfer {
             Transfer::Write(_) => (Access::REMOTE_WRITE, 0),
-            Transfer::Read(_) => (Access::REMOTE_READ, 1),
+            Transfer::Read(..) => (Access::REMOTE_READ, 1),
             Transfer::LateRead { reads_before } => (Access::REMOTE_READ, reads_before + 1),
         };
         if !qp.attrs.access_flags.has(access) || reads > qp.attrs.max_dest_rd_atomic {
@@ -114,7 +114,7 @@ impl Adapter {
         };
         let moved = match request.transfer {
             Transfer::Write(payload) => window.write(payload),
-            Transfer::Read(sends) => sends.fill_at(0, &window),
+            Transfer::Read(sends, place) => sends.fill_at(place, &window),
             Transfer::LateRead { .. } => Ok(()),
         };
         Some(moved.map_err(|_| Status::RemoteOperation))

@@ -73,11 +73,14 @@ impl Schedule {
     }
 
     /// Gives `qp` a turn at `time` or, if that has passed, after all that are due. A turn that it
-    /// already has stands.
+    /// already has stands, unless that is later: a post must not wait for an ACK timeout.
     #[inline(always)]
     pub(crate) fn add(&mut self, turn: &mut Turn, qp: QpRef, time: Time) {
         if turn.is_scheduled {
-            return;
+            if turn.key.0 <= time.max(self.clock) {
+                return;
+            }
+            self.cancel(turn);
         }
         self.serial = self.serial.wrapping_add(1);
         (turn.key, turn.is_scheduled) = ((time.max(self.clock), self.serial), true);

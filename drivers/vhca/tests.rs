@@ -37,4 +37,5 @@ mod refusals;
 mod reliable;
 mod rig;
 mod switch;
+mod window;
 mod wire_faults;

@@ -5,7 +5,6 @@
 use crate::{
     adapter::Adapter,
     capture::{Ask, Message},
-    counters::PortCounters,
     faults::{Action, Kind},
     offload::MAX_LARGE_SEND,
     port::{Port, PortRef},
@@ -16,6 +15,7 @@ use crate::{
     state::{Shared, State},
     view::QpView,
     violation::Violation,
+    window::Progress,
     wire::{self, Header, MAX_MESSAGE},
 };
 use kernel::prelude::*;
@@ -25,42 +25,21 @@ use rdma_provider::{Id, Payload, QpEvent, QpKind, QpState, Received, Status, MAD
 const MESSAGES_PER_TURN: u32 = 16;
 const BYTES_PER_TURN: usize = 64 * 1024;
 
-/// The RNR retry count that means no limit.
-const RNR_RETRY_FOREVER: u8 = 7;
-
-/// What has been tried for the RC send at the front of a queue.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Attempts {
-    sent: bool,
-    /// The next turn is the end of a wait for an acknowledgement.
-    timing_out: bool,
-    retries: u8,
-    rnr_retries: u8,
+/// One transmission of an RC request.
+#[derive(Clone, Copy)]
+pub(crate) struct Attempt {
+    pub(crate) psn: u32,
+    pub(crate) is_first: bool,
 }
 
+/// The result of one step on a send queue.
 pub(crate) enum Outcome {
+    /// The request at the front is to complete.
     Finished(Status),
-    /// A request has reached the peer, and will finish after a READ.
-    Started,
-    /// Try again after this many nanoseconds.
-    Wait(Time),
-}
-
-/// Decodes an RNR NAK's timer: 10, 20, 30, 40, 60, 80, 120... microseconds, with 0 coming last.
-pub(crate) fn rnr_delay_ns(code: u8) -> Time {
-    match code % 32 {
-        0 => 10_000 << 16,
-        1 => 10_000,
-        code if code % 2 == 0 => 10_000 << (code / 2),
-        code => 15_000 << (code / 2),
-    }
-}
-
-fn ack_timeout_ns(code: u8) -> Time {
-    match code % 32 {
-        0 => Time::MAX,
-        code => 4096 << code,
-    }
+    /// No request completes yet, and the next step can follow at once.
+    Unfinished,
+    /// There is nothing to do before this time.
+    Until(Time),
 }
 
 impl State {
@@ -99,7 +78,7 @@ impl State {
         loop {
             let adapter = self.adapters.get_mut(at.adapter)?;
             let qp = adapter.qps.get(at.qp)?;
-            let (kind, has_started) = (qp.kind, qp.started.count != 0);
+            let (kind, psn, is_alone) = (qp.kind, qp.attrs.sq_psn, qp.window.is_empty());
             if qp.attrs.state != QpState::Rts {
                 adapter.flush(&mut self.shared, at.qp, sends);
                 return None;
@@ -120,14 +99,14 @@ impl State {
                 (_, Work::Segmented) => MAX_LARGE_SEND,
                 _ => mtu_bytes(MTU_4096),
             };
-            let outcome = if kind == QpKind::Rc && (has_started || note.work != Work::PlainSend) {
-                self.serve_rdma(at, sends, &mut bytes)?
+            let outcome = if kind == QpKind::Rc && (!is_alone || note.work != Work::PlainSend) {
+                self.serve_window(at, sends, &mut bytes)?
             } else {
                 match adapter.payload(&mut self.shared, at.qp, limit, sends, 0) {
                     Ok(payload) => {
                         bytes += payload.len();
                         if kind == QpKind::Rc {
-                            self.send_message(at, note, &payload)?
+                            self.send_alone(at, note, psn, &payload)?
                         } else if note.work != Work::PlainSend {
                             let position = sends.position();
                             Outcome::Finished(self.send_offloaded(at, note, position, &payload)?)
@@ -150,10 +129,8 @@ impl State {
                     // A queue pair that has failed has another turn, in which it is flushed.
                     sends.front()?;
                 }
-                Outcome::Started => {}
-                Outcome::Wait(delay) => {
-                    return Some(self.shared.schedule.now().saturating_add(delay));
-                }
+                Outcome::Unfinished => {}
+                Outcome::Until(time) => return Some(time),
             }
         }
     }
@@ -226,17 +203,40 @@ impl State {
         Some(Status::Success)
     }
 
+    /// Sends an RC SEND that finds the window empty. It enters the window only if it has to wait.
+    #[inline(always)]
+    fn send_alone(
+        &mut self,
+        at: QpRef,
+        note: &Note,
+        psn: u32,
+        payload: &Payload<'_>,
+    ) -> Option<Outcome> {
+        let attempt = Attempt {
+            psn,
+            is_first: true,
+        };
+        match self.send_message(at, note, attempt, payload)? {
+            Progress::Answered(Answer::Ack) if self.shared.latency_ns == 0 => {
+                Some(Outcome::Finished(Status::Success))
+            }
+            progress => self.await_answer(at, psn, false, progress),
+        }
+    }
+
     /// Makes one attempt at an RC SEND.
     #[inline(always)]
     pub(crate) fn send_message(
         &mut self,
         at: QpRef,
         note: &Note,
+        attempt: Attempt,
         payload: &Payload<'_>,
-    ) -> Option<Outcome> {
+    ) -> Option<Progress> {
         self.send_connected(
             at,
             note,
+            attempt,
             Message {
                 ask: Ask::Send,
                 payload,
@@ -255,9 +255,10 @@ impl State {
         &mut self,
         at: QpRef,
         note: &Note,
+        attempt: Attempt,
         message: Message<'_>,
         arrive: impl FnOnce(&mut Adapter, &mut Shared, usize, &Header, u32) -> Option<Answer>,
-    ) -> Option<Outcome> {
+    ) -> Option<Progress> {
         let len = message.payload.len();
         let adapter = self.adapters.get_mut(at.adapter)?;
         let qp = adapter.qps.get_mut(at.qp)?;
@@ -266,22 +267,16 @@ impl State {
             index: qp.port_index(),
         };
         let port = adapter.ports.get_mut(from.index)?;
-        if core::mem::take(&mut qp.attempts.timing_out) {
-            port.counters.ack_timeouts += 1;
-            if !qp.attempts.retry(qp.attrs.retry_cnt) {
-                port.counters.retry_exceeded += 1;
-                return Some(Outcome::Finished(Status::RetryExceeded));
-            }
-        }
-        if !core::mem::replace(&mut qp.attempts.sent, true) {
+        let packets = wire::packets(len, qp.attrs.path_mtu as u8);
+        if attempt.is_first {
             if port.faults.strikes(Action::Fail, Kind::Rc) {
-                return Some(Outcome::Finished(Status::LocalQpOperation));
+                return Some(Progress::Finished(Status::LocalQpOperation));
             }
             if note.work == Work::PlainSend {
                 port.counters.rc_tx.add(len);
             }
+            qp.attrs.sq_psn = attempt.psn.wrapping_add(packets) & MASK_24;
         }
-        let packets = wire::packets(len, qp.attrs.path_mtu as u8);
         let header = Header {
             slid: port.source_lid(qp.attrs.path.path_bits),
             dlid: qp.attrs.path.dlid,
@@ -290,7 +285,7 @@ impl State {
             src_qpn: qp.number,
             dest_qpn: qp.attrs.dest_qpn,
             qkey: 0,
-            psn: qp.attrs.sq_psn,
+            psn: attempt.psn,
             solicited: note.solicited,
             grh: None,
         };
@@ -300,14 +295,7 @@ impl State {
             true => None,
             false => self.carry_connected(from, last, &header, message, packets, arrive),
         };
-
-        let adapter = self.adapters.get_mut(at.adapter)?;
-        let qp = adapter.qps.get_mut(at.qp)?;
-        if let Some(Answer::Ack) = answer {
-            qp.attrs.sq_psn = qp.attrs.sq_psn.wrapping_add(packets) & MASK_24;
-            return Some(Outcome::Finished(Status::Success));
-        }
-        Some(qp.take_answer(&mut adapter.ports.get_mut(from.index)?.counters, answer))
+        Some(answer.map_or(Progress::Unanswered, Progress::Answered))
     }
 }
 
@@ -317,55 +305,12 @@ impl Qp {
     fn is_stopped(&self, port: &mut Port) -> bool {
         (self.send_kind()).is_some_and(|kind| port.faults.strikes(Action::Hold, kind))
     }
-
-    /// What follows from the `answer` to an RC request, or from having none.
-    #[cold]
-    fn take_answer(&mut self, counters: &mut PortCounters, answer: Option<Answer>) -> Outcome {
-        match answer {
-            Some(Answer::Ack) => Outcome::Finished(Status::Success),
-            Some(Answer::Failed(status)) => Outcome::Finished(status),
-            Some(Answer::NotReady(timer)) => {
-                counters.rnr_naks_received += 1;
-                if self.attempts.retry_after_rnr(self.attrs.rnr_retry) {
-                    Outcome::Wait(rnr_delay_ns(timer))
-                } else {
-                    counters.rnr_retry_exceeded += 1;
-                    Outcome::Finished(Status::RnrRetryExceeded)
-                }
-            }
-            Some(Answer::OutOfSequence) if self.attempts.retry(self.attrs.retry_cnt) => {
-                Outcome::Wait(0)
-            }
-            Some(Answer::OutOfSequence) => {
-                counters.retry_exceeded += 1;
-                Outcome::Finished(Status::RetryExceeded)
-            }
-            None => {
-                self.attempts.timing_out = true;
-                Outcome::Wait(ack_timeout_ns(self.attrs.timeout))
-            }
-        }
-    }
-}
-
-impl Attempts {
-    /// Uses up a retry, if there is one.
-    fn retry(&mut self, limit: u8) -> bool {
-        self.retries += 1;
-        self.retries <= limit
-    }
-
-    fn retry_after_rnr(&mut self, limit: u8) -> bool {
-        self.rnr_retries = self.rnr_retries.saturating_add(1);
-        limit == RNR_RETRY_FOREVER || self.rnr_retries <= limit
-    }
 }
 
 impl QpView<'_> {
     #[inline(always)]
     fn finish_send(&mut self, sends: &mut Sends, signaled: bool, status: Status) -> Option<()> {
         let qp = &mut *self.qp;
-        qp.attempts = Attempts::default();
         if status == Status::Success {
             if !signaled {
                 sends.finish_silently();

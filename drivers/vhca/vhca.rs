@@ -4,9 +4,10 @@
 //!
 //! A verb (`verbs`) only queues work and puts its queue pair in the `schedule`. The fabric's engine
 //! (`fabric`) later takes each message off its send queue (`transmit`), finds its way (`wire`,
-//! `switch`), and copies it straight to a receive buffer (`receive`). RDMA takes a path of its own
-//! (`rdma`, `responder`). One lock covers it all. Each step asks `faults` whether a test wants it
-//! to go wrong, and `capture` can save what gets through.
+//! `switch`), and copies it straight to a receive buffer (`receive`). RDMA, and an RC send that has
+//! to wait for its ACK, take a longer path (`requester`, `window`, `responder`). One lock covers it
+//! all (`state`). Each step asks `faults` whether a test wants it to go wrong, and `capture` can
+//! save what gets through.
 //!
 //! `Documentation/vhca.md` describes the controls.
 
@@ -29,8 +30,8 @@ mod port_info;
 mod post;
 mod profile;
 mod qp;
-mod rdma;
 mod receive;
+mod requester;
 mod responder;
 mod schedule;
 mod smp;
@@ -44,6 +45,7 @@ mod verbs;
 mod vf;
 mod view;
 mod violation;
+mod window;
 mod wire;
 
 use kernel::prelude::*;

@@ -57,7 +57,7 @@ fn aeth(answer: Answer, responder: &Qp) -> [u8; 4] {
         // With no credit count.
         Answer::Ack => 0x1f,
         Answer::NotReady(timer) => 0x20 | (timer % 32),
-        Answer::OutOfSequence => 0x60,
+        Answer::OutOfSequence(_) => 0x60,
         Answer::Failed(Status::RemoteInvalidRequest) => 0x61,
         Answer::Failed(Status::RemoteAccess) => 0x62,
         Answer::Failed(_) => 0x63,
@@ -171,7 +171,7 @@ impl Capture {
                 return self.save_in_parts(header, READ_RESPONSE, &aeth, message.payload, mtu);
             }
             (Answer::Ack, _) => expected.wrapping_sub(1),
-            (Answer::OutOfSequence, _) => expected,
+            (Answer::OutOfSequence(_), _) => expected,
             (Answer::NotReady(_) | Answer::Failed(_), _) => request.psn,
         };
         self.save_bare(header, ACKNOWLEDGE, &aeth);

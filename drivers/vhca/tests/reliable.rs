@@ -3,7 +3,7 @@
 //! Reliable connections. Nothing that happens here is a violation.
 
 use super::rig::*;
-use crate::transmit::rnr_delay_ns;
+use crate::window::rnr_delay_ns;
 use kernel::{
     prelude::*,
     time::{Instant, Monotonic},
