@@ -34,6 +34,10 @@ pub(crate) struct Shared {
     pub(crate) failure_log: RateLimit,
     /// The rate limit for log messages about the state of the link.
     pub(crate) state_log: RateLimit,
+    /// The rate limit for log messages about the subnet administrator.
+    pub(crate) sa_log: RateLimit,
+    /// The rate limit for log messages about an MTU that cannot be set.
+    pub(crate) mtu_log: RateLimit,
     /// The memory for outgoing packets, which the port's interfaces share.
     pub(crate) budget: Arc<Budget>,
     /// Whether the UD QP offers checksum offload and TSO.
@@ -76,6 +80,8 @@ impl Shared {
             stats: Stats::zero(),
             failure_log: RateLimit::new(60_000, 10)?,
             state_log: RateLimit::new(10_000, 50)?,
+            sa_log: RateLimit::new(10_000, 50)?,
+            mtu_log: RateLimit::for_log()?,
             budget,
             offloads_sends: adapter.offloads_sends(),
             is_adaptive: InlineAtomic::new(adapter.prefers_adaptive_moderation()),
@@ -212,6 +218,11 @@ impl CqHandler {
             },
             GFP_KERNEL,
         )?)
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &net::Device {
+        &self.shared.device
     }
 
     #[inline(never)]

@@ -273,7 +273,10 @@ impl Adapter {
         id: Id,
         change: &QpChange<'_>,
     ) -> Result {
-        self.admit_on_qp(Verb::ModifyQp, id)?;
+        // A reset is part of teardown, which `refuse` leaves alone.
+        if change.state() != Some(QpState::Reset) || self.dead {
+            self.admit_on_qp(Verb::ModifyQp, id)?;
+        }
         let qp = self.qps.get_mut(id).ok_or(EINVAL)?;
         let srq_has_failed = qp
             .srq

@@ -52,12 +52,30 @@ impl ExtAckError {
     }
 }
 
+/// The link kinds that a driver may register.
+///
+/// The set is closed because other code in the kernel tells a device's type from the name of its
+/// kind, and then reads that type's private data.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// `ipoib`.
+    Ipoib,
+}
+
+impl Kind {
+    const fn name(self) -> &'static CStr {
+        match self {
+            Self::Ipoib => c"ipoib",
+        }
+    }
+}
+
 /// The operations of `struct rtnl_link_ops`, for a kind in which each new link is a child of an
 /// existing link of that kind.
 #[vtable]
 pub trait Operations: Send + Sync + Sized + 'static {
-    /// The name of the kind.
-    const KIND: &'static CStr;
+    /// The kind, as `ip link add type` names it.
+    const KIND: Kind;
     /// The attributes are numbered from 1 to this, which is at most 15.
     const MAXTYPE: u16;
 
@@ -172,7 +190,7 @@ impl<T: Driver + Operations> RtnlLink<T> {
         let mut policy = KBox::new([rule; MAX_ATTRIBUTE + 1], GFP_KERNEL)?;
         policy[0] = pin_init::zeroed();
         let ops = bindings::rtnl_link_ops {
-            kind: T::KIND.as_char_ptr(),
+            kind: T::KIND.name().as_char_ptr(),
             netns_refund: true,
             maxtype: T::MAXTYPE.into(),
             policy: policy.as_ptr(),

@@ -4,7 +4,7 @@
 //!
 //! C header: [`include/linux/skbuff.h`](srctree/include/linux/skbuff.h)
 
-use crate::{bindings, DropReason};
+use crate::{bindings, Device, DropReason};
 use core::{mem::ManuallyDrop, ptr::NonNull, slice};
 use dma_ext::{Gather, Offload, Segment};
 use kernel::{error::to_result, prelude::*};
@@ -209,11 +209,11 @@ impl Skb {
     }
 
     /// Takes the software transmit timestamp, if the sender asked for one, with
-    /// `skb_tx_timestamp()`.
+    /// `skb_tx_timestamp()`. `device` is the one that sends the packet.
     #[inline]
-    pub fn tx_timestamp(&mut self) {
-        // SAFETY: By the type invariants.
-        unsafe { bindings::skb_tx_timestamp(self.as_raw()) }
+    pub fn tx_timestamp(&mut self, device: &Device) {
+        // SAFETY: By the type invariants, and the device is valid during the call.
+        unsafe { bindings::skb_tx_timestamp(self.as_raw(), device.as_raw()) }
     }
 
     /// Frees a packet that was handled successfully, with `napi_consume_skb()`. Works in any

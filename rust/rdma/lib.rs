@@ -91,8 +91,8 @@ const __LOG_PREFIX: &[u8] = b"rust_rdma\0";
 
 /// Memory that is posted to a QP or an SRQ, and so must outlive that queue.
 trait PostedMemory: Send + Sync {
-    /// Marks the memory to be leaked, because the queue could not be destroyed. The reference to
-    /// the adapter is still released.
+    /// Has whatever is still posted leaked and not freed, because the queue could not be stopped.
+    /// The reference to the adapter is still released.
     fn abandon(&self);
 }
 

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! QPs (QPs): creation, state transitions and asynchronous events.
+//! Queue pairs: creation, state transitions and asynchronous events.
 
 use crate::{abandon, bindings, cq::Cq, notify::RevocableNotify, sa::Group, KeepAlive, Pd};
 use core::{mem::ManuallyDrop, ptr};
 use kernel::{
     error::{from_err_ptr, to_result},
+    new_mutex,
     prelude::*,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 use sync_ext::{Bits, Notify};
 
@@ -85,6 +86,9 @@ pub(crate) fn least_attributes(kind: bindings::ib_qp_type) -> bindings::ib_qp_in
 pub struct Qp {
     raw: *mut bindings::ib_qp,
     context: ManuallyDrop<KBox<Context>>,
+    /// Held across each state transition, so that the state flags change in the same order as the
+    /// state.
+    transition: Pin<KBox<Mutex<()>>>,
     pub(crate) parts: Parts,
     /// The maximum size of an inline send in bytes, as granted by the provider.
     pub(crate) max_inline: u32,
@@ -106,6 +110,7 @@ impl Qp {
     ) -> Result<Arc<Self>> {
         let (events, notify) = (Bits::empty(), RevocableNotify::new(notify)?);
         let context = KBox::new(Context { events, notify }, GFP_KERNEL)?;
+        let transition = KBox::pin_init(new_mutex!(()), GFP_KERNEL)?;
         attributes.event_handler = Some(Self::on_event);
         attributes.qp_context = ptr::from_ref(&*context).cast_mut().cast();
         attributes.send_cq = parts.send_cq.as_raw();
@@ -118,6 +123,7 @@ impl Qp {
         let qp = Self {
             raw: from_err_ptr(raw)?,
             context: ManuallyDrop::new(context),
+            transition,
             parts,
             max_inline: attributes.cap.max_inline_data,
         };
@@ -184,6 +190,7 @@ impl Qp {
     }
 
     pub(crate) fn modify(&self, attributes: &mut bindings::ib_qp_attr, mask: u32) -> Result {
+        let _transition = self.transition.lock();
         if attributes.qp_state == bindings::ib_qp_state_IB_QPS_RTR {
             // Set the flag first, because even a call that fails may have changed the state in the
             // adapter.
@@ -191,7 +198,9 @@ impl Qp {
         }
         // SAFETY: The QP is live, and the core and the provider check the attributes.
         to_result(unsafe { bindings::ib_modify_qp(self.raw, attributes, mask as c_int) })?;
-        if attributes.qp_state != bindings::ib_qp_state_IB_QPS_RESET {
+        if attributes.qp_state == bindings::ib_qp_state_IB_QPS_RESET {
+            self.context.events.take();
+        } else {
             self.context.events.set(STARTED);
         }
         Ok(())
@@ -223,9 +232,7 @@ impl Qp {
 
     /// Moves the QP to RESET, which makes the adapter discard all posted WRs.
     pub(crate) fn reset(&self) -> Result {
-        self.enter(bindings::ib_qp_state_IB_QPS_RESET, 0, |_| {})?;
-        self.context.events.take();
-        Ok(())
+        self.enter(bindings::ib_qp_state_IB_QPS_RESET, 0, |_| {})
     }
 
     /// Takes a UD QP from RESET to RTS with `ib_modify_qp()`, using the P_Key at `pkey_index`.
@@ -297,10 +304,6 @@ impl Drop for Qp {
         // mlx5 only log a firmware failure during a destroy, and return success. Both drivers skip
         // their own reset when the QP is already in RESET.
         if self.context.events.peek() & MAY_DMA != 0 && self.reset().is_err() {
-            pr_err!(
-                "cannot reset QP {:#x}: its posted memory is lost\n",
-                self.qp_num()
-            );
             let receives = (self.parts.receives.memory.iter()).filter(|_| !self.last_wqe_reached());
             Iterator::chain(receives, &self.parts.sends).for_each(|memory| memory.abandon());
         }

@@ -96,7 +96,7 @@ impl SaProbe {
 
 /// Logs that the SA has stopped or resumed answering, once for all of the port's interfaces.
 fn report(is_silent: bool, ctx: &WorkCtx<'_>) {
-    let log = &ctx.datapath.shared.state_log;
+    let log = &ctx.datapath.shared.sa_log;
     if ctx.ib.is_sa_silent.xchg(is_silent, Relaxed) == is_silent || !log.allow() {
         return;
     }

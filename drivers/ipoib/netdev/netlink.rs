@@ -29,7 +29,7 @@ fn requested_mode(request: &Request<'_>) -> Result<Option<Mode>, ExtAckError> {
 
 #[vtable]
 impl rtnl_link::Operations for Interface {
-    const KIND: &'static CStr = c"ipoib";
+    const KIND: rtnl_link::Kind = rtnl_link::Kind::Ipoib;
     const MAXTYPE: u16 = ipoib::UMCAST;
 
     fn fill_info(&self, number: u16) -> Option<u16> {

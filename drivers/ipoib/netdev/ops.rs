@@ -203,7 +203,7 @@ impl net::Operations for Interface {
     fn work(&self, rtnl: &Rtnl) {
         self.follow_broadcast(rtnl);
         match self.settings.apply(rtnl) {
-            Err(error) if error != ENODEV && self.shared.failure_log.allow() => {
+            Err(error) if error != ENODEV && self.shared.mtu_log.allow() => {
                 netdev_log!(
                     self.shared.device,
                     Warning,

@@ -374,7 +374,9 @@ impl<P: PageSource> PostedMemory for Buffers<P> {
 #[pinned_drop]
 impl<P: PageSource> PinnedDrop for Buffers<P> {
     fn drop(self: Pin<&mut Self>) {
-        if self.is_abandoned.load(Relaxed) {
+        let is_posted = |slot: &Slot<_>| slot.wr_id.load(Relaxed) != 0;
+        if self.is_abandoned.load(Relaxed) && self.slots.iter().any(is_posted) {
+            pr_err!("cannot stop a receive queue: its buffers are lost\n");
             // Leak the allocator too, because dropping it would unmap the pages.
             mem::forget(self.live.lock().pool.take());
             mem::forget(self.parked.lock().pool.take());

@@ -71,7 +71,7 @@ impl Drop for Srq {
             abandon::disown(self.pd.device(), &raw mut (*self.raw).res);
         }
         self.context.notify.revoke();
-        pr_err!("cannot destroy an SRQ: its buffers are lost\n");
+        pr_err!("cannot destroy an SRQ\n");
         self.pd.abandon();
         self.abandon();
     }

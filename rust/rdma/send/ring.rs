@@ -200,7 +200,14 @@ impl<B: Gather, A> Ring<B, A> {
     }
 
     /// Leaks the messages and their mappings, which the adapter may still use.
+    ///
+    /// Their AHs are dropped, since a leaked AH would keep the PD and so block the adapter's
+    /// removal. mlx4 and mlx5 copy an AH into the WQE at the post.
     pub(super) fn abandon(&mut self) {
+        if self.finished == self.posted {
+            return;
+        }
+        pr_err!("cannot stop a send queue: its messages are lost\n");
         self.release_senders();
         let held = self.slots.iter_mut().filter_map(|slot| slot.held.take());
         held.for_each(|(message, _)| mem::forget(message));

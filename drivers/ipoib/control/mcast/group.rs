@@ -76,7 +76,7 @@ pub(crate) struct Group {
     leaving: Leaving,
     attachment: Option<McastAttachment>,
     membership: Option<Membership>,
-    /// The entry in the port's list of full members, made before the first full join. It is kept
+    /// The entry in the port's list of full members, made once the host listens. It is kept
     /// after the membership is dropped, because the IB core sends the leave later.
     full_member: Option<FullMember>,
     /// Set after a join was refused. The SA probe with this ticket will show whether the refusal
@@ -257,6 +257,8 @@ impl Group {
         ctx: &mut WorkCtx<'_>,
     ) -> Option<u16> {
         let joins = self.joins;
+        // After a failure, the join tries this again.
+        let _ = self.list_full_member(ctx);
         if let Some(event) = self.membership.as_ref().and_then(Membership::take_event) {
             self.take_answer(event, broadcast, sa, ctx);
         }
@@ -435,11 +437,17 @@ impl Group {
             model: broadcast.model.as_ref().filter(|_| !self.is_broadcast),
         };
         let ib = ctx.ib;
-        if state == JoinState::Full && self.full_member.is_none() {
-            self.full_member = Some(FullMember::new(&ib.full_members, self.neigh.address.gid)?);
-        }
+        self.list_full_member(ctx)?;
         self.membership = Some(Membership::new(&ib.sa, ib.port(), &request, ib.notify())?);
         self.generation = broadcast.generation;
+        Ok(())
+    }
+
+    fn list_full_member(&mut self, ctx: &WorkCtx<'_>) -> Result {
+        if self.listens() && self.full_member.is_none() {
+            let gid = self.neigh.address.gid;
+            self.full_member = Some(FullMember::new(&ctx.ib.full_members, gid)?);
+        }
         Ok(())
     }
 

@@ -162,7 +162,7 @@ impl<A: Addressing> TxRing<A> {
         or_discard!(limited.map_err(|_| Counter::DropNoMemory), skb);
         let (account, size) = (&mut self.completions.account, skb.truesize() as usize);
         or_discard!(account.charge_in_batches(size), skb);
-        skb.tx_timestamp();
+        skb.tx_timestamp(self.handler.device());
         let is_awaited =
             self.queue.outstanding() >= LAZY_LIMIT || !account.has_slack() || skb.is_zcopy();
         if !is_awaited {
