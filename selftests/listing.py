@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""debugfs's tables of peers and groups, and the names of their folders."""
+"""debugfs's tables of peers and groups, and the names of their directories."""
 
 import errno
 import os
@@ -164,7 +164,7 @@ def tables_hold_many(ours, peer):
     """A reader that takes small bites gets each line once."""
 
     def read(table):
-        with open(debugfs.folder(ours) / table, "rb", buffering=0) as file:
+        with open(debugfs.directory(ours) / table, "rb", buffering=0) as file:
             return debugfs.parse(b"".join(iter(lambda: file.read(1000), b"")).decode())
 
     def listed_peers():
@@ -188,7 +188,7 @@ def tables_hold_many(ours, peer):
     wait_equal("the groups", listed_groups, gids)
 
 
-def folders(adapter):
+def directories(adapter):
     return sorted(path.name for path in ROOT.glob(f"{adapter}-*"))
 
 
@@ -208,24 +208,23 @@ def partition_of(name):
 
 
 @case(layout="ours ours")
-def folder_follows_the_names(_manager, _other):
+def directory_follows_the_names(_manager, _other):
     first, second = links.plug_in("vhca9", "ports=2")
     rename(first, "left")
     rename(second, "right")
     child = links.by_sysfs(first, links.RED)
-    ksft_eq(folders("vhca9"), ["vhca9-1-left", "vhca9-1-left.8001", "vhca9-2-right"])
+    ksft_eq(directories("vhca9"), ["vhca9-1-left", "vhca9-1-left.8001", "vhca9-2-right"])
     child.move(links.new_namespace())
     rename(child, "red")
     run("rdma", "dev", "set", "vhca9", "name", "spare")
-    ksft_eq(
-        (folders("vhca9"), folders("spare")), ([], ["spare-1-left", "spare-1-red", "spare-2-right"])
-    )
+    ksft_eq(directories("vhca9"), [])
+    ksft_eq(directories("spare"), ["spare-1-left", "spare-1-red", "spare-2-right"])
     first.write("delete_child", f"{links.RED:#x}")
-    ksft_eq(folders("spare"), ["spare-1-left", "spare-2-right"])
+    ksft_eq(directories("spare"), ["spare-1-left", "spare-2-right"])
     run("rdma", "dev", "set", "spare", "name", "a/b")
-    ksft_eq(folders("a!b"), ["a!b-1-left", "a!b-2-right"])
+    ksft_eq(directories("a!b"), ["a!b-1-left", "a!b-2-right"])
     first.adapter.remove()
-    ksft_eq(folders("a!b"), [])
+    ksft_eq(directories("a!b"), [])
 
 
 @case(layout="ours ours")
@@ -240,16 +239,17 @@ def same_name_in_several_namespaces(_manager, ours):
         suffix = f"@{(links.NAMESPACES / child.name).stat().st_ino}" if children else ""
         expected[f"{ours.adapter.name}-1-twin{suffix}"] = pkey
         children.append(child)
-    found = {name: partition_of(name) for name in folders(ours.adapter.name) if "twin" in name}
+    found = {name: partition_of(name) for name in directories(ours.adapter.name) if "twin" in name}
     ksft_eq(found, expected)
     children[0].delete()
-    ksft_eq([name for name in folders(ours.adapter.name) if "twin" in name], sorted(expected)[1:])
+    twins = [name for name in directories(ours.adapter.name) if "twin" in name]
+    ksft_eq(twins, sorted(expected)[1:])
 
 
 @case(layout="ours ours")
 def open_file_outlives_its_interface_and_holds_the_module(_manager, ours):
     child = links.by_netlink(ours, 0xFFFF)
-    descriptor = os.open(debugfs.folder(child) / "groups", os.O_RDONLY)
+    descriptor = os.open(debugfs.directory(child) / "groups", os.O_RDONLY)
     defer(os.close, descriptor)
     child.delete()
     try:

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""Checksum offload and large sends, on adapters with the quirks of real ones.
+"""Checksum offload and LSO sends, on adapters with the quirks of real ones.
 
 Asking for either on RC is a violation, which fails the case.
 """
@@ -93,7 +93,7 @@ def rc_has_no_offloads(sender, receiver):
 
 @case(BETWEEN_OURS, layout=LAYOUT)
 def mode_flips_under_tcp(sender, receiver):
-    """The delay keeps large sends waiting in the queues when the mode changes."""
+    """The delay keeps LSO sends waiting in the queues when the mode changes."""
     use_datagram_mode(sender)
     expect_good_checksums(receiver)
     traffic = Background(Stream(sender, receiver).move_chunk)

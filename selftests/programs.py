@@ -66,7 +66,7 @@ def network_manager(parent, child):
 
 
 def networkd(parent, child):
-    folder = "/etc/systemd/network"
+    directory = "/etc/systemd/network"
     # Version 257 ignores [IPoIB] in a .network file, so a udev rule has to set the parent's mode.
     parent.write("mode", "connected\n")
     # networkd invents a GUID for a child. The in-tree driver takes it, and then cannot join.
@@ -82,12 +82,12 @@ def networkd(parent, child):
         "/etc/systemd/networkd.conf": (
             "[Network]\nManageForeignRoutingPolicyRules=no\nManageForeignNextHops=no\n"
         ),
-        f"{folder}/1-parent.network": f"{network(parent.interface)}IPoIB={child}\n",
-        f"{folder}/2-child.netdev": (
+        f"{directory}/1-parent.network": f"{network(parent.interface)}IPoIB={child}\n",
+        f"{directory}/2-child.netdev": (
             f"[NetDev]\nName={child}\nKind=ipoib\n{generated}"
             f"[IPoIB]\nMode=connected\nPartitionKey={RED}\n"
         ),
-        f"{folder}/2-child.network": network(child),
+        f"{directory}/2-child.network": network(child),
     }
     machine = Machine(parent, files)
     machine.path("/run/systemd").mkdir()

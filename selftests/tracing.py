@@ -23,7 +23,7 @@ ODD = "ours:block_loopback=0 ours:srq=0"
 def story(trace, host, event, **key):
     """What one tracepoint has said of one subject."""
     records = trace.read()
-    place = f"{debugfs.folder(host).name} "
+    place = f"{debugfs.directory(host).name} "
     all_fields = [
         r.fields() for r in records if r.event == f"ipoib_rs_{event}" and r.text.startswith(place)
     ]
@@ -212,8 +212,8 @@ def drop_has_its_counter_and_its_reason(ours, peer, drop):
 @case(PAIR, layout=OURS_ONLY)
 def fragments_are_counted(ours, peer):
     flow = Flow(ours, peer, to=new_group(4)).warm()
-    counts, piece = Statistics(ours), (UD_MTU - 20) // 8 * 8
-    flow.check(MULTICAST, [5 * piece - 8, 5 * piece - 7])
+    counts, fragment = Statistics(ours), (UD_MTU - 20) // 8 * 8
+    flow.check(MULTICAST, [5 * fragment - 8, 5 * fragment - 7])
     ksft_eq((counts["tx_split"], counts["tx_fragments"]), (2, 11))
 
 

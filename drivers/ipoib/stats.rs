@@ -69,15 +69,15 @@ impl Counter {
     #[must_use]
     pub(crate) fn discard(self, skb: Skb) -> Self {
         skb.free_reason(match self {
-            Self::DropMalformed => DropReason::BadHeader,
-            Self::DropProtocol => DropReason::UnhandledProtocol,
-            Self::DropNoMemory => DropReason::NoMemory,
+            Self::DropMalformed => DropReason::DevHdr,
+            Self::DropProtocol => DropReason::UnhandledProto,
+            Self::DropNoMemory => DropReason::NoMem,
             Self::DropQueueFull => DropReason::FullRing,
-            Self::DropExpired => DropReason::NeighbourFailed,
-            Self::DropUnreachable => DropReason::NoTarget,
-            Self::DropTooBig => DropReason::TooBig,
-            Self::DropTableFull => DropReason::NeighbourNotCreated,
-            _ => DropReason::NotReady,
+            Self::DropExpired => DropReason::NeighFailed,
+            Self::DropUnreachable => DropReason::NoTxTarget,
+            Self::DropTooBig => DropReason::PktTooBig,
+            Self::DropTableFull => DropReason::NeighCreateFail,
+            _ => DropReason::DevReady,
         });
         self
     }

@@ -126,7 +126,7 @@ pub(crate) fn are_tcp_headers(headers: &[u8]) -> bool {
     })
 }
 
-/// Adjusts the headers, which passed [`are_tcp_headers`], of segment `number` of a large send.
+/// Adjusts the headers, which passed [`are_tcp_headers`], of segment `number` of an LSO send.
 pub(crate) fn make_segment(
     frame: &mut [u8],
     number: usize,

@@ -14,7 +14,7 @@ use crate::{
 use core::num::NonZeroU16;
 use rdma_provider::{LargeSend, Payload, QpKind, Status};
 
-/// The most that a large send can carry after its headers.
+/// The most that an LSO send can carry after its headers.
 pub(crate) const MAX_LARGE_SEND: usize = 65536;
 
 /// Room for the largest datagram.
@@ -42,7 +42,7 @@ impl Checksums {
     }
 }
 
-/// What is copied from a large send when it is posted.
+/// What is copied from an LSO send when it is posted.
 #[derive(Clone, Copy)]
 pub(crate) struct Template {
     headers: [u8; MAX_HEADERS_LEN],
@@ -73,7 +73,7 @@ pub(crate) fn verify(payload: &Payload<'_>, frame: &mut [u8]) -> bool {
 }
 
 impl State {
-    /// Sends a datagram that asks for checksums, or the large send at `position`.
+    /// Sends a datagram that asks for checksums, or the LSO send at `position`.
     #[cold]
     pub(crate) fn send_offloaded(
         &mut self,

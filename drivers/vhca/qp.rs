@@ -86,7 +86,7 @@ pub(crate) struct Qp {
     pub(crate) signals_all: bool,
     pub(crate) blocks_loopback: bool,
     pub(crate) checksums: Checksums,
-    /// If it takes large sends.
+    /// If it takes LSO sends.
     pub(crate) templates: Option<BySlot<Template>>,
     pub(crate) handle: QpHandle,
     /// The engine takes it out while it sends, so that the receiver can be borrowed beside it.

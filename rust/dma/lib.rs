@@ -88,7 +88,7 @@ pub enum Offload {
 ///
 /// The segments may be mapped for DMA, and stay allocated and in place until the value is dropped
 /// or borrowed mutably. The same holds for the result of [`Gather::contiguous`]. Neither moving the
-/// value nor [`Gather::release_sender`] affects them.
+/// value nor [`Gather::orphan`] affects them.
 pub unsafe trait Gather: Send + Sized + 'static {
     /// Passes the segments to `visit` in order, and stops at the first error.
     fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result;
@@ -104,7 +104,7 @@ pub unsafe trait Gather: Send + Sized + 'static {
 
     /// Stops charging the message to its sender, as `skb_orphan()` does, because the device may
     /// hold the message for a long time.
-    fn release_sender(&mut self) {}
+    fn orphan(&mut self) {}
 
     /// The offload that the message needs from the device.
     #[inline]

@@ -90,8 +90,8 @@ impl Dim {
             let profile =
                 bindings::net_dim_get_rx_moderation((*raw).mode, (*raw).profile_ix.into());
             let coalescing = Coalesce {
-                microseconds: profile.usec.into(),
-                frames: profile.pkts.into(),
+                rx_coalesce_usecs: profile.usec.into(),
+                rx_max_coalesced_frames: profile.pkts.into(),
                 is_adaptive: true,
             };
             driver::<T>((*slot.as_raw()).dev).dim_work(slot.index(), coalescing);

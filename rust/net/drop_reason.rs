@@ -12,35 +12,35 @@ use kernel::prelude::*;
 #[repr(u32)]
 pub enum DropReason {
     /// The packet's link header, or the offload that it asks for, is not valid.
-    BadHeader = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_HDR,
+    DevHdr = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_HDR,
     /// The link does not carry the packet's protocol.
-    UnhandledProtocol = bindings::skb_drop_reason_SKB_DROP_REASON_UNHANDLED_PROTO,
+    UnhandledProto = bindings::skb_drop_reason_SKB_DROP_REASON_UNHANDLED_PROTO,
     /// The device cannot send.
-    NotReady = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_READY,
+    DevReady = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_READY,
     /// An allocation or a DMA mapping failed.
-    NoMemory = bindings::skb_drop_reason_SKB_DROP_REASON_NOMEM,
+    NoMem = bindings::skb_drop_reason_SKB_DROP_REASON_NOMEM,
     /// A queue is full.
     FullRing = bindings::skb_drop_reason_SKB_DROP_REASON_FULL_RING,
     /// The packet's destination could not be reached in time.
-    NeighbourFailed = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_FAILED,
+    NeighFailed = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_FAILED,
     /// No neighbour entry could be created for the packet's destination.
-    NeighbourNotCreated = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_CREATEFAIL,
+    NeighCreateFail = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_CREATEFAIL,
     /// There is no such destination.
-    NoTarget = bindings::skb_drop_reason_SKB_DROP_REASON_NO_TX_TARGET,
+    NoTxTarget = bindings::skb_drop_reason_SKB_DROP_REASON_NO_TX_TARGET,
     /// The packet is too large, and may not be fragmented or segmented.
-    TooBig = bindings::skb_drop_reason_SKB_DROP_REASON_PKT_TOO_BIG,
+    PktTooBig = bindings::skb_drop_reason_SKB_DROP_REASON_PKT_TOO_BIG,
     /// The packet was on a queue that was purged or destroyed.
-    QueuePurged = bindings::skb_drop_reason_SKB_DROP_REASON_QUEUE_PURGE,
+    QueuePurge = bindings::skb_drop_reason_SKB_DROP_REASON_QUEUE_PURGE,
 }
 
 impl From<Error> for DropReason {
     fn from(error: Error) -> Self {
         match error {
-            EINVAL | EOPNOTSUPP => Self::BadHeader,
-            EMSGSIZE => Self::TooBig,
+            EINVAL | EOPNOTSUPP => Self::DevHdr,
+            EMSGSIZE => Self::PktTooBig,
             ENOSPC => Self::FullRing,
-            ENODEV => Self::QueuePurged,
-            _ => Self::NoMemory,
+            ENODEV => Self::QueuePurge,
+            _ => Self::NoMem,
         }
     }
 }

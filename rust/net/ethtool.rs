@@ -24,18 +24,18 @@ pub struct DrvInfo<'a> {
     /// The driver's version.
     pub version: &'a [u8],
     /// The firmware's version.
-    pub firmware: &'a [u8],
+    pub fw_version: &'a [u8],
     /// The device's bus address.
-    pub bus: &'a [u8],
+    pub bus_info: &'a [u8],
 }
 
 /// The receive interrupt coalescing settings of `struct ethtool_coalesce`: `ethtool -c`.
 #[derive(Clone, Copy)]
 pub struct Coalesce {
     /// `rx-usecs`.
-    pub microseconds: u32,
+    pub rx_coalesce_usecs: u32,
     /// `rx-frames`.
-    pub frames: u32,
+    pub rx_max_coalesced_frames: u32,
     /// `adaptive-rx`.
     pub is_adaptive: bool,
 }
@@ -44,9 +44,9 @@ pub struct Coalesce {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Rings {
     /// `rx`.
-    pub receive: u32,
+    pub rx_pending: u32,
     /// `tx`.
-    pub transmit: u32,
+    pub tx_pending: u32,
 }
 
 /// A setting's current value and its maximum.
@@ -171,8 +171,8 @@ impl<T: Operations> Vtable<T> {
         driver.get_drvinfo(|drvinfo| {
             copy_text(&mut info.driver, drvinfo.driver);
             copy_text(&mut info.version, drvinfo.version);
-            copy_text(&mut info.fw_version, drvinfo.firmware);
-            copy_text(&mut info.bus_info, drvinfo.bus);
+            copy_text(&mut info.fw_version, drvinfo.fw_version);
+            copy_text(&mut info.bus_info, drvinfo.bus_info);
         });
     }
 
@@ -277,7 +277,8 @@ impl<T: Operations> Vtable<T> {
     ) -> c_int {
         // SAFETY: By the callbacks' contract.
         let (now, out) = unsafe { (driver::<T>(device).get_coalesce(), &mut *out) };
-        (out.rx_coalesce_usecs, out.rx_max_coalesced_frames) = (now.microseconds, now.frames);
+        (out.rx_coalesce_usecs, out.rx_max_coalesced_frames) =
+            (now.rx_coalesce_usecs, now.rx_max_coalesced_frames);
         out.use_adaptive_rx_coalesce = now.is_adaptive.into();
         0
     }
@@ -291,8 +292,8 @@ impl<T: Operations> Vtable<T> {
         // SAFETY: By the callbacks' contract.
         unsafe {
             let wanted = Coalesce {
-                microseconds: (*wanted).rx_coalesce_usecs,
-                frames: (*wanted).rx_max_coalesced_frames,
+                rx_coalesce_usecs: (*wanted).rx_coalesce_usecs,
+                rx_max_coalesced_frames: (*wanted).rx_max_coalesced_frames,
                 is_adaptive: (*wanted).use_adaptive_rx_coalesce != 0,
             };
             ExtAckError::report(
@@ -311,8 +312,8 @@ impl<T: Operations> Vtable<T> {
         // SAFETY: By the callbacks' contract.
         let (Bounded { now, max }, out) =
             unsafe { (driver::<T>(device).get_ringparam(), &mut *out) };
-        (out.rx_pending, out.rx_max_pending) = (now.receive, max.receive);
-        (out.tx_pending, out.tx_max_pending) = (now.transmit, max.transmit);
+        (out.rx_pending, out.rx_max_pending) = (now.rx_pending, max.rx_pending);
+        (out.tx_pending, out.tx_max_pending) = (now.tx_pending, max.tx_pending);
     }
 
     unsafe extern "C" fn set_ringparam(
@@ -324,8 +325,8 @@ impl<T: Operations> Vtable<T> {
         // SAFETY: By the callbacks' contract.
         unsafe {
             let wanted = Rings {
-                receive: (*wanted).rx_pending,
-                transmit: (*wanted).tx_pending,
+                rx_pending: (*wanted).rx_pending,
+                tx_pending: (*wanted).tx_pending,
             };
             ExtAckError::report(
                 with_rtnl(device, |driver: &T, rtnl| {

@@ -103,7 +103,7 @@ impl<T: 'static> Family<T> {
     }
 
     /// Records that the family has a parent. Fails with `EBUSY` if it already has one.
-    pub(crate) fn found(&self) -> Result {
+    pub(crate) fn claim_parent(&self) -> Result {
         match mem::replace(&mut self.members.lock().has_parent, true) {
             true => Err(EBUSY),
             false => Ok(()),
@@ -194,7 +194,7 @@ impl<T: 'static> RegisteredDevice<T> {
 impl<T: Operations> RegisteredDevice<T> {
     /// Opens or closes the children, if this device is a parent. A child that fails to open stays
     /// down.
-    pub(crate) fn carry_children(&self, rtnl: &Rtnl, up: bool) {
+    pub(crate) fn set_children_up(&self, rtnl: &Rtnl, up: bool) {
         let (Some(family), None) = (&self.family, &self.parent) else {
             return;
         };

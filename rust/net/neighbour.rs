@@ -25,7 +25,7 @@ pub fn neighbour_gc_interval_ms() -> u64 {
 /// # Safety
 ///
 /// Only `neigh_for_each` calls this, so `entry` is valid.
-unsafe extern "C" fn hurry(entry: *mut bindings::neighbour, device: *mut c_void) {
+unsafe extern "C" fn probe_now(entry: *mut bindings::neighbour, device: *mut c_void) {
     // SAFETY: By the function's contract. The count is atomic, and a timer that is pending holds a
     // reference to its entry, which moving it does not change.
     unsafe {
@@ -42,7 +42,7 @@ unsafe extern "C" fn hurry(entry: *mut bindings::neighbour, device: *mut c_void)
 const BATCH: usize = 16;
 
 /// The context of a walk over the neighbour tables for [`Device::forget_neighbours`].
-struct Doubt<'a> {
+struct Search<'a> {
     device: *mut bindings::net_device,
     is_meant: &'a dyn Fn(&[u8]) -> bool,
     /// The matching entries. Each pointer is null or holds a reference.
@@ -51,26 +51,26 @@ struct Doubt<'a> {
 
 /// # Safety
 ///
-/// Only `neigh_for_each` calls this, so `entry` is valid. `doubt` is a [`Doubt`] to write to.
-unsafe extern "C" fn collect(entry: *mut bindings::neighbour, doubt: *mut c_void) {
+/// Only `neigh_for_each` calls this, so `entry` is valid. `search` is a [`Search`] to write to.
+unsafe extern "C" fn collect(entry: *mut bindings::neighbour, search: *mut c_void) {
     const LEARNT: u32 =
         bindings::NUD_REACHABLE | bindings::NUD_STALE | bindings::NUD_DELAY | bindings::NUD_PROBE;
     let mut address = [0; bindings::MAX_ADDR_LEN as usize];
     // SAFETY: By the function's contract. The buffer has room for any address, and an entry that is
     // in its table has a reference.
     unsafe {
-        let doubt = &mut *doubt.cast::<Doubt<'_>>();
+        let search = &mut *search.cast::<Search<'_>>();
         let state = (&raw const (*entry).nud_state).read_volatile();
         let flags = (&raw const (*entry).flags).read_volatile();
-        if (*entry).dev != doubt.device
+        if (*entry).dev != search.device
             || u32::from(state) & LEARNT == 0
             || flags & bindings::NTF_EXT_LEARNED != 0
         {
             return;
         }
         bindings::neigh_ha_snapshot(address.as_mut_ptr(), entry);
-        let place = doubt.found.iter_mut().find(|place| place.is_null());
-        if let Some(place) = place.filter(|_| (doubt.is_meant)(&address)) {
+        let place = search.found.iter_mut().find(|place| place.is_null());
+        if let Some(place) = place.filter(|_| (search.is_meant)(&address)) {
             bindings::neigh_hold(entry);
             *place = entry;
         }
@@ -100,7 +100,7 @@ impl Device {
     pub fn repeat_solicitations(&self) {
         if let Some(device) = self.representative(&rcu::read_lock()) {
             // SAFETY: The callback only compares the device's address.
-            unsafe { for_each_entry(hurry, device.as_ptr().cast()) }
+            unsafe { for_each_entry(probe_now, device.as_ptr().cast()) }
         }
     }
 
@@ -114,14 +114,14 @@ impl Device {
         let Some(device) = self.representative(&reader) else {
             return;
         };
-        let mut doubt = Doubt {
+        let mut search = Search {
             device: device.as_ptr(),
             is_meant: &is_meant,
             found: [core::ptr::null_mut(); BATCH],
         };
         // SAFETY: The context is what the callback takes.
-        unsafe { for_each_entry(collect, (&raw mut doubt).cast()) };
-        for entry in doubt.found.into_iter().filter(|entry| !entry.is_null()) {
+        unsafe { for_each_entry(collect, (&raw mut search).cast()) };
+        for entry in search.found.into_iter().filter(|entry| !entry.is_null()) {
             // SAFETY: We hold the entry, and no lock of its table.
             unsafe {
                 bindings::neigh_update(entry, core::ptr::null(), bindings::NUD_NONE as u8, 0, 0);

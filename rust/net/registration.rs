@@ -292,7 +292,7 @@ impl<T: Driver> Allocation<T> {
         driver: Arc<T>,
         family: Arc<Family<T>>,
     ) -> Result<Registration<T>> {
-        family.found()?;
+        family.claim_parent()?;
         self.register_as(place, kind, config, driver, Some(family))
     }
 

@@ -256,7 +256,7 @@ unsafe impl Gather for Skb {
         self.free_reason(error.into());
     }
 
-    fn release_sender(&mut self) {
+    fn orphan(&mut self) {
         self.orphan();
     }
 

@@ -131,7 +131,7 @@ impl<T> SkbQueue<T> {
 impl<T> Drop for SkbQueue<T> {
     fn drop(&mut self) {
         while let Some((skb, _)) = self.dequeue() {
-            skb.free_reason(DropReason::QueuePurged);
+            skb.free_reason(DropReason::QueuePurge);
         }
     }
 }

@@ -67,7 +67,7 @@ pub(crate) struct RecvWc {
     pub(crate) len: u32,
     pub(crate) has_grh: bool,
     pub(crate) has_good_checksums: bool,
-    pub(crate) source_qpn: u32,
+    pub(crate) src_qp: u32,
 }
 
 impl Wc {
@@ -121,7 +121,7 @@ impl Wc {
                 len: (*raw).byte_len,
                 has_grh: flags & bindings::ib_wc_flags_IB_WC_GRH != 0,
                 has_good_checksums: flags & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0,
-                source_qpn: if is_ud { (*raw).src_qp } else { 0 },
+                src_qp: if is_ud { (*raw).src_qp } else { 0 },
             })
         }
     }

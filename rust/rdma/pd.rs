@@ -30,7 +30,7 @@ pub struct Pd {
     pub(crate) lkey: u32,
     port: Port,
     /// The `max_inline_data` to request for a new QP. It is lowered to what the adapter accepts.
-    pub(crate) inline_wish: Atomic<u32>,
+    pub(crate) max_inline_data: Atomic<u32>,
     is_abandoned: AtomicFlag,
 }
 
@@ -54,7 +54,7 @@ impl Pd {
                 raw,
                 lkey,
                 port,
-                inline_wish: Atomic::new(INLINE_LIMIT),
+                max_inline_data: Atomic::new(INLINE_LIMIT),
                 is_abandoned,
             },
             GFP_KERNEL,

@@ -37,7 +37,7 @@ pub struct PortState {
     /// The port's LID.
     pub lid: u32,
     /// The subnet manager's LID.
-    pub manager_lid: u32,
+    pub sm_lid: u32,
     /// The first entry of the port's GID table.
     pub gid: Gid,
     /// The first entry of the port's P_Key table.
@@ -88,7 +88,7 @@ impl Port {
             active_mtu: mtu_bytes(attributes.active_mtu),
             max_mtu: mtu_bytes(attributes.max_mtu),
             lid: attributes.lid,
-            manager_lid: attributes.sm_lid,
+            sm_lid: attributes.sm_lid,
             gid: gid_from_raw(&gid),
             pkey,
         })

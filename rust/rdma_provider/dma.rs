@@ -183,12 +183,12 @@ impl<'a> Payload<'a> {
 
     /// Fills `buffer` with the part of the message that starts at `offset`.
     pub fn read_at(&self, mut offset: usize, mut buffer: &mut [u8]) -> Result<(), Fault> {
-        for (start, len) in self.pieces() {
+        for (start, len) in self.segments() {
             let skipped = offset.min(len);
             let part;
             (part, buffer) = buffer.split_at_mut((len - skipped).min(buffer.len()));
             if !part.is_empty() {
-                // SAFETY: A piece is readable, and this is within it.
+                // SAFETY: A segment is readable, and this is within it.
                 unsafe { ptr::copy(start.add(skipped), part.as_mut_ptr(), part.len()) };
             }
             offset -= skipped;
@@ -197,7 +197,7 @@ impl<'a> Payload<'a> {
     }
 
     /// The start and length of each contiguous part.
-    fn pieces(&self) -> impl Iterator<Item = (*const u8, usize)> + 'a {
+    fn segments(&self) -> impl Iterator<Item = (*const u8, usize)> + 'a {
         let (bytes, dma, entries) = match self.source {
             Source::Bytes(bytes) => (bytes, &Dma::UNUSED, &[][..]),
             Source::Posted(dma, entries) => (&[][..], dma, entries),
@@ -284,10 +284,10 @@ impl<'a> Scatter<'a> {
         mut offset: usize,
         mut len: usize,
     ) -> Result<(), Fault> {
-        for (start, size) in payload.pieces() {
+        for (start, size) in payload.segments() {
             let skipped = offset.min(size);
             let step = len.min(size - skipped);
-            // SAFETY: A piece is readable, and this is within it.
+            // SAFETY: A segment is readable, and this is within it.
             unsafe { self.copy(start.wrapping_add(skipped), step) }?;
             (offset, len) = (offset - skipped, len - step);
         }

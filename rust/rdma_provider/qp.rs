@@ -77,7 +77,7 @@ pub struct QpParts<M> {
 pub struct CreateFlags {
     /// `IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK`: it is to miss its own multicast.
     pub block_loopback: bool,
-    /// `IB_QP_CREATE_IPOIB_UD_LSO`: it is to take large sends.
+    /// `IB_QP_CREATE_IPOIB_UD_LSO`: it is to take LSO sends.
     pub lso: bool,
     /// `IB_QP_CREATE_NETIF_QP`: flows may be steered away from it.
     pub netif: bool,

@@ -219,7 +219,7 @@ pub struct Window<'a> {
 
 impl Window<'_> {
     /// Its part of each page.
-    fn pieces(&self) -> impl Iterator<Item = bindings::ib_sge> + '_ {
+    fn segments(&self) -> impl Iterator<Item = bindings::ib_sge> + '_ {
         let (pages, mut at) = (&self.region.lent, self.offset);
         core::iter::from_fn(move || {
             let within = at % pages.size;
@@ -243,9 +243,9 @@ impl Window<'_> {
             return Err(Fault::Length);
         }
         let mut done = 0;
-        self.pieces().try_for_each(|piece| {
-            let (entries, len) = ([piece], piece.length as usize);
-            // SAFETY: The piece is lent for writing while the region is borrowed.
+        self.segments().try_for_each(|segment| {
+            let (entries, len) = ([segment], segment.length as usize);
+            // SAFETY: The segment is lent for writing while the region is borrowed.
             unsafe { Scatter::posted(&self.region.dma, &entries) }
                 .write_part(payload, done, len)?;
             done += len;
@@ -257,9 +257,9 @@ impl Window<'_> {
         if !self.access.has(Access::REMOTE_READ) {
             return Err(Fault::Lkey);
         }
-        self.pieces().try_for_each(|piece| {
-            let entries = [piece];
-            // SAFETY: The piece is lent for reading while the region is borrowed.
+        self.segments().try_for_each(|segment| {
+            let entries = [segment];
+            // SAFETY: The segment is lent for reading while the region is borrowed.
             to.write(&unsafe { Payload::posted(&self.region.dma, &entries) }?)
         })
     }

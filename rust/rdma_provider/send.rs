@@ -135,7 +135,7 @@ impl SendList<'_> {
         })
     }
 
-    /// Where the next request goes, if it is a send or large send on any queue pair but an RC one.
+    /// Where the next request goes, if it is a send or LSO send on any queue pair but an RC one.
     #[inline]
     pub fn datagram(&self) -> Option<Datagram> {
         self.raw_datagram().map(|raw| Datagram {

@@ -11,29 +11,29 @@ from results import CASES, Results
 KERNEL_LINES = 60
 
 
-def count_by_function(folder: Path) -> Counter[tuple[str, str]]:
+def count_by_function(directory: Path) -> Counter[tuple[str, str]]:
     """Sums the profiler's blocks by module and function."""
     symbols = [(0, "user", "(the load program)")]
-    for line in (folder / "symbols").read_text().splitlines():
+    for line in (directory / "symbols").read_text().splitlines():
         address, kind, name, *module = line.split()
         if kind in "tTwW":
             symbols.append((int(address, 16), module[0].strip("[]") if module else "kernel", name))
     symbols.sort()
 
     counts: Counter[tuple[str, str]] = Counter()
-    for line in (folder / "blocks").read_text().splitlines():
+    for line in (directory / "blocks").read_text().splitlines():
         address, count = line.split()
         index = bisect.bisect_right(symbols, int(address, 16), key=lambda symbol: symbol[0])
         counts[symbols[index - 1][1:]] += int(count)
     return counts
 
 
-def print_profile(folder: Path, results: Results) -> None:
+def print_profile(directory: Path, results: Results) -> None:
     """Prints where the one measured case spent its instructions."""
     [record] = results.select("instructions")
     link, case = record["link"], record["case"]
     units = record["units"] * len(record["rounds"])
-    functions = count_by_function(folder)
+    functions = count_by_function(directory)
     modules: Counter[str] = Counter()
     for (module, _), count in functions.items():
         modules[module] += count

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""report.py FOLDER tables|plot|page|profile: presents what the guests left in FOLDER."""
+"""report.py DIRECTORY tables|plot|page|profile: presents what the guests left in DIRECTORY."""
 
 import sys
 from pathlib import Path
@@ -30,11 +30,11 @@ def rewrite_page(results: Results) -> None:
 
 def main() -> None:
     """A missed target is no error."""
-    folder, form = Path(sys.argv[1]), sys.argv[2]
+    directory, form = Path(sys.argv[1]), sys.argv[2]
     try:
-        results = Results((folder / "results").read_text().splitlines())
+        results = Results((directory / "results").read_text().splitlines())
         if form == "profile":
-            print_profile(folder, results)
+            print_profile(directory, results)
         elif form == "page":
             rewrite_page(results)
         else:

@@ -34,7 +34,7 @@ choose_modules() {
 	esac
 }
 
-# copy_sources FOLDER: copies what builds the modules, without any build's products.
+# copy_sources DIRECTORY: copies what builds the modules, without any build's products.
 copy_sources() {
 	mkdir -p "$1"
 	tar -c -C "$TOP" --exclude-from=<(sed 's,/$,,' "$TOP/.gitignore") --exclude=fuzz --exclude=deb \

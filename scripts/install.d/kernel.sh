@@ -2,7 +2,7 @@
 # shellcheck shell=sh
 #
 # Tells whether the modules can be built for a kernel, and changes nothing.
-# KDIR is a kernel's build folder. The package's preinst carries a copy of this.
+# KDIR is a kernel's build directory. The package's preinst carries a copy of this.
 
 SERIES=7.3
 SOURCE_PACKAGE=linux-source-$SERIES
@@ -29,7 +29,7 @@ installed_version() {
 }
 
 # Prints where this user keeps KDIR's rebuilt metadata.
-metadata_folder() {
+metadata_directory() {
 	if [ -n "${IPOIB_METADATA_CACHE:-}" ]; then
 		echo "$(realpath -m "$IPOIB_METADATA_CACHE")/$(kernel_release "$1")"
 	elif [ "$(id -u)" = 0 ]; then
@@ -47,15 +47,15 @@ metadata_key() {
 	} 2>/dev/null | sha256sum
 }
 
-# Prints a build folder for KDIR's kernel that has the Rust metadata, or fails.
+# Prints a build directory for KDIR's kernel that has the Rust metadata, or fails.
 find_metadata() {
 	if [ -f "$1/rust/libkernel.rmeta" ]; then
 		echo "$1"
 		return
 	fi
-	for folder in "$(metadata_folder "$1")" "${IPOIB_METADATA_CACHE:-$SYSTEM_CACHE}/$(kernel_release "$1")"; do
-		if [ "$(cat "$folder/key" 2>/dev/null)" = "$(metadata_key "$1")" ]; then
-			echo "$folder"
+	for directory in "$(metadata_directory "$1")" "${IPOIB_METADATA_CACHE:-$SYSTEM_CACHE}/$(kernel_release "$1")"; do
+		if [ "$(cat "$directory/key" 2>/dev/null)" = "$(metadata_key "$1")" ]; then
+			echo "$directory"
 			return
 		fi
 	done

@@ -47,7 +47,7 @@ download_debs() {
 	local packages
 	with_apt_lock apt-get update --error-on=any
 	packages=$(newest_complete_set)
-	fresh_folder /lab/debs
+	fresh_directory /lab/debs
 	cd /lab/debs || return
 	xargs apt-get download <<<"$packages"
 }
@@ -55,7 +55,7 @@ download_debs() {
 # With today's dates, so that nothing built from an earlier source looks current.
 unpack_source() {
 	need_space 3
-	fresh_folder /lab/linux
+	fresh_directory /lab/linux
 	dpkg-deb --fsys-tarfile /lab/debs/linux-source-*.deb |
 		tar -xO "./usr/src/linux-source-$SERIES.tar.xz" | xz -dT0 |
 		tar -x --touch --no-same-owner --strip-components=1 -C /lab/linux
@@ -63,13 +63,13 @@ unpack_source() {
 
 unpack_stock() {
 	local deb
-	fresh_folder /lab/stock/image
+	fresh_directory /lab/stock/image
 	for deb in /lab/debs/*_amd64.deb; do
 		dpkg-deb --extract "$deb" /lab/stock/image
 	done
 }
 
-# Sets KBUILD to the make command for a kernel's build folder.
+# Sets KBUILD to the make command for a kernel's build directory.
 choose_kbuild() {
 	KBUILD=(make -C /lab/linux "O=/lab/$1/build" "-j$(nproc)")
 	case $1 in
@@ -81,7 +81,7 @@ choose_kbuild() {
 # Debian's headers lack the Rust crates' metadata. The same source, options and
 # compilers give the same crates, so modules built here load on Debian's image.
 build_stock_metadata() {
-	fresh_folder /lab/stock/build
+	fresh_directory /lab/stock/build
 	cp /lab/stock/image/usr/src/linux-headers-*/{.config,Module.symvers} /lab/stock/build
 	"${KBUILD[@]}" olddefconfig modules_prepare
 	[[ -f /lab/stock/build/rust/libkernel.rmeta ]] ||
@@ -92,7 +92,7 @@ build_stock_metadata() {
 collect_stock() {
 	local modules=(/lab/stock/image/usr/lib/modules/*) boot=/lab/stock/boot
 	local pending=("${STOCK_MODULES[@]}") name file
-	fresh_folder $boot
+	fresh_directory $boot
 	mkdir $boot/modules
 	basename "${modules[0]}" >$boot/release
 	/lab/linux/scripts/extract-vmlinux "${modules[0]}/vmlinuz.unsigned" >$boot/kernel
@@ -112,7 +112,7 @@ debug_options() {
 	grep -E '^(CONFIG_|# CONFIG_.* is not set)' $DEBUG_CONFIG
 }
 
-# configure_debug FOLDER. Kconfig silently drops an option whose dependencies are unmet.
+# configure_debug DIRECTORY. Kconfig silently drops an option whose dependencies are unmet.
 configure_debug() {
 	local wrong
 	make -C /lab/linux "O=$1" LLVM=1 tinyconfig
@@ -125,7 +125,7 @@ configure_debug() {
 	[[ -z $wrong ]] || die "these options of debug.config did not take:"$'\n'"$wrong"
 }
 
-# Keeps the build folder, so that a changed option or an interruption costs little.
+# Keeps the build directory, so that a changed option or an interruption costs little.
 build_debug() {
 	local build=/lab/debug/build
 	need_space 3
@@ -138,7 +138,7 @@ build_debug() {
 
 collect_debug() {
 	local build=/lab/debug/build boot=/lab/debug/boot
-	fresh_folder $boot
+	fresh_directory $boot
 	mkdir $boot/modules
 	cp $build/include/config/kernel.release $boot/release
 	cp $build/arch/x86/boot/bzImage $boot/kernel

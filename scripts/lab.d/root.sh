@@ -7,7 +7,7 @@
 SUITE=trixie
 export INSIDE=/src/scripts/lab.d/inside
 
-# Makes the cache's folders, and sets SCRATCH to this checkout's own.
+# Makes the cache's directories, and sets SCRATCH to this checkout's own.
 open_cache() {
 	[[ $(uname -sm) == "Linux x86_64" ]] || die "the lab needs an x86-64 Linux host"
 	if ! command -v unshare >/dev/null || ! command -v flock >/dev/null; then
@@ -32,7 +32,7 @@ forget_removed_checkouts() {
 	done
 }
 
-new_run_folder() {
+new_run_directory() {
 	find "$SCRATCH/runs" -mindepth 1 -maxdepth 1 -mtime +1 -exec rm -rf {} +
 	mktemp -d "$SCRATCH/runs/$(date +%H%M%S)-XXX"
 }
@@ -120,7 +120,7 @@ prepare_root() {
 		exec_in_root -- "$INSIDE" install "${packages[@]}"
 }
 
-# exec_in_root [--offline] [--bind FOLDER MOUNTPOINT]... -- COMMAND...
+# exec_in_root [--offline] [--bind DIRECTORY MOUNTPOINT]... -- COMMAND...
 exec_in_root() {
 	if [[ $1 == --offline ]]; then
 		AS_ROOT+=(--net)

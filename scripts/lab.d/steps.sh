@@ -84,8 +84,8 @@ need_space() {
 		die "this step needs $1 GiB free in ${HOST_CACHE:-$CACHE}; set IPOIB_LAB_CACHE to use another place"
 }
 
-# fresh_folder DIR
-fresh_folder() {
+# fresh_directory DIR
+fresh_directory() {
 	rm -rf --one-file-system "$1"
 	mkdir -p "$1"
 }

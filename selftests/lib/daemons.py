@@ -21,7 +21,7 @@ MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 
-PRIVATE_FOLDERS = ("etc", "run", "var/lib")
+PRIVATE_DIRECTORIES = ("etc", "run", "var/lib")
 LOG_LINES = 40
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,8 +40,8 @@ class Machine:
         self._logs: list[Path] = []
         self.root = Path(tempfile.mkdtemp())
         defer(shutil.rmtree, self.root)
-        for folder in PRIVATE_FOLDERS:
-            (self.root / folder).mkdir(parents=True)
+        for directory in PRIVATE_DIRECTORIES:
+            (self.root / directory).mkdir(parents=True)
         for name in "passwd", "group":
             shutil.copy(f"/etc/{name}", self.root / "etc")
         (self.root / "etc/machine-id").write_text(os.urandom(16).hex() + "\n")
@@ -57,8 +57,8 @@ class Machine:
         if _libc.unshare(CLONE_NEWNS):
             raise OSError(ctypes.get_errno(), "cannot make a mount namespace")
         _mount("none", "/", MS_REC | MS_PRIVATE)
-        for folder in PRIVATE_FOLDERS:
-            _mount(self.root / folder, f"/{folder}", MS_BIND)
+        for directory in PRIVATE_DIRECTORIES:
+            _mount(self.root / directory, f"/{directory}", MS_BIND)
         # A read-only /sys tells a daemon not to wait for udev. The devices' files stay writable.
         _mount("/sys/devices", "/sys/devices", MS_BIND)
         _mount("none", "/sys", MS_REMOUNT | MS_BIND | MS_RDONLY)

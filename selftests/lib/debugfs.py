@@ -12,7 +12,7 @@ ROOT = Path("/sys/kernel/debug/ib_ipoib_rs")
 Row = dict[str, str]
 
 
-def folder(host: FabricHost) -> Path:
+def directory(host: FabricHost) -> Path:
     return ROOT / f"{host.adapter.name}-{host.port.number}-{host.interface}"
 
 
@@ -21,7 +21,7 @@ def parse(text: str) -> list[Row]:
 
 
 def rows(host: FabricHost, table: str) -> list[Row]:
-    return parse((folder(host) / table).read_text())
+    return parse((directory(host) / table).read_text())
 
 
 def identity(link_address: bytes) -> Row:

@@ -48,13 +48,13 @@ def _queues(count: int) -> list[str]:
     return [f'"num_{side}_queues": {count},' for side in ("rx", "tx")]
 
 
-def _queue_folders(count: int) -> list[str]:
+def _queue_directories(count: int) -> list[str]:
     return [" ".join(f"ib0/queues/{side}-{n}" for side in ("rx", "tx") for n in range(count))]
 
 
 _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("parameters", "module", "stat -c", [], ["connected 444", "hcas 444", "tx_memory_mib 444"]),
-    ("queues", "parent", "ib0/queues", _queue_folders(1), _queue_folders(2)),
+    ("queues", "parent", "ib0/queues", _queue_directories(1), _queue_directories(2)),
     ("queues", "parent", "=show ib0", _queues(1), _queues(2)),
     ("queues", "sysfs_children", "show ib0.8001", _queues(1), _queues(8)),
     ("queues", "netlink_children", "=show red", _queues(1), _queues(8)),

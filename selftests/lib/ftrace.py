@@ -48,22 +48,22 @@ class Trace:
 
     def __init__(self, *events: str, condition: str = "") -> None:
         _mount()
-        self._folder = ROOT / "instances/ipoib"
-        self._folder.mkdir()
-        defer(self._folder.rmdir)
+        self._directory = ROOT / "instances/ipoib"
+        self._directory.mkdir()
+        defer(self._directory.rmdir)
         defer(self.stop)
         for event in events:
             if condition:
-                (self._folder / "events" / event / "filter").write_text(condition)
-            (self._folder / "events" / event / "enable").write_text("1")
+                (self._directory / "events" / event / "filter").write_text(condition)
+            (self._directory / "events" / event / "enable").write_text("1")
 
     def stop(self) -> None:
-        (self._folder / "events/enable").write_text("0")
+        (self._directory / "events/enable").write_text("0")
 
     def clear(self) -> None:
-        (self._folder / "trace").write_text("")
+        (self._directory / "trace").write_text("")
 
     def read(self) -> list[Record]:
-        text = (self._folder / "trace").read_text()
+        text = (self._directory / "trace").read_text()
         found = re.findall(r"^ *(.*)-\d+ +\[\d+\] \S+ +[\d.]+: (\w+): (.*)$", text, re.MULTILINE)
         return [Record(*record) for record in found]

@@ -127,7 +127,7 @@ class Adapter:
         return Tally(self.controls / "interrupts")
 
     def interfaces(self) -> list[Path]:
-        """The sysfs folders of those in the first namespace, by port."""
+        """The sysfs directories of those in the first namespace, by port."""
         found = (self.sysfs / "device/net").glob("*")
         return sorted(found, key=lambda path: (path / "dev_port").read_text())
 

@@ -67,7 +67,7 @@ class Datagrams:
 class Bytes(Stream):
     """A TCP connection in which each byte's offset says what it must be."""
 
-    # A prime, so that no piece of a usual size can be mistaken for another.
+    # A prime, so that no block of a usual size can be mistaken for another.
     PERIOD = 131071
     CYCLES = 2 * NOISE[:PERIOD]
     WINDOW = 1 << 18
@@ -183,9 +183,9 @@ def shorten_timers(host: FabricHost) -> None:
 
 def count_damage(host: FabricHost) -> dict[str, int]:
     with host.entered():
-        folder = Path("/proc/thread-self/net")
-        tables = "".join((folder / name).read_text() for name in ("snmp", "netstat")).splitlines()
-        words = (folder / "snmp6").read_text().split()
+        net = Path("/proc/thread-self/net")
+        tables = "".join((net / name).read_text() for name in ("snmp", "netstat")).splitlines()
+        words = (net / "snmp6").read_text().split()
     counts = dict(zip(words[::2], words[1::2], strict=True))
     for heading, row in zip(tables[::2], tables[1::2], strict=True):
         protocol, *names = heading.split()

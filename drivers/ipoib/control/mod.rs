@@ -118,7 +118,7 @@ pub(crate) struct Control {
 
 impl Control {
     pub(crate) fn new(ib: IbResources, plan: &Plan) -> Result<Self> {
-        let (entries, overrides) = (ib.rings().now.receive, plan.overrides);
+        let (entries, overrides) = (ib.rings().now.rx_pending, plan.overrides);
         let ring_memory = RingMemory::default().resized(entries, plan.origin == Origin::Port)?;
         // Subscribe to port events before reading the port's state, so that no change is missed.
         let events = ib.watch()?;

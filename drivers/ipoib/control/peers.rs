@@ -164,11 +164,11 @@ impl Peer {
             .record
             .as_ref()
             .filter(|_| self.stage == Stage::Settled);
-        let is_news = path.outcome.is_some() || record.is_some() != self.route.is_some();
+        let has_changed = path.outcome.is_some() || record.is_some() != self.route.is_some();
         if let Some(Err(failure)) = path.outcome {
             self.fail(failure, ctx);
         }
-        if is_news
+        if has_changed
             && self
                 .adopt(record, path.outcome == Some(Ok(())), ctx)
                 .is_err()
@@ -190,7 +190,7 @@ impl Peer {
         if status == UdStatus::Down {
             self.failure.get_or_insert(Failure::SaRefused);
         }
-        (mem::replace(&mut self.status, status) != status) | is_news
+        (mem::replace(&mut self.status, status) != status) | has_changed
     }
 
     fn fail(&mut self, failure: Failure, ctx: &WorkCtx<'_>) {

@@ -84,7 +84,7 @@ impl SaProbe {
         }
         if self.machine.handle(Event::Tick, ctx.now) == Some(Action::Probe) {
             let port = ctx.ib.port().state().ok();
-            let request = port.map(|port| PathRequest::ToLid(port.gid, port.manager_lid));
+            let request = port.map(|port| PathRequest::ToLid(port.gid, port.sm_lid));
             self.query = request.and_then(|request| ctx.ask(request, PROBE_TIMEOUT_MS));
             if self.query.is_none() {
                 self.machine.handle(Event::Unsent, ctx.now);

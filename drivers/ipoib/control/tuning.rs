@@ -46,7 +46,7 @@ impl Control {
     }
 
     /// Applies the moderation that `net_dim()` has chosen for a lane to that lane's receive CQs.
-    pub(crate) fn dim_work(&self, lane: u16, wish: Coalesce) {
+    pub(crate) fn dim_work(&self, lane: u16, requested: Coalesce) {
         let session = self.session.as_ref();
         let session = session.filter(|_| self.ib.shared.is_adaptive());
         for recv_cq in session
@@ -56,11 +56,14 @@ impl Control {
             // Limit the frame count to this lane's share of a quarter of the receive queue, so that
             // the SRQ cannot run dry while all lanes delay their interrupts.
             let share = (recv_cq.queue().count() / 4).checked_div(self.ib.shared.lanes().into());
-            let count = wish.frames.min(share.unwrap_or(0)).max(1);
+            let count = requested
+                .rx_max_coalesced_frames
+                .min(share.unwrap_or(0))
+                .max(1);
             // After a failure the previous setting stays in effect, which is good enough.
             let _ = recv_cq.moderate(Moderation {
                 count: count as u16,
-                period_us: wish.microseconds as u16,
+                period_us: requested.rx_coalesce_usecs as u16,
             });
         }
     }
@@ -78,9 +81,9 @@ impl Control {
     /// gets a new UD QP, and with it a new hardware address.
     pub(crate) fn resize(&mut self, rings: Rings) -> Result {
         let is_parent = self.is_parent;
-        let ring_memory = self.ring_memory.resized(rings.receive, is_parent)?;
+        let ring_memory = self.ring_memory.resized(rings.rx_pending, is_parent)?;
         let old = mem::replace(&mut self.ib.rings, rings);
-        let resizes_srq = is_parent && rings.receive != old.receive;
+        let resizes_srq = is_parent && rings.rx_pending != old.rx_pending;
         let ud_qp = UdQp::new(&self.ib, &self.port)
             .and_then(|ud_qp| match resizes_srq {
                 true => self.ib.resize_srq().map(|()| ud_qp),

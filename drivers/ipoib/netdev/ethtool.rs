@@ -28,8 +28,8 @@ impl ethtool::Operations for Interface {
         report(ethtool::DrvInfo {
             driver: b"ib_ipoib",
             version: VERSION,
-            firmware: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
-            bus: adapter.parent().map_or(b"", |bus| bus.name().to_bytes()),
+            fw_version: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
+            bus_info: adapter.parent().map_or(b"", |bus| bus.name().to_bytes()),
         });
     }
 
@@ -44,15 +44,17 @@ impl ethtool::Operations for Interface {
     fn get_coalesce(&self) -> Coalesce {
         let moderation = self.control.lock().ib().moderation();
         Coalesce {
-            microseconds: moderation.period_us.into(),
-            frames: moderation.count.into(),
+            rx_coalesce_usecs: moderation.period_us.into(),
+            rx_max_coalesced_frames: moderation.count.into(),
             is_adaptive: self.shared.is_adaptive(),
         }
     }
 
     fn set_coalesce(&self, rtnl: &Rtnl, wanted: Coalesce) -> Result<(), ExtAckError> {
-        let (Ok(period_us), Ok(count)) = (wanted.microseconds.try_into(), wanted.frames.try_into())
-        else {
+        let (Ok(period_us), Ok(count)) = (
+            wanted.rx_coalesce_usecs.try_into(),
+            wanted.rx_max_coalesced_frames.try_into(),
+        ) else {
             return Err(ExtAckError(
                 EINVAL,
                 c"rx-usecs and rx-frames are at most 65535",
@@ -73,13 +75,13 @@ impl ethtool::Operations for Interface {
     }
 
     fn set_ringparam(&self, rtnl: &Rtnl, wanted: Rings) -> Result<(), ExtAckError> {
-        if wanted.receive == 0 || wanted.transmit == 0 {
+        if wanted.rx_pending == 0 || wanted.tx_pending == 0 {
             return Err(ExtAckError(EINVAL, c"A queue cannot have no entries"));
         }
         let Bounded { now, max } = self.get_ringparam();
         let rings = Rings {
-            receive: fit(wanted.receive, RECEIVE_QUEUE_SIZES).min(max.receive),
-            transmit: fit(wanted.transmit, SEND_QUEUE_SIZES).min(max.transmit),
+            rx_pending: fit(wanted.rx_pending, RECEIVE_QUEUE_SIZES).min(max.rx_pending),
+            tx_pending: fit(wanted.tx_pending, SEND_QUEUE_SIZES).min(max.tx_pending),
         };
         if rings == now {
             return Ok(());

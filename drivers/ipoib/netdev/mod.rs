@@ -161,16 +161,16 @@ impl Interface {
 
     /// Sets the hardware address of an interface that is down. Only the GUID may differ from the
     /// current address. If the interface is a parent, its children take the new GUID too.
-    pub(crate) fn set_address(&self, rtnl: &Rtnl, wish: &LinkAddress) -> Result {
+    pub(crate) fn set_address(&self, rtnl: &Rtnl, requested: &LinkAddress) -> Result {
         if self.port.device().is_virtual_function() {
             return Err(EOPNOTSUPP);
         }
         if self.shared.device.running(rtnl) {
             return Err(EBUSY);
         }
-        let (mut address, guid) = (self.settings.address(), wish.gid.guid());
+        let (mut address, guid) = (self.settings.address(), requested.gid.guid());
         address.gid = address.gid.with_guid(guid);
-        if address != *wish || guid == Guid::default() {
+        if address != *requested || guid == Guid::default() {
             return Err(EINVAL);
         }
         let children = self

@@ -108,8 +108,8 @@ impl<'a> Packet<'a> {
 
     fn method(&self, mtu: u32) -> Option<Method> {
         // A fragment header and the least payload that a fragment can have.
-        const LEAST_PIECE: usize = 16;
-        let fits = |headers_len| headers_len + LEAST_PIECE <= mtu as usize;
+        const MIN_PAYLOAD: usize = 16;
+        let fits = |headers_len| headers_len + MIN_PAYLOAD <= mtu as usize;
         match tcp::headers_len(&self.skb, &self.layout) {
             Some(headers_len) if fits(headers_len) => Some(Method::Segment { headers_len }),
             _ => (self.layout.may_fragment && fits(self.layout.header_len))
@@ -166,7 +166,7 @@ impl<'a> Packet<'a> {
             }
             bindings::bh_enable();
         }
-        self.skb.free_reason(DropReason::TooBig);
+        self.skb.free_reason(DropReason::PktTooBig);
     }
 }
 
@@ -175,7 +175,7 @@ impl<'a> Packet<'a> {
 fn drop_reason(error: Error) -> DropReason {
     match error {
         ENOMEM | ENOSPC => error.into(),
-        _ => DropReason::TooBig,
+        _ => DropReason::PktTooBig,
     }
 }
 

@@ -68,13 +68,13 @@ pub(super) fn segment(
     let mut result = if next.is_null() { Err(EINVAL) } else { Ok(()) };
     while !next.is_null() {
         // SAFETY: The segments are new packets of ours, and each is taken off the list.
-        let piece = unsafe {
+        let segment = unsafe {
             let after = mem::replace(&mut *bindings::skb_next(next), ptr::null_mut());
             Skb::from_raw(mem::replace(&mut next, after))
         };
         match result {
-            Ok(()) => result = emit(piece),
-            Err(error) => piece.free_reason(drop_reason(error)),
+            Ok(()) => result = emit(segment),
+            Err(error) => segment.free_reason(drop_reason(error)),
         }
     }
     result

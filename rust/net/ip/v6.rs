@@ -100,13 +100,13 @@ pub(super) fn fragment(
 
     while state.left > 0 {
         // SAFETY: `state` belongs to the packet, and some of it is left.
-        let mut piece = unsafe { new_skb(bindings::ip6_frag_next(skb, &mut state)) }?;
+        let mut fragment = unsafe { new_skb(bindings::ip6_frag_next(skb, &mut state)) }?;
         if !is_last {
             // SAFETY: The fragment is new, so it has no clone.
-            let header = unsafe { linear_mut(&mut piece) };
+            let header = unsafe { linear_mut(&mut fragment) };
             *header.get_mut(header_len + 3).ok_or(EINVAL)? |= MORE_FRAGMENTS as u8;
         }
-        emit(piece)?;
+        emit(fragment)?;
     }
     Ok(())
 }

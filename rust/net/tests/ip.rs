@@ -144,34 +144,34 @@ impl Origin {
         let mut skbs = KVec::with_capacity(256, GFP_KERNEL)?;
         self.with_packet(protocol, bytes, |packet| {
             let foretold = packet.may_split(mtu) && bytes.len() > mtu as usize;
-            let result = packet.split(mtu, |piece| Ok(skbs.push_within_capacity(piece)?));
+            let result = packet.split(mtu, |fragment| Ok(skbs.push_within_capacity(fragment)?));
             (result.is_ok() == foretold).then_some(result).ok_or(EDOM)?
         })?;
-        let mut pieces = KVec::new();
+        let mut fragments = KVec::new();
         for skb in &skbs {
-            pieces.push(bytes_of(skb)?, GFP_KERNEL)?;
+            fragments.push(bytes_of(skb)?, GFP_KERNEL)?;
         }
-        Ok(pieces)
+        Ok(fragments)
     }
 
     /// Whether the split returns an error from emitting the second packet, and emits no third.
     pub(super) fn split_stops_at_an_error(self, protocol: u16, bytes: &[u8], mtu: u32) -> bool {
-        let mut pieces = 0;
+        let mut fragments = 0;
         let result = self.with_packet(protocol, bytes, |packet| {
             packet.split(mtu, |_| {
-                pieces += 1;
-                (pieces != 2).then_some(()).ok_or(ENOSPC)
+                fragments += 1;
+                (fragments != 2).then_some(()).ok_or(ENOSPC)
             })
         });
-        result == Err(ENOSPC) && pieces == 2
+        result == Err(ENOSPC) && fragments == 2
     }
 }
 
 /// Concatenates the payloads that follow the first `header_len` bytes of each packet.
-pub(super) fn payloads(pieces: &[Bytes], header_len: usize) -> Result<Bytes> {
+pub(super) fn payloads(fragments: &[Bytes], header_len: usize) -> Result<Bytes> {
     let mut bytes = Bytes::new();
-    for piece in pieces {
-        bytes.extend_from_slice(&piece[header_len..], GFP_KERNEL)?;
+    for fragment in fragments {
+        bytes.extend_from_slice(&fragment[header_len..], GFP_KERNEL)?;
     }
     Ok(bytes)
 }

@@ -7,22 +7,22 @@ use kernel::prelude::*;
 
 const MORE: u16 = 0x2000;
 
-/// Whether `pieces` fit `mtu`, and can take the place of a datagram or fragment with this `field`.
-fn are_fragments(pieces: &[Bytes], header_len: usize, field: u16, mtu: u32) -> bool {
+/// Whether `fragments` fit `mtu`, and can take the place of a datagram or fragment with this `field`.
+fn are_fragments(fragments: &[Bytes], header_len: usize, field: u16, mtu: u32) -> bool {
     let mut offset = usize::from(field & !MORE) * 8;
-    pieces.iter().enumerate().all(|(index, piece)| {
-        let more = if index + 1 < pieces.len() {
+    fragments.iter().enumerate().all(|(index, fragment)| {
+        let more = if index + 1 < fragments.len() {
             MORE
         } else {
             field & MORE
         };
-        let is_placed = offset % 8 == 0 && get16(piece, 6) == more | (offset / 8) as u16;
-        offset += piece.len() - header_len;
+        let is_placed = offset % 8 == 0 && get16(fragment, 6) == more | (offset / 8) as u16;
+        offset += fragment.len() - header_len;
         is_placed
-            && piece.len() <= mtu as usize
-            && usize::from(get16(piece, 2)) == piece.len()
-            && get16(piece, 4) == get16(&pieces[0], 4)
-            && sum(&[&piece[..header_len]]) == 0xffff
+            && fragment.len() <= mtu as usize
+            && usize::from(get16(fragment, 2)) == fragment.len()
+            && get16(fragment, 4) == get16(&fragments[0], 4)
+            && sum(&[&fragment[..header_len]]) == 0xffff
     })
 }
 
@@ -45,10 +45,10 @@ mod suite {
                     linear,
                     ..FORWARDED
                 };
-                let pieces = origin.split(IPV4, &ipv4(UDP, 0, &[], &payload)?, mtu)?;
-                assert_eq!((pieces.len(), get16(&pieces[0], 4)), (count, ID));
-                assert!(are_fragments(&pieces, 20, 0, mtu));
-                assert_eq!(payloads(&pieces, 20)?, payload);
+                let fragments = origin.split(IPV4, &ipv4(UDP, 0, &[], &payload)?, mtu)?;
+                assert_eq!((fragments.len(), get16(&fragments[0], 4)), (count, ID));
+                assert!(are_fragments(&fragments, 20, 0, mtu));
+                assert_eq!(payloads(&fragments, 20)?, payload);
             }
         }
         Ok(())
@@ -58,22 +58,22 @@ mod suite {
     fn df_holds_unless_the_socket_lets_it_go() -> Result {
         let packet = ipv4(UDP, DONT_FRAGMENT, &[], &pattern(3000)?)?;
         assert_eq!(LOCAL.split(IPV4, &packet, 2044).err(), Some(EMSGSIZE));
-        let pieces = WILLING.split(IPV4, &packet, 2044)?;
-        assert!(pieces.len() == 2 && are_fragments(&pieces, 20, 0, 2044));
+        let fragments = WILLING.split(IPV4, &packet, 2044)?;
+        assert!(fragments.len() == 2 && are_fragments(&fragments, 20, 0, 2044));
         // The two datagrams had the same ID, so their fragments must get different ones.
         let next = WILLING.split(IPV4, &packet, 2044)?;
-        assert!(get16(&next[0], 4) != get16(&pieces[0], 4));
+        assert!(get16(&next[0], 4) != get16(&fragments[0], 4));
         Ok(())
     }
 
     #[test]
-    fn pieces_of_a_fragment_take_its_place() -> Result {
+    fn fragments_of_a_fragment_take_its_place() -> Result {
         let payload = pattern(4000)?;
         for field in [MORE, MORE | 500, 1000] {
             let packet = ipv4(UDP, DONT_FRAGMENT | field, &[], &payload)?;
-            let pieces = WILLING.split(IPV4, &packet, 1500)?;
-            assert!(are_fragments(&pieces, 20, field, 1500) && get16(&pieces[0], 4) == ID);
-            assert_eq!(payloads(&pieces, 20)?, payload);
+            let fragments = WILLING.split(IPV4, &packet, 1500)?;
+            assert!(are_fragments(&fragments, 20, field, 1500) && get16(&fragments[0], 4) == ID);
+            assert_eq!(payloads(&fragments, 20)?, payload);
         }
         Ok(())
     }
@@ -83,13 +83,13 @@ mod suite {
         // The options are Record Route, No Operation and Router Alert.
         let options = [7, 7, 4, 0, 0, 0, 0, 1, 0x94, 4, 0, 0];
         let payload = pattern(5000)?;
-        let pieces = LOCAL.split(IPV4, &ipv4(UDP, 0, &options, &payload)?, 2044)?;
-        assert_eq!(pieces[0][20..32], options);
-        for piece in &pieces[1..] {
-            assert_eq!(piece[20..32], [1, 1, 1, 1, 1, 1, 1, 1, 0x94, 4, 0, 0]);
+        let fragments = LOCAL.split(IPV4, &ipv4(UDP, 0, &options, &payload)?, 2044)?;
+        assert_eq!(fragments[0][20..32], options);
+        for fragment in &fragments[1..] {
+            assert_eq!(fragment[20..32], [1, 1, 1, 1, 1, 1, 1, 1, 0x94, 4, 0, 0]);
         }
-        assert!(are_fragments(&pieces, 32, 0, 2044));
-        assert_eq!(payloads(&pieces, 32)?, payload);
+        assert!(are_fragments(&fragments, 32, 0, 2044));
+        assert_eq!(payloads(&fragments, 32)?, payload);
         Ok(())
     }
 
@@ -97,9 +97,9 @@ mod suite {
     fn option_with_a_bad_length_spares_the_payload() -> Result {
         let payload = pattern(5000)?;
         for options in [[7, 0, 0, 0], [7, 1, 0, 0], [7, 5, 0, 0], [1, 1, 1, 7]] {
-            let pieces = LOCAL.split(IPV4, &ipv4(UDP, 0, &options, &payload)?, 2044)?;
-            assert!(are_fragments(&pieces, 24, 0, 2044));
-            assert_eq!(payloads(&pieces, 24)?, payload);
+            let fragments = LOCAL.split(IPV4, &ipv4(UDP, 0, &options, &payload)?, 2044)?;
+            assert!(are_fragments(&fragments, 24, 0, 2044));
+            assert_eq!(payloads(&fragments, 24)?, payload);
         }
         Ok(())
     }

@@ -9,23 +9,23 @@ const HOP_BY_HOP: u8 = 0;
 const FRAGMENT: u8 = 44;
 const MORE: u16 = 1;
 
-/// Whether `pieces` fit `mtu`, have a fragment header for UDP at `at`, and can take the place of a
+/// Whether `fragments` fit `mtu`, have a fragment header for UDP at `at`, and can take the place of a
 /// datagram or fragment with this `field`.
-fn are_fragments(pieces: &[Bytes], at: usize, field: u16, mtu: u32) -> bool {
+fn are_fragments(fragments: &[Bytes], at: usize, field: u16, mtu: u32) -> bool {
     let mut offset = usize::from(field & !MORE);
-    pieces.iter().enumerate().all(|(index, piece)| {
-        let more = if index + 1 < pieces.len() {
+    fragments.iter().enumerate().all(|(index, fragment)| {
+        let more = if index + 1 < fragments.len() {
             MORE
         } else {
             field & MORE
         };
-        let is_placed = offset % 8 == 0 && get16(piece, at + 2) == more | offset as u16;
-        offset += piece.len() - at - 8;
+        let is_placed = offset % 8 == 0 && get16(fragment, at + 2) == more | offset as u16;
+        offset += fragment.len() - at - 8;
         is_placed
-            && piece.len() <= mtu as usize
-            && usize::from(get16(piece, 4)) == piece.len() - 40
-            && piece[at] == UDP
-            && piece[at + 4..at + 8] == pieces[0][at + 4..at + 8]
+            && fragment.len() <= mtu as usize
+            && usize::from(get16(fragment, 4)) == fragment.len() - 40
+            && fragment[at] == UDP
+            && fragment[at + 4..at + 8] == fragments[0][at + 4..at + 8]
     })
 }
 
@@ -44,10 +44,10 @@ mod suite {
             let payload = pattern(len)?;
             for linear in [1, 1024, 4096] {
                 let origin = Origin { linear, ..WILLING };
-                let pieces = origin.split(IPV6, &ipv6(UDP, &[], &payload)?, mtu)?;
-                assert!(pieces.len() == count && are_fragments(&pieces, 40, 0, mtu));
-                assert!(pieces.iter().all(|piece| piece[6] == FRAGMENT));
-                assert_eq!(payloads(&pieces, 48)?, payload);
+                let fragments = origin.split(IPV6, &ipv6(UDP, &[], &payload)?, mtu)?;
+                assert!(fragments.len() == count && are_fragments(&fragments, 40, 0, mtu));
+                assert!(fragments.iter().all(|fragment| fragment[6] == FRAGMENT));
+                assert_eq!(payloads(&fragments, 48)?, payload);
             }
         }
         Ok(())
@@ -81,23 +81,23 @@ mod suite {
     fn each_fragment_has_the_hop_by_hop_options() -> Result {
         let options = |next_header| [next_header, 0, 5, 2, 0, 0, 1, 0];
         let payload = pattern(5000)?;
-        let pieces = WILLING.split(IPV6, &ipv6(HOP_BY_HOP, &options(UDP), &payload)?, 2044)?;
-        for piece in &pieces {
-            assert!(piece[6] == HOP_BY_HOP && piece[40..48] == options(FRAGMENT));
+        let fragments = WILLING.split(IPV6, &ipv6(HOP_BY_HOP, &options(UDP), &payload)?, 2044)?;
+        for fragment in &fragments {
+            assert!(fragment[6] == HOP_BY_HOP && fragment[40..48] == options(FRAGMENT));
         }
-        assert!(are_fragments(&pieces, 48, 0, 2044));
-        assert_eq!(payloads(&pieces, 56)?, payload);
+        assert!(are_fragments(&fragments, 48, 0, 2044));
+        assert_eq!(payloads(&fragments, 56)?, payload);
         Ok(())
     }
 
     #[test]
-    fn pieces_of_a_fragment_take_its_place() -> Result {
+    fn fragments_of_a_fragment_take_its_place() -> Result {
         let payload = pattern(4000)?;
         for field in [MORE, 4000 | MORE, 8000] {
-            let pieces = LOCAL.split(IPV6, &fragment(field, &payload)?, 1500)?;
-            assert!(are_fragments(&pieces, 40, field, 1500));
-            assert_eq!(pieces[0][44..48], [1, 2, 3, 4]);
-            assert_eq!(payloads(&pieces, 48)?, payload);
+            let fragments = LOCAL.split(IPV6, &fragment(field, &payload)?, 1500)?;
+            assert!(are_fragments(&fragments, 40, field, 1500));
+            assert_eq!(fragments[0][44..48], [1, 2, 3, 4]);
+            assert_eq!(payloads(&fragments, 48)?, payload);
         }
         Ok(())
     }

@@ -10,10 +10,10 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 
 /// Returns the bytes that a device would read, and the number of SGEs that they need.
 fn gathered(skb: &Skb) -> Result<(KVVec<u8>, usize)> {
-    let (mut bytes, mut pieces) = (KVVec::new(), 0);
+    let (mut bytes, mut segments) = (KVVec::new(), 0);
     skb.segments(|segment| {
         // SAFETY: By `Gather`'s contract, and these tests put no page in high memory.
-        let piece = unsafe {
+        let segment = unsafe {
             match segment {
                 Segment::Linear { start, len } => {
                     slice::from_raw_parts(start.as_ptr(), len as usize)
@@ -24,14 +24,14 @@ fn gathered(skb: &Skb) -> Result<(KVVec<u8>, usize)> {
                 }
             }
         };
-        pieces += 1;
-        Ok(bytes.extend_from_slice(piece, GFP_KERNEL)?)
+        segments += 1;
+        Ok(bytes.extend_from_slice(segment, GFP_KERNEL)?)
     })?;
-    Ok((bytes, pieces))
+    Ok((bytes, segments))
 }
 
-fn is_gathered_as(skb: &Skb, bytes: &[u8], pieces: usize) -> bool {
-    gathered(skb).is_ok_and(|read| read.0 == bytes && read.1 == pieces)
+fn is_gathered_as(skb: &Skb, bytes: &[u8], segments: usize) -> bool {
+    gathered(skb).is_ok_and(|read| read.0 == bytes && read.1 == segments)
 }
 
 /// Two linear packets, the second on the first's `frag_list`.
@@ -103,8 +103,8 @@ mod suite {
     #[test]
     fn segments_are_the_data_in_order_and_none_is_empty() -> Result {
         let bytes = pattern(2 * PAGE_SIZE)?;
-        for (linear, pieces) in [(bytes.len(), 1), (10, 3), (0, 2)] {
-            assert!(is_gathered_as(&skb_of(&bytes, linear)?, &bytes, pieces));
+        for (linear, segments) in [(bytes.len(), 1), (10, 3), (0, 2)] {
+            assert!(is_gathered_as(&skb_of(&bytes, linear)?, &bytes, segments));
         }
         assert!(is_gathered_as(&skb_of(&[], 0)?, &[], 0));
         Ok(())

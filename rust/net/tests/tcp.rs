@@ -45,29 +45,29 @@ fn segment(protocol: u16, flags: u8, options: &[u8], payload: &[u8]) -> Result<B
     Ok(packet)
 }
 
-fn has_good_ip_header(piece: &[u8]) -> bool {
-    match piece[0] >> 4 {
+fn has_good_ip_header(segment: &[u8]) -> bool {
+    match segment[0] >> 4 {
         4 => {
-            usize::from(get16(piece, 2)) == piece.len()
-                && get16(piece, 6) == DONT_FRAGMENT
-                && sum(&[&piece[..20]]) == 0xffff
+            usize::from(get16(segment, 2)) == segment.len()
+                && get16(segment, 6) == DONT_FRAGMENT
+                && sum(&[&segment[..20]]) == 0xffff
         }
-        _ => usize::from(get16(piece, 4)) == piece.len() - 40 && piece[6] == TCP,
+        _ => usize::from(get16(segment, 4)) == segment.len() - 40 && segment[6] == TCP,
     }
 }
 
-/// Whether `pieces` are sound segments in sequence, of which only the last has PSH and FIN.
-fn are_segments(pieces: &[Bytes], start: usize) -> bool {
+/// Whether `segments` are sound segments in sequence, of which only the last has PSH and FIN.
+fn are_segments(segments: &[Bytes], start: usize) -> bool {
     let mut sequence = SEQUENCE;
-    pieces.iter().enumerate().all(|(index, piece)| {
-        let (tcp, is_last) = (&piece[start..], index + 1 == pieces.len());
+    segments.iter().enumerate().all(|(index, segment)| {
+        let (tcp, is_last) = (&segment[start..], index + 1 == segments.len());
         let is_placed = tcp[4..8] == sequence.to_be_bytes();
         sequence = sequence.wrapping_add((tcp.len() - 20 - TIMESTAMP.len()) as u32);
         is_placed
             && tcp[13] == if is_last { ACK | PSH | FIN } else { ACK }
             && tcp[20..].starts_with(TIMESTAMP)
-            && has_good_ip_header(piece)
-            && transport_sum_is_good(piece, start, TCP)
+            && has_good_ip_header(segment)
+            && transport_sum_is_good(segment, start, TCP)
     })
 }
 
@@ -87,11 +87,11 @@ mod suite {
                     partial_sum,
                     ..LOCAL
                 };
-                let pieces = origin.split(protocol, &packet, mtu)?;
-                let (last, full) = pieces.split_last().ok_or(ENOENT)?;
-                assert!(full.iter().all(|piece| piece.len() == mtu as usize));
-                assert!(last.len() <= mtu as usize && are_segments(&pieces, start));
-                assert_eq!(payloads(&pieces, start + 32)?, payload);
+                let segments = origin.split(protocol, &packet, mtu)?;
+                let (last, full) = segments.split_last().ok_or(ENOENT)?;
+                assert!(full.iter().all(|segment| segment.len() == mtu as usize));
+                assert!(last.len() <= mtu as usize && are_segments(&segments, start));
+                assert_eq!(payloads(&segments, start + 32)?, payload);
             }
         }
         Ok(())

@@ -35,7 +35,7 @@ pub struct Req<'a> {
     /// The number of the port on which the REQ arrived.
     pub port: u32,
     /// The P_Key of the MAD that carried the REQ.
-    pub packet_pkey: Pkey,
+    pub bth_pkey: Pkey,
     /// The P_Key of the path that the REQ proposes.
     pub path_pkey: Pkey,
     /// Our end of that path.
@@ -53,7 +53,7 @@ impl Req<'_> {
         let hello = Hello::parse(self.private).ok()?;
         let is_ours = self.is_reliable
             && (self.port, self.local_gid) == (port, gid)
-            && (self.packet_pkey, self.path_pkey) == (pkey, pkey)
+            && (self.bth_pkey, self.path_pkey) == (pkey, pkey)
             && !self.remote_gid.is_multicast();
         is_ours.then(|| LinkAddress::new(hello.qpn(), self.remote_gid, false))
     }

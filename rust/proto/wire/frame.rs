@@ -105,12 +105,12 @@ impl Grh {
     /// The size in bytes.
     pub const LEN: usize = size_of::<Self>();
 
-    /// Classifies a packet that QP `source_qpn` sent to the interface whose address is `own`.
+    /// Classifies a packet that QP `src_qp` sent to the interface whose address is `own`.
     #[inline]
-    pub fn delivery(&self, source_qpn: u32, own: &LinkAddress, broadcast: &Gid) -> Delivery {
+    pub fn delivery(&self, src_qp: u32, own: &LinkAddress, broadcast: &Gid) -> Delivery {
         if !self.destination.is_multicast() {
             Delivery::Unicast
-        } else if source_qpn == own.qpn.get() && self.source == own.gid {
+        } else if src_qp == own.qpn.get() && self.source == own.gid {
             Delivery::Echo
         } else if self.destination == *broadcast {
             Delivery::Broadcast

@@ -50,9 +50,9 @@ impl Reject {
     pub const INVALID_SERVICE_ID: Self =
         Self(bindings::ib_cm_rej_reason_IB_CM_REJ_INVALID_SERVICE_ID);
     /// The QP is still known from an earlier connection.
-    pub const STALE: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN);
+    pub const STALE_CONN: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_STALE_CONN);
     /// The consumer's own reason.
-    pub const CONSUMER: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED);
+    pub const CONSUMER_DEFINED: Self = Self(bindings::ib_cm_rej_reason_IB_CM_REJ_CONSUMER_DEFINED);
 }
 
 /// A CM event on a connection, decoded from `struct ib_cm_event`.

@@ -26,7 +26,7 @@ pub struct Request {
     /// The port on which the REQ arrived.
     pub port: u32,
     /// The P_Key in the BTH of the REQ.
-    pub packet_pkey: u16,
+    pub bth_pkey: u16,
     /// The P_Key of the primary path in the REQ.
     pub path_pkey: u16,
     /// The local GID of the primary path.
@@ -144,7 +144,7 @@ impl Listener {
                         id: Id::adopt(raw, events.clone(), context.device.clone()),
                         is_reliable: details.qp_type == bindings::ib_qp_type_IB_QPT_RC,
                         port: details.port.into(),
-                        packet_pkey: details.bth_pkey,
+                        bth_pkey: details.bth_pkey,
                         path_pkey: u16::from_be(path.pkey),
                         local_gid: gid_from_raw(&path.sgid),
                         remote_gid: gid_from_raw(&path.dgid),

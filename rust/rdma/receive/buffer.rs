@@ -29,7 +29,7 @@ pub(super) struct Shape {
     pub(super) size: usize,
     /// The size of the separately stored GRH that precedes those bytes, or 0. The GRH is stored
     /// separately if it would otherwise cost each buffer one more page.
-    pub(super) apart: usize,
+    pub(super) grh_len: usize,
 }
 
 impl Shape {
@@ -84,7 +84,8 @@ impl<P: PageSource> Pool<P> {
         let source_of = |pages, order| unsafe { P::new(device, pages, order) };
         let singles = source_of(count.saturating_mul(shape.pages()), 0)?;
         let singles = pool.sources[0].insert(singles);
-        while shape.apart != 0 && pool.headers.len() * PAGE_SIZE < count as usize * HEADER_STRIDE {
+        while shape.grh_len != 0 && pool.headers.len() * PAGE_SIZE < count as usize * HEADER_STRIDE
+        {
             let page = singles.alloc(false).ok_or(ENOMEM)?;
             pool.headers.push(page, GFP_KERNEL)?;
         }
@@ -133,7 +134,7 @@ impl<Page> Buffer<Page> {
     pub(super) fn new(pd: &Pd, shape: Shape) -> Self {
         let entry = bindings::ib_sge {
             addr: 0,
-            length: shape.apart as u32,
+            length: shape.grh_len as u32,
             lkey: pd.lkey,
         };
         let mut this = Self {
@@ -154,7 +155,7 @@ impl<Page> Buffer<Page> {
     pub(super) fn clear(&mut self, shape: Shape, is_split: bool) {
         self.pages = [const { None }; MAX_PAGES];
         (self.touched, self.is_split) = (shape.size, is_split);
-        self.request.num_sge = c_int::from(shape.apart != 0);
+        self.request.num_sge = c_int::from(shape.grh_len != 0);
         for (entry, len) in self.entries[1..].iter_mut().zip(shape.lengths(is_split)) {
             entry.length = len as u32;
             self.request.num_sge += 1;
@@ -187,7 +188,7 @@ impl<Page> Buffer<Page> {
     #[inline(always)]
     pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
         let device = pd.device().as_raw();
-        self.touched = shape.size.min((len as usize).saturating_sub(shape.apart));
+        self.touched = shape.size.min((len as usize).saturating_sub(shape.grh_len));
         let sync = |address, used| {
             // SAFETY: An SGE is a mapping of at least the size that is used.
             unsafe { bindings::ib_dma_sync_in_for_cpu(device, address, used) }
@@ -199,13 +200,13 @@ impl<Page> Buffer<Page> {
                 .touched_pages()
                 .for_each(|(_, entry, used)| sync(entry.addr, used)),
         }
-        if shape.apart == 0 {
+        if shape.grh_len == 0 {
             return &[];
         }
         // SAFETY: That many bytes of one of the pool's mapped pages are this buffer's alone.
         unsafe {
-            bindings::ib_dma_sync_in_for_cpu(device, self.entries[0].addr, shape.apart);
-            core::slice::from_raw_parts(self.header, shape.apart)
+            bindings::ib_dma_sync_in_for_cpu(device, self.entries[0].addr, shape.grh_len);
+            core::slice::from_raw_parts(self.header, shape.grh_len)
         }
     }
 
@@ -318,7 +319,7 @@ impl<Page> Buffer<Page> {
         let wr_id = (u64::from(self.generation) << u32::BITS) | u64::from(index);
         self.request.next = *chain;
         self.request.__bindgen_anon_1.wr_id = wr_id;
-        self.request.sg_list = self.entries[usize::from(shape.apart == 0)..].as_mut_ptr();
+        self.request.sg_list = self.entries[usize::from(shape.grh_len == 0)..].as_mut_ptr();
         *chain = &raw mut self.request;
         wr_id
     }

@@ -48,14 +48,14 @@ pub(super) type Post<'a> =
 struct Slot<Page> {
     /// The `wr_id` while the buffer is posted, and otherwise 0.
     wr_id: InlineAtomic<u64>,
-    /// The index of the next buffer on the `pile` stack, while this buffer is on that stack.
+    /// The index of the next buffer on the `recycled` stack, while this buffer is on that stack.
     below: InlineAtomic<u32>,
     buffer: UnsafeCell<Buffer<Page>>,
 }
 
 /// A list of idle buffers, preallocated to hold all buffers, and the page allocator if this list
 /// currently has it. [`Buffers`] has one under a spinlock and one under a mutex.
-struct Stock<P: PageSource> {
+struct IdleList<P: PageSource> {
     idle: KVVec<u32>,
     pool: Option<Pool<P>>,
 }
@@ -68,7 +68,7 @@ struct Stock<P: PageSource> {
 ///
 /// # Invariants
 ///
-/// - Each buffer is in one state, and an idle one is on one list, of which `pile` is one.
+/// - Each buffer is in one state, and an idle one is on one list, of which `recycled` is one.
 /// - There is at most one allocator, which all pages in buffers came from.
 /// - Nothing is posted without the allocator, which is reached by holding either `live` or
 ///   `parked`.
@@ -81,15 +81,15 @@ pub(super) struct Buffers<P: PageSource> {
     batch: u64,
     /// A lock-free stack of the buffers that polls have recycled. The upper 32 bits hold the number
     /// of buffers, and the lower 32 bits hold the index of the top one.
-    pile: InlineAtomic<u64>,
+    recycled: InlineAtomic<u64>,
     /// The number of buffers that `fill` has not posted for the first time yet. Written under
     /// `parked`.
     unused: InlineAtomic<usize>,
     is_abandoned: InlineAtomic<bool>,
     #[pin]
-    live: SpinLockBh<Stock<P>>,
+    live: SpinLockBh<IdleList<P>>,
     #[pin]
-    parked: Mutex<Stock<P>>,
+    parked: Mutex<IdleList<P>>,
     pub(super) pd: Arc<Pd>,
 }
 
@@ -115,12 +115,12 @@ impl<P: PageSource> Buffers<P> {
         if count == 0 || size == 0 {
             return Err(EOPNOTSUPP);
         }
-        let apart = match is_ud && size == GRH_SIZE + PAGE_SIZE {
+        let grh_len = match is_ud && size == GRH_SIZE + PAGE_SIZE {
             true => GRH_SIZE,
             false => 0,
         };
-        let size = size - apart;
-        let shape = Shape { size, apart };
+        let size = size - grh_len;
+        let shape = Shape { size, grh_len };
         let mut slots = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         let mut idle = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
         let spare = KVVec::with_capacity(count as usize, GFP_KERNEL)?;
@@ -140,9 +140,9 @@ impl<P: PageSource> Buffers<P> {
                 batch: (slots.len() / 8).min(REFILL_BATCH) as u64,
                 slots,
                 shape,
-                pile: InlineAtomic::new(0),
-                live <- new_spinlock_bh!(Stock { idle, pool: None }),
-                parked <- new_mutex!(Stock { idle: spare, pool: None }),
+                recycled: InlineAtomic::new(0),
+                live <- new_spinlock_bh!(IdleList { idle, pool: None }),
+                parked <- new_mutex!(IdleList { idle: spare, pool: None }),
                 pd: pd.clone(),
             }),
             GFP_KERNEL,
@@ -154,27 +154,27 @@ impl<P: PageSource> Buffers<P> {
     }
 
     pub(super) fn size(&self) -> u32 {
-        (self.shape.apart + self.shape.size) as u32
+        (self.shape.grh_len + self.shape.size) as u32
     }
 
     pub(super) fn max_sge(&self) -> u32 {
-        self.shape.pages() + u32::from(self.shape.apart != 0)
+        self.shape.pages() + u32::from(self.shape.grh_len != 0)
     }
 
     pub(super) fn idle(&self) -> u32 {
-        // Count the pile without emptying it, or it might never reach the size that triggers a
-        // refill.
+        // Count the `recycled` stack without emptying it, or it might never reach the size that
+        // triggers a refill.
         let live = self.live.lock();
-        live.idle.len() as u32 + (self.pile.load(Relaxed) >> u32::BITS) as u32
+        live.idle.len() as u32 + (self.recycled.load(Relaxed) >> u32::BITS) as u32
     }
 
-    /// Locks the list of idle buffers, and moves the pile to it.
+    /// Locks the list of idle buffers, and moves the recycled ones to it.
     #[inline]
-    fn lock_live(&self) -> SpinLockBhGuard<'_, Stock<P>> {
+    fn lock_live(&self) -> SpinLockBhGuard<'_, IdleList<P>> {
         let mut live = self.live.lock();
-        let pile = self.pile.xchg(0, Acquire);
-        let mut index = pile as u32;
-        for _ in 0..pile >> u32::BITS {
+        let recycled = self.recycled.xchg(0, Acquire);
+        let mut index = recycled as u32;
+        for _ in 0..recycled >> u32::BITS {
             // The push cannot fail, because the list has capacity for every buffer.
             let _ = live.idle.push_within_capacity(index);
             index = self.slots[index as usize].below.load(Relaxed);
@@ -220,14 +220,14 @@ impl<P: PageSource> Buffers<P> {
     pub(super) unsafe fn recycle(&self, wr_id: u64) -> bool {
         let index = wr_id as u32;
         let below = &self.slots[index as usize].below;
-        let mut pile = self.pile.load(Relaxed);
+        let mut recycled = self.recycled.load(Relaxed);
         loop {
-            below.store(pile as u32, Relaxed);
-            let height = (pile >> u32::BITS) + 1;
+            below.store(recycled as u32, Relaxed);
+            let height = (recycled >> u32::BITS) + 1;
             let higher = (height << u32::BITS) | u64::from(index);
-            match self.pile.cmpxchg(pile, higher, Release) {
+            match self.recycled.cmpxchg(recycled, higher, Release) {
                 Ok(_) => return height >= self.batch,
-                Err(now) => pile = now,
+                Err(now) => recycled = now,
             }
         }
     }
@@ -276,7 +276,7 @@ impl<P: PageSource> Buffers<P> {
         self.park(&mut self.parked.lock());
     }
 
-    fn park(&self, parked: &mut Stock<P>) {
+    fn park(&self, parked: &mut IdleList<P>) {
         if let Some(pool) = self.live.lock().pool.take() {
             parked.pool = Some(pool);
         }
@@ -315,15 +315,15 @@ impl<P: PageSource> Buffers<P> {
     /// Posts all but `spared` of the idle buffers.
     fn post_idle(
         &self,
-        stock: &mut Stock<P>,
+        list: &mut IdleList<P>,
         spared: usize,
         uses_reserves: bool,
         post: Post<'_>,
     ) -> Result {
-        let Stock {
+        let IdleList {
             idle,
             pool: Some(pool),
-        } = stock
+        } = list
         else {
             return Ok(());
         };
@@ -336,7 +336,7 @@ impl<P: PageSource> Buffers<P> {
                 // SAFETY: The buffer is idle, and we hold its list.
                 let buffer = unsafe { &mut *slot.buffer.get() };
                 ready = buffer.replenish(&self.pd, self.shape, pool, uses_reserves);
-                if self.shape.apart != 0 {
+                if self.shape.grh_len != 0 {
                     ready = ready.and_then(|()| buffer.place_header(&self.pd, index, pool));
                 }
                 if ready.is_err() {

@@ -34,7 +34,7 @@ use sync_ext::Notify;
 pub struct Message<'a, P: PageSource> {
     buffer: &'a mut Buffer<P::Page>,
     /// The GRH, if it is stored separately from the pages.
-    apart: &'a [u8],
+    grh_len: &'a [u8],
     /// The QP on which the message arrived.
     pub qp: QpKey,
     /// Whether this message's CQE was the only one that the poll found.
@@ -44,14 +44,14 @@ pub struct Message<'a, P: PageSource> {
     /// On UD: whether the adapter has verified the IP packet's checksums (`IB_WC_IP_CSUM_OK`).
     pub has_good_checksums: bool,
     /// On UD: the sender's QPN.
-    pub source_qpn: u32,
+    pub src_qp: u32,
 }
 
 impl<'a, P: PageSource> Message<'a, P> {
     /// On UD: returns the GRH area, and the offset in the pages at which the payload starts.
     #[inline]
     pub fn grh(&self) -> Option<(&[u8; GRH_SIZE], usize)> {
-        match self.apart.first_chunk() {
+        match self.grh_len.first_chunk() {
             Some(grh) => Some((grh, 0)),
             None => Some((self.head().first_chunk()?, GRH_SIZE)),
         }
@@ -272,13 +272,13 @@ impl<P: PageSource> RecvCq<P> {
                     match completion.recv(self.is_ud) {
                         Ok(recv) => handle(Ok(Message {
                             // SAFETY: The buffer stays claimed until after `handle`.
-                            apart: unsafe { buffers.open(buffer, recv.len) },
+                            grh_len: unsafe { buffers.open(buffer, recv.len) },
                             buffer,
                             qp: completion.qp(),
                             is_alone: batch == 1 && polled.count == 0,
                             has_grh: recv.has_grh,
                             has_good_checksums: recv.has_good_checksums,
-                            source_qpn: recv.source_qpn,
+                            src_qp: recv.src_qp,
                         })),
                         Err(status) => handle(Err(status)),
                     }

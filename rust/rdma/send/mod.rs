@@ -54,13 +54,17 @@ unsafe fn create_with_inline(
     events: &Arc<dyn Notify>,
 ) -> Result<Arc<Qp>> {
     const LEAST: u32 = 64;
-    let mut wish = parts.pd.inline_wish.load(Relaxed);
+    let mut requested = parts.pd.max_inline_data.load(Relaxed);
     loop {
-        attributes.cap.max_inline_data = wish;
+        attributes.cap.max_inline_data = requested;
         // SAFETY: By the function's contract.
         match unsafe { Qp::new(parts.clone(), attributes, events.clone()) } {
-            Err(EINVAL) if wish != 0 => wish = if wish > LEAST { wish / 2 } else { 0 },
-            result => return result.inspect(|_| parts.pd.inline_wish.store(wish, Relaxed)),
+            Err(EINVAL) if requested != 0 => {
+                requested = if requested > LEAST { requested / 2 } else { 0 }
+            }
+            result => {
+                return result.inspect(|_| parts.pd.max_inline_data.store(requested, Relaxed))
+            }
         }
     }
 }
@@ -416,9 +420,9 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         }
     }
 
-    /// Calls [`Gather::release_sender`] on each outstanding message.
-    pub fn release_senders(&mut self) {
-        self.ring().release_senders();
+    /// Calls [`Gather::orphan`] on each outstanding message.
+    pub fn orphan_all(&mut self) {
+        self.ring().orphan_all();
     }
 
     /// Arms the send CQ with `ib_req_notify_cq()`. Returns false if a CQE may have arrived already.

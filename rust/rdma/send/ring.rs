@@ -194,9 +194,9 @@ impl<B: Gather, A> Ring<B, A> {
         Some(held)
     }
 
-    pub(super) fn release_senders(&mut self) {
+    pub(super) fn orphan_all(&mut self) {
         let held = self.slots.iter_mut().filter_map(|slot| slot.held.as_mut());
-        held.for_each(|(message, _)| message.release_sender());
+        held.for_each(|(message, _)| message.orphan());
     }
 
     /// Leaks the messages and their mappings, which the adapter may still use.
@@ -208,7 +208,7 @@ impl<B: Gather, A> Ring<B, A> {
             return;
         }
         pr_err!("cannot stop a send queue: its messages are lost\n");
-        self.release_senders();
+        self.orphan_all();
         let held = self.slots.iter_mut().filter_map(|slot| slot.held.take());
         held.for_each(|(message, _)| mem::forget(message));
     }

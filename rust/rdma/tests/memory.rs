@@ -21,9 +21,9 @@ pub(super) static PAGE_LIMIT: Atomic<i32> = Atomic::new(i32::MAX);
 /// While set, only order-0 allocations succeed.
 pub(super) static IS_FRAGMENTED: AtomicFlag = AtomicFlag::new(false);
 
-pub(super) const PIECE_LEN: usize = 16;
+pub(super) const SEGMENT_LEN: usize = 16;
 
-/// A mock message, which needs one SGE for each [`PIECE_LEN`] bytes.
+/// A mock message, which needs one SGE for each [`SEGMENT_LEN`] bytes.
 pub(super) struct Letter {
     pub(super) serial: u32,
     pub(super) sender_is_free: bool,
@@ -34,12 +34,12 @@ pub(super) struct Letter {
 }
 
 impl Letter {
-    pub(super) fn new(script: &SharedScript, serial: u32, pieces: usize) -> Result<Self> {
+    pub(super) fn new(script: &SharedScript, serial: u32, segments: usize) -> Result<Self> {
         Ok(Self {
             serial,
             sender_is_free: false,
             is_whole: false,
-            bytes: KVec::from_elem(0, pieces * PIECE_LEN, GFP_KERNEL)?,
+            bytes: KVec::from_elem(0, segments * SEGMENT_LEN, GFP_KERNEL)?,
             script: script.clone(),
         })
     }
@@ -49,12 +49,12 @@ impl Letter {
 // dropped.
 unsafe impl Gather for Letter {
     fn segments(&self, visit: impl FnMut(Segment) -> Result) -> Result {
-        let segment = |piece: &[u8]| Segment::Linear {
-            start: NonNull::from(piece).cast(),
-            len: piece.len() as u32,
+        let segment = |segment: &[u8]| Segment::Linear {
+            start: NonNull::from(segment).cast(),
+            len: segment.len() as u32,
         };
         self.bytes
-            .chunks(PIECE_LEN)
+            .chunks(SEGMENT_LEN)
             .map(segment)
             .try_for_each(visit)
     }
@@ -63,7 +63,7 @@ unsafe impl Gather for Letter {
         self.is_whole.then_some(&self.bytes)
     }
 
-    fn release_sender(&mut self) {
+    fn orphan(&mut self) {
         self.sender_is_free = true;
     }
 }

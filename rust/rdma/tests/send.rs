@@ -48,9 +48,9 @@ impl Rig {
         })
     }
 
-    fn push(&mut self, serial: u32, pieces: usize) -> Result {
+    fn push(&mut self, serial: u32, segments: usize) -> Result {
         self.queue
-            .push(Letter::new(&self.adapter.script, serial, pieces)?, ())
+            .push(Letter::new(&self.adapter.script, serial, segments)?, ())
     }
 
     /// Pushes these messages and posts them. Returns the result of the post, and the messages that
@@ -158,34 +158,34 @@ mod suite {
     }
 
     #[test]
-    fn request_lists_the_pieces_and_one_too_many_takes_no_slot() -> Result {
+    fn request_lists_the_segments_and_one_too_many_takes_no_slot() -> Result {
         let mut rig = Rig::new(4)?;
         assert_eq!(rig.queue.max_sge(), MAX_SGE);
         assert_eq!(rig.push(0, MAX_SGE as usize + 1), Err(EMSGSIZE));
         assert_eq!(rig.queue.outstanding(), 0);
 
         let letter = Letter::new(&rig.adapter.script, 1, 2)?;
-        let (start, len) = (letter.bytes.as_ptr() as u64, PIECE_LEN as u32);
+        let (start, len) = (letter.bytes.as_ptr() as u64, SEGMENT_LEN as u32);
         rig.queue.push(letter, ())?;
         rig.send(2..3)?.0?;
-        let pieces = [(start, len), (start + u64::from(len), len), (0, 0)];
-        assert_eq!(rig.adapter.request(0)?.entries[..3], pieces);
+        let segments = [(start, len), (start + u64::from(len), len), (0, 0)];
+        assert_eq!(rig.adapter.request(0)?.entries[..3], segments);
         Ok(())
     }
 
     #[test]
     fn message_is_inline_up_to_what_the_adapter_has_granted() -> Result {
         const INLINE: u32 = bindings::ib_send_flags_IB_SEND_INLINE as u32;
-        let mut rig = Rig::with_script(4, |script| script.max_inline = 2 * PIECE_LEN as u32)?;
-        for (serial, pieces) in [(0, 2), (1, 3)] {
-            let mut letter = Letter::new(&rig.adapter.script, serial, pieces)?;
+        let mut rig = Rig::with_script(4, |script| script.max_inline = 2 * SEGMENT_LEN as u32)?;
+        for (serial, segments) in [(0, 2), (1, 3)] {
+            let mut letter = Letter::new(&rig.adapter.script, serial, segments)?;
             letter.is_whole = true;
             rig.queue.push(letter, ())?;
         }
         rig.send(0..0)?.0?;
         let shape = |request: Request| (request.flags & INLINE, request.entries[0].1 as usize);
-        assert_eq!(shape(rig.adapter.request(0)?), (INLINE, 2 * PIECE_LEN));
-        assert_eq!(shape(rig.adapter.request(1)?), (0, 3 * PIECE_LEN));
+        assert_eq!(shape(rig.adapter.request(0)?), (INLINE, 2 * SEGMENT_LEN));
+        assert_eq!(shape(rig.adapter.request(1)?), (0, 3 * SEGMENT_LEN));
         rig.complete(1, SUCCESS)?;
         assert!(rig.reaps_as_sent(0..2));
         Ok(())
@@ -292,7 +292,7 @@ mod suite {
     fn senders_are_released_while_their_messages_stay() -> Result {
         let mut rig = Rig::new(4)?;
         rig.send(0..2)?.0?;
-        rig.queue.release_senders();
+        rig.queue.orphan_all();
         rig.send(2..3)?.0?;
         rig.complete(2, SUCCESS)?;
         let mut free = [None; 3];

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Runs as root on a real host, after the other files of this folder. Takes a command a line, and
+# Runs as root on a real host, after the other files of this directory. Takes a command a line, and
 # ends each answer with "@@ STATUS". It restores the host itself, however the connection ends.
 
 export LC_ALL=C PATH=$PATH:/usr/sbin:/sbin

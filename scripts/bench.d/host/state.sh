@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# Saves what unloading the driver destroys, and puts it back. $state is a folder.
+# Saves what unloading the driver destroys, and puts it back. $state is a directory.
 # shellcheck disable=SC2154
 
 # Prints the commands of "ip -batch" that give an interface its addresses.
@@ -38,16 +38,16 @@ route_commands() {
 
 # save_interface NAME
 save_interface() {
-	local folder=$state/interfaces/$1 uppers=("$NET/$1"/upper_*)
+	local directory=$state/interfaces/$1 uppers=("$NET/$1"/upper_*)
 	[[ -e $NET/$1/device && $(<"$NET/$1/iflink") == "$(<"$NET/$1/ifindex")" ]] ||
 		fail "$1 is a child or a bond, which could not be put back; remove it first"
 	[[ ${#uppers[@]} == 0 ]] ||
 		fail "$1 is part of ${uppers[0]##*/upper_}, which could not be put back; take it out first"
-	mkdir -p "$folder"
-	port_of "$1" >"$folder/port"
-	echo "$(<"$NET/$1/mode") $(<"$NET/$1/mtu") $(($(<"$NET/$1/flags") & 1))" >"$folder/link"
-	address_commands "$1" >"$folder/addresses"
-	route_commands "$1" >"$folder/routes"
+	mkdir -p "$directory"
+	port_of "$1" >"$directory/port"
+	echo "$(<"$NET/$1/mode") $(<"$NET/$1/mtu") $(($(<"$NET/$1/flags") & 1))" >"$directory/link"
+	address_commands "$1" >"$directory/addresses"
+	route_commands "$1" >"$directory/routes"
 }
 
 save_state() {
@@ -94,23 +94,23 @@ has_mtu() {
 
 # restore_interface NAME: goes on after an error, to put back all that it can.
 restore_interface() {
-	local folder=$state/interfaces/$1 mode mtu up status=0
-	read -r mode mtu up <"$folder/link"
+	local directory=$state/interfaces/$1 mode mtu up status=0
+	read -r mode mtu up <"$directory/link"
 	claim_name "$1"
 	set_mode "$1" "$mode" || status=1
 	((!up)) || ip link set "$1" up || status=1
-	ip -force -batch "$folder/addresses" || status=1
+	ip -force -batch "$directory/addresses" || status=1
 	# In datagram mode, the largest MTU is known only once the broadcast group is joined.
 	(wait_until "$1 to take an MTU of $mtu" has_mtu "$1" "$mtu" 2>/dev/null) || status=1
-	ip -force -batch "$folder/routes" || status=1
+	ip -force -batch "$directory/routes" || status=1
 	return $status
 }
 
 restore_state() {
-	local folder status=0
+	local directory status=0
 	load_driver "$(<"$state/driver")"
-	for folder in "$state"/interfaces/*; do
-		(restore_interface "${folder##*/}") || status=1
+	for directory in "$state"/interfaces/*; do
+		(restore_interface "${directory##*/}") || status=1
 	done
 	return $status
 }

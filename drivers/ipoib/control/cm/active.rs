@@ -192,7 +192,7 @@ impl LaneIo<'_, '_> {
         };
         let Some(theirs) = Hello::parse(private).ok().filter(is_sound) else {
             // If this fails, dropping the ID sends a REJ.
-            let _ = id.send_rej(Reject::CONSUMER, ours.as_bytes());
+            let _ = id.send_rej(Reject::CONSUMER_DEFINED, ours.as_bytes());
             return Err(Failure::BadReply);
         };
         let (qp, mtu) = (rc_tx.ring.qp().clone(), theirs.mtu());
@@ -254,7 +254,7 @@ impl Io for LaneIo<'_, '_> {
             },
             cm::Event::RejReceived(reason) => CmEvent::Failed(match reason {
                 Reject::INVALID_SERVICE_ID => Failure::NoListener,
-                Reject::STALE => Failure::Stale,
+                Reject::STALE_CONN => Failure::Stale,
                 Reject::NO_RESOURCES => Failure::PeerFull,
                 _ => Failure::Rejected,
             }),

@@ -40,7 +40,7 @@ fn examine(request: &Request, ctx: &WorkCtx<'_>) -> Option<LinkAddress> {
     let req = Req {
         is_reliable: request.is_reliable,
         port: request.port,
-        packet_pkey: Pkey::new(request.packet_pkey),
+        bth_pkey: Pkey::new(request.bth_pkey),
         path_pkey: Pkey::new(request.path_pkey),
         local_gid: Gid(request.local_gid),
         remote_gid: Gid(request.remote_gid),
@@ -121,7 +121,7 @@ impl Listeners {
     /// Accepts or rejects one REQ.
     fn answer(&mut self, request: Request, paths: &mut Paths, ctx: &mut WorkCtx<'_>) {
         let outcome = examine(&request, ctx)
-            .ok_or(Reject::CONSUMER)
+            .ok_or(Reject::CONSUMER_DEFINED)
             .and_then(|peer| {
                 let rx_qp = self.accept(&request, &peer, ctx);
                 rx_qp
@@ -143,7 +143,7 @@ impl Listeners {
             Err(reason) => {
                 ctx.count(Counter::Refused);
                 let peer = LinkAddress::new(Qpn::new(0), Gid(request.remote_gid), false);
-                let cause = if reason == Reject::CONSUMER {
+                let cause = if reason == Reject::CONSUMER_DEFINED {
                     "bad-request"
                 } else {
                     "no-resources"

@@ -89,8 +89,8 @@ pub(crate) struct IbResources {
 
 fn default_rings() -> Rings {
     Rings {
-        receive: params::recv_queue_size(),
-        transmit: params::send_queue_size(),
+        rx_pending: params::recv_queue_size(),
+        tx_pending: params::send_queue_size(),
     }
 }
 
@@ -139,12 +139,12 @@ impl IbResources {
                 .unwrap_or(0),
         );
         let max = Rings {
-            receive: depth.min(*RECEIVE_QUEUE_SIZES.end()),
-            transmit: depth.min(*SEND_QUEUE_SIZES.end()),
+            rx_pending: depth.min(*RECEIVE_QUEUE_SIZES.end()),
+            tx_pending: depth.min(*SEND_QUEUE_SIZES.end()),
         };
         let now = Rings {
-            receive: self.rings.receive.min(max.receive),
-            transmit: self.rings.transmit.min(max.transmit),
+            rx_pending: self.rings.rx_pending.min(max.rx_pending),
+            tx_pending: self.rings.tx_pending.min(max.tx_pending),
         };
         Bounded { now, max }
     }
@@ -242,7 +242,7 @@ impl IbResources {
 
     pub(super) fn send_config(&self, lane: u16, handler: &Arc<CqHandler>) -> SendConfig {
         SendConfig {
-            depth: self.rings.transmit,
+            depth: self.rings.tx_pending,
             max_sge: MAX_SEND_SGE,
             completions: self.completions(lane, handler.clone()),
             events: self.notify(),
@@ -259,7 +259,7 @@ impl IbResources {
 
     pub(super) fn resize_srq(&self) -> Result {
         match self.connected_mode {
-            ConnectedMode::Shared { .. } => self.port_srq.resize(self.rings.receive),
+            ConnectedMode::Shared { .. } => self.port_srq.resize(self.rings.rx_pending),
             _ => Ok(()),
         }
     }
@@ -303,7 +303,7 @@ impl IbResources {
     /// an SRQ.
     pub(super) fn new_own_rq(&self, lane: u16) -> Result<(Arc<Qp>, RecvCq)> {
         let buffers = BufferConfig {
-            count: self.rings.receive.min(OWN_RQ_SIZE),
+            count: self.rings.rx_pending.min(OWN_RQ_SIZE),
             size: MAX_BUFFER_SIZE,
         };
         let (qp, recv_cq) = RecvCq::with_own_qp(

@@ -29,7 +29,7 @@ impl UdQp {
     pub(crate) fn new(ib: &IbResources, port: &PortState) -> Result<Self> {
         let handler = CqHandler::new(&ib.shared, UD_LANE, Source::UdSends)?;
         let buffers = BufferConfig {
-            count: ib.rings().now.receive,
+            count: ib.rings().now.rx_pending,
             size: port.max_mtu.saturating_add(Grh::LEN as u32),
         };
         let (queue, recv_cq) = SendQueue::datagram(
@@ -85,7 +85,7 @@ impl UdQp {
         let mut queue = ring.into_queue();
         if queue
             .reset(&self.recv_cq, |skb, _, _| {
-                skb.free_reason(DropReason::QueuePurged)
+                skb.free_reason(DropReason::QueuePurge)
             })
             .is_ok()
         {

@@ -84,7 +84,7 @@ fn deliver(
         result = message.into_pages().try_for_each(add);
     }
     if result.is_err() {
-        packet.free_reason(DropReason::BadHeader);
+        packet.free_reason(DropReason::DevHdr);
         return Err(Counter::ReceiveLengthError);
     }
     packet.deliver(header.ether_type(), packet_type, skips_gro);
@@ -292,7 +292,7 @@ impl Datapath {
         let (grh, offset) = message.grh().ok_or(Counter::ReceiveLengthError)?;
         let grh = Grh::ref_from_bytes(grh).map_err(|_| Counter::ReceiveLengthError)?;
         let delivery = match message.has_grh {
-            true => grh.delivery(message.source_qpn, &self.address, &self.broadcast),
+            true => grh.delivery(message.src_qp, &self.address, &self.broadcast),
             false => Delivery::Unicast,
         };
         let packet_type = match delivery {
@@ -302,7 +302,7 @@ impl Datapath {
             Delivery::Multicast => PacketType::Multicast,
         };
         if packet_type != PacketType::Host {
-            let source = LinkAddress::new(Qpn::new(message.source_qpn), grh.source, false);
+            let source = LinkAddress::new(Qpn::new(message.src_qp), grh.source, false);
             let frame = message.head().get(offset..).unwrap_or_default();
             self.look_for_announcement(&source, frame, napi.section());
         }

@@ -181,7 +181,7 @@ impl<T> Backlog<T> {
     }
 
     /// Orphans the waiting skbs, so that their sockets can send to other neighbours.
-    pub(super) fn release_senders(&mut self) {
+    pub(super) fn orphan_all(&mut self) {
         self.packets.orphan_all();
     }
 }

@@ -200,7 +200,7 @@ impl<A: Addressing> TxRing<A> {
             self.completions.awaited = self.completions.awaited.min(self.queue.outstanding());
             // Only the chain's last request was signalled, so those that were posted before it may
             // not complete for a long time. Orphan them, so that their sockets can go on.
-            self.queue.release_senders();
+            self.queue.orphan_all();
         }
         if self.completions.awaited != 0 && !self.queue.arm() {
             self.handler.notify();
@@ -237,8 +237,8 @@ impl<A: Addressing> TxRing<A> {
     }
 
     /// Orphans the outstanding skbs, so that their sockets can go on sending.
-    pub(super) fn release_senders(&mut self) {
-        self.queue.release_senders();
+    pub(super) fn orphan_all(&mut self) {
+        self.queue.orphan_all();
     }
 
     /// Clears the recorded failure, and returns the packets that it left unsent.

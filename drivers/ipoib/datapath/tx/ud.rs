@@ -181,7 +181,7 @@ impl UdTx {
         if let Some(ring) = &mut self.ring {
             ring.reap(&shared.stats);
         }
-        self.flush_backlog(shared);
+        self.send_backlog(shared);
     }
 
     /// Does the work of [`UdTx::complete`] for a reap tick. Returns whether another tick is needed.
@@ -189,13 +189,13 @@ impl UdTx {
         if let Some(ring) = &mut self.ring {
             ring.reap_tick(&shared.stats);
         }
-        self.flush_backlog(shared);
+        self.send_backlog(shared);
         self.ring.as_ref().is_some_and(|ring| !ring.is_settled())
     }
 
     /// Moves packets from `overflow` to the ring and posts them. Then, as room allows, wakes the
     /// stopped transmit queues and offers the first waiting peer its turn.
-    fn flush_backlog(&mut self, shared: &Shared) {
+    fn send_backlog(&mut self, shared: &Shared) {
         let Some(ring) = &mut self.ring else { return };
         while !self.overflow.is_empty() && ring.make_room(&shared.stats) {
             let Some((packet, target)) = self.overflow.pop() else {
@@ -259,7 +259,7 @@ impl UdTx {
             }
         }
         self.overflow.append(later);
-        self.flush_backlog(shared);
+        self.send_backlog(shared);
     }
 }
 
@@ -298,7 +298,7 @@ impl UdTx {
     /// to its lane.
     pub(super) fn await_turn(&mut self, waiter: ListArc<Waiter>, shared: &Shared) {
         self.waiters.push_back(waiter);
-        self.flush_backlog(shared);
+        self.send_backlog(shared);
     }
 
     /// If there is room, schedules NAPI on the first waiter's lane, since only that lane can send

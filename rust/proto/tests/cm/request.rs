@@ -28,7 +28,7 @@ fn req_is_ours_only_if_every_field_fits() {
     let sound = Req {
         is_reliable: true,
         port: 1,
-        packet_pkey: pkey,
+        bth_pkey: pkey,
         // A limited member is in the same partition.
         path_pkey: Pkey::new(0x0001),
         local_gid: Gid([2; 16]),
@@ -39,7 +39,7 @@ fn req_is_ours_only_if_every_field_fits() {
     let faults: [fn(&mut Req<'_>); 7] = [
         |req| req.is_reliable = false,
         |req| req.port = 2,
-        |req| req.packet_pkey = Pkey::new(2),
+        |req| req.bth_pkey = Pkey::new(2),
         |req| req.path_pkey = Pkey::new(2),
         |req| req.local_gid = Gid([3; 16]),
         |req| req.remote_gid = Gid::BROADCAST,

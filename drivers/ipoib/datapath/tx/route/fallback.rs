@@ -40,7 +40,7 @@ impl NeighTx {
     /// room.
     fn take_turn(&mut self, waiter: ListArc<Waiter>, to: &Neigh, ctx: &TxCtx<'_>) {
         (self.waiter, self.has_turn) = (Some(waiter), true);
-        self.flush_backlog(to, ctx);
+        self.send_backlog(to, ctx);
         self.has_turn = false;
     }
 }

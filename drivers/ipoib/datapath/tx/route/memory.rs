@@ -70,7 +70,7 @@ impl NeighTx {
         or_discard!(self.admit(&packet, ctx), packet.skb);
         packet.is_admitted = true;
         self.set_stuck(self.progress(&packet) == Progress::Stuck);
-        if self.has_released_senders && self.may_orphan(packet.truesize(), ctx) {
+        if self.has_orphaned && self.may_orphan(packet.truesize(), ctx) {
             packet.skb.orphan();
         }
         self.backlog.push(packet, (), BACKLOG_LIMIT)
@@ -97,13 +97,13 @@ impl NeighTx {
     /// While the port's memory is scarce the packets stay charged to their sockets, which holds
     /// those sockets back.
     #[inline]
-    pub(super) fn release_senders(&mut self, are_late: bool, ctx: &TxCtx<'_>) {
+    pub(super) fn orphan_all(&mut self, are_late: bool, ctx: &TxCtx<'_>) {
         let releases = are_late && self.may_orphan(0, ctx);
-        if !mem::replace(&mut self.has_released_senders, releases) && releases {
-            self.backlog.release_senders();
+        if !mem::replace(&mut self.has_orphaned, releases) && releases {
+            self.backlog.orphan_all();
         }
         match &mut self.rc_tx {
-            Some(rc_tx) if releases => rc_tx.ring.release_senders(),
+            Some(rc_tx) if releases => rc_tx.ring.orphan_all(),
             _ => {}
         }
     }

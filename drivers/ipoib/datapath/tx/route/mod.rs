@@ -87,7 +87,7 @@ pub(crate) struct NeighTx {
     is_stuck: bool,
     /// Packets have waited so long that they were orphaned, and no longer count against their
     /// sockets.
-    has_released_senders: bool,
+    has_orphaned: bool,
     /// The node for the list of peers that wait for a turn at the UD ring. `None` while the list
     /// has it.
     waiter: Option<ListArc<Waiter>>,
@@ -116,7 +116,7 @@ impl NeighTx {
             backlog: Backlog::new(budget),
             is_watched: false,
             is_stuck: false,
-            has_released_senders: false,
+            has_orphaned: false,
             waiter: Some(waiter),
             has_turn: false,
             packets: 0,
@@ -330,7 +330,7 @@ impl NeighTx {
     }
 
     /// Dispatches the backlog's packets again, in order, and rings the doorbell.
-    fn flush_backlog(&mut self, to: &Neigh, ctx: &TxCtx<'_>) {
+    fn send_backlog(&mut self, to: &Neigh, ctx: &TxCtx<'_>) {
         if !self.backlog.is_empty() {
             self.offer_backlog(to, ctx);
         }
@@ -382,8 +382,8 @@ impl NeighTx {
         if self.rc == RcStatus::Up {
             let is_stalled = health::is_stalled(rc_tx.ring.silent_ticks());
             self.set_stuck(is_stalled);
-            self.release_senders(is_stalled, ctx);
-            self.flush_backlog(to, ctx);
+            self.orphan_all(is_stalled, ctx);
+            self.send_backlog(to, ctx);
         }
         let Some(rc_tx) = &mut self.rc_tx else {
             return;

@@ -66,7 +66,7 @@ impl NeighTx {
     /// ends the sharing.
     pub(crate) fn share(&mut self, lane: Option<u16>, to: &Neigh, ctx: &TxCtx<'_>) {
         self.shared_lane = lane;
-        self.flush_backlog(to, ctx);
+        self.send_backlog(to, ctx);
     }
 
     /// Sets the RC status and the UD route, sends what can now be sent, and drops what has waited
@@ -93,9 +93,9 @@ impl NeighTx {
         if has_changed {
             if rc == RcStatus::Up {
                 self.set_stuck(false);
-                self.release_senders(false, ctx);
+                self.orphan_all(false, ctx);
             }
-            self.flush_backlog(to, ctx);
+            self.send_backlog(to, ctx);
         }
         if rc == RcStatus::Up {
             (self.wants_rc, self.is_watched) = (false, false);
@@ -108,7 +108,7 @@ impl NeighTx {
         self.wants_rc |= age.is_some() && self.ud.status() == UdStatus::Up;
         self.set_stuck(age.is_some_and(|age| self.is_stuck || age >= GRACE));
         self.shed(ctx);
-        self.release_senders(age >= Some(SOCKET_PATIENCE), ctx);
+        self.orphan_all(age >= Some(SOCKET_PATIENCE), ctx);
         self.is_watched = age.is_some();
         self.is_watched
     }
@@ -189,7 +189,7 @@ impl NeighTx {
             }
         }
         self.backlog.append(later);
-        self.flush_backlog(to, ctx);
+        self.send_backlog(to, ctx);
     }
 
     pub(crate) fn take_backlog(&mut self) -> Backlog {
