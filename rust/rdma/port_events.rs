@@ -27,7 +27,6 @@ pub struct PortEvents {
     port: Port,
     notify: Arc<dyn Notify>,
     changed: AtomicFlag,
-    fatal: AtomicFlag,
     #[pin]
     handler: Opaque<bindings::ib_event_handler>,
 }
@@ -45,7 +44,6 @@ impl PortEvents {
             port,
             notify,
             changed: AtomicFlag::new(false),
-            fatal: AtomicFlag::new(false),
             // SAFETY: `slot` is valid for writes and pinned. This field comes last, so all that the
             // callback uses is initialised, and nothing can fail before `drop` is due.
             handler <- Opaque::ffi_init(|slot: *mut bindings::ib_event_handler| unsafe {
@@ -66,7 +64,7 @@ impl PortEvents {
 
     /// Whether the adapter has reported a fatal error.
     pub fn is_fatal(&self) -> bool {
-        self.fatal.load(Relaxed)
+        self.port.device().is_fatal.load(Relaxed)
     }
 
     /// # Safety
@@ -84,7 +82,7 @@ impl PortEvents {
             )
         };
         match event.event {
-            bindings::ib_event_type_IB_EVENT_DEVICE_FATAL => this.fatal.store(true, Relaxed),
+            bindings::ib_event_type_IB_EVENT_DEVICE_FATAL => this.port.device().is_fatal.store(true, Relaxed),
             bindings::ib_event_type_IB_EVENT_PORT_ACTIVE
             | bindings::ib_event_type_IB_EVENT_PORT_ERR
             | bindings::ib_event_type_IB_EVENT_LID_CHANGE

@@ -303,7 +303,13 @@ impl Drop for Qp {
         // Reset the QP first, because only a successful reset proves that DMA has ended: mlx4 and
         // mlx5 only log a firmware failure during a destroy, and return success. Both drivers skip
         // their own reset when the QP is already in RESET.
-        if self.context.events.peek() & MAY_DMA != 0 && self.reset().is_err() {
+        //
+        // An adapter that has failed as a whole executes nothing more. mlx4 and mlx5 then pretend
+        // that the reset has worked, and other providers refuse it.
+        if self.context.events.peek() & MAY_DMA != 0
+            && self.reset().is_err()
+            && !self.parts.pd.device().turns_out_fatal()
+        {
             let receives = (self.parts.receives.memory.iter()).filter(|_| !self.last_wqe_reached());
             Iterator::chain(receives, &self.parts.sends).for_each(|memory| memory.abandon());
         }

@@ -34,7 +34,7 @@ use sync_ext::Notify;
 pub struct Message<'a, P: PageSource> {
     buffer: &'a mut Buffer<P::Page>,
     /// The GRH, if it is stored separately from the pages.
-    grh_len: &'a [u8],
+    separate_grh: &'a [u8],
     /// The QP on which the message arrived.
     pub qp: QpKey,
     /// Whether this message's CQE was the only one that the poll found.
@@ -51,7 +51,7 @@ impl<'a, P: PageSource> Message<'a, P> {
     /// On UD: returns the GRH area, and the offset in the pages at which the payload starts.
     #[inline]
     pub fn grh(&self) -> Option<(&[u8; GRH_SIZE], usize)> {
-        match self.grh_len.first_chunk() {
+        match self.separate_grh.first_chunk() {
             Some(grh) => Some((grh, 0)),
             None => Some((self.head().first_chunk()?, GRH_SIZE)),
         }
@@ -272,7 +272,7 @@ impl<P: PageSource> RecvCq<P> {
                     match completion.recv(self.is_ud) {
                         Ok(recv) => handle(Ok(Message {
                             // SAFETY: The buffer stays claimed until after `handle`.
-                            grh_len: unsafe { buffers.open(buffer, recv.len) },
+                            separate_grh: unsafe { buffers.open(buffer, recv.len) },
                             buffer,
                             qp: completion.qp(),
                             is_alone: batch == 1 && polled.count == 0,
