@@ -70,7 +70,9 @@ def completion_between_poll_and_arm_is_seen(ours, peer, transport):
     ]
     counts = Statistics(ours)
     race = ours.port.hold("unarmed_wc")
-    flows[0].expect(flows[0].send([1400] * 3 * SEND_QUEUE))
+    # Each burst overfills the send queue, and fits the peer's 256 receive buffers.
+    for _ in range(2):
+        flows[0].expect(flows[0].send([1400] * (SEND_QUEUE * 3 // 2)))
     for _ in range(4):
         flows[1].expect(flows[1].send([1400] * (RECEIVE_QUEUE // 4)))
     race.wait()

@@ -296,7 +296,9 @@ def check_both_ways(one: Host, other: Host) -> None:
     """Checks that RC and multicast work between two hosts in connected mode."""
     for sender, receiver in (one, other), (other, one):
         Flow(sender, receiver).warm(RC).check(RC, [64, 60000])
-        Flow(sender, receiver, to="255.255.255.255").warm().check(MULTICAST, [1400])
+        # Other flows may be running, so the port's counters say nothing of this one.
+        broadcast = Flow(sender, receiver, to="255.255.255.255").warm()
+        broadcast.expect(broadcast.send([1400]))
 
 
 def check_recovery(one: Host, other: Host) -> None:

@@ -88,7 +88,8 @@ def traffic_outlives_random_faults(settings: argparse.Namespace) -> None:
             ksft_pr(f"round {number} of seed {settings.seed}, at {time.monotonic() - start:.0f} s")
             outages.append(play_round(hosts, traffic, Random(f"{settings.seed} {number}")))
             ksft_pr(f"  all flows are back after {outages[-1]:.1f} s")
-            if time.monotonic() - start >= 60 * settings.minutes:
+            is_late = time.monotonic() - start >= 60 * settings.minutes
+            if is_late or len(outages) == settings.rounds:
                 break
         traffic.stop()
         for host in hosts:
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=int, required=True, help="start no round after this")
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--round", type=int, default=1, help="the round to start with")
+    parser.add_argument("--rounds", type=int, default=0, help="the most rounds; 0 is no limit")
     settings = parser.parse_args()
     # ksft_run() would take them for its own.
     del sys.argv[1:]
