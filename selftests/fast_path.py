@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 
+from lib import features
 from lib.cases import EVERY_WAY, FROM_OURS, TO_OURS, case, main
 from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
@@ -53,10 +54,14 @@ def flow_by(transport, sender, receiver):
 
 
 def send_burst(flow):
-    """The stack cuts this into packets that it hands to the driver back to back."""
+    """If it can, the stack cuts this into packets that it hands to the driver back to back."""
     data = payload(BURST * SEGMENT)
-    flow.tx.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, SEGMENT)
-    flow.tx.sendto(data, flow.destination)
+    if features.UDP_SEGMENT_IN_SOFTWARE:
+        flow.tx.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, SEGMENT)
+        flow.tx.sendto(data, flow.destination)
+    else:
+        for at in range(0, len(data), SEGMENT):
+            flow.tx.sendto(data[at : at + SEGMENT], flow.destination)
     return data
 
 
@@ -71,7 +76,7 @@ def count_bursts(transport, sender, receiver):
     return sent.read(), received.read()
 
 
-@case(FROM_OURS, TRANSPORTS)
+@case(FROM_OURS, TRANSPORTS, needs=features.UDP_SEGMENT_IN_SOFTWARE)
 def sends_are_chained_and_few_are_signalled(sender, receiver, transport):
     sent, _ = count_bursts(transport, sender, receiver)
     ksft_ge(PACKETS // 4, sent["send_doorbells"], "doorbells")

@@ -7,7 +7,7 @@ import socket
 import time
 from pathlib import Path
 
-from lib import debugfs, ftrace, netdev
+from lib import debugfs, features, ftrace, netdev
 from lib.cases import BRIEF, FROM_OURS, IP_VERSIONS, OURS_TO_OURS, case, main
 from lib.ethtool import Statistics, channels
 from lib.fabric import MODULE, fabric
@@ -62,7 +62,7 @@ def rise(host, side, before):
     return [now - then for now, then in zip(packets_by_queue(host, side), before, strict=True)]
 
 
-@case(FROM_OURS, IP_VERSIONS)
+@case(FROM_OURS, IP_VERSIONS, needs=features.QUEUE_STATISTICS)
 def each_lane_has_a_connection_and_keeps_its_order(sender, receiver, version):
     use_lanes(sender, receiver)
     counts = Statistics(sender)
@@ -76,7 +76,7 @@ def each_lane_has_a_connection_and_keeps_its_order(sender, receiver, version):
     ksft_eq((counts["cm_shared_lanes"], counts["tx_dropped"]), (0, 0))
 
 
-@case([OURS_TO_OURS], IP_VERSIONS)
+@case([OURS_TO_OURS], IP_VERSIONS, needs=features.QUEUE_STATISTICS)
 def fragments_take_their_sockets_lane(sender, receiver, version):
     use_lanes(sender)
     for flow in flow_on_each(sender, receiver, version):
@@ -85,7 +85,7 @@ def fragments_take_their_sockets_lane(sender, receiver, version):
         ksft_ge(max(rise(sender, "tx", before)), 20)
 
 
-@case([OURS_TO_OURS])
+@case([OURS_TO_OURS], needs=features.QUEUE_STATISTICS)
 def neighbouring_ports_spread_evenly(sender, receiver):
     use_lanes(sender)
     (flow, *_) = flow_on_each(sender, receiver)
@@ -168,7 +168,7 @@ def link_goes_down_with_packets_on_a_shared_lane(sender, receiver):
     sender.restart()
 
 
-@case([OURS_TO_OURS])
+@case([OURS_TO_OURS], needs=features.QUEUE_STATISTICS)
 def queues_add_up_to_the_interface(sender, receiver):
     """Those that are no longer in use count too."""
 
@@ -242,7 +242,7 @@ def lanes_leave_room_for_other_peers(sender, receiver, other):
     Flow(other, receiver).warm(RC).check(RC, [60000])
 
 
-@case([OURS_TO_OURS])
+@case([OURS_TO_OURS], needs=features.NAPI_NETLINK)
 def napi_instances_are_listed(ours, _peer):
     use_lanes(ours)
     ids = netdev.napi_ids(ours)

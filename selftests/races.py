@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from lib import groups, mad, opensm, scenarios
+from lib import features, groups, mad, opensm, scenarios
 from lib.cases import BRIEF, OURS_TO_OURS, THOROUGH, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MODULE, fabric, run
@@ -236,7 +236,9 @@ def send_raw(ours, peer):
     return flow, [data]
 
 
-FRAMES = {"segmented": send_segmented, "forwarded": send_forwarded, "raw": send_raw}
+FRAMES = {"forwarded": send_forwarded, "raw": send_raw}
+if features.UDP_SEGMENT_IN_SOFTWARE:
+    FRAMES["segmented"] = send_segmented
 
 
 @case(PAIR, FRAMES, layout=LAYOUT, brief=".")

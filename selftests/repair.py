@@ -3,6 +3,7 @@
 """Changes of the fabric that cut hosts off, and from which traffic must come back unaided."""
 
 import os
+import threading
 import time
 
 from lib import groups, links, mad, opensm, scenarios
@@ -44,6 +45,24 @@ def link_down_waits_for_nothing(ours, peer):
     with deferring():
         ksft_ge(LONGEST_LINK_DOWN, scenarios.time_link_down_with_nothing_answering(ours, peer))
         ours.adapter.wait_objects(qp_rc=0, mcast_attachments=0)
+    ours.restart()
+    check_both_ways(ours, peer)
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def link_down_does_not_wait_for_qp1(ours, peer):
+    """The IB core waits for the completion of a connection's last message before it frees its ID."""
+    check_both_ways(ours, peer)
+    sent = peer.port.tally()
+    stall = ours.port.hold("gsi_send_wc")
+    # Without this, a driver that does wait would keep RTNL for ever.
+    rescue = threading.Timer(2 * LONGEST_LINK_DOWN, stall.end)
+    rescue.start()
+    start = time.monotonic()
+    ours.set_link(up=False)
+    ksft_ge(LONGEST_LINK_DOWN, time.monotonic() - start)
+    rescue.join()
+    sent.wait("cm_tx_drep", 2)
     ours.restart()
     check_both_ways(ours, peer)
 

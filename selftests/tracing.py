@@ -4,7 +4,7 @@
 
 import re
 
-from lib import debugfs, groups
+from lib import debugfs, features, groups
 from lib.cases import OURS_TO_OURS, Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import OURS_ONLY, fabric
@@ -199,6 +199,8 @@ def drop_has_its_counter_and_its_reason(ours, peer, drop):
     counts, trace = Statistics(ours), Trace("skb/kfree_skb")
     cause(ours, peer)
     counts.wait(counter)
+    if not features.DROP_LOCATIONS:
+        return
     wait_for(f"a drop for {reason}", lambda: reason in reasons())
 
     def uncounted():

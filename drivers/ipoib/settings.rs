@@ -16,11 +16,12 @@ use kernel::{
     new_mutex,
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Atomic, AtomicFlag, Full, Relaxed},
         Arc, Mutex,
     },
 };
 use net::Rtnl;
+use sync_ext::Notify;
 
 /// The part of [`Settings`] that the settings mutex guards.
 struct State {
@@ -33,8 +34,6 @@ struct State {
     carrier_ok: bool,
     /// [`Settings::announce`] has been called, and its request not yet applied.
     should_announce: bool,
-    /// The stack's latest multicast list, sorted, until the worker takes it.
-    groups: Option<KVVec<Gid>>,
 }
 
 /// The values that an interface's netdev should have. The interface and its control path share it.
@@ -45,6 +44,8 @@ pub(crate) struct Settings {
     shared: Arc<Shared>,
     /// The P_Key. It is outside the mutex because netlink reads it where it cannot sleep.
     pkey: Atomic<u32>,
+    /// The stack's multicast list has changed since the worker read it.
+    has_new_groups: AtomicFlag,
     #[pin]
     state: Mutex<State>,
 }
@@ -63,12 +64,12 @@ impl Settings {
             address,
             carrier_ok: false,
             should_announce: false,
-            groups: None,
         };
         Arc::pin_init(
             pin_init!(Self {
                 shared,
                 pkey: Atomic::new(pkey.get().into()),
+                has_new_groups: AtomicFlag::new(false),
                 state <- new_mutex!(state),
             }),
             GFP_KERNEL,
@@ -205,12 +206,27 @@ impl Settings {
         self.update(|state| state.should_announce = true);
     }
 
-    pub(crate) fn set_groups(&self, groups: KVVec<Gid>) {
-        self.state.lock().groups = Some(groups);
+    /// Has the worker read the stack's multicast list again. Does not sleep.
+    pub(crate) fn note_new_groups(&self) {
+        self.has_new_groups.store(true, Relaxed);
+        self.shared.notify();
     }
 
-    /// The stack's groups, if they have changed since the last call.
-    pub(crate) fn take_groups(&self) -> Option<KVVec<Gid>> {
-        self.state.lock().groups.take()
+    /// The MGIDs of the stack's multicast list, if that has changed since the last call that
+    /// succeeded.
+    pub(crate) fn take_groups(&self) -> Result<Option<KVVec<Gid>>> {
+        if !self.has_new_groups.xchg(false, Full) {
+            return Ok(None);
+        }
+        let device = &self.shared.device;
+        let mut groups = KVVec::with_capacity(device.with_mc_list(|list| list.count()), GFP_KERNEL)
+            .inspect_err(|_| self.has_new_groups.store(true, Relaxed))?;
+        device.with_mc_list(|list| {
+            for address in list.filter_map(|bytes| LinkAddress::ref_from_bytes(bytes).ok()) {
+                // If the list has grown meanwhile, the stack has asked for another reading.
+                let _ = groups.push_within_capacity(address.gid);
+            }
+        });
+        Ok(Some(groups))
     }
 }

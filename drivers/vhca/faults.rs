@@ -47,6 +47,7 @@ kinds! {
         UdSendWc: "ud_send_wc",
         UdRecvWc: "ud_recv_wc",
         RcSendWc: "rc_send_wc",
+        GsiSendWc: "gsi_send_wc",
         RcRecvWc: "rc_recv_wc",
         UnarmedWc: "unarmed_wc",
         CommEst: "comm_est",
@@ -62,7 +63,7 @@ const SA_REPLIES: Set = bits!(Kind: PathReply JoinReply LeaveReply);
 const SA: Set = SA_REPLIES | bits!(Kind: PathQuery JoinQuery LeaveQuery SaOther);
 const MADS: Set = CM | SA | bits!(Kind: Smp);
 const SENDS: Set = bits!(Kind: Ud Rc);
-const COMPLETIONS: Set = bits!(Kind: UdSendWc UdRecvWc RcSendWc RcRecvWc UnarmedWc);
+const COMPLETIONS: Set = bits!(Kind: UdSendWc UdRecvWc RcSendWc RcRecvWc GsiSendWc UnarmedWc);
 const QP_EVENTS: Set = bits!(Kind: CommEst LastWqe);
 const GROUPS: &[(&str, Set)] = &[("cm", CM), ("sa", SA)];
 

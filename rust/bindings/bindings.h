@@ -5,11 +5,8 @@
 #include <linux/ethtool.h>
 #include <linux/if_arp.h>
 #include <linux/netdevice.h>
-#include <net/gso.h>
 #include <net/ip.h>
 #include <net/ipv6.h>
-#include <net/netdev_queues.h>
-#include <net/page_pool/helpers.h>
 #include <net/pkt_sched.h>
 #include <net/rtnetlink.h>
 #include <rdma/ib_cache.h>
@@ -30,6 +27,8 @@
 RS_CONST(u32, ETHTOOL_COALESCE_RX_MAX_FRAMES);
 RS_CONST(u32, ETHTOOL_COALESCE_RX_USECS);
 RS_CONST(u32, ETHTOOL_COALESCE_USE_ADAPTIVE_RX);
+/* Under another name, because bindgen makes a constant of the macro on some kernels. */
+const u32 RS_CONST_SKB_MAX_FRAGS = MAX_SKB_FRAGS;
 RS_CONST(u64, IB_SA_MCMEMBER_REC_FLOW_LABEL);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_HOP_LIMIT);
 RS_CONST(u64, IB_SA_MCMEMBER_REC_JOIN_STATE);
@@ -57,5 +56,13 @@ RS_CONST(netdev_features_t, NETIF_F_RXCSUM);
 RS_CONST(netdev_features_t, NETIF_F_SG);
 RS_CONST(netdev_features_t, NETIF_F_TSO);
 RS_CONST(netdev_features_t, NETIF_F_VLAN_CHALLENGED);
-RS_CONST(unsigned int, PP_FLAG_DMA_MAP);
-RS_CONST(unsigned int, PP_FLAG_DMA_SYNC_DEV);
+RS_CONST(u32, SKB_DROP_REASON_DEV_HDR);
+RS_CONST(u32, SKB_DROP_REASON_DEV_READY);
+RS_CONST(u32, SKB_DROP_REASON_FULL_RING);
+RS_CONST(u32, SKB_DROP_REASON_NEIGH_CREATEFAIL);
+RS_CONST(u32, SKB_DROP_REASON_NEIGH_FAILED);
+RS_CONST(u32, SKB_DROP_REASON_NOMEM);
+RS_CONST(u32, SKB_DROP_REASON_NO_TX_TARGET);
+RS_CONST(u32, SKB_DROP_REASON_PKT_TOO_BIG);
+RS_CONST(u32, SKB_DROP_REASON_QUEUE_PURGE);
+RS_CONST(u32, SKB_DROP_REASON_UNHANDLED_PROTO);

@@ -121,8 +121,10 @@ pub unsafe trait Gather: Send + Sized + 'static {
 /// [`PageSource::address`] for as long as it exists. While its allocator exists too, it is mapped
 /// from the device at [`PageSource::dma_address`]. It is allocated synchronised for the device.
 pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
-    /// An owned page. Dropping it frees it.
+    /// An owned page that is mapped. Dropping it frees it.
     type Page: Send;
+    /// An owned page that the device has finished with. It may outlive the allocator.
+    type Filled: Send;
 
     /// Creates an allocator that recycles about `pages` pages and maps them for `device`.
     ///
@@ -130,7 +132,8 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     ///
     /// # Safety
     ///
-    /// `device` is bound to its driver until the allocator is dropped, which unmaps the pages.
+    /// `device` is bound to its driver until the allocator is dropped. By then each page has been
+    /// dropped, leaked or passed to [`PageSource::into_filled`].
     unsafe fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self>;
 
     /// Allocates a page without sleeping. A caller that can retry later passes false for
@@ -139,6 +142,9 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
 
     /// The DMA address of a page from this allocator.
     fn dma_address(&self, page: &Self::Page) -> u64;
+
+    /// Ends the device's access to a page. What is needed of it has been synchronised for the CPU.
+    fn into_filled(page: Self::Page) -> Self::Filled;
 
     /// The kernel virtual address of a page.
     fn address(page: &Self::Page) -> *const u8;

@@ -30,9 +30,18 @@ bool rs_helper_provider_dma_is_coherent(struct device *dev)
 	return dev_is_dma_coherent(dev);
 }
 
-void *rs_helper_provider_dma_to_virt(struct device *dev, u64 address)
+/* The CPU does the device's DMA, so it is coherent even where firmware must say so. */
+void rs_helper_provider_set_dma_coherent(struct device *dev)
 {
-	return phys_to_virt(dma_to_phys(dev, address));
+#ifdef CONFIG_ARCH_HAS_SYNC_DMA_FOR_DEVICE
+	dev->dma_coherent = true;
+#endif
+}
+
+/* What to add to a DMA address to get its kernel address. Any object in the linear map tells. */
+size_t rs_helper_provider_dma_offset(struct device *dev)
+{
+	return (size_t)dev - phys_to_dma(dev, virt_to_phys(dev));
 }
 
 /*

@@ -9,28 +9,44 @@ use kernel::prelude::*;
 
 /// The values of `enum skb_drop_reason` that a driver needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
 pub enum DropReason {
     /// The packet's link header, or the offload that it asks for, is not valid.
-    DevHdr = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_HDR,
+    DevHdr,
     /// The link does not carry the packet's protocol.
-    UnhandledProto = bindings::skb_drop_reason_SKB_DROP_REASON_UNHANDLED_PROTO,
+    UnhandledProto,
     /// The device cannot send.
-    DevReady = bindings::skb_drop_reason_SKB_DROP_REASON_DEV_READY,
+    DevReady,
     /// An allocation or a DMA mapping failed.
-    NoMem = bindings::skb_drop_reason_SKB_DROP_REASON_NOMEM,
+    NoMem,
     /// A queue is full.
-    FullRing = bindings::skb_drop_reason_SKB_DROP_REASON_FULL_RING,
+    FullRing,
     /// The packet's destination could not be reached in time.
-    NeighFailed = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_FAILED,
+    NeighFailed,
     /// No neighbour entry could be created for the packet's destination.
-    NeighCreateFail = bindings::skb_drop_reason_SKB_DROP_REASON_NEIGH_CREATEFAIL,
+    NeighCreateFail,
     /// There is no such destination.
-    NoTxTarget = bindings::skb_drop_reason_SKB_DROP_REASON_NO_TX_TARGET,
+    NoTxTarget,
     /// The packet is too large, and may not be fragmented or segmented.
-    PktTooBig = bindings::skb_drop_reason_SKB_DROP_REASON_PKT_TOO_BIG,
+    PktTooBig,
     /// The packet was on a queue that was purged or destroyed.
-    QueuePurge = bindings::skb_drop_reason_SKB_DROP_REASON_QUEUE_PURGE,
+    QueuePurge,
+}
+
+impl DropReason {
+    pub(crate) fn as_raw(self) -> bindings::skb_drop_reason {
+        match self {
+            Self::DevHdr => bindings::SKB_DROP_REASON_DEV_HDR,
+            Self::UnhandledProto => bindings::SKB_DROP_REASON_UNHANDLED_PROTO,
+            Self::DevReady => bindings::SKB_DROP_REASON_DEV_READY,
+            Self::NoMem => bindings::SKB_DROP_REASON_NOMEM,
+            Self::FullRing => bindings::SKB_DROP_REASON_FULL_RING,
+            Self::NeighFailed => bindings::SKB_DROP_REASON_NEIGH_FAILED,
+            Self::NeighCreateFail => bindings::SKB_DROP_REASON_NEIGH_CREATEFAIL,
+            Self::NoTxTarget => bindings::SKB_DROP_REASON_NO_TX_TARGET,
+            Self::PktTooBig => bindings::SKB_DROP_REASON_PKT_TOO_BIG,
+            Self::QueuePurge => bindings::SKB_DROP_REASON_QUEUE_PURGE,
+        }
+    }
 }
 
 impl From<Error> for DropReason {

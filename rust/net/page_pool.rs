@@ -5,23 +5,24 @@
 //! C header: [`include/net/page_pool/types.h`](srctree/include/net/page_pool/types.h)
 
 use crate::bindings;
+use compat::{Mapping, RxPages};
 use core::{
     mem::ManuallyDrop,
     ptr::{self, NonNull},
 };
 use dma_ext::PageSource;
-use kernel::{device::Device, error::from_err_ptr, page::PAGE_SIZE, prelude::*};
+use kernel::{device::Device, page::PAGE_SIZE, prelude::*};
 
-/// A page pool. Wraps and owns a `struct page_pool`.
+/// A page pool. Wraps and owns a `struct page_pool`, where the kernel has one that can serve.
 ///
 /// The pool is not tied to a NAPI instance, so several instances can share it. Allocation takes
 /// `&mut self`, so they must share it under a lock.
 ///
 /// # Invariants
 ///
-/// `raw` is a live pool of pages of `order`, which maps them if and only if `maps`.
+/// `pages` gives pages of `order`, and maps them if and only if `maps`.
 pub struct PagePool {
-    raw: *mut bindings::page_pool,
+    pages: RxPages,
     order: u8,
     maps: bool,
 }
@@ -59,72 +60,93 @@ impl PoolPage {
 impl Drop for PoolPage {
     fn drop(&mut self) {
         // SAFETY: By the type invariants.
-        unsafe { bindings::page_pool_put_full_page(self.raw.as_ptr()) }
+        unsafe { bindings::put_rx_page(self.raw.as_ptr()) }
+    }
+}
+
+/// A [`PoolPage`] that a device may write to.
+///
+/// # Invariants
+///
+/// `mapping` is that of `page`, and their pool is not dropped.
+pub struct MappedPage {
+    page: PoolPage,
+    mapping: Mapping,
+}
+
+// SAFETY: A page may be unmapped and freed on any thread.
+unsafe impl Send for MappedPage {}
+
+impl MappedPage {
+    #[inline]
+    fn raw(&self) -> *mut bindings::page {
+        self.page.raw.as_ptr()
+    }
+}
+
+impl Drop for MappedPage {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariants.
+        unsafe { self.mapping.end(self.raw()) }
     }
 }
 
 // SAFETY: The pool hands out unshared pages of its order, outside high memory as the GFP flags
-// allow none. With a device it maps them until it is destroyed, and synchronises each as it
-// recycles it.
+// allow none. With a device each is mapped and synchronised when it is handed out.
 unsafe impl PageSource for PagePool {
-    type Page = PoolPage;
+    type Page = MappedPage;
+    type Filled = PoolPage;
 
     unsafe fn new(device: Option<&Device>, pages: u32, order: u8) -> Result<Self> {
         if u32::from(order) > bindings::PAGE_ALLOC_COSTLY_ORDER {
             return Err(EINVAL);
         }
-        let (raw_device, flags) = match device {
-            Some(device) => (
-                crate::device::raw_device(device),
-                bindings::PP_FLAG_DMA_MAP | bindings::PP_FLAG_DMA_SYNC_DEV,
-            ),
-            None => (ptr::null_mut(), 0),
-        };
-        // SAFETY: If the flags need a device, it stays bound until `drop` destroys the pool, which
-        // unmaps all of its pages.
-        let raw = unsafe { bindings::page_pool_create_rx(raw_device, flags, pages, order.into()) };
+        let raw_device = device.map_or(ptr::null_mut(), crate::device::raw_device);
         Ok(Self {
-            raw: from_err_ptr(raw)?,
+            // SAFETY: By the function's contract.
+            pages: unsafe { RxPages::new(raw_device, pages, order) }?,
             order,
             maps: device.is_some(),
         })
     }
 
     #[inline]
-    fn alloc(&mut self, uses_reserves: bool) -> Option<PoolPage> {
+    fn alloc(&mut self, uses_reserves: bool) -> Option<MappedPage> {
         // The flags must never allow sleeping, because the pool also uses them to record the DMA
         // mapping, with softirqs off.
         let flags = match uses_reserves {
-            true => bindings::GFP_ATOMIC | bindings::__GFP_NOWARN,
+            true => bindings::GFP_ATOMIC,
             false => bindings::GFP_NOWAIT,
-        };
-        // SAFETY: The pool is live, and `&mut self` keeps other allocations out.
-        let raw = NonNull::new(unsafe { bindings::page_pool_alloc_pages(self.raw, flags) })?;
+        } | bindings::__GFP_NOWARN;
+        // SAFETY: The flags allow neither sleeping nor high memory.
+        let (raw, mapping) = unsafe { self.pages.alloc(flags) }?;
         let order = self.order;
-        Some(PoolPage { raw, order })
+        let page = PoolPage { raw, order };
+        Some(MappedPage { page, mapping })
     }
 
     #[inline]
-    fn dma_address(&self, page: &PoolPage) -> u64 {
+    fn dma_address(&self, page: &MappedPage) -> u64 {
         if !self.maps {
             return Self::address(page) as u64;
         }
-        // SAFETY: The page belongs to a pool.
-        let address = unsafe { bindings::page_pool_get_dma_addr(page.raw.as_ptr()) };
-        #[allow(clippy::useless_conversion)] // `dma_addr_t` has 32 bits on some machines.
-        address.into()
+        // SAFETY: By the type invariants.
+        unsafe { page.mapping.address(page.raw()) }
     }
 
     #[inline]
-    fn address(page: &PoolPage) -> *const u8 {
-        // SAFETY: The page is valid and is not in high memory.
-        unsafe { bindings::lowmem_page_address(page.raw.as_ptr()) }.cast()
+    fn into_filled(page: MappedPage) -> PoolPage {
+        let page = ManuallyDrop::new(page);
+        // SAFETY: By the type invariants, and `page` is neither used again nor dropped.
+        unsafe {
+            page.mapping.end(page.raw());
+            ptr::read(&page.page)
+        }
     }
-}
 
-impl Drop for PagePool {
-    fn drop(&mut self) {
-        // SAFETY: The pool is live and is not used again. It waits by itself for pages in flight.
-        unsafe { bindings::page_pool_destroy(self.raw) }
+    #[inline]
+    fn address(page: &MappedPage) -> *const u8 {
+        // SAFETY: The page is valid and is not in high memory.
+        unsafe { bindings::lowmem_page_address(page.raw()) }.cast()
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     device::raw_device,
     ethtool,
     family::Presence,
-    operations::{header_ops, SEND_OFFLOADS},
+    operations::{header_ops, work, SEND_OFFLOADS},
     queue_stats,
     rtnl_link::RtnlLink,
     sysfs, Device, Family, Operations, Rtnl,
@@ -79,6 +79,8 @@ pub(crate) struct Private<T: 'static> {
     /// indirection.
     pub(crate) driver: *const T,
     pub(crate) registered: *mut RegisteredDevice<T>,
+    /// Runs [`Operations::work`]. C initialises and locks it.
+    pub(crate) work: bindings::rs_netdev_work,
 }
 
 impl<T> Private<T> {
@@ -88,7 +90,7 @@ impl<T> Private<T> {
     #[inline(always)]
     pub(crate) unsafe fn of(device: *const bindings::net_device) -> *mut Self {
         // SAFETY: By the function's contract.
-        unsafe { &raw const (*device).priv_ }.cast_mut().cast()
+        unsafe { compat::netdev_priv(device) }.cast()
     }
 }
 
@@ -167,7 +169,9 @@ impl<T: Driver> RegisteredDevice<T> {
                 decoy: bindings::ipoib_decoy(),
                 driver,
                 registered,
+                work: pin_init::zeroed(),
             });
+            bindings::netdev_work_init(&raw mut (*Private::<T>::of(raw)).work, raw, work::<T>());
             to_result(bindings::register_netdevice(raw))
                 .inspect_err(|_| drop(KBox::from_raw(registered)))?;
             (*registered).join_family();
@@ -194,7 +198,7 @@ impl<T: Driver> RegisteredDevice<T> {
         unsafe {
             (*raw).header_ops = header_ops::<T>();
             (*raw).ethtool_ops = ethtool::ops::<T>();
-            (*raw).stat_ops = queue_stats::ops::<T>();
+            bindings::netdev_set_stat_ops(raw, queue_stats::ops::<T>());
             (*raw).sysfs_groups[0] = self.attributes.as_raw();
             (*raw).type_ = config.hardware_type as u16;
             (*raw).addr_assign_type = bindings::NET_ADDR_PERM as u8;

@@ -189,13 +189,12 @@ impl<T: Driver + Operations> RtnlLink<T> {
         rule.type_ = bindings::NLA_U16 as u8;
         let mut policy = KBox::new([rule; MAX_ATTRIBUTE + 1], GFP_KERNEL)?;
         policy[0] = pin_init::zeroed();
-        let ops = bindings::rtnl_link_ops {
+        let mut ops = bindings::rtnl_link_ops {
             kind: T::KIND.name().as_char_ptr(),
             netns_refund: true,
             maxtype: T::MAXTYPE.into(),
             policy: policy.as_ptr(),
             alloc: Some(Self::allocate),
-            newlink: Some(Self::newlink),
             dellink: Some(Self::dellink),
             get_link_net: Some(Self::get_link_net),
             changelink: const { optional!(T::HAS_CHANGELINK, Self::changelink) },
@@ -203,6 +202,7 @@ impl<T: Driver + Operations> RtnlLink<T> {
             fill_info: Some(Self::fill_info),
             ..pin_init::zeroed()
         };
+        compat::set_newlink::<Self>(&mut ops);
         Arc::try_pin_init(
             try_pin_init!(Self {
                 policy,
@@ -253,52 +253,6 @@ impl<T: Driver + Operations> RtnlLink<T> {
         // SAFETY: The name is a C string.
         let name = unsafe { CStr::from_char_ptr(name) };
         allocate::<T>(name, naming, T::MAX_QUEUES).unwrap_or_else(Error::to_ptr)
-    }
-
-    /// # Safety
-    ///
-    /// Only rtnetlink calls this, under RTNL, with a device from `allocate` that it frees if we
-    /// fail.
-    unsafe extern "C" fn newlink(
-        device: *mut bindings::net_device,
-        raw_params: *mut bindings::rtnl_newlink_params,
-        ack: *mut bindings::netlink_ext_ack,
-    ) -> c_int {
-        // SAFETY: By the function's contract. The core has checked the attributes' lengths, and
-        // holds the namespaces. A registered device of this kind has a `RegisteredDevice` for a
-        // `T`.
-        let newlink = || unsafe {
-            let table = (*raw_params).tb;
-            let number = |which| {
-                Some(u32::from_ne_bytes(
-                    *payload(table, which, 4)?.first_chunk()?,
-                ))
-            };
-            let index = number(bindings::IFLA_LINK)
-                .ok_or(ExtAckError(EINVAL, c"A parent link must be given"))?;
-            let parent = bindings::__dev_get_by_index(
-                bindings::rtnl_newlink_link_net(raw_params),
-                index as c_int,
-            );
-            if parent.is_null() || (*parent).rtnl_link_ops != (*device).rtnl_link_ops {
-                return Err(ExtAckError(ENODEV, c"The parent is no link of this kind"));
-            }
-            let parent = RegisteredDevice::<T>::of(parent);
-            if parent.parent.is_some() {
-                return Err(ExtAckError(EINVAL, c"The parent is itself a child"));
-            }
-            let params = NewlinkParams {
-                mtu: number(bindings::IFLA_MTU),
-                address: payload(table, bindings::IFLA_ADDRESS, T::ADDR_LEN.into()),
-                broadcast: payload(table, bindings::IFLA_BROADCAST, T::ADDR_LEN.into()),
-            };
-            let (rtnl, request) = (Rtnl::assume_held(), Request::new::<T>((*raw_params).data));
-            Child::offer(&rtnl, device, parent, |child| {
-                parent.driver.newlink(&rtnl, child, &request, params)
-            })
-        };
-        // SAFETY: `ack` is valid during the call.
-        unsafe { ExtAckError::report(newlink(), ack) }
     }
 
     /// Deletes a child, and silently ignores a parent. A parent must last as long as its hardware,
@@ -359,5 +313,53 @@ impl<T> PinnedDrop for RtnlLink<T> {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: By the type invariants `ops` is registered, and no device points to it any more.
         unsafe { bindings::rtnl_link_unregister(self.ops.get()) }
+    }
+}
+
+impl<T: Driver + Operations> compat::Newlink for RtnlLink<T> {
+    /// # Safety
+    ///
+    /// Only rtnetlink calls this, under RTNL, with a device from `allocate` that it frees if we
+    /// fail.
+    unsafe extern "C" fn newlink(
+        device: *mut bindings::net_device,
+        raw_params: *mut bindings::rtnl_newlink_params,
+        ack: *mut bindings::netlink_ext_ack,
+    ) -> c_int {
+        // SAFETY: By the function's contract. The core has checked the attributes' lengths, and
+        // holds the namespaces. A registered device of this kind has a `RegisteredDevice` for a
+        // `T`.
+        let newlink = || unsafe {
+            let table = (*raw_params).tb;
+            let number = |which| {
+                Some(u32::from_ne_bytes(
+                    *payload(table, which, 4)?.first_chunk()?,
+                ))
+            };
+            let index = number(bindings::IFLA_LINK)
+                .ok_or(ExtAckError(EINVAL, c"A parent link must be given"))?;
+            let parent = bindings::__dev_get_by_index(
+                bindings::rtnl_newlink_link_net(raw_params),
+                index as c_int,
+            );
+            if parent.is_null() || (*parent).rtnl_link_ops != (*device).rtnl_link_ops {
+                return Err(ExtAckError(ENODEV, c"The parent is no link of this kind"));
+            }
+            let parent = RegisteredDevice::<T>::of(parent);
+            if parent.parent.is_some() {
+                return Err(ExtAckError(EINVAL, c"The parent is itself a child"));
+            }
+            let params = NewlinkParams {
+                mtu: number(bindings::IFLA_MTU),
+                address: payload(table, bindings::IFLA_ADDRESS, T::ADDR_LEN.into()),
+                broadcast: payload(table, bindings::IFLA_BROADCAST, T::ADDR_LEN.into()),
+            };
+            let (rtnl, request) = (Rtnl::assume_held(), Request::new::<T>((*raw_params).data));
+            Child::offer(&rtnl, device, parent, |child| {
+                parent.driver.newlink(&rtnl, child, &request, params)
+            })
+        };
+        // SAFETY: `ack` is valid during the call.
+        unsafe { ExtAckError::report(newlink(), ack) }
     }
 }

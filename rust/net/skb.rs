@@ -227,7 +227,7 @@ impl Skb {
     /// Frees a dropped packet with `dev_kfree_skb_any_reason()`.
     #[inline]
     pub fn free_reason(self, reason: DropReason) {
-        self.free(reason as bindings::skb_drop_reason);
+        self.free(reason.as_raw());
     }
 
     #[inline]
@@ -301,14 +301,14 @@ unsafe impl Gather for Skb {
         if is_chained {
             return Err(EINVAL);
         }
-        for frag in frags.iter().filter(|frag| frag.len != 0) {
+        for frag in frags {
+            let (offset, len) = compat::skb_frag_range(frag);
+            if len == 0 {
+                continue;
+            }
             // SAFETY: `frag` is valid. The result is null for memory that is not a page.
             let page = NonNull::new(unsafe { bindings::skb_frag_page(frag) }).ok_or(EFAULT)?;
-            visit(Segment::Paged {
-                page,
-                offset: frag.offset,
-                len: frag.len,
-            })?;
+            visit(Segment::Paged { page, offset, len })?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 
 use crate::{
     abandon, bindings,
+    cm::Reaper,
     sa::{Group, Path},
     send::INLINE_LIMIT,
     Device, Port,
@@ -32,6 +33,8 @@ pub struct Pd {
     /// The `max_inline_data` to request for a new QP. It is lowered to what the adapter accepts.
     pub(crate) max_inline_data: Atomic<u32>,
     is_abandoned: AtomicFlag,
+    /// Each port has its own, so that a stalled QP1 holds up no other port.
+    pub(crate) cm_reaper: Reaper,
 }
 
 // SAFETY: The verbs may be called from any thread.
@@ -42,7 +45,7 @@ unsafe impl Sync for Pd {}
 impl Pd {
     /// Allocates a PD with `ib_alloc_pd()`.
     pub fn new(port: Port) -> Result<Arc<Self>> {
-        let device = port.device();
+        let (device, cm_reaper) = (port.device(), Reaper::new()?);
         // SAFETY: The device is usable, and the name is static.
         let raw = unsafe { bindings::ib_alloc_pd(device.as_raw(), device.owner.as_char_ptr()) };
         let raw = from_err_ptr(raw)?;
@@ -56,6 +59,7 @@ impl Pd {
                 port,
                 max_inline_data: Atomic::new(INLINE_LIMIT),
                 is_abandoned,
+                cm_reaper,
             },
             GFP_KERNEL,
         )?)
@@ -85,6 +89,7 @@ impl Pd {
 
 impl Drop for Pd {
     fn drop(&mut self) {
+        self.cm_reaper.finish();
         // SAFETY: The PD is live, and each object created in it held a reference to `self`.
         unsafe {
             if self.is_abandoned.load(Relaxed)

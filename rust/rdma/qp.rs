@@ -321,9 +321,9 @@ impl Drop for Qp {
             // group.
             Err(error) => {
                 pr_err!("cannot destroy QP {:#x}: {:?}\n", self.qp_num(), error);
-                // SAFETY: The QP is still live. The core looks for a handler at each event.
+                // SAFETY: The QP is still live.
                 unsafe {
-                    (&raw mut (*self.raw).registered_event_handler).write_volatile(None);
+                    bindings::ib_qp_clear_event_handler(self.raw);
                     abandon::disown(self.parts.pd.device(), &raw mut (*self.raw).res);
                 }
                 self.context.notify.revoke();

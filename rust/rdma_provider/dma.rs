@@ -65,7 +65,7 @@ impl Dma {
                 return Err(EOPNOTSUPP);
             }
             Ok(Self {
-                base: bindings::provider_dma_to_virt(raw, 0) as usize,
+                base: bindings::provider_dma_offset(raw),
                 ..Self::virtual_addresses()
             })
         }

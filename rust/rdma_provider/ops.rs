@@ -39,9 +39,8 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         create_ah: Some(objects::create_ah::<T>),
         query_ah: Some(objects::query_ah::<T>),
         destroy_ah: Some(objects::destroy_ah::<T>),
-        create_cq: Some(objects::create_cq::<T>),
+        create_cq: Some(objects::create_cq::<T, _>),
         modify_cq: Some(objects::modify_cq::<T>),
-        pre_destroy_cq: Some(objects::pre_destroy_cq),
         destroy_cq: Some(objects::destroy_cq::<T>),
         create_qp: Some(objects::create_qp::<T>),
         modify_qp: Some(objects::modify_qp::<T>),
@@ -70,10 +69,11 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         size_ib_srq: size_of::<Object<bindings::ib_srq>>(),
         ..pin_init::zeroed()
     };
+    compat::set_pre_destroy_cq(&mut ops, objects::pre_destroy_cq);
     if config.kernel_clients {
         // The core keeps kernel clients off a device that lacks either of these.
         ops.get_dma_mr = Some(regions::get_dma_mr);
-        ops.reg_user_mr = Some(regions::reg_user_mr);
+        compat::refuse_user_mrs(&mut ops);
     }
     if config.features.vfs != 0 {
         ops.set_vf_link_state = Some(vf::set_vf_link_state::<T>);

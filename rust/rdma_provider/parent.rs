@@ -35,7 +35,7 @@ impl Bus {
         };
         let mut this = KBox::new(this, GFP_KERNEL)?;
         // SAFETY: The bus and its name stay in place until `drop` has unregistered it.
-        to_result(unsafe { bindings::bus_register(&this.raw) })?;
+        to_result(unsafe { bindings::bus_register(&raw mut this.raw) })?;
         this.registered = true;
         Ok(this.into())
     }
@@ -53,7 +53,7 @@ impl Drop for Bus {
     fn drop(&mut self) {
         if self.registered {
             // SAFETY: `new` registered it.
-            unsafe { bindings::bus_unregister(&self.raw) };
+            unsafe { bindings::bus_unregister(&raw mut self.raw) };
         }
     }
 }
@@ -74,6 +74,8 @@ impl Parent {
             0 => Self::on_platform_bus(name, id),
             _ => Self::with_vfs(name, id, vfs),
         }?;
+        // SAFETY: The device is live, and has no mappings yet.
+        unsafe { ffi_ext::provider_set_dma_coherent(this.device()) };
         // As for a real adapter, this has the DMA API skip syncs until it first bounces a buffer.
         // SAFETY: The device is live, and has no mappings yet.
         to_result(unsafe { bindings::dma_set_mask(this.device(), u64::MAX) })?;
@@ -103,7 +105,9 @@ impl Parent {
             let device = &raw mut (*raw.as_ptr()).dev;
             (*raw.as_ptr()).platform_dma_mask = u64::MAX;
             (*device).coherent_dma_mask = u64::MAX;
-            (*device).bus = ptr::from_ref::<Bus>(&bus).cast();
+            (*device).bus = ptr::from_ref::<Bus>(&bus)
+                .cast_mut()
+                .cast::<bindings::bus_type>();
             (*device).init_name = bus.name.as_char_ptr();
             to_result(bindings::device_add(device))
                 .inspect_err(|_| bindings::put_device(device))?;
@@ -126,7 +130,7 @@ impl Drop for Parent {
                 return bindings::platform_device_unregister(self.raw.as_ptr());
             }
             bindings::device_del(self.device());
-            (*self.device()).bus = ptr::null();
+            (*self.device()).bus = ptr::null_mut::<bindings::bus_type>();
             bindings::put_device(self.device());
         }
     }

@@ -89,17 +89,14 @@ impl Worker {
     /// The job must not call this or drop the last reference to the worker, because it would wait
     /// for itself forever.
     pub fn stop(&self) {
-        self.disable();
+        // Once the job is taken, only a run that has already begun can set the timer.
         let job = self.job.lock().take();
-        drop(job);
-    }
-
-    fn disable(&self) {
         // SAFETY: By the type invariants both work items are initialised.
         unsafe {
-            bindings::disable_delayed_work_sync(self.later.get());
-            bindings::disable_work_sync(self.now.get());
+            bindings::cancel_work_sync(self.now.get());
+            bindings::cancel_delayed_work_sync(self.later.get());
         }
+        drop(job);
     }
 
     fn run(&self) {
@@ -142,8 +139,8 @@ impl Notify for Worker {
 #[pinned_drop]
 impl PinnedDrop for Worker {
     fn drop(self: Pin<&mut Self>) {
-        self.disable();
-        // SAFETY: The queue is live, and nothing is or can be queued on it any more.
+        self.stop();
+        // SAFETY: The queue is live. The timer is not set, and the call waits for any last run.
         unsafe { bindings::destroy_workqueue(self.queue.as_ptr()) };
     }
 }

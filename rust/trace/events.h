@@ -14,6 +14,9 @@
 	TP_printk("%s-%u-%s " format " event=%s cause=%s", __entry->adapter, __entry->port,	\
 		  __entry->name, __VA_ARGS__, __get_str(event), __get_str(cause))
 
+#define IPOIB_RS_ASSIGN(text) \
+	snprintf(__get_str(text), change->text##_len + 1, "%.*s", (int)change->text##_len, change->text)
+
 DECLARE_EVENT_CLASS(ipoib_rs_class,
 	TP_PROTO(const struct ipoib_rs_change *change),
 	TP_ARGS(change),
@@ -26,20 +29,20 @@ DECLARE_EVENT_CLASS(ipoib_rs_class,
 		__field(u32, qpn)
 		__field(u32, lid)
 		__field(int, lane)
-		__string_len(event, change->event, change->event_len)
-		__string_len(cause, change->cause, change->cause_len)
+		__dynamic_array(char, event, change->event_len + 1)
+		__dynamic_array(char, cause, change->cause_len + 1)
 	),
 	TP_fast_assign(
-		strscpy_pad(__entry->adapter, change->adapter->name);
-		strscpy_pad(__entry->name, change->dev->name);
+		strscpy_pad(__entry->adapter, change->adapter->name, sizeof(__entry->adapter));
+		strscpy_pad(__entry->name, change->dev->name, sizeof(__entry->name));
 		memcpy(__entry->gid, change->gid, sizeof(__entry->gid));
 		__entry->ifindex = READ_ONCE(change->dev->ifindex);
 		__entry->port = change->port;
 		__entry->qpn = change->qpn;
 		__entry->lid = change->lid;
 		__entry->lane = change->lane;
-		__assign_str(event);
-		__assign_str(cause);
+		IPOIB_RS_ASSIGN(event);
+		IPOIB_RS_ASSIGN(cause);
 	),
 	IPOIB_RS_PRINTK("gid=%pI6c qpn=0x%06x lane=%d", __entry->gid, __entry->qpn, __entry->lane)
 );

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from verdict import judge
 
@@ -31,12 +31,32 @@ DEBUG_ARGUMENTS = (
 )
 
 
+class Machine(NamedTuple):
+    """What QEMU emulates for one architecture."""
+
+    program: str
+    board: str
+    cpu: str
+    console: str
+
+
+# Without RDRAND, the first program to want random bytes waits for seconds.
+X86_64 = Machine("qemu-system-x86_64", "pc", "qemu64,+rdrand", "ttyS0")
+# It has BTI and pointer authentication, the latter with an algorithm that is quick to emulate.
+ARM64 = Machine("qemu-system-aarch64", "virt", "max,pauth-impdef=on,sve=off,sme=off", "ttyAMA0")
+
+
+def machine(job: argparse.Namespace) -> Machine:
+    """Returns the machine that the job's kernel runs on."""
+    return ARM64 if job.kernel.endswith("-arm64") else X86_64
+
 
 def parse_arguments() -> argparse.Namespace:
     """Reads the options, which scripts/lab has checked."""
     parser = argparse.ArgumentParser()
     for option in ("--kernel", "--drivers", "--cpus", "--memory", "--append", "--host-output"):
         parser.add_argument(option, required=True)
+    parser.add_argument("--root", required=True)
     parser.add_argument("--timeout", type=int, required=True)
     parser.add_argument("--plugin")
     parser.add_argument("--capture-fd", type=int)
@@ -65,9 +85,10 @@ def write_settings(job: argparse.Namespace) -> None:
 def kernel_arguments(job: argparse.Namespace) -> str:
     """Returns the kernel's command line."""
     return (
-        "console=ttyS0 loglevel=5 panic=-1 oops=panic reboot=t nokaslr no_timer_check "
+        f"console={machine(job).console} loglevel=5 "
+        "panic=-1 oops=panic reboot=t nokaslr no_timer_check "
         "tsc=reliable printk.devkmsg=on sysctl.kernel.hung_task_timeout_secs=60 "
-        f"kunit.enable={int(job.kunit)} {DEBUG_ARGUMENTS if job.kernel == 'debug' else ''} "
+        f"kunit.enable={int(job.kunit)} {DEBUG_ARGUMENTS if 'debug' in job.kernel else ''} "
         f"{job.append}"
     )
 
@@ -78,8 +99,8 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
     ports = [name for name in channels if name != "console"]
     options = [
         ("-accel", "tcg"),
-        # Without RDRAND, the first program to want random bytes waits for seconds.
-        ("-cpu", "qemu64,+rdrand"),
+        ("-machine", machine(job).board),
+        ("-cpu", machine(job).cpu),
         ("-smp", job.cpus),
         ("-m", job.memory),
         ("-nic", "none"),
@@ -87,7 +108,7 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
         ("-kernel", "/run/kernel"),
         ("-initrd", "/run/initramfs.cpio"),
         ("-append", kernel_arguments(job)),
-        ("-virtfs", f"{share},mount_tag=root,path=/,readonly=on"),
+        ("-virtfs", f"{share},mount_tag=root,path={job.root},readonly=on"),
         ("-virtfs", f"{share},mount_tag=out,path={OUT}"),
         ("-device", f"virtio-serial-pci,max_ports={len(ports) + 1}"),
         *(("-chardev", f"socket,id={name},fd={end.fileno()}") for name, end in channels.items()),
@@ -102,7 +123,7 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
         options.append(("-chardev", "stdio,id=shell,signal=off"))
         options.append(("-device", "virtconsole,chardev=shell"))
     # setpriv ends QEMU with this process, even if that is killed outright.
-    command = ["setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64", "-nodefaults", "-no-reboot"]
+    command = ["setpriv", "--pdeathsig", "KILL", machine(job).program, "-nodefaults", "-no-reboot"]
     return command + [word for option in options for word in option]
 
 

@@ -85,8 +85,9 @@ host_apt_settings() {
 	apt-config dump | grep -iE '^Acquire::(https?::|Check-|Retries|ForceIPv)' | grep -v ' "";$' || true
 }
 
+# wanted_packages [LIST]
 wanted_packages() {
-	sed 's/#.*//' "$CHECKOUT/scripts/lab.d/packages" | xargs -n 1 | LC_ALL=C sort -u
+	sed 's/#.*//' "$CHECKOUT/scripts/lab.d/${1:-packages}" | xargs -n 1 | LC_ALL=C sort -u
 }
 
 make_root() {
@@ -105,6 +106,22 @@ make_root() {
 	# The host's settings may change, so they are passed anew at each entry.
 	rm "$new/etc/apt/apt.conf.d/99mmdebstrap"
 	mv "$new" "$CACHE/root"
+}
+
+# The packages are only unpacked, since their scripts cannot run on this machine.
+make_arm64_root() {
+	need_space 1
+	"${AS_ROOT[@]}" rm -rf --one-file-system "$CACHE/arm64-root"
+	"${AS_ROOT[@]}" mmdebstrap --mode=root --variant=extract --architectures=arm64 --verbose \
+		--include="$(wanted_packages packages-arm64 | paste -sd,)" \
+		--aptopt="$(host_apt_settings) APT::Sandbox::User \"root\";" \
+		"$SUITE" "$CACHE/arm64-root" ${IPOIB_LAB_MIRROR:+"$IPOIB_LAB_MIRROR"}
+	(exec_in_root -- "$INSIDE" finish-arm64-root)
+}
+
+prepare_arm64_root() {
+	step arm64-root "$(wanted_packages packages-arm64 | digest)" "making a root for arm64 guests" \
+		make_arm64_root
 }
 
 prepare_root() {

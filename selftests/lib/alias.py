@@ -7,7 +7,7 @@ import struct
 from .kselftest import defer, deferring
 from .mad import METHOD_SET, Agent, set_attribute
 from .vhca import Port
-from .wait import wait_equal
+from .wait import settle, wait_equal
 
 CLASS_SA = 3
 METHOD_DELETE = 0x15
@@ -27,8 +27,16 @@ def _ask(port: Port, method: int, index: int, guid: int, expected: bytes) -> Non
         struct.pack(f"!H6x{8 * index}xQ", port.lid(), guid),
     ]
     with deferring():
-        Agent(port, 1).send(b"".join(fields), int(port.read("sm_lid"), 16))
-        wait_equal(f"GID {index} of {port.adapter.name}", lambda: port.gid(index), expected)
+        agent = Agent(port, 1)
+
+        def ask_and_read() -> bytes:
+            """It asks again, since opensm refuses to delete an alias that is still in a group."""
+            if port.gid(index) != expected:
+                agent.send(b"".join(fields), int(port.read("sm_lid"), 16))
+                settle()
+            return port.gid(index)
+
+        wait_equal(f"GID {index} of {port.adapter.name}", ask_and_read, expected)
 
 
 def add_alias(port: Port, guid: int, index: int = 1) -> bytes:
@@ -40,7 +48,6 @@ def add_alias(port: Port, guid: int, index: int = 1) -> bytes:
 
 
 def _remove_alias(port: Port, index: int) -> None:
-    """opensm refuses while the alias is in a group."""
     if any(port.gid(index)):
         _ask(port, METHOD_DELETE, index, 0, bytes(16))
 

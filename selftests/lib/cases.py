@@ -96,16 +96,18 @@ def case(
     layout: str = MIXED,
     anywhere: bool = False,
     brief: str | bool = True,
+    needs: bool = True,
 ) -> Callable[[Body], Body]:
     """Registers a case for each pair, and each combination of the named values in `axes`.
 
     The function takes the sender and the receiver (every host, if there are no pairs), then one
     value from each axis. `anywhere` says that it is fit for a real interface too. `brief` says
     what runs in that scope: the first variant, none, or those in whose names it finds its pattern.
+    `needs` is false on a kernel that lacks what the case is about; see lib/features.py.
     """
 
     def register(body: Body) -> Body:
-        if (site.CONFIGURED and not anywhere) or (BRIEF and not brief):
+        if (site.CONFIGURED and not anywhere) or (BRIEF and not brief) or not needs:
             return body
         ways = [SITE_PAIRS[p] for p in pairs if p in SITE_PAIRS] if site.CONFIGURED else pairs
 

@@ -110,12 +110,15 @@ class FabricHost(Host):
     def sysctl(self, name: str, value: str) -> None:
         """Sets a file under /proc/sys/net until the case ends."""
         path = Path("/proc/sys/net") / name
+        with self.entered():
+            # On older kernels some are the same for all namespaces, and only the first has them.
+            place = self.entered if path.exists() else contextlib.nullcontext
 
         def store(text: str) -> None:
-            with self.entered():
+            with place():
                 path.write_text(text)
 
-        with self.entered():
+        with place():
             defer(store, path.read_text())
         store(value)
 

@@ -232,11 +232,17 @@ impl Control {
         if self.has_port_event || now_ms() >= self.check_port_at {
             self.follow_port();
         }
-        if let Some(groups) = self.settings.take_groups() {
-            self.groups = groups;
-            self.adopt_groups();
+        let mut retry_at = NEVER;
+        match self.settings.take_groups() {
+            Ok(Some(groups)) => {
+                self.groups = groups;
+                self.adopt_groups();
+            }
+            Ok(None) => {}
+            Err(_) => retry_at = now_ms().saturating_add(RETRY_INTERVAL),
         }
-        self.run_session(has_events).min(self.check_port_at)
+        let due = self.run_session(has_events);
+        due.min(self.check_port_at).min(retry_at)
     }
 
     /// Runs the session and ends it after a fault, or starts a session if one is due. Returns when
@@ -269,14 +275,27 @@ impl Control {
         self.restarts.start_at()
     }
 
-    /// Rewrites each MGID with the current broadcast group's scope and P_Key, and tells the session
-    /// that the list has changed. The rewrite keeps the list sorted.
+    /// Rewrites each MGID with the current broadcast group's scope and P_Key, sorts the list, and
+    /// tells the session that it has changed.
     fn adopt_groups(&mut self) {
-        for gid in self.groups.iter_mut() {
-            *gid = LinkAddress::group(*gid)
-                .canonical(&self.identity.broadcast)
-                .gid;
+        self.groups.retain(|gid| gid.is_multicast());
+        // This is an insertion sort, because objtool warns about a panic in core's own sort.
+        for end in 0..self.groups.len() {
+            let unsorted = self.groups.get_mut(..=end).unwrap_or_default();
+            if let Some((last, sorted)) = unsorted.split_last_mut() {
+                *last = LinkAddress::group(*last)
+                    .canonical(&self.identity.broadcast)
+                    .gid;
+                let place = sorted.partition_point(|gid| gid < last);
+                unsorted
+                    .get_mut(place..)
+                    .unwrap_or_default()
+                    .rotate_right(1);
+            }
         }
+        let mut previous = None;
+        self.groups
+            .retain(|gid| previous.replace(*gid) != Some(*gid));
         if let Some(session) = &mut self.session {
             session.note_new_groups();
         }

@@ -17,10 +17,9 @@ use ipoib_proto::{
 };
 use kernel::{prelude::*, sync::Arc};
 use net::{
-    ethtool::Coalesce, netdev_log, Addresses, LinkStats64, Napi, QueueStats, Rtnl, SendOffloads,
-    Skb, TxQueue,
+    ethtool::Coalesce, netdev_log, LinkStats64, Napi, QueueStats, Rtnl, SendOffloads, Skb, TxQueue,
 };
-use sync_ext::{NoIo, Notify, ReadSection};
+use sync_ext::{NoIo, ReadSection};
 
 #[inline(always)]
 fn read_traffic(frame: &[u8]) -> Result<Traffic, Unclassified> {
@@ -186,18 +185,8 @@ impl net::Operations for Interface {
         &self.port
     }
 
-    fn set_rx_mode(&self, rtnl: &Rtnl, addresses: Addresses<'_>) -> Result {
-        let (mut groups, broadcast) = (KVVec::new(), self.settings.broadcast(rtnl));
-        for address in addresses.filter_map(|bytes| LinkAddress::ref_from_bytes(bytes).ok()) {
-            let gid = address.canonical(&broadcast).gid;
-            if let (true, Err(place)) = (gid.is_multicast(), groups.binary_search(&gid)) {
-                groups.reserve(1, GFP_KERNEL)?;
-                groups.insert_within_capacity(place, gid)?;
-            }
-        }
-        self.settings.set_groups(groups);
-        self.shared.notify();
-        Ok(())
+    fn set_rx_mode(&self) {
+        self.settings.note_new_groups();
     }
 
     fn work(&self, rtnl: &Rtnl) {

@@ -27,8 +27,11 @@ impl Qp {
         }
     }
 
-    /// The same, for its completions.
+    /// The kind of its completions. Of the MAD layer's, only those of QP1's sends have one.
     fn completion_kind(&self, is_send: bool) -> Option<Kind> {
+        if self.kind == QpKind::Gsi {
+            return is_send.then_some(Kind::GsiSendWc);
+        }
         Some(match (self.send_kind()?, is_send) {
             (Kind::Ud, true) => Kind::UdSendWc,
             (Kind::Ud, false) => Kind::UdRecvWc,
@@ -49,7 +52,8 @@ impl PortFaults {
     #[cold]
     fn hold_completion(&mut self, qp: &Qp, cq: &mut Cq, is_send: bool) -> Option<bool> {
         let kind = qp.completion_kind(is_send)?;
-        if cq.armed.is_none() && (self.strikes(Action::Hold, Kind::UnarmedWc) || cq.late != 0) {
+        let may_be_late = kind != Kind::GsiSendWc && cq.armed.is_none();
+        if may_be_late && (self.strikes(Action::Hold, Kind::UnarmedWc) || cq.late != 0) {
             cq.late += 1;
         }
         Some(self.strikes(Action::Hold, kind))
@@ -57,7 +61,7 @@ impl PortFaults {
 }
 
 impl Adapter {
-    /// A completion's port and kind, unless it is the MAD layer's.
+    /// A completion's port and kind, if it has a kind.
     fn classify(&self, tag: Tag) -> Option<(usize, Kind)> {
         let qp = self.qps.get(tag.qp)?;
         Some((qp.port_index(), qp.completion_kind(tag.is_send)?))

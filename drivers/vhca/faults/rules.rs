@@ -9,7 +9,7 @@ use kernel::{fmt, prelude::*};
 pub(super) type Set = u64;
 
 /// Fewer than a [`Set`] has bits, since [`Rules`] are copied on the stack.
-const MAX_KINDS: usize = 33;
+const MAX_KINDS: usize = 34;
 
 /// An enum of things that a fault can strike.
 pub(crate) trait Named: Copy + 'static {

@@ -2,7 +2,7 @@
 
 //! One connection's exchange of CM messages, and the QP states that go with it.
 
-use crate::{bindings, mailbox::Mailbox, sa::Path, Device, Qp};
+use crate::{bindings, mailbox::Mailbox, sa::Path, Pd, Qp};
 use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -82,18 +82,30 @@ pub(super) struct Events {
 
 /// The CM ID of one connection. Wraps and owns a `struct ib_cm_id`, which the CM locks.
 ///
-/// Dropping the ID calls `ib_destroy_cm_id()`, which sends the REJ, DREQ or DREP that the
+/// Dropping the ID has `ib_destroy_cm_id()` called soon, which sends the REJ, DREQ or DREP that the
 /// connection's state calls for, without retries.
 ///
 /// # Invariants
 ///
-/// `raw` is a live ID on `device` whose handler is [`Id::on_event`] and whose context is `events`.
+/// `raw` is a live ID on `pd`'s device whose handler is [`Id::on_event`] and whose context is `events`.
 pub struct Id {
     raw: *mut bindings::ib_cm_id,
     events: Arc<Mailbox<Events>>,
-    device: Arc<Device>,
+    pd: Arc<Pd>,
 }
 
+/// What is left of an [`Id`] that was dropped. Dropping this destroys the ID.
+///
+/// # Invariants
+///
+/// `raw` is a live ID whose context is `_events`. Only a `Reaper` on its device holds the value.
+pub(super) struct RawId {
+    raw: *mut bindings::ib_cm_id,
+    _events: Arc<Mailbox<Events>>,
+}
+
+// SAFETY: The CM may be called from any thread.
+unsafe impl Send for RawId {}
 // SAFETY: The CM may be called from any thread.
 unsafe impl Send for Id {}
 // SAFETY: The CM locks each ID.
@@ -118,23 +130,19 @@ fn random_psn() -> u32 {
 impl Id {
     /// # Safety
     ///
-    /// `raw` is a live ID on `device` that the caller gives up, and no other handler of it is
+    /// `raw` is a live ID on `pd`'s device that the caller gives up, and no other handler of it is
     /// running or can start during this call.
     pub(super) unsafe fn adopt(
         raw: *mut bindings::ib_cm_id,
         events: Arc<Mailbox<Events>>,
-        device: Arc<Device>,
+        pd: Arc<Pd>,
     ) -> Self {
         // SAFETY: By the function's contract.
         unsafe {
             (*raw).cm_handler = Some(Self::on_event);
             (*raw).context = Arc::as_ptr(&events).cast_mut().cast();
         }
-        Self {
-            raw,
-            events,
-            device,
-        }
+        Self { raw, events, pd }
     }
 
     /// Creates a CM ID and sends a REQ along `path` with `ib_send_cm_req()`. `qp` must be in RESET.
@@ -146,12 +154,12 @@ impl Id {
         private: &[u8],
         notify: Arc<dyn Notify>,
     ) -> Result<Self> {
-        let device = qp.parts.pd.port().device().clone();
+        let pd = qp.parts.pd.clone();
         let events = Mailbox::new(Events::default(), notify)?;
         // SAFETY: The device is usable. The new ID is idle, so it has no events yet.
         let id = unsafe {
-            let raw = bindings::ib_create_cm_id(device.as_raw(), None, ptr::null_mut());
-            Self::adopt(from_err_ptr(raw)?, events, device)
+            let raw = bindings::ib_create_cm_id(pd.device().as_raw(), None, ptr::null_mut());
+            Self::adopt(from_err_ptr(raw)?, events, pd)
         };
         let mut path = path.0;
         path.packet_life_time = path.packet_life_time.min(param.packet_life_time);
@@ -264,7 +272,7 @@ impl Id {
         state: bindings::ib_qp_state,
         adjust: impl FnOnce(&mut bindings::ib_qp_attr),
     ) -> Result {
-        if !Arc::ptr_eq(&self.device, qp.parts.pd.port().device()) {
+        if !Arc::ptr_eq(self.pd.port().device(), qp.parts.pd.port().device()) {
             return Err(EINVAL);
         }
         let mut attributes: bindings::ib_qp_attr = pin_init::zeroed();
@@ -332,7 +340,16 @@ pub(super) unsafe fn send_reject(
 
 impl Drop for Id {
     fn drop(&mut self) {
-        // SAFETY: The ID is live, and no handler drops an `Id`.
+        self.events.abandon();
+        let (raw, _events) = (self.raw, self.events.clone());
+        self.pd.cm_reaper.add(RawId { raw, _events });
+    }
+}
+
+impl Drop for RawId {
+    fn drop(&mut self) {
+        // SAFETY: The ID is live, and so is its device until the `Reaper` has finished. No handler
+        // drops an `Id`.
         unsafe { bindings::ib_destroy_cm_id(self.raw) }
     }
 }

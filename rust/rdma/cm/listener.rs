@@ -3,7 +3,7 @@
 //! Waiting for connection requests.
 
 use super::id::{private_data, send_reject, Events, Id, PrivateData, Reject};
-use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, sa::Path, Device, Gid};
+use crate::{bindings, device::gid_from_raw, mailbox::Mailbox, sa::Path, Gid, Pd};
 use core::ptr;
 use kernel::{
     error::{from_err_ptr, from_result, to_result},
@@ -41,7 +41,7 @@ pub struct Request {
 
 /// The state that a [`Listener`] owns and shares with its CM handler.
 struct Context {
-    device: Arc<Device>,
+    pd: Arc<Pd>,
     notify: Arc<dyn Notify>,
     backlog: usize,
     /// The REQs that the consumer has not taken yet. Room for `backlog` of them is preallocated.
@@ -73,14 +73,14 @@ impl Listener {
     ///
     /// When `backlog` requests are waiting, more are rejected with `busy_data` as private data.
     pub fn new(
-        device: &Arc<Device>,
+        pd: &Arc<Pd>,
         service_id: u64,
         backlog: usize,
         busy_data: &[u8],
         notify: Arc<dyn Notify>,
     ) -> Result<Self> {
         let mut context = Context {
-            device: device.clone(),
+            pd: pd.clone(),
             backlog,
             requests: Mailbox::new(KVVec::with_capacity(backlog, GFP_KERNEL)?, notify.clone())?,
             notify,
@@ -92,7 +92,7 @@ impl Listener {
         let raw_context = ptr::from_ref(&*context).cast_mut().cast();
         // SAFETY: The device is usable, and the context outlives the ID.
         let raw = unsafe {
-            bindings::ib_create_cm_id(device.as_raw(), Some(Self::on_request), raw_context)
+            bindings::ib_create_cm_id(pd.device().as_raw(), Some(Self::on_request), raw_context)
         };
         let raw = from_err_ptr(raw)?;
         let listener = Self { raw, context };
@@ -141,7 +141,7 @@ impl Listener {
                     let details = &event.param.req_rcvd;
                     let path = &*details.primary_path;
                     Request {
-                        id: Id::adopt(raw, events.clone(), context.device.clone()),
+                        id: Id::adopt(raw, events.clone(), context.pd.clone()),
                         is_reliable: details.qp_type == bindings::ib_qp_type_IB_QPT_RC,
                         port: details.port.into(),
                         bth_pkey: details.bth_pkey,

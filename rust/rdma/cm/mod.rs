@@ -6,6 +6,8 @@
 
 mod id;
 mod listener;
+mod reaper;
 
 pub use id::{ConnParam, Event, Id, PrivateData, Reject};
 pub use listener::{Listener, Request};
+pub(crate) use reaper::Reaper;

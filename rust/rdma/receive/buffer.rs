@@ -73,7 +73,7 @@ impl<P: PageSource> Pool<P> {
     ///
     /// # Safety
     ///
-    /// The pool is dropped before `pd` is, or never.
+    /// The pool is dropped before `pd` is and after the pages that it has given, or never.
     pub(super) unsafe fn new(pd: &Pd, shape: Shape, count: u32) -> Result<Self> {
         let device = pd.device().dma_device();
         let mut pool = Self {

@@ -245,7 +245,7 @@ impl<P: PageSource> Buffers<P> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
         if parked.pool.is_none() {
-            // SAFETY: The pool stays in `self`, which drops its domain last.
+            // SAFETY: The pool stays in `self`, which drops its buffers first and its PD last.
             parked.pool = Some(unsafe { Pool::new(&self.pd, self.shape, self.count()) }?);
         }
         let mut live = self.lock_live();

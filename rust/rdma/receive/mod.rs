@@ -74,8 +74,9 @@ impl<'a, P: PageSource> Message<'a, P> {
 
     /// Takes the message's pages, each with the number of bytes that are used in it.
     #[inline]
-    pub fn into_pages(self) -> impl Iterator<Item = (P::Page, usize)> + 'a {
-        self.buffer.take_pages()
+    pub fn into_pages(self) -> impl Iterator<Item = (P::Filled, usize)> + 'a {
+        let pages = self.buffer.take_pages();
+        pages.map(|(page, used)| (P::into_filled(page), used))
     }
 }
 

@@ -152,7 +152,7 @@ impl PathQuery {
                 mask,
                 timeout_ms.max(1) as c_ulong,
                 bindings::GFP_KERNEL,
-                Some(Self::on_answer),
+                Some(Self::on_answer::<_>),
                 context.cast_mut().cast(),
                 &mut handle,
             ))
@@ -167,20 +167,22 @@ impl PathQuery {
         self.0.collect(Option::take)
     }
 
+    /// The type of `count` varies with the kernel.
+    ///
     /// # Safety
     ///
     /// Only the core calls this, once.
-    unsafe extern "C" fn on_answer(
+    unsafe extern "C" fn on_answer<Count: Into<i64>>(
         status: c_int,
         records: *mut bindings::sa_path_rec,
-        count: c_uint,
+        count: Count,
         context: *mut c_void,
     ) {
         // SAFETY: `new` left us this reference.
         let answer = unsafe { Arc::<Answer>::from_raw(context.cast()) };
         let result = to_result(status).and_then(|()| {
             // SAFETY: The records, if there are any, are valid during the call.
-            let first = unsafe { records.as_ref() }.filter(|_| count > 0);
+            let first = unsafe { records.as_ref() }.filter(|_| count.into() > 0);
             first.copied().map(Path).ok_or(EIO)
         });
         answer.post(|slot| *slot = Some(result));

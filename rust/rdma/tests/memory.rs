@@ -85,6 +85,7 @@ pub(super) struct Page(KVec<u8>);
 // SAFETY: Each page is an allocation of its own, and with no device it needs no mapping.
 unsafe impl PageSource for Pages {
     type Page = Page;
+    type Filled = Page;
 
     unsafe fn new(device: Option<&Device>, _pages: u32, order: u8) -> Result<Self> {
         device.is_none().then_some(Self { order }).ok_or(EOPNOTSUPP)
@@ -103,6 +104,10 @@ unsafe impl PageSource for Pages {
 
     fn dma_address(&self, page: &Page) -> u64 {
         Self::address(page) as u64
+    }
+
+    fn into_filled(page: Page) -> Page {
+        page
     }
 
     fn address(page: &Page) -> *const u8 {

@@ -87,10 +87,10 @@ pub(super) unsafe extern "C" fn destroy_ah<T: Provider>(
     0
 }
 
-pub(super) unsafe extern "C" fn create_cq<T: Provider>(
+pub(super) unsafe extern "C" fn create_cq<T: Provider, UserData>(
     raw: *mut bindings::ib_cq,
     attr: *const bindings::ib_cq_init_attr,
-    _bundle: *mut bindings::uverbs_attr_bundle,
+    _user_data: *mut UserData,
 ) -> c_int {
     // SAFETY: The core passes a new CQ of our device, and valid attributes.
     let (context, attr) = unsafe { (Context::<T>::of((*raw).device), &*attr) };

@@ -103,15 +103,3 @@ pub(super) unsafe extern "C" fn get_dma_mr(
 ) -> *mut bindings::ib_mr {
     EOPNOTSUPP.to_ptr()
 }
-
-pub(super) unsafe extern "C" fn reg_user_mr(
-    _pd: *mut bindings::ib_pd,
-    _start: u64,
-    _length: u64,
-    _address: u64,
-    _access: c_int,
-    _dmah: *mut bindings::ib_dmah,
-    _udata: *mut bindings::ib_udata,
-) -> *mut bindings::ib_mr {
-    EOPNOTSUPP.to_ptr()
-}

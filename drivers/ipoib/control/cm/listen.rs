@@ -60,9 +60,9 @@ impl Listeners {
         let mut listeners = KVec::new();
         for form in [ServiceForm::Linux, ServiceForm::Rfc] {
             if datapath.address.accepts_rc() {
-                let (adapter, id) = (ib.port().device(), form.service_id(datapath.address.qpn));
+                let id = form.service_id(datapath.address.qpn);
                 let listener = Listener::new(
-                    adapter,
+                    &ib.pd,
                     id,
                     BACKLOG,
                     ib.hello(datapath).as_bytes(),

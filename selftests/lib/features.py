@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What the running kernel's stack can do, where that decides which cases make sense on it."""
+
+import os
+import re
+
+_VERSION = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
+
+# netlink lists a device's NAPI instances and the page pools.
+NAPI_NETLINK = _VERSION >= (6, 8)
+QUEUE_STATISTICS = _VERSION >= (6, 9)
+# UDP_SEGMENT works on a device that has no checksum offload.
+UDP_SEGMENT_IN_SOFTWARE = _VERSION >= (6, 11)
+# The tracepoint kfree_skb names the function that dropped the packet.
+DROP_LOCATIONS = _VERSION >= (6, 3)
