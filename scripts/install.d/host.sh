@@ -1,17 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
 #
-# What 'make install' and the package both put on a host.
+# What 'make install' and the packages all put on a host.
 
 PATH+=:/usr/sbin:/sbin
 TOP=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
-export PACKAGE=ipoib-rs-dkms
 
 # Each file of install.d, and its place.
 declare -A HOST_FILES=(
 	[modprobe.conf]=/usr/lib/modprobe.d/ipoib-rs-takeover.conf
 	[initramfs-hook]=/usr/share/initramfs-tools/hooks/ipoib-rs
 	[dracut.conf]=/usr/lib/dracut/dracut.conf.d/50-ipoib-rs.conf
+	[check-kernels]=/usr/libexec/ipoib-rs/check-kernels
+	[postinst-hook]=/etc/kernel/postinst.d/zz-ipoib-rs
+	[kernel-install-hook]=/usr/lib/kernel/install.d/99-ipoib-rs.install
 )
 
 say() {
@@ -34,28 +36,38 @@ choose_modules() {
 	esac
 }
 
-# copy_sources DIRECTORY: copies what builds the modules, without any build's products.
-copy_sources() {
+# copy_files DIRECTORY PATH...: copies these parts of the checkout, without any build's products.
+copy_files() {
 	mkdir -p "$1"
-	tar -c -C "$TOP" --exclude-from=<(sed 's,/$,,' "$TOP/.gitignore") --exclude=fuzz --exclude=deb \
-		COPYING Kbuild Makefile drivers rust scripts/{can-build,rust-metadata,install.d} |
-		tar -x -C "$1" --no-same-owner
+	tar -c -C "$TOP" --exclude-from=<(sed 's,^/,,; s,/$,,' "$TOP/.gitignore") "${@:2}" |
+		tar -x -C "$1" --no-same-owner --no-same-permissions
+}
+
+# copy_sources DIRECTORY: copies what builds the modules.
+copy_sources() {
+	copy_files "$1" --exclude=fuzz COPYING Kbuild Makefile drivers rust scripts/can-build \
+		scripts/install.d/{kernel.sh,refresh.sh,dkms-installed}
 }
 
 # install_host_files ROOT
 install_host_files() {
 	local name mode
 	for name in "${!HOST_FILES[@]}"; do
-		mode=644
-		[[ $name != initramfs-hook ]] || mode=755
+		mode=755
+		[[ $name != *.conf ]] || mode=644
 		install -D -m $mode "$TOP/scripts/install.d/$name" "$1${HOST_FILES[$name]}"
 	done
 }
 
 # For install and uninstall, which with DESTDIR only stage files.
 check_host_is_ours_to_change() {
+	local owner
 	[[ -z ${DESTDIR:-} ]] || return 0
 	((EUID == 0)) || die "only root can change the host's modules: use sudo"
-	[[ -z $(installed_version $PACKAGE) ]] ||
-		die "the package $PACKAGE is installed and owns these files: 'apt remove $PACKAGE' removes it"
+	# A deb that was only removed still owns its file in /etc, and would not put it back.
+	owner=$(dpkg-query --search "${HOST_FILES[@]}" 2>/dev/null | sed -n '1s/:.*//p') || true
+	[[ -z $owner ]] || die "the package $owner owns these files: 'apt purge $owner' removes it"
+	if owner=$(rpm --query --file "${HOST_FILES[modprobe.conf]}" 2>/dev/null); then
+		die "the package $owner owns these files: 'dnf remove $owner' removes it"
+	fi
 }

@@ -9,14 +9,9 @@ kernel_option() {
 	sed -n "s/^CONFIG_$2=//p" "$1/include/config/auto.conf" | tr -d '"'
 }
 
+# Debian's headers for 6.1 have another name in include/config/kernel.release than "uname -r" gives.
 kernel_release() {
-	cat "$1/include/config/kernel.release" 2>/dev/null
-}
-
-# installed_version PACKAGE. One that apt has only unpacked so far counts.
-installed_version() {
-	dpkg-query -Wf '${db:Status-Status} ${Version}\n' "$1" 2>/dev/null |
-		awk '$1 != "not-installed" && $1 != "config-files" { print $2 }'
+	sed -n 's/^#define UTS_RELEASE "\(.*\)"$/\1/p' "$1/include/generated/utsrelease.h"
 }
 
 # Each of the *_obstacle functions prints what is in the way, or nothing.

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=sh
 #
-# The package's postrm carries a copy of this.
+# The packages' scripts carry a copy of this, as they also run when the files are gone.
 
 # refresh_kernel RELEASE: updates its module index, and its initramfs if it has one yet.
 refresh_kernel() {
