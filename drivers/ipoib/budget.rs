@@ -13,7 +13,7 @@ use kernel::{
 };
 use sync_ext::InlineAtomic;
 
-/// The bytes that a send queue reserves in advance while memory is plentiful, so that most packets
+/// The most that a send queue reserves in advance while memory is plentiful, so that most packets
 /// do not write to the counter that all CPUs share.
 const BATCH: usize = 128 << 10;
 
@@ -76,13 +76,16 @@ impl Account {
         self.reserve(bytes, 0)
     }
 
-    /// Like [`Account::charge`], but reserves [`BATCH`] bytes in advance while memory is plentiful.
-    /// The queue must call [`Account::drop_slack`] before it goes idle.
+    /// Like [`Account::charge`], but reserves up to [`BATCH`] bytes in advance while memory is
+    /// plentiful. The queue must call [`Account::drop_slack`] before it goes idle.
     #[inline(always)]
     pub(crate) fn charge_in_batches(&mut self, bytes: usize) -> Result<(), Counter> {
         let held = self.held.wrapping_add(bytes);
         if held > self.reserved {
-            return self.reserve(bytes, BATCH);
+            // The advance starts at a few packets and doubles, so that hundreds of lightly used
+            // queues do not make memory look scarce.
+            let batch = bytes.saturating_mul(8).max(self.slack.saturating_mul(2));
+            return self.reserve(bytes, batch.min(BATCH));
         }
         self.held = held;
         Ok(())
