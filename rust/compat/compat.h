@@ -44,6 +44,10 @@ struct rtnl_newlink_params {
 #define _ib_alloc_device(size, net) _ib_alloc_device(size)
 #endif
 
+#ifdef LACKS_SET_DMA_COHERENT
+#define dev_set_dma_coherent(dev) ((dev)->dma_coherent = true)
+#endif
+
 #ifdef LACKS_DEBUGFS_CHANGE_NAME
 static inline int rs_debugfs_rename(struct dentry *dentry, const char *name)
 {

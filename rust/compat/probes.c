@@ -45,5 +45,6 @@ PROBE(PRE_DESTROY_CQ, ANY(ib_device_ops)->pre_destroy_cq)
 
 /* The rest */
 PROBE(DEBUGFS_CHANGE_NAME, debugfs_change_name(NULL, "%s", ""))
+PROBE(SET_DMA_COHERENT, dev_set_dma_coherent(NULL))
 PROBE(HRTIMER_SETUP, hrtimer_setup(NULL, NULL, CLOCK_MONOTONIC, HRTIMER_MODE_REL))
 PROBE(ORDERED_ADD_NEGATIVE, atomic_add_negative_relaxed(0, NULL))

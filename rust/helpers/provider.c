@@ -34,7 +34,7 @@ bool rs_helper_provider_dma_is_coherent(struct device *dev)
 void rs_helper_provider_set_dma_coherent(struct device *dev)
 {
 #ifdef CONFIG_ARCH_HAS_SYNC_DMA_FOR_DEVICE
-	dev->dma_coherent = true;
+	dev_set_dma_coherent(dev);
 #endif
 }
 
