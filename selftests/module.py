@@ -185,6 +185,9 @@ def peers_share_one_srq(intree):
 @case(layout=LAYOUT)
 def serves_every_adapter_when_alone(intree):
     fabric.spoil()
+    # The in-tree driver leaks a CQ if it is unloaded while it has a connection.
+    intree.set_link(up=False)
+    intree.adapter.wait_objects(qp_rc=0)
     run("rmmod", "ib_ipoib")
     adapter = spare_adapter("vhca1", "ports=2")
     load()
