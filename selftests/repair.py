@@ -51,7 +51,7 @@ def link_down_waits_for_nothing(ours, peer):
 
 @case([OURS_TO_OURS], layout=LAYOUT)
 def link_down_does_not_wait_for_qp1(ours, peer):
-    """The IB core waits for the completion of a connection's last message before it frees its ID."""
+    """The IB core frees a CM ID only once the ID's last message has been sent."""
     check_both_ways(ours, peer)
     sent = peer.port.tally()
     stall = ours.port.hold("gsi_send_wc")
