@@ -14,6 +14,7 @@ from lib.allocator import PAGES, SLAB, WHOLE_STACK, Injector
 from lib.cases import BRIEF, OURS_TO_OURS, THOROUGH, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MODULE, fabric, run
+from lib.features import RECEIVING_USES_SLAB
 from lib.kernel import Log
 from lib.kselftest import defer, deferring, ksft_eq, ksft_gt, ksft_in, ksft_ne, ksft_pr, ksft_true
 from lib.scenarios import first_flow
@@ -131,7 +132,7 @@ def each_fails_while_connecting(ours, peer, resource):
     fail_each_in_turn(injector, connect, prepare)
 
 
-@case(PAIR, TRANSPORTS, layout=LAYOUT, brief=".")
+@case(PAIR, TRANSPORTS if RECEIVING_USES_SLAB else {"ud": MULTICAST}, layout=LAYOUT, brief=".")
 def each_fails_while_sending_and_receiving(ours, peer, transport):
     """Small packets are copied, large ones keep their pages, and multicast is fragmented."""
     flow = Flow(ours, peer, to=None if transport == RC else BROADCAST).warm(transport)
@@ -145,7 +146,10 @@ def each_fails_while_sending_and_receiving(ours, peer, transport):
     flow.check(transport, [1400] * 2 * QUEUE)
 
 
-@case(PAIR, TRANSPORTS, {"pages": PAGES, "slab": SLAB}, layout=LAYOUT, brief="rc.pages|ud.slab")
+FAMINES = {"pages": PAGES} | ({"slab": SLAB} if RECEIVING_USES_SLAB else {})
+
+
+@case(PAIR, TRANSPORTS, FAMINES, layout=LAYOUT, brief="rc.pages|ud.slab")
 def receive_queue_refills_after_a_famine(peer, ours, transport, kind):
     fabric.restart_links()
     flow = Flow(peer, ours, to=None if transport == RC else BROADCAST).warm(transport)

@@ -6,6 +6,8 @@ Documentation/compatibility.md gives the reason for each key.
 
 from typing import NamedTuple
 
+from . import features
+
 
 class Difference(NamedTuple):
     """The lines that only one driver prints for a command."""
@@ -120,5 +122,15 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("enhanced", "adapters", "vhca6", ["00"], ["80"]),
     ("enhanced", "adapters", "put ib7/mode", [INVALID, "failed"], []),
 ]
+
+if not features.DEFAULT_QUEUE_LENGTH:
+    _SHOWN = ['"txqlen": 256,'], ['"txqlen": 1000,']
+    _INTREE, _OURS = ([rf"ib{n}/tx_queue_len: {size}\n" for n in (0, 1)] for size in (256, 1000))
+    _ROWS += [
+        ("queue-length", "parent", "tx_queue_len", _INTREE, _OURS),
+        ("queue-length", "parent", "=show ib0", *_SHOWN),
+        ("queue-length", "sysfs_children", "show ib0.8001", *_SHOWN),
+        ("queue-length", "netlink_children", "=show red", *_SHOWN),
+    ]
 
 DIFFERENCES = [Difference(*row) for row in _ROWS]

@@ -11,5 +11,10 @@ NAPI_NETLINK = _VERSION >= (6, 8)
 QUEUE_STATISTICS = _VERSION >= (6, 9)
 # UDP_SEGMENT works on a device that has no checksum offload.
 UDP_SEGMENT_IN_SOFTWARE = _VERSION >= (6, 11)
+# Each received packet needs the slab allocator. Before, its head came from a page fragment, and its
+# sk_buff mostly from NAPI's cache.
+RECEIVING_USES_SLAB = _VERSION >= (6, 14)
+# The in-tree driver has the stack's default tx_queue_len, as ours does.
+DEFAULT_QUEUE_LENGTH = _VERSION > (6, 12)
 # The tracepoint kfree_skb names the function that dropped the packet.
 DROP_LOCATIONS = _VERSION >= (6, 3)
