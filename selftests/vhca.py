@@ -120,6 +120,16 @@ def latency_delays_a_packet(sender, receiver):
     ksft_ge(time.monotonic() - start, 0.5)
 
 
+@case(ONE_PAIR, {"sender": 0, "receiver": 1}, layout=LAYOUT)
+def rate_limits_a_port(sender, receiver, end):
+    """A slow machine only adds to the time."""
+    flow = Flow(sender, receiver).warm(RC).allow_bursts()
+    (sender, receiver)[end].port.limit_rate(1)
+    start = time.monotonic()
+    flow.expect(flow.send([6250] * 10))
+    ksft_ge(time.monotonic() - start, 0.5)
+
+
 @case(ONE_PAIR, layout=LAYOUT)
 def link_switch_cuts_the_cable(sender, receiver):
     flow = Flow(sender, receiver).warm()
@@ -185,6 +195,7 @@ def controls_refuse_bad_values(host, *_others):
         (vhca.CONTROLS / "latency_us", b"-1", errno.EINVAL),
         (vhca.CONTROLS / "latency_us", b"1000001", errno.EINVAL),
         (host.port.controls / "link", b"sideways", errno.EINVAL),
+        (host.port.controls / "rate_mbps", b"fast", errno.EINVAL),
         (host.port.controls / "drop", b"req many", errno.EINVAL),
         (host.port.controls / "hold", b"\xff", errno.EINVAL),
     ):

@@ -263,6 +263,7 @@ impl PortFiles {
         (c"guid", Read(Self::show_guid)),
         (c"counters", Read(Self::show_counters)),
         (c"link", ReadWrite(Self::show_link, Self::set_link)),
+        (c"rate_mbps", ReadWrite(Self::show_rate, Self::set_rate)),
         (c"break", Write(Self::break_objects)),
         (c"drop", Self::fault::<{ Action::Drop as usize }>()),
         (c"hold", Self::fault::<{ Action::Hold as usize }>()),
@@ -320,6 +321,14 @@ impl PortFiles {
 
     fn set_link(&self, reader: &mut UserSliceReader) -> Result {
         self.write(reader, State::set_cable)
+    }
+
+    fn show_rate(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.read(|port| port.rate_mbps)?)
+    }
+
+    fn set_rate(&self, reader: &mut UserSliceReader) -> Result {
+        self.write(reader, State::set_rate)
     }
 
     fn break_objects(&self, reader: &mut UserSliceReader) -> Result {

@@ -11,8 +11,8 @@ use rdma_provider::{Features, Id, Limits, Netdevs};
 
 pub(crate) const MAX_PORTS: u8 = 2;
 pub(crate) const MAX_VECTORS: u8 = 64;
-pub(crate) const MAX_QPS: Id = 8192;
-pub(crate) const MAX_CQS: Id = 2048;
+pub(crate) const MAX_QPS: Id = 24576;
+pub(crate) const MAX_CQS: Id = 8192;
 pub(crate) const MAX_SRQS: Id = 256;
 pub(crate) const MAX_VFS: u8 = 16;
 /// Unanswered READs of a queue pair, in each direction.

@@ -7,6 +7,7 @@ use crate::{
     faults::{Action, Kind, PortFaults},
     options::Options,
     port_info::{capability, PortInfo, PortState},
+    rate::Link,
     smp::{self, attribute, get16, Data, Node, Query, Rejection, DATA_LEN},
     state::State,
     wire::{Header, Route},
@@ -74,6 +75,10 @@ pub(crate) struct Port {
     pub(crate) faults: PortFaults,
     /// Only SMPs pass, and nobody is told.
     pub(crate) stalled: bool,
+    /// The rate of each direction of its link, or 0 for no limit.
+    pub(crate) rate_mbps: u32,
+    pub(crate) outgoing: Link,
+    pub(crate) incoming: Link,
     pub(crate) events: PortEvents,
 }
 
@@ -93,6 +98,9 @@ impl Port {
             counters: PortCounters::default(),
             faults: PortFaults::new(),
             stalled: false,
+            rate_mbps: 0,
+            outgoing: Link::default(),
+            incoming: Link::default(),
             events,
         }
     }

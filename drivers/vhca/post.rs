@@ -166,7 +166,7 @@ impl Adapter {
             _ => return Err(self.qp_violation(shared, Violation::SendBeforeRts, id)),
         };
         let due = match shared.latency_ns {
-            0 => 0,
+            0 if !shared.has_rates => 0,
             latency => shared.schedule.now().saturating_add(latency),
         };
         (shared.schedule).add(&mut qp.turn, at, if flushing { 0 } else { due });

@@ -97,6 +97,10 @@ pub(crate) struct Qp {
     pub(crate) recv_cq: Id,
     pub(crate) turn: Turn,
     pub(crate) window: Window,
+    /// When its next message will have crossed the links that it has booked, if it has.
+    pub(crate) booked_until: Option<Time>,
+    /// When its last message had crossed them.
+    pub(crate) sent_until: Time,
     /// It has sent a NAK for the sequence number that it expects, and so discards later requests
     /// without an answer.
     pub(crate) has_sent_nak: bool,
@@ -149,6 +153,8 @@ impl Qp {
             } else {
                 0
             })?,
+            booked_until: None,
+            sent_until: 0,
             has_sent_nak: false,
             msn: 0,
             has_received: false,

@@ -64,7 +64,11 @@ impl State {
         });
         match next {
             Some((place, arrival)) if arrival <= now => {
-                self.send_request(at, sends, place, holds_reads, bytes)
+                let len = sends.payload_at(place).map_or(0, |payload| payload.len());
+                match self.await_links(at, sends.notes_at(place)?, len, arrival) {
+                    Some(time) => Some(Outcome::Until(event.map_or(time, |it| it.min(time)))),
+                    None => self.send_request(at, sends, place, holds_reads, bytes),
+                }
             }
             _ => {
                 let arrival = next.map(|(_, arrival)| arrival);

@@ -25,6 +25,8 @@ pub(crate) struct Shared {
     pub(crate) schedule: Schedule,
     pub(crate) violations: Record,
     pub(crate) latency_ns: Time,
+    /// Some port has a limited rate.
+    pub(crate) has_rates: bool,
     pub(crate) capture: Capture,
     /// Where a receiver looks at a datagram's checksums.
     pub(crate) incoming_frame: KVec<u8>,
@@ -53,6 +55,7 @@ impl State {
                 schedule: Schedule::new(),
                 violations: Record::new(log),
                 latency_ns: 0,
+                has_rates: false,
                 capture: Capture::default(),
                 incoming_frame: KVec::from_elem(0, FRAME_LEN, GFP_KERNEL)?,
             },
@@ -123,6 +126,14 @@ impl State {
         }
         self.port_mut(at).ok_or(ENODEV)?.stalled = stalled;
         self.set_link(at, up);
+        Ok(())
+    }
+
+    /// Carries out a write to a port's `rate_mbps`.
+    pub(crate) fn set_rate(&mut self, at: PortRef, word: &str) -> Result {
+        self.port_mut(at).ok_or(ENODEV)?.rate_mbps = word.parse().map_err(|_| EINVAL)?;
+        let mut ports = self.adapters.iter().flat_map(|it| it.ports.iter());
+        self.shared.has_rates = ports.any(|port| port.rate_mbps != 0);
         Ok(())
     }
 

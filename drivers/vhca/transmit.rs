@@ -104,6 +104,9 @@ impl State {
             } else {
                 match adapter.payload(&mut self.shared, at.qp, limit, sends, 0) {
                     Ok(payload) => {
+                        if let Some(time) = self.await_links(at, note, payload.len(), note.due) {
+                            return Some(time);
+                        }
                         bytes += payload.len();
                         if kind == QpKind::Rc {
                             self.send_alone(at, note, psn, &payload)?

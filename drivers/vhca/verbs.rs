@@ -102,6 +102,10 @@ impl Provider for Hca {
         })
     }
 
+    fn out_of_buffer(&self, port: u32) -> Result<u64> {
+        self.with(|adapter, _| Ok(adapter.port(port)?.counters.drop_no_buffer))
+    }
+
     fn query_gid(&self, port: u32, index: usize) -> Result<Gid> {
         self.with(|adapter, _| Ok(adapter.port(port)?.gid(index)))
     }

@@ -30,6 +30,7 @@ mod port_info;
 mod post;
 mod profile;
 mod qp;
+mod rate;
 mod receive;
 mod requester;
 mod responder;

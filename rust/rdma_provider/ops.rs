@@ -31,6 +31,8 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         modify_port: Some(device::modify_port::<T>),
         query_gid: Some(device::query_gid::<T>),
         query_pkey: Some(device::query_pkey::<T>),
+        alloc_hw_port_stats: Some(device::alloc_hw_port_stats),
+        get_hw_stats: Some(device::get_hw_stats::<T>),
         process_mad: Some(device::process_mad::<T>),
         disassociate_ucontext: Some(device::disassociate_ucontext),
 

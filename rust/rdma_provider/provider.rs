@@ -19,6 +19,9 @@ pub trait Provider: Send + Sync + 'static {
     /// A port's state.
     fn query_port(&self, port: u32) -> Result<PortAttrs>;
 
+    /// How many datagrams have found no receive on a port: its hardware counter `out_of_buffer`.
+    fn out_of_buffer(&self, port: u32) -> Result<u64>;
+
     /// An entry of a port's GID table. One that is not in use is all zeros.
     fn query_gid(&self, port: u32, index: usize) -> Result<Gid>;
 

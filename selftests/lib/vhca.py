@@ -169,6 +169,11 @@ class Port:
     def set_cable(self, state: str) -> None:
         (self.controls / "link").write_text(state)
 
+    def limit_rate(self, mbps: int) -> None:
+        """Until the case ends."""
+        defer((self.controls / "rate_mbps").write_text, "0")
+        (self.controls / "rate_mbps").write_text(str(mbps))
+
     def _fault(self, file: str, counter: str, kind: str, count: Count, after: int = 0) -> Fault:
         return Fault(self.controls / file, kind, count, after, self.tally(), f"{counter}_{kind}")
 

@@ -168,6 +168,32 @@ pub(super) unsafe extern "C" fn query_pkey<T: Provider>(
     }
 }
 
+pub(super) unsafe extern "C" fn alloc_hw_port_stats(
+    _device: *mut bindings::ib_device,
+    _port: u32,
+) -> *mut bindings::rdma_hw_stats {
+    const COUNTER: &bindings::rdma_stat_desc = &bindings::rdma_stat_desc {
+        name: kernel::str::as_char_ptr_in_const_context(c"out_of_buffer"),
+        ..pin_init::zeroed()
+    };
+    // SAFETY: There is one description, and it is static.
+    unsafe { bindings::rdma_alloc_hw_stats_struct(COUNTER, 1, 0) }
+}
+
+pub(super) unsafe extern "C" fn get_hw_stats<T: Provider>(
+    device: *mut bindings::ib_device,
+    stats: *mut bindings::rdma_hw_stats,
+    port: u32,
+    _index: c_int,
+) -> c_int {
+    // SAFETY: The core passes our device, and what `alloc_hw_port_stats` has made for one value.
+    kernel::error::from_result(|| unsafe {
+        let count = Context::<T>::of(device).provider.out_of_buffer(port)?;
+        (&raw mut (*stats).value).cast::<u64>().write(count);
+        Ok(1)
+    })
+}
+
 pub(super) unsafe extern "C" fn process_mad<T: Provider>(
     device: *mut bindings::ib_device,
     _flags: c_int,
