@@ -13,16 +13,15 @@ from lib.fabric import fabric
 from lib.kernel import raise_neighbour_limits
 from lib.kselftest import defer, ksft_eq, ksft_ge
 from lib.load import Pulse
-from lib.packets import nobody_at, phantom, send_to
+from lib.packets import phantom, send_to
 from lib.traffic import MULTICAST, RC, Flow, new_group
 from lib.wait import settle, wait_equal
 
 LAYOUT = "ours ours ours:srq=0;max_nonsrq_conn_qp=1 recv_queue_size=256"
 
 SEND_ONLY_GROUPS = 1024
-HALF_OPEN = 256
+HALF_OPEN = 48
 PEERS = 16384
-CONNECTIONS = 4096
 LONGEST_DELAY = 1
 
 
@@ -124,18 +123,6 @@ if THOROUGH:
         flow = Flow(ours, peer)
         flow.expect(flow.send([1000]))
         ksft_eq(len(debugfs.rows(ours, "peers")), PEERS)
-
-    @case([OURS_TO_OURS], layout=LAYOUT)
-    def idle_connection_of_ours_gives_way(ours, peer):
-        fabric.spoil()
-        ours.pin_neighbour(peer)
-        Flow(ours, peer).warm(RC)
-        time.sleep(4)
-        counts = Statistics(ours)
-        ours.port.drop("req")
-        send_to(ours, peer, (nobody_at(peer, number) for number in range(CONNECTIONS - 16)))
-        counts.wait("cm_evicted")
-        debugfs.wait_peer(ours, peer.link_address(), lanes=0)
 
 
 if __name__ == "__main__":

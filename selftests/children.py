@@ -66,11 +66,12 @@ def is_up(link):
 
 
 def wait_srq_full(host):
-    """The driver reposts in batches, so a full queue may lack part of one."""
+    """The driver reposts in batches, so a full queue may lack part of one. It starts with 256."""
 
     def full():
         objects = host.adapter.objects()
-        return objects["srq"] == 1 and 2 * objects["srq_receives"] > objects["srq_capacity"]
+        level = min(objects["srq_capacity"], 256)
+        return objects["srq"] == 1 and 2 * objects["srq_receives"] > level
 
     wait_for(f"the one SRQ of {host} to be full", full)
 

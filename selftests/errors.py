@@ -11,6 +11,7 @@ from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq
 from lib.load import Flood, Pulse
 from lib.packets import ETH_P_ARP, ArpExchange, Tap, announcement
+from lib.scenarios import OTHER_PKEY
 from lib.traffic import MULTICAST, RC, UD, Flow, check_both_ways
 from lib.vhca import Port
 from lib.wait import settle, wait_for
@@ -101,8 +102,9 @@ def address_handle_outlives_its_sends(ours, peer):
     sent, counts = ours.port.tally(), Statistics(ours)
     stall = ours.port.hold("ud")
     datagrams = flow.send([1400] * 8)
-    # The peer's announcement makes the path doubtful, and the next packet asks for it again.
-    peer.restart()
+    # A port event makes the path doubtful, and the next packet asks for it again.
+    defer(mad.set_pkeys, ours.port, mad.DEFAULT_PKEY)
+    mad.set_pkeys(ours.port, mad.DEFAULT_PKEY, OTHER_PKEY)
 
     def path_is_queried():
         datagrams.extend(flow.send([1400]))

@@ -100,15 +100,17 @@ def peer_that_was_only_asked_is_idle(ours, peer):
 
 
 @case(
-    [OURS_TO_OURS],
+    (),
     {
         "qp": (lambda ours, peer: ours.port.wreck("rc_qp"), "queue-failed", "cm_failed"),
         "retries": (lambda ours, peer: ours.port.drop("rc"), "retries-exceeded", "rc_retry_errors"),
         "rnr": (lambda ours, peer: peer.port.fail("rnr"), "rnr-retries-exceeded", "rc_rnr_errors"),
     },
 )
-def reconnection_is_counted_with_its_cause(ours, peer, fault):
+def reconnection_is_counted_with_its_cause(ours, other, intree, fault):
+    """Only toward another driver is there a limit on RNR retries."""
     strike, error, counter = fault
+    peer = intree if counter == "rc_rnr_errors" else other
     fabric.restart_links()
     # Our announcements are over by then, and the peer's, which would put it on probation.
     time.sleep(4)

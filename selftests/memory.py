@@ -14,8 +14,9 @@ from lib.kernel import free_bytes
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_pr
 from lib.load import Pulse
 from lib.packets import nobody_at
+from lib.pressure import use_qdisc
 from lib.traffic import RC, SO_SNDBUFFORCE, Background, Flow, Stream
-from lib.wait import settle, wait_for
+from lib.wait import settle
 
 CAP_MIB = 16 if BRIEF else 64
 LAYOUT = f"ours ours ours;recv_queue_size=64 tx_memory_mib={CAP_MIB}" if BRIEF else "ours ours ours"
@@ -124,12 +125,13 @@ def thousand_dead_peers_stay_within_the_ports_cap(sender, live, dead):
     ]
     stream, large = Stream(sender, live), Flow(sender, live).warm(RC)
     stream.check(RC)
+    requests = sender.port.tally()
     dead.port.stall()
     for flow, destinations in targets:
         flow.tx.setblocking(False)
         for destination in destinations:
             flow.tx.sendto(b"", destination)
-    wait_for("their queue pairs", lambda: sender.adapter.objects()["qp_rc"] > 1000)
+    requests.wait("cm_tx_req", 1000)
     with live_traffic(sender, live):
         counts, gauge = Statistics(sender), Gauge()
         flooding = Background(flood)
@@ -149,7 +151,9 @@ def live_peers_at_the_cap_lose_nothing(sender, receiver):
     flow = Flow(sender, receiver).warm(RC).allow_bursts()
     counts = Statistics(sender)
     defer(vhca.set_latency, 0)
-    # With a longer round trip, packets would wait so long that fq_codel drops some.
+    # fq_codel would drop some. The debug kernel has only a FIFO.
+    if not BRIEF:
+        use_qdisc(sender, "pfifo limit 1000")
     vhca.set_latency(10000)
     flow.expect(flow.send([60000] * 400))
     ksft_eq(counts["tx_dropped"], 0)

@@ -4,7 +4,7 @@
 
 import time
 
-from lib import debugfs, links, opensm, scenarios
+from lib import debugfs, links, mad, opensm, scenarios
 from lib.cases import OURS_TO_OURS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
@@ -12,7 +12,7 @@ from lib.kernel import Log, shorten_idle_time
 from lib.kselftest import defer, ksft_eq
 from lib.load import Pulse
 from lib.packets import ETH_P_IP, Tap, header, udp_packet
-from lib.traffic import RC, UD, Flow, payload
+from lib.traffic import RC, UD, Flow, check_recovery, payload
 from lib.wait import settle, wait_equal
 
 LAYOUT = "ours ours ours;recv_queue_size=32"
@@ -176,6 +176,16 @@ def absent_peer_is_not_blamed_on_the_subnet_manager(ours, peer):
     debugfs.wait_peer(ours, peer.link_address(), state="unreachable", last_error="sa-refused")
     settle()
     ksft_eq(log.lines_with(SILENT), [])
+
+
+@case([OURS_TO_OURS], layout=LAYOUT)
+def parent_prefers_the_full_members_key(one, other):
+    """Two limited members cannot talk."""
+    defer(fabric.restart_links)
+    for host in one, other:
+        defer(mad.set_pkeys, host.port, mad.DEFAULT_PKEY)
+        mad.set_pkeys(host.port, mad.DEFAULT_PKEY & 0x7FFF, mad.DEFAULT_PKEY)
+    check_recovery(one, other)
 
 
 if __name__ == "__main__":

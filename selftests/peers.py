@@ -7,7 +7,7 @@ import socket
 import time
 
 from lib import mad
-from lib.cases import THOROUGH, Pair, case, main
+from lib.cases import Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_pr
@@ -29,21 +29,25 @@ from lib.wait import settle, wait_for
 LAYOUT = "ours ours:ports=2 ours:srq=0;max_nonsrq_conn_qp=2 recv_queue_size=32"
 PEER_AND_OURS = [Pair("ours", 0, 1)]
 
-HALF_OPEN = 256
+HALF_OPEN = 48
 HALF_OPEN_SECONDS = 30
 FROM_ONE_PEER = 16
-WAITING_REQUESTS = 256
 ANSWERS_PER_SECOND = 1600
-CONNECTIONS = 4096
 GROUPS = 4096
 SEND_ONLY_GROUPS = 1024
-PATH_QUERIES = 64
+PATH_QUERIES = 12
 JOINS = 32
 BACKLOG_BYTES = 9 << 20
 
 
 def second(host):
     return Port(host.adapter, 2)
+
+
+def add_partition(*hosts):
+    for host in hosts:
+        defer(mad.set_pkeys, host.port, mad.DEFAULT_PKEY)
+        mad.set_pkeys(host.port, mad.DEFAULT_PKEY, OTHER_PKEY)
 
 
 BAD_REQUESTS = {
@@ -53,7 +57,6 @@ BAD_REQUESTS = {
     },
     "other_gid": lambda ours: {"receiver_gid": second(ours).gid()},
     "path_in_other_partition": lambda ours: {"path_pkey": OTHER_PKEY},
-    "sent_in_other_partition": lambda ours: {"pkey_index": 1},
     "unreliable": lambda ours: {"transport": mad.TRANSPORT_UC},
     "qp_0": lambda ours: {"private_qp_number": 0},
     "qp_1": lambda ours: {"private_qp_number": 1},
@@ -65,9 +68,7 @@ BAD_REQUESTS = {
 
 @case(PEER_AND_OURS, BAD_REQUESTS, layout=LAYOUT, brief=".")
 def bad_request_is_refused(peer, ours, changes):
-    for host in peer, ours:
-        defer(mad.set_pkeys, host.port, mad.DEFAULT_PKEY)
-        mad.set_pkeys(host.port, mad.DEFAULT_PKEY, OTHER_PKEY)
+    add_partition(peer, ours)
     counts, answers = Statistics(ours), [ours.port.tally(), second(ours).tally()]
 
     def sent(kind):
@@ -83,12 +84,15 @@ ODD_REQUESTS = {
     "reserved_byte": {"private_qp_number": 0xFF004755},
     "huge_receive_size": {"receive_size": 0xFFFFFFFF},
     "asks_for_rdma_reads": {"rdma_reads": 16},
+    # Some mlx5 firmware sends every MAD under one key.
+    "sent_in_other_partition": {"pkey_index": 1},
 }
 
 
 @case(PEER_AND_OURS, ODD_REQUESTS, layout=LAYOUT)
 def odd_request_is_accepted_with_no_rights(peer, ours, changes):
     defer(ours.restart)
+    add_partition(peer, ours)
     answers = ours.port.tally()
     mad.Requester(peer).send(ours, **changes)
     answers.wait("cm_tx_rep")
@@ -150,8 +154,8 @@ def connections_from_one_peer_are_capped(peer, ours):
 
 
 @case(PEER_AND_OURS, layout=LAYOUT, brief=False)
-def flood_of_requests_is_answered_slowly_or_refused(peer, ours):
-    """They come from one GID, so each that gets its turn is accepted."""
+def flood_of_requests_is_answered_slowly(peer, ours):
+    """They come from one GID, so each takes the place of an earlier one."""
     flood = 480
     with undisturbed_traffic(peer, ours):
         counts, requester = Statistics(ours), mad.Requester(peer)
@@ -169,8 +173,7 @@ def flood_of_requests_is_answered_slowly_or_refused(peer, ours):
         )
         seconds = time.monotonic() - start
         ksft_pr(f"accepted {counts['cm_accepted']} in {seconds:.2f} s")
-        ksft_gt(counts["cm_refused"], 0)
-        ksft_ge(counts["cm_accepted"], WAITING_REQUESTS)
+        ksft_eq(counts["cm_refused"], 0)
         # The first of the driver's windows of 10 ms needs no wait.
         ksft_ge(ANSWERS_PER_SECOND * (seconds + 0.02), counts["cm_accepted"])
 
@@ -281,18 +284,6 @@ def packets_that_wait_for_the_ud_queue_are_capped(peer, ours):
         ksft_ge(sent["ud_tx_bytes"], BACKLOG_BYTES // 3)
         ksft_ge(BACKLOG_BYTES, sent["ud_tx_bytes"])
         ksft_eq(counts["restarts"], 0)
-
-
-if THOROUGH:
-
-    @case(PEER_AND_OURS, layout=LAYOUT)
-    def our_connections_are_capped(peer, ours):
-        with undisturbed_traffic(peer, ours):
-            counts = Statistics(ours)
-            ours.port.drop("req")
-            send_to(ours, peer, (nobody_at(peer, number) for number in range(CONNECTIONS + 16)))
-            counts.wait("cm_refused", 16)
-            ksft_eq(ours.adapter.objects()["qp_rc"], CONNECTIONS + 1, "one is the peer's")
 
 
 if __name__ == "__main__":

@@ -184,6 +184,20 @@ def nothing_is_sent_in_the_wrong_partition(near, far):
     check_outage(pulse)
 
 
+@case([OURS_TO_OURS], layout=LAYOUT, brief=False)
+def slow_first_message_does_not_hide_a_reboot(near, far):
+    """Its time must not pass for the length of the path."""
+    flow = first_flow(near, far)
+    # The announcements after link-up would put the connection on probation.
+    time.sleep(4)
+    near.port.drop("rc", 5)
+    flow.expect(flow.send([64]))
+    pulse = Pulse([flow], 0.02)
+    time.sleep(JOIN_TIMEOUT)
+    scenarios.reboot(far, new_qp_numbers=False)
+    check_outage(pulse)
+
+
 @case([OURS_TO_OURS], UPHEAVALS, layout=LAYOUT)
 def traffic_is_back_within_a_second(near, far, strike):
     pulse = scenarios.pulse_every_way(near, far, INTERVAL)

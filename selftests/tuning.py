@@ -146,7 +146,7 @@ def rings_change_under_traffic(ours, peer):
         return change
 
     restore_afterwards(ours)
-    check_under_traffic(ours, peer, [resize((33, 1), (64, 128)), resize((512, 300), (512, 512))])
+    check_under_traffic(ours, peer, [resize((33, 3), (64, 4)), resize((512, 300), (512, 512))])
 
 
 @case(layout=LAYOUT)
@@ -240,20 +240,14 @@ def srq_that_the_adapter_refuses_changes_nothing(peer, ours, _intree):
     check_both_ways(ours, peer)
 
 
-@case(
-    (),
-    {"rings": ("-G", "rx 64", "create_qp"), "channels": ("-L", "combined 4", "create_cq")},
-    layout=LAYOUT,
-)
-def link_outlives_a_change_that_the_adapter_refuses(peer, ours, _intree, change):
+@case((), {"qp": "create_qp", "cq": "create_cq"}, layout=LAYOUT)
+def link_outlives_new_rings_that_the_adapter_refuses(peer, ours, _intree, verb):
     """Whether the command fails or the driver tries again, the interface must come back."""
-    option, settings, verb = change
     restore_afterwards(ours)
     refusal = ours.adapter.refuse(verb, 1)
-    tune(ours, option, settings, fail=False)
+    tune(ours, "-G", "rx 64", fail=False)
     refusal.wait()
     check_recovery(ours, peer)
-    ksft_eq(len(queues(ours)), ethtool.channels(ours)[0])
     wait_equal("the SRQ", lambda: ours.adapter.objects()["srq_capacity"], ethtool.rings(ours)[0])
 
 

@@ -47,10 +47,11 @@ struct Module {
 impl kernel::Module for Module {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         params::settle();
-        let entries = params::recv_queue_size();
-        RingMemory::default()
-            .resized(entries, true)
-            .inspect_err(|_| pr_err!("too little memory for recv_queue_size={}\n", entries))?;
+        if let Some(entries) = params::recv_queue_size() {
+            RingMemory::default()
+                .resized(entries, true)
+                .inspect_err(|_| pr_err!("too little memory for recv_queue_size={}\n", entries))?;
+        }
         let client = Client {
             kind: register_kind()?,
             sa: sa::Client::new()?,

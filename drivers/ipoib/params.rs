@@ -3,6 +3,7 @@
 //! The module's parameters. Those that `ib_ipoib` has too keep its defaults and its ranges.
 
 use core::ops::RangeInclusive;
+use kernel::sync::atomic::{AtomicFlag, Relaxed};
 use param_ext::{parameter, Text};
 
 parameter!(
@@ -19,9 +20,9 @@ parameter!(
     "Entries in each send queue (default: 128)"
 );
 parameter!(
-    static RECV_QUEUE_SIZE: i32 = DEFAULT_RECV_QUEUE_SIZE as i32,
+    static RECV_QUEUE_SIZE: i32 = UNSET,
     "recv_queue_size", "int", read_only,
-    "Buffers in the UD and the shared receive queue (default: 256)"
+    "Buffers in the UD and the shared receive queue (default: 256 and up, as needed)"
 );
 parameter!(
     static MAX_NONSRQ_CONN_QP: i32 = 128,
@@ -46,18 +47,27 @@ parameter!(
 /// CQs.
 pub(crate) const MAX_LANES: usize = 8;
 
-pub(crate) const DEFAULT_RECV_QUEUE_SIZE: u32 = 256;
+/// The value of a parameter that was not given, until [`settle`] has replaced it.
+const UNSET: i32 = i32::MIN;
+static HAS_RECV_QUEUE_SIZE: AtomicFlag = AtomicFlag::new(false);
+
+/// The least size of a receive queue for which the operator has set none.
+pub(crate) const LEAST_RECV_QUEUE_SIZE: u32 = 256;
 pub(crate) const SEND_QUEUE_SIZES: RangeInclusive<u32> = 128..=8192;
 pub(crate) const RECEIVE_QUEUE_SIZES: RangeInclusive<u32> = 2..=8192;
 
 /// Clamps a requested queue `size` to `range`, and rounds it up to a power of two.
-pub(crate) fn fit(size: u32, range: RangeInclusive<u32>) -> u32 {
+fn fit(size: u32, range: RangeInclusive<u32>) -> u32 {
     size.clamp(*range.start(), *range.end()).next_power_of_two()
 }
 
 /// Clamps the numeric parameters to their ranges when the module loads. The results are written
 /// back, so that sysfs shows the values in use.
 pub(crate) fn settle() {
+    match RECV_QUEUE_SIZE.get() {
+        UNSET => RECV_QUEUE_SIZE.set(LEAST_RECV_QUEUE_SIZE as i32),
+        _ => HAS_RECV_QUEUE_SIZE.store(true, Relaxed),
+    }
     for (size, range) in [
         (&SEND_QUEUE_SIZE, SEND_QUEUE_SIZES),
         (&RECV_QUEUE_SIZE, RECEIVE_QUEUE_SIZES),
@@ -88,8 +98,10 @@ pub(crate) fn send_queue_size() -> u32 {
     SEND_QUEUE_SIZE.get().unsigned_abs()
 }
 
-pub(crate) fn recv_queue_size() -> u32 {
-    RECV_QUEUE_SIZE.get().unsigned_abs()
+/// The size of the receive queues, if the operator has set one.
+pub(crate) fn recv_queue_size() -> Option<u32> {
+    let size = RECV_QUEUE_SIZE.get().unsigned_abs();
+    HAS_RECV_QUEUE_SIZE.load(Relaxed).then_some(size)
 }
 
 pub(crate) fn max_connections_without_srq() -> usize {

@@ -12,12 +12,54 @@ use kernel::{
         Arc,
     },
 };
-use sync_ext::{online_cpus, InlineAtomic, Notify, PendingSet, RateLimit, Worker};
+use sync_ext::{online_cpus, Bits, InlineAtomic, Notify, PendingSet, RateLimit, Worker};
 
 /// The lane whose NAPI instance polls the UD QP's CQs.
 pub(crate) const UD_LANE: u16 = 0;
 
 const NO_LANE: u32 = u32::MAX;
+
+/// The kinds of event for which the worker has been woken.
+#[derive(Clone, Copy)]
+pub(crate) struct Events(u64);
+
+impl Events {
+    /// An event of peers or connections, which does not concern the groups.
+    const UNICAST: u64 = 1;
+    const GENERAL: u64 = 2;
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Whether any part of the session may have an event.
+    pub(crate) fn are_general(self) -> bool {
+        self.0 & Self::GENERAL != 0
+    }
+}
+
+/// The numbers of those entries in one of the worker's tables that have an event. It is lock-free.
+pub(crate) struct ReadySet([PendingSet; 5]);
+
+impl ReadySet {
+    pub(crate) const CAPACITY: usize = 5 * PendingSet::CAPACITY;
+
+    const fn empty() -> Self {
+        Self([const { PendingSet::empty() }; 5])
+    }
+
+    fn insert(&self, number: usize) {
+        if let Some(set) = self.0.get(number / PendingSet::CAPACITY) {
+            set.insert(number % PendingSet::CAPACITY);
+        }
+    }
+
+    pub(crate) fn drain(&self, mut visit: impl FnMut(usize)) {
+        for (first, set) in Iterator::zip((0usize..).step_by(PendingSet::CAPACITY), &self.0) {
+            set.drain(|number| visit(first.saturating_add(number)));
+        }
+    }
+}
 
 /// The per-interface state that is reachable from any context, including interrupts.
 ///
@@ -42,16 +84,18 @@ pub(crate) struct Shared {
     pub(crate) budget: Arc<Budget>,
     /// Whether the UD QP offers checksum offload and TSO.
     pub(crate) offloads_sends: bool,
-    /// How many of the netdev's queues are in use. Changes only while no datapath is published.
+    /// How many of the netdev's queues are in use. Changes under the control mutex.
     lanes: InlineAtomic<u32>,
     /// Whether the interface is in connected mode, as opposed to datagram mode.
     is_connected: InlineAtomic<bool>,
     has_umcast: InlineAtomic<bool>,
-    /// The ethtool flag `negotiate-checksums`. Changes only while no datapath is published.
+    /// The ethtool flag `negotiate-checksums`. Changes under the control mutex.
     negotiates_checksums: InlineAtomic<bool>,
     /// Whether adaptive interrupt moderation is on. Changes under the control mutex.
     is_adaptive: InlineAtomic<bool>,
-    has_events: InlineAtomic<bool>,
+    events: Bits,
+    pub(crate) ready_peers: ReadySet,
+    pub(crate) ready_passive: ReadySet,
     has_tx_timeout: InlineAtomic<bool>,
     /// For each lane, the slots of the connections that have send completions.
     completed: KVec<PendingSet>,
@@ -71,7 +115,8 @@ impl Shared {
         for _ in 0..device.queues() {
             completed.push(PendingSet::empty(), GFP_KERNEL)?;
         }
-        let shared = Self {
+        // The value is too large for the stack.
+        let shared = try_init!(Self {
             lanes: InlineAtomic::new(online_cpus().min(device.queues().into())),
             has_umcast: InlineAtomic::new(false),
             negotiates_checksums: InlineAtomic::new(false),
@@ -86,13 +131,15 @@ impl Shared {
             offloads_sends: adapter.offloads_sends(),
             is_adaptive: InlineAtomic::new(adapter.prefers_adaptive_moderation()),
             is_connected: InlineAtomic::new(false),
-            has_events: InlineAtomic::new(false),
+            events: Bits::empty(),
+            ready_peers: ReadySet::empty(),
+            ready_passive: ReadySet::empty(),
             has_tx_timeout: InlineAtomic::new(false),
             completed,
             ud_completed: InlineAtomic::new(false),
             fallback_lane: InlineAtomic::new(NO_LANE),
-        };
-        Ok(Arc::new(shared, GFP_KERNEL)?)
+        });
+        Arc::init(shared, GFP_KERNEL)
     }
 
     #[inline]
@@ -157,9 +204,21 @@ impl Shared {
         self.has_tx_timeout.xchg(false, Full)
     }
 
-    /// Whether [`Notify::notify`] has been called since the last call of this function.
-    pub(crate) fn take_events(&self) -> bool {
-        self.has_events.xchg(false, Full)
+    /// The events since the last call.
+    pub(crate) fn take_events(&self) -> Events {
+        Events(self.events.take())
+    }
+
+    /// Like [`Notify::notify`], for an event that concerns no group.
+    pub(crate) fn notify_unicast(&self) {
+        self.events.set(Events::UNICAST);
+        self.worker.wake();
+    }
+
+    /// Has the worker visit the peer with this number.
+    pub(crate) fn notify_peer(&self, number: usize) {
+        self.ready_peers.insert(number);
+        self.notify_unicast();
     }
 
     #[inline]
@@ -185,8 +244,58 @@ impl Shared {
 
 impl Notify for Shared {
     fn notify(&self) {
-        self.has_events.xchg(true, Full);
+        self.events.set(Events::GENERAL);
         self.worker.wake();
+    }
+}
+
+/// The event handler that has the worker visit one peer or one passive connection. It is immutable.
+///
+/// It may outlive that entry, and then causes a needless visit to the next one with its number.
+pub(crate) struct Waker {
+    shared: Arc<Shared>,
+    peer: Option<usize>,
+    passive: Option<usize>,
+}
+
+impl Waker {
+    fn create(
+        shared: &Arc<Shared>,
+        peer: Option<usize>,
+        passive: Option<usize>,
+    ) -> Result<Arc<dyn Notify>> {
+        let shared = shared.clone();
+        Ok(Arc::new(
+            Self {
+                shared,
+                peer,
+                passive,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    pub(crate) fn for_peer(shared: &Arc<Shared>, number: usize) -> Result<Arc<dyn Notify>> {
+        Self::create(shared, Some(number), None)
+    }
+
+    pub(crate) fn for_passive(shared: &Arc<Shared>, number: usize) -> Result<Arc<dyn Notify>> {
+        Self::create(shared, None, Some(number))
+    }
+
+    /// A handler for new REQs, which belong to no entry yet.
+    pub(crate) fn for_session(shared: &Arc<Shared>) -> Result<Arc<dyn Notify>> {
+        Self::create(shared, None, None)
+    }
+}
+
+impl Notify for Waker {
+    fn notify(&self) {
+        self.peer
+            .inspect(|&number| self.shared.ready_peers.insert(number));
+        self.passive
+            .inspect(|&number| self.shared.ready_passive.insert(number));
+        self.shared.notify_unicast();
     }
 }
 

@@ -60,6 +60,7 @@ counters! {
     Fragments = "tx_fragments",
     ReceiveLinkDown = "rx_drop_link_down",
     OwnMulticast = "rx_own_multicast",
+    DropLate = "tx_drop_late",
 }
 
 impl Counter {
@@ -72,7 +73,7 @@ impl Counter {
             Self::DropMalformed => DropReason::DevHdr,
             Self::DropProtocol => DropReason::UnhandledProto,
             Self::DropNoMemory => DropReason::NoMem,
-            Self::DropQueueFull => DropReason::FullRing,
+            Self::DropQueueFull | Self::DropLate => DropReason::FullRing,
             Self::DropExpired => DropReason::NeighFailed,
             Self::DropUnreachable => DropReason::NoTxTarget,
             Self::DropTooBig => DropReason::PktTooBig,
@@ -193,7 +194,9 @@ impl Stats {
             rx_dropped: self
                 .get(Counter::ReceiveNoMemory)
                 .wrapping_add(self.get(Counter::ReceiveLinkDown)),
-            tx_dropped: self.sum(Counter::DropMalformed, Counter::DropTableFull),
+            tx_dropped: self
+                .sum(Counter::DropMalformed, Counter::DropTableFull)
+                .wrapping_add(self.get(Counter::DropLate)),
             multicast: total(&self.received, |lane| lane.multicast.read().packets),
         }
     }

@@ -20,6 +20,14 @@ struct rtnl_newlink_params {
 #define rtnl_newlink_link_net(params) ((params)->link_net)
 #endif
 
+#ifdef LACKS_NAPI_CONFIG
+#define netif_napi_add_config(dev, napi, poll, index) netif_napi_add(dev, napi, poll)
+#endif
+
+#ifdef LACKS_QUEUE_SET_NAPI
+#define netif_queue_set_napi(dev, index, type, napi) ((void)0)
+#endif
+
 #ifdef LACKS_NET_DIM_BY_POINTER
 #define net_dim(dim, sample) net_dim(dim, *(sample))
 #endif

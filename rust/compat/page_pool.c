@@ -38,6 +38,9 @@ void rs_helper_skb_add_rx_page(struct sk_buff *skb, int i, struct page *page, in
  * device, where the core puts the pools of interfaces that are gone. With no device at all, the
  * core would warn each minute for as long as a socket holds one of a destroyed pool's pages.
  *
+ * A pool with no node of its own would free the pages that it recycles whenever a CPU of another
+ * node refills from it.
+ *
  * @dev is NULL if the pages need no mapping.
  */
 struct page_pool *rs_helper_page_pool_create_rx(struct device *dev, unsigned int pool_size,
@@ -47,7 +50,7 @@ struct page_pool *rs_helper_page_pool_create_rx(struct device *dev, unsigned int
 		.flags = dev ? PP_FLAG_DMA_MAP | PP_FLAG_DMA_SYNC_DEV : 0,
 		.order = order,
 		.pool_size = min(pool_size, RS_MAX_POOL_SIZE),
-		.nid = NUMA_NO_NODE,
+		.nid = dev && dev_to_node(dev) != NUMA_NO_NODE ? dev_to_node(dev) : numa_mem_id(),
 		.dev = dev,
 		.dma_dir = DMA_FROM_DEVICE,
 		.max_len = PAGE_SIZE << order,

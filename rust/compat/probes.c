@@ -24,6 +24,8 @@ PROBE(STAT_QUEUE_SUM, netdev_stat_queue_sum(NULL, 0, 0, NULL, 0, 0, NULL))
 PROBE(NEWLINK_PARAMS, ANY(rtnl_newlink_params)->tb)
 PROBE(GRO_NODE, ANY(napi_struct)->gro.bitmask)
 PROBE(NAPI_FLUSH_TIMEOUT, ANY(napi_struct)->gro_flush_timeout)
+PROBE(NAPI_CONFIG, netif_napi_add_config(NULL, NULL, NULL, 0))
+PROBE(QUEUE_SET_NAPI, netif_queue_set_napi(NULL, 0, NETDEV_QUEUE_TYPE_RX, NULL))
 PROBE(NET_DIM_BY_POINTER, net_dim(NULL, ANY(dim_sample)))
 
 /* Packets and their pages */

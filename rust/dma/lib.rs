@@ -140,6 +140,11 @@ pub unsafe trait PageSource: Send + Sized + Unpin + 'static {
     /// `uses_reserves`, to spare the atomic memory reserves.
     fn alloc(&mut self, uses_reserves: bool) -> Option<Self::Page>;
 
+    /// Gives a page back to the system, where dropping it may keep it for recycling.
+    fn release(page: Self::Page) {
+        drop(page);
+    }
+
     /// The DMA address of a page from this allocator.
     fn dma_address(&self, page: &Self::Page) -> u64;
 

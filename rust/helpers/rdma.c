@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <rdma/ib_cache.h>
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
 
@@ -11,6 +12,63 @@ bool rs_helper_rdma_protocol_ib(const struct ib_device *device, u32 port)
 bool rs_helper_rdma_cap_opa_ah(struct ib_device *device, u32 port)
 {
 	return rdma_cap_opa_ah(device, port);
+}
+
+int rs_helper_rdma_mtu_from_attr(struct ib_device *device, u32 port, struct ib_port_attr *attr)
+{
+	return rdma_mtu_from_attr(device, port, attr);
+}
+
+/* The core's own copy of the counters is private to it, so this asks the provider for another. */
+int rs_helper_ib_read_hw_counter(struct ib_device *device, u32 port, const char *name, u64 *value)
+{
+	struct rdma_hw_stats *stats;
+	int i, error = -EOPNOTSUPP;
+
+	if (!device->ops.alloc_hw_port_stats || !device->ops.get_hw_stats)
+		return error;
+	stats = device->ops.alloc_hw_port_stats(device, port);
+	if (!stats)
+		return -ENOMEM;
+	for (i = 0; i < stats->num_counters; i++) {
+		if (stats->descs[i].flags & IB_STAT_FLAG_OPTIONAL)
+			set_bit(i, stats->is_disabled);
+	}
+	for (i = 0; i < stats->num_counters; i++) {
+		if (!strcmp(stats->descs[i].name, name)) {
+			error = device->ops.get_hw_stats(device, stats, port, i);
+			*value = stats->value[i];
+			break;
+		}
+	}
+	rdma_free_hw_stats_struct(stats);
+	return error;
+}
+
+/* The first index at which the port is a full member of a partition, or a negative errno. */
+int rs_helper_ib_find_full_pkey(struct ib_device *device, u32 port)
+{
+	u16 pkey;
+	int i;
+
+	for (i = 0; !ib_get_cached_pkey(device, port, i, &pkey); i++) {
+		if (pkey > 0x8000)
+			return i;
+	}
+	return -ENOENT;
+}
+
+/* The address of the port itself, whose LID is @lid and whose first GID is @gid. */
+void rs_helper_rdma_ah_attr_for_loopback(struct rdma_ah_attr *attr, struct ib_device *device,
+					 u32 port, u32 lid, const u8 *gid)
+{
+	attr->type = rdma_ah_find_type(device, port);
+	rdma_ah_set_port_num(attr, port);
+	rdma_ah_set_dlid(attr, lid);
+	if (rdma_is_grh_required(device, port)) {
+		rdma_ah_set_grh(attr, NULL, 0, 0, 1, 0);
+		memcpy(attr->grh.dgid.raw, gid, sizeof(attr->grh.dgid.raw));
+	}
 }
 
 u32 rs_helper_rdma_start_port(const struct ib_device *device)

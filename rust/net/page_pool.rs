@@ -125,6 +125,17 @@ unsafe impl PageSource for PagePool {
         Some(MappedPage { page, mapping })
     }
 
+    fn release(page: MappedPage) {
+        // A pool does not recycle a page that has another reference.
+        let raw = page.raw();
+        // SAFETY: The page is valid, and the reference taken here keeps it so until it is put.
+        unsafe {
+            bindings::get_rx_page(raw);
+            drop(page);
+            bindings::put_released_page(raw);
+        }
+    }
+
     #[inline]
     fn dma_address(&self, page: &MappedPage) -> u64 {
         if !self.maps {

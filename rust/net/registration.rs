@@ -181,7 +181,7 @@ impl<T: Driver> RegisteredDevice<T> {
 
     /// # Safety
     ///
-    /// The device has never been registered.
+    /// RTNL is held, and the device has never been registered.
     unsafe fn configure(&self, config: &Config<'_, T>) -> Result {
         let (raw, queues) = (self.device.as_raw(), config.real_num_queues.into());
         let optional = [
@@ -218,6 +218,7 @@ impl<T: Driver> RegisteredDevice<T> {
             bindings::netif_disable_netpoll(raw);
             bindings::netif_carrier_off(raw);
             to_result(bindings::netif_set_real_num_queues(raw, queues, queues))?;
+            self.device.map_queues(queues);
             self.device
                 .write_addresses(config.address, config.broadcast)
         }

@@ -118,8 +118,11 @@ impl Skb {
 
     #[inline]
     pub(crate) fn shared_info(&self) -> *mut bindings::skb_shared_info {
-        // SAFETY: By the type invariants.
-        unsafe { bindings::skb_shinfo(self.as_raw()) }
+        // SAFETY: By the type invariants. On 64-bit kernels `end` is an offset, as its type checks.
+        unsafe {
+            let end: c_uint = (*self.as_raw()).end;
+            (*self.as_raw()).head.add(end as usize).cast()
+        }
     }
 
     #[inline]
@@ -161,12 +164,34 @@ impl Skb {
         Some(unsafe { bindings::skb_known_flow(self.as_raw()) }).filter(|&flow| flow != 0)
     }
 
-    /// Whether this is a zero-copy skb, whose sender can reuse the pages only once the skb is
-    /// freed.
+    /// Whether the sender waits for the skb to be freed, as `skb_zcopy()` says. That is so even if
+    /// the stack has copied the data after all.
     #[inline]
     pub fn is_zcopy(&self) -> bool {
+        // SAFETY: The shared info is valid. A clone's owner may clear the flag at any time.
+        let flags = unsafe { (&raw const (*self.shared_info()).flags).read_volatile() };
+        u32::from(flags) & bindings::SKBFL_ZEROCOPY_ENABLE != 0
+    }
+
+    /// Whether the data is in a packet socket's transmit ring. Older kernels let the sender
+    /// overwrite it as soon as [`Skb::orphan`] has run.
+    pub fn is_in_tx_ring(&self) -> bool {
         // SAFETY: By the type invariants.
-        !self.is_linear() && unsafe { bindings::skb_is_zcopy(self.as_raw()) }
+        self.is_zcopy() && unsafe { bindings::skb_is_from_packet_socket(self.as_raw()) }
+    }
+
+    /// Whether the packet is charged to a socket that stops sending before it has `bytes` of
+    /// packets waiting.
+    pub fn sender_blocks_within(&self, bytes: usize) -> bool {
+        let bytes = bytes.try_into().unwrap_or(c_int::MAX);
+        // SAFETY: The packet is valid, and holds its socket.
+        unsafe { bindings::skb_sender_blocks_within(self.as_raw(), bytes) }
+    }
+
+    /// `skb->priority`.
+    pub fn priority(&self) -> u32 {
+        // SAFETY: By the type invariants.
+        unsafe { bindings::skb_priority(self.as_raw()) }
     }
 
     /// Whether the packet needs checksum offload or TSO from the device; see [`Gather::offload`].

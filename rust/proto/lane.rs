@@ -9,7 +9,7 @@ use crate::wire::{LinkAddress, IPV4, IPV6};
 const GOLDEN_RATIO: u32 = 0x9e37_79b1;
 
 #[inline]
-fn mix(words: impl IntoIterator<Item = u32>) -> u32 {
+pub(crate) fn mix(words: impl IntoIterator<Item = u32>) -> u32 {
     let step = |mixed: u32, word: u32| (mixed ^ word).wrapping_mul(GOLDEN_RATIO);
     words.into_iter().fold(0, step)
 }

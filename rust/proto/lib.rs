@@ -30,9 +30,11 @@
     clippy::unwrap_used
 )]
 
+pub mod backpressure;
 pub mod budget;
 pub mod cm;
 pub mod failure;
+pub mod inflight;
 pub mod lane;
 pub mod lru;
 pub mod machine;
@@ -43,3 +45,6 @@ pub mod wire;
 
 /// A time on a monotonic clock, or a duration, in milliseconds.
 pub type Millis = u64;
+
+/// The same in microseconds.
+pub type Micros = u64;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Choosing the least recently used entries of a table that is in no order.
+//! Finding out which entries of a table are idle, and choosing the least recently used.
 
 use crate::Millis;
 
@@ -45,4 +45,18 @@ impl Eviction {
         self.ties = self.ties.saturating_sub(is_tie.into());
         is_tie || used_at < self.cutoff
     }
+}
+
+/// When to look next at whether an entry is in use, given when it was last seen to be.
+///
+/// An entry in use is looked at each second, and an idle one ever less often, so that idle entries
+/// cost next to nothing. The times are whole seconds, so that one wake-up serves many entries.
+pub fn next_sample(used_at: Millis, idle_limit: Millis, now: Millis) -> Millis {
+    const SECOND: Millis = 1000;
+    let delay = now.saturating_sub(used_at).min(idle_limit / 4);
+    let time = match used_at.saturating_add(idle_limit) {
+        expiry if expiry > now => expiry.min(now.saturating_add(delay)),
+        _ => now.saturating_add(delay),
+    };
+    (time / SECOND).saturating_add(1).saturating_mul(SECOND)
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! CQs (CQs).
+//! Completion queues (CQs).
 //!
 //! Each CQ serves one send queue or one receive queue and is as deep as that queue, so the CQ
 //! cannot overrun even when every WR is flushed.
@@ -68,6 +68,7 @@ pub(crate) struct RecvWc {
     pub(crate) has_grh: bool,
     pub(crate) has_good_checksums: bool,
     pub(crate) src_qp: u32,
+    pub(crate) slid: u32,
 }
 
 impl Wc {
@@ -122,6 +123,7 @@ impl Wc {
                 has_grh: flags & bindings::ib_wc_flags_IB_WC_GRH != 0,
                 has_good_checksums: flags & bindings::ib_wc_flags_IB_WC_IP_CSUM_OK != 0,
                 src_qp: if is_ud { (*raw).src_qp } else { 0 },
+                slid: if is_ud { (*raw).slid } else { 0 },
             })
         }
     }

@@ -98,7 +98,10 @@ trait PostedMemory: Send + Sync {
 
 type KeepAlive = kernel::sync::Arc<dyn PostedMemory>;
 
-/// The bytes that an `enum ib_mtu` stands for, within InfiniBand's range.
+/// The bytes that an `enum ib_mtu` or an `enum opa_mtu` stands for, within their range.
 fn mtu_bytes(code: u32) -> u32 {
-    128 << code.clamp(bindings::ib_mtu_IB_MTU_256, bindings::ib_mtu_IB_MTU_4096)
+    match code {
+        bindings::opa_mtu_OPA_MTU_10240.. => 10240,
+        _ => 128 << code.max(bindings::ib_mtu_IB_MTU_256),
+    }
 }

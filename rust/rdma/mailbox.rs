@@ -63,10 +63,15 @@ impl<T: Unpin> Mailbox<T> {
         event
     }
 
+    /// Replaces the consumer.
+    pub(crate) fn set_notify(&self, notify: Option<Arc<dyn Notify>>) {
+        let old = core::mem::replace(&mut self.contents.lock().notify, notify);
+        drop(old);
+    }
+
     /// Drops the reference to the consumer, so that a callback that is still pending keeps only the
     /// mailbox alive.
     pub(crate) fn abandon(&self) {
-        let notify = self.contents.lock().notify.take();
-        drop(notify);
+        self.set_notify(None);
     }
 }

@@ -86,7 +86,10 @@ impl Port {
             active: attributes.state == bindings::ib_port_state_IB_PORT_ACTIVE,
             has_link: attributes.state > bindings::ib_port_state_IB_PORT_DOWN,
             active_mtu: mtu_bytes(attributes.active_mtu),
-            max_mtu: mtu_bytes(attributes.max_mtu),
+            // SAFETY: The device has this port.
+            max_mtu: unsafe { bindings::rdma_mtu_from_attr(raw, number, &mut attributes) }
+                .max(256)
+                .unsigned_abs(),
             lid: attributes.lid,
             sm_lid: attributes.sm_lid,
             gid: gid_from_raw(&gid),
@@ -111,6 +114,24 @@ impl Port {
             ))?;
         }
         Ok(speed.rate.unsigned_abs() * 100)
+    }
+
+    /// Reads the hardware counter that sysfs shows as `hw_counters/<name>`. Fails with `EOPNOTSUPP`
+    /// if the adapter has no such counter. Sleeps.
+    pub fn hw_counter(&self, name: &CStr) -> Result<u64> {
+        let (device, mut value) = (self.device.as_raw(), 0);
+        // SAFETY: The device has this port, and the result is valid for writes.
+        to_result(unsafe {
+            bindings::ib_read_hw_counter(device, self.number, name.as_char_ptr(), &mut value)
+        })?;
+        Ok(value)
+    }
+
+    /// The first index in the port's P_Key table at which it is a full member.
+    pub(crate) fn find_full_pkey(&self) -> Option<u16> {
+        // SAFETY: The device is registered and has this port.
+        let index = unsafe { bindings::ib_find_full_pkey(self.device.as_raw(), self.number) };
+        index.try_into().ok()
     }
 
     /// Returns the index of `pkey` in the port's P_Key table, from `ib_find_cached_pkey()`. A

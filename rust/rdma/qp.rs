@@ -249,6 +249,43 @@ impl Qp {
         self.enter(bindings::ib_qp_state_IB_QPS_RTS, psn, |_| {})
     }
 
+    /// Takes an RC QP from RESET to RTS with `ib_modify_qp()`, with itself as its peer.
+    pub(crate) fn connect_to_itself(&self, pkey_index: u16) -> Result {
+        use bindings::*;
+
+        let port = self.parts.pd.port();
+        let state = port.state()?;
+        let init = ib_qp_attr_mask_IB_QP_PKEY_INDEX
+            | ib_qp_attr_mask_IB_QP_PORT
+            | ib_qp_attr_mask_IB_QP_ACCESS_FLAGS;
+        self.enter(ib_qp_state_IB_QPS_INIT, init, |attributes| {
+            (attributes.pkey_index, attributes.port_num) = (pkey_index, port.number());
+        })?;
+        let receiving = ib_qp_attr_mask_IB_QP_AV
+            | ib_qp_attr_mask_IB_QP_PATH_MTU
+            | ib_qp_attr_mask_IB_QP_DEST_QPN
+            | ib_qp_attr_mask_IB_QP_RQ_PSN
+            | ib_qp_attr_mask_IB_QP_MAX_DEST_RD_ATOMIC
+            | ib_qp_attr_mask_IB_QP_MIN_RNR_TIMER;
+        self.enter(ib_qp_state_IB_QPS_RTR, receiving, |attributes| {
+            (attributes.path_mtu, attributes.dest_qp_num) = (ib_mtu_IB_MTU_1024, self.qp_num());
+            let (address, device) = (&mut attributes.ah_attr, port.device().as_raw());
+            let (lid, gid) = (state.lid, state.gid.as_ptr());
+            // SAFETY: The device has the port, the address is valid for writes, and the GID has 16
+            // bytes.
+            unsafe { rdma_ah_attr_for_loopback(address, device, port.number(), lid, gid) };
+        })?;
+        let sending = ib_qp_attr_mask_IB_QP_TIMEOUT
+            | ib_qp_attr_mask_IB_QP_RETRY_CNT
+            | ib_qp_attr_mask_IB_QP_RNR_RETRY
+            | ib_qp_attr_mask_IB_QP_SQ_PSN
+            | ib_qp_attr_mask_IB_QP_MAX_QP_RD_ATOMIC;
+        // 67 ms, and no retries.
+        self.enter(ib_qp_state_IB_QPS_RTS, sending, |attributes| {
+            attributes.timeout = 14
+        })
+    }
+
     /// Sets the Q_Key that a UD QP accepts, with `ib_modify_qp()`.
     pub fn set_qkey(&self, qkey: u32) -> Result {
         let mask = bindings::ib_qp_attr_mask_IB_QP_QKEY;

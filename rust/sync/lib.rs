@@ -49,7 +49,7 @@ pub use worker::{Job, NoIo, Worker};
 use ffi_ext as bindings;
 use kernel::{
     page::PAGE_SIZE,
-    time::{ClockSource, Monotonic, NSEC_PER_MSEC},
+    time::{ClockSource, Monotonic, NSEC_PER_MSEC, NSEC_PER_USEC},
 };
 
 /// A consumer that is woken after an event has been stored for it.
@@ -63,6 +63,12 @@ pub trait Notify: Send + Sync {
 #[inline]
 pub fn now_ms() -> u64 {
     (Monotonic::ktime_get() / NSEC_PER_MSEC).unsigned_abs()
+}
+
+/// Microseconds on the same clock.
+#[inline]
+pub fn now_us() -> u64 {
+    (Monotonic::ktime_get() / NSEC_PER_USEC).unsigned_abs()
 }
 
 /// The number of CPUs that are online, from `num_online_cpus()`.

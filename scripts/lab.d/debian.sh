@@ -16,7 +16,8 @@ declare -A DEBIAN_KERNELS=(
 # The modules that a guest can load, with whatever they depend on, unless they are built in.
 GUEST_MODULES=(
 	virtio_pci virtio_console 9p 9pnet_virtio ib_ipoib ib_umad ib_uverbs rdma_ucm rds_rdma veth dummy
-	bonding vrf pktgen sch_netem overlay configfs
+	bonding vrf vxlan pktgen overlay configfs
+	sch_netem sch_prio sch_mqprio
 )
 
 # open_archive SUITE ARCHITECTURE: sets APT to the options for package lists of their own.

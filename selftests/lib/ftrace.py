@@ -63,6 +63,12 @@ class Trace:
     def clear(self) -> None:
         (self._directory / "trace").write_text("")
 
+    def take(self) -> list[Record]:
+        """Reads and clears. No event may come in between."""
+        records = self.read()
+        self.clear()
+        return records
+
     def read(self) -> list[Record]:
         text = (self._directory / "trace").read_text()
         found = re.findall(r"^ *(.*)-\d+ +\[\d+\] \S+ +[\d.]+: (\w+): (.*)$", text, re.MULTILINE)

@@ -40,6 +40,12 @@ def idle_seconds() -> float:
     return float(Path("/proc/uptime").read_text().split()[1])
 
 
+def busy_seconds() -> float:
+    """Of a machine with one CPU, since the boot."""
+    uptime, idle = map(float, Path("/proc/uptime").read_text().split())
+    return uptime - idle
+
+
 def free_bytes() -> int:
     """With the pages that each CPU keeps at hand, and those that only cache files."""
     text = Path("/proc/zoneinfo").read_text()

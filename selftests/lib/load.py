@@ -3,15 +3,16 @@
 
 import contextlib
 import functools
+import select
 import socket
 import struct
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from .host import FabricHost
+from .host import FabricHost, Host
 from .kselftest import KsftFailEx, defer
-from .traffic import PROBE, Background, Flow, new_group, payload
+from .traffic import PROBE, Background, Flow, Stream, new_group, payload
 from .vhca import set_latency
 from .wait import DEADLINE, wait_equal, wait_for
 
@@ -73,6 +74,47 @@ def press(flow: Flow, interval: float) -> Background:
         time.sleep(interval)
 
     return Background(burst)
+
+
+def offer_steadily(flow: Flow, per_second: int) -> Background:
+    """Offers datagrams of 1,400 bytes that nobody reads, however few of them get through."""
+    data, start, offered = payload(1400), time.monotonic(), 0
+    flow.allow_bursts().discard()
+    flow.tx.setblocking(False)
+
+    def catch_up() -> None:
+        nonlocal offered
+        for _ in range(int((time.monotonic() - start) * per_second) - offered):
+            offer(flow, data)
+            offered += 1
+        time.sleep(0.002)
+
+    return Background(catch_up)
+
+
+class Bulk(Stream):
+    """TCP as fast as it will go, until the case ends. Nobody reads the data."""
+
+    def __init__(self, sender: Host, receiver: Host) -> None:
+        super().__init__(sender, receiver)
+        self._data = bytearray(self.CHUNK)
+        self._received = 0
+        for end in self._tx, self._rx:
+            end.setblocking(False)
+        Background(self._pump)
+
+    def _pump(self) -> None:
+        readable, writable, _ = select.select([self._rx], [self._tx], [], 0.1)
+        if writable:
+            self._tx.send(self._data)
+        if readable:
+            self._received += self._rx.recv_into(self._data, 0, socket.MSG_TRUNC)
+
+    def mbps(self, seconds: float) -> float:
+        """The rate over the next `seconds`."""
+        start, before = time.monotonic(), self._received
+        time.sleep(seconds)
+        return (self._received - before) * 8e-6 / (time.monotonic() - start)
 
 
 def _receive_with_time(sock: Any, size: int) -> tuple[bytes, float]:
@@ -160,10 +202,11 @@ class Pulse(Background):
         self.stop()
         wait_equal("datagrams lost", self.lost, 0)
 
-    def longest_delay(self) -> float:
+    def longest_delay(self, since: float = 0) -> float:
+        """Of the datagrams that left after `since` and have arrived."""
         self._collect()
         left = {data: at for sent in self._sent.values() for data, at in sent.items()}
-        return max(at - left[data] for data, at in self._arrived.items())
+        return max(at - left[data] for data, at in self._arrived.items() if left[data] > since)
 
     def outage(self, since: float) -> float:
         """The longest that a datagram waited after `since` for itself or a later one to arrive."""

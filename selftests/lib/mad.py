@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .ftrace import Trace
 from .host import CONNECTED_MTU, FabricHost
 from .kselftest import KsftFailEx, defer, deferring
 from .vhca import Port
@@ -24,6 +25,8 @@ CLASS_DIRECTED_SMP = 0x81
 METHOD_SET = 2
 METHOD_SEND = 3
 ATTRIBUTE_REQ = 0x10
+ATTRIBUTE_REP = 0x13
+ATTRIBUTE_RTU = 0x14
 ATTRIBUTE_PKEY_TABLE = 0x16
 MAD_BYTES = 256
 
@@ -148,6 +151,41 @@ class Requester:
             struct.pack("!II", request.private_qp_number, request.receive_size),
         ]
         self._agent.send(b"".join(fields), request.receiver_lid, request.pkey_index)
+
+    def reply(self, receiver_lid: int, receivers_id: int, address: bytes) -> None:
+        """Accepts a REQ in the name of a link address."""
+        number = next(_qp_numbers)
+        fields = [
+            struct.pack("!BBBB4xQH6x", 1, CLASS_CM, 2, METHOD_SEND, number, ATTRIBUTE_REP),
+            struct.pack("!II4xI12x8s", number, receivers_id, number << 8, self._guid),
+            struct.pack("!x3sI", address[1:4], CONNECTED_MTU + 4),
+        ]
+        self._agent.send(b"".join(fields), receiver_lid)
+
+    def confirm(self, receiver_lid: int, own_id: int, receivers_id: int) -> None:
+        """Sends the RTU of the connection with these communication IDs."""
+        header = struct.pack("!BBBB4xQH6x", 1, CLASS_CM, 2, METHOD_SEND, own_id, ATTRIBUTE_RTU)
+        self._agent.send(header + struct.pack("!II", own_id, receivers_id), receiver_lid)
+
+
+def connect_from(peer: FabricHost, ours: FabricHost, senders: Sequence[bytes]) -> None:
+    """Completes a handshake from each GID, unless `ours` refuses it."""
+    batch = 32
+    requester, answers = Requester(peer), ours.port.tally()
+    usual = requester.usual(ours)._replace(private_qp_number=0x4755, response_timeout=22)
+
+    def wait_answers(count: int) -> None:
+        wait_for("the answers", lambda: answers["cm_tx_rep"] + answers["cm_tx_rej"] >= count)
+
+    with deferring():
+        # The REPs go to the peer's ib_cm, so only the trace shows their IDs.
+        replies = Trace("ib_cma/icm_send_rep")
+        for start in range(0, len(senders), batch):
+            for gid in senders[start : start + batch]:
+                requester.post(usual._replace(sender_gid=gid))
+            wait_answers(min(start + batch, len(senders)))
+            for ids in (record.fields() for record in replies.take()):
+                requester.confirm(usual.receiver_lid, int(ids["remote_id"]), int(ids["local_id"]))
 
 
 def request_from(peer: FabricHost, ours: FabricHost, senders: Sequence[bytes]) -> None:

@@ -71,7 +71,10 @@ def stop(process: int | None = None) -> None:
     handle = os.pidfd_open(process or pid())
     try:
         signal.pidfd_send_signal(handle, signal.SIGKILL)
-        if not select.select([handle], [], [], DEADLINE)[0]:
+        # select() cannot take the high descriptors of a case with many sockets.
+        ending = select.poll()
+        ending.register(handle)
+        if not ending.poll(1000 * DEADLINE):
             raise KsftFailEx("opensm did not end")
     finally:
         os.close(handle)

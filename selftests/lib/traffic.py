@@ -251,7 +251,7 @@ class Stream:
 
     CHUNK = 256 << 10
 
-    def __init__(self, sender: Host, receiver: Host, version: int = 4) -> None:
+    def __init__(self, sender: Host, receiver: Host, version: int = 4, mss: int = 0) -> None:
         self.sender = sender
         self.receiver = receiver
         # Resolves both directions first, so that the handshake does not sit out a lost SYN.
@@ -263,6 +263,7 @@ class Stream:
         listener.listen()
         self._tx = sender.open(FAMILIES[version], socket.SOCK_STREAM)
         self._tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 4 * self.CHUNK)
+        self._tx.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mss)
         far = listener.getsockname()[1]
         bind_for_lane(
             self._tx,
@@ -277,8 +278,8 @@ class Stream:
         for end in self._tx, self._rx:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    def move_chunk(self) -> None:
-        sent = payload(self.CHUNK)
+    def move_chunk(self, size: int = CHUNK) -> None:
+        sent = payload(size)
         self._tx.sendall(sent)
         received = bytearray()
         while len(received) < len(sent) and (part := self._rx.recv(len(sent))):

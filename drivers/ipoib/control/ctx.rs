@@ -4,6 +4,7 @@
 
 use super::{
     hw::{Drains, IbResources, SrqRef},
+    sa::SaRef,
     time::{NEVER, RETRY_INTERVAL},
 };
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
 };
 use core::net::Ipv6Addr;
 use ipoib_proto::{
-    wire::{Greeting, Hello, LinkAddress},
+    wire::{Features, Hello, LinkAddress},
     Millis,
 };
 use ipoib_trace::{Change, Subject};
@@ -40,17 +41,21 @@ pub(super) struct WorkCtx<'a> {
     pub(super) datapath: &'a Datapath,
     /// The port's SRQ, if it has one.
     pub(super) srq_ref: Option<&'a SrqRef>,
+    pub(super) sa: &'a SaRef,
     pub(super) settings: &'a Settings,
     pub(super) drains: &'a mut Drains,
     /// Whether the port is active, so that SA queries and CM requests are worth sending.
     pub(super) is_online: bool,
-    /// Whether this run visits every peer, group and connection, and not only those with events.
+    /// Whether this run visits every group, and not only those with events.
     pub(super) is_full_scan: bool,
+    /// The broadcast group's traffic class. No path is queried until that group has been joined.
+    pub(super) traffic_class: Option<u8>,
     /// How long a neighbour may go unused before it and its connections are removed. As in
     /// `ib_ipoib`, this is twice the neighbour table's garbage collection interval.
     pub(super) idle_limit: Millis,
     next: Millis,
     qp_budget: u32,
+    visit_budget: u32,
 }
 
 impl<'a> WorkCtx<'a> {
@@ -58,11 +63,15 @@ impl<'a> WorkCtx<'a> {
     /// control mutex.
     const QP_BUDGET: u32 = 16;
 
+    /// The same for visits to peers, and for those to passive connections.
+    const VISIT_BUDGET: u32 = 256;
+
     pub(super) fn new(
         now: Millis,
         ib: &'a IbResources,
         datapath: &'a Datapath,
         srq_ref: Option<&'a SrqRef>,
+        sa: &'a SaRef,
         settings: &'a Settings,
         drains: &'a mut Drains,
     ) -> Self {
@@ -71,15 +80,18 @@ impl<'a> WorkCtx<'a> {
             ib,
             datapath,
             srq_ref,
+            sa,
             settings,
             drains,
             is_online: false,
             is_full_scan: false,
+            traffic_class: None,
             idle_limit: net::neighbour_gc_interval_ms()
                 .saturating_mul(2)
                 .max(LEAST_IDLE_LIMIT),
             next: NEVER,
             qp_budget: Self::QP_BUDGET,
+            visit_budget: Self::VISIT_BUDGET,
         }
     }
 
@@ -127,15 +139,27 @@ impl<'a> WorkCtx<'a> {
         }
     }
 
-    /// Whether another QP may be made or destroyed. If not, the worker runs again at once.
+    /// Whether another QP may be made. If not, the worker runs again at once.
     pub(super) fn take_qp_budget(&mut self) -> bool {
         take_one(&mut self.qp_budget)
     }
 
+    /// Whether another entry of a table may be visited.
+    pub(super) fn take_visit(&mut self) -> bool {
+        take_one(&mut self.visit_budget)
+    }
+
+    /// Gives the next table its own number of visits, so that a busy one starves no other.
+    pub(super) fn renew_visits(&mut self) {
+        self.visit_budget = Self::VISIT_BUDGET;
+    }
+
     pub(super) fn advance_drains(&mut self) {
-        let may_destroy = || take_one(&mut self.qp_budget);
+        // Destroying has a budget of its own, so that a rush of REQs does not hold it up.
+        let mut budget = Self::QP_BUDGET;
+        let may_destroy = || take_one(&mut budget);
         let next = (self.drains).advance(self.datapath, self.srq_ref, self.now, may_destroy);
-        self.wake_at(Some(next));
+        self.wake_at(Some(if budget == 0 { self.now } else { next }));
     }
 
     pub(super) fn count(&self, counter: Counter) {
@@ -148,9 +172,10 @@ impl<'a> WorkCtx<'a> {
         PathQuery::new(&ib.sa, ib.port(), request, timeout_ms, ib.notify()).ok()
     }
 
-    /// Whether a connection may leave checksums unfinished, given the peer's private data.
-    pub(super) fn agrees_on_checksums(&self, private: &[u8]) -> bool {
-        self.datapath.shared.negotiates_checksums() && Greeting::offers_checksums(private)
+    /// The extensions that this interface offers and accepts.
+    pub(super) fn features(&self) -> Features {
+        let negotiates = self.datapath.shared.negotiates_checksums();
+        Features::SEND_DEADLINE.with(Features::UNFINISHED_CHECKSUMS, negotiates)
     }
 
     /// The private data that this interface puts in its CM messages.

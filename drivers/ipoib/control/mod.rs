@@ -9,12 +9,12 @@ mod cm;
 mod ctx;
 mod hw;
 mod mcast;
-mod paths;
 mod peers;
 mod refill;
-mod sa_probe;
+mod sa;
 mod session;
 mod status;
+mod table;
 mod tables;
 mod time;
 mod tuning;
@@ -25,7 +25,7 @@ pub(crate) use peers::PeerRow;
 pub(crate) use session::Session;
 pub(crate) use status::NoCarrier;
 
-use crate::{datapath::Datapath, params, settings::Settings, stats::Counter};
+use crate::{datapath::Datapath, params, settings::Settings, shared::Events, stats::Counter};
 use core::mem;
 use hw::{Identity, UdQp};
 use ipoib_proto::{
@@ -117,9 +117,18 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn new(ib: IbResources, plan: &Plan) -> Result<Self> {
-        let (entries, overrides) = (ib.rings().now.rx_pending, plan.overrides);
-        let ring_memory = RingMemory::default().resized(entries, plan.origin == Origin::Port)?;
+    pub(crate) fn new(mut ib: IbResources, plan: &Plan) -> Result<Self> {
+        let (rings, overrides) = (ib.rings(), plan.overrides);
+        let ring_memory;
+        (ring_memory, ib.rings.rx_pending) = match params::recv_queue_size() {
+            None if plan.origin == Origin::Port => RingMemory::by_default(rings.max.rx_pending),
+            // A port may have hundreds of children, which must stay small.
+            None => (RingMemory::default(), rings.now.rx_pending),
+            Some(size) => {
+                let (entries, sizes_srq) = (rings.now.rx_pending, plan.origin == Origin::Port);
+                (RingMemory::default().resized(entries, sizes_srq)?, size)
+            }
+        };
         // Subscribe to port events before reading the port's state, so that no change is missed.
         let events = ib.watch()?;
         let port = ib.port().state()?;
@@ -220,7 +229,7 @@ impl Control {
     }
 
     fn advance(&mut self) -> Millis {
-        let has_events = self.ib.shared.take_events();
+        let events = self.ib.shared.take_events();
         if self.events.is_fatal() {
             self.stop();
             return NEVER;
@@ -241,18 +250,18 @@ impl Control {
             Ok(None) => {}
             Err(_) => retry_at = now_ms().saturating_add(RETRY_INTERVAL),
         }
-        let due = self.run_session(has_events);
+        let due = self.run_session(events);
         due.min(self.check_port_at).min(retry_at)
     }
 
     /// Runs the session and ends it after a fault, or starts a session if one is due. Returns when
     /// the worker must next run.
-    fn run_session(&mut self, has_events: bool) -> Millis {
+    fn run_session(&mut self, events: Events) -> Millis {
         let has_timed_out = self.ib.shared.take_tx_timeout();
         if let Some(session) = &mut self.session {
             let outcome = match has_timed_out {
                 true => Err(Fault::Stall),
-                false => session.run(&self.ib, &self.settings, &self.groups, has_events),
+                false => session.run(&self.ib, &self.settings, &self.groups, events),
             };
             return outcome.unwrap_or_else(|fault| self.restart(fault));
         }

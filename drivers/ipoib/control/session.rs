@@ -7,21 +7,21 @@ use super::{
     ctx::WorkCtx,
     hw::{Drains, IbResources, Identity, SrqRef, UdQp},
     mcast::Groups,
-    paths::Paths,
     peers::Peers,
     refill::Refill,
-    sa_probe::SaProbe,
+    sa::SaRef,
     status::NoCarrier,
     time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
 };
 use crate::{
     datapath::{Datapath, RecvCq, UdTxHealth},
     settings::Settings,
-    shared::UD_LANE,
+    shared::{Events, UD_LANE},
     stats::Counter,
 };
 use core::mem;
 use ipoib_proto::{
+    backpressure::EARLY_WAKE,
     cm::health::REAP_INTERVAL,
     mtu::Mode,
     wire::{Gid, LinkAddress},
@@ -31,7 +31,7 @@ use kernel::{prelude::*, sync::Arc};
 use rdma::{PortState, Qp};
 use sync_ext::{now_ms, RcuCell};
 
-/// How often the worker does a full scan, which finds the idle peers, groups and connections.
+/// How often the worker does a full scan, which finds the idle groups.
 const FULL_SCAN_INTERVAL: Millis = 1000;
 
 /// Why a session must end and be replaced by a new one.
@@ -58,8 +58,16 @@ impl Fault {
     }
 }
 
+/// What makes all of a session's peers due for a visit when it changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Common {
+    mode: Mode,
+    idle_limit: Millis,
+    traffic_class: Option<u8>,
+}
+
 /// The control path's state for one period in which the interface is up: its listeners,
-/// connections, peers, path records and groups, and the [`Datapath`] that goes with them.
+/// connections, peers and groups, and the [`Datapath`] that goes with them.
 ///
 /// A session lasts from link-up until link-down, a [`Fault`] or a change of the queues'
 /// configuration. `Control` owns it, under the control mutex.
@@ -67,20 +75,28 @@ pub(crate) struct Session {
     pub(super) listeners: Listeners,
     pub(super) groups: Groups,
     pub(super) peers: Peers,
-    paths: Paths,
-    sa: SaProbe,
+    /// Comes after `peers`, whose paths must be dropped first.
+    sa: SaRef,
     drains: Drains,
     refill: Refill,
     ud_qp: Arc<Qp>,
     pub(super) datapath: Arc<Datapath>,
     srq_ref: Option<SrqRef>,
     is_online: bool,
-    /// The mode as of the last run. A change of mode forces a full scan.
-    mode: Mode,
+    /// The settings that all peers depend on, as of the last run.
+    common: Option<Common>,
+    /// Our LID has changed since the last run.
+    has_moved: bool,
+    /// Peers should open their connections again if these are on this lane or a higher one.
+    reopens_from: Option<u16>,
     /// When the next reap tick is due.
     tick_at: Millis,
+    /// When to call [`Datapath::wake_early`].
+    wake_at: Option<Millis>,
     /// When the state machines must next run, if no event comes first.
     work_at: Millis,
+    /// The same for the groups alone.
+    groups_at: Millis,
     full_scan_at: Millis,
 }
 
@@ -113,17 +129,20 @@ impl Session {
             listeners: Listeners::new(ib, &datapath)?,
             groups: Groups::new(ud_qp.qp.clone(), ud_qp.mtu()),
             peers: Peers::new(),
-            paths: Paths::new(),
-            sa: SaProbe::new(),
+            sa: SaRef::new(&ib.port_sa, &ib.shared)?,
             drains: Drains::new()?,
             refill: Refill::default(),
             srq_ref,
             ud_qp: ud_qp.qp.clone(),
             datapath: datapath.clone(),
             is_online: port.active,
-            mode: ib.shared.mode(),
+            common: None,
+            has_moved: false,
+            reopens_from: None,
             tick_at: 0,
+            wake_at: None,
             work_at: 0,
+            groups_at: 0,
             full_scan_at: 0,
         };
         datapath.ud_tx.lock().install(ud_qp.ring.take().ok_or(EIO)?);
@@ -146,6 +165,7 @@ impl Session {
             ib,
             &self.datapath,
             self.srq_ref.as_ref(),
+            &self.sa,
             settings,
             &mut self.drains,
         ));
@@ -161,6 +181,7 @@ impl Session {
             ib,
             &self.datapath,
             srq_ref,
+            &self.sa,
             settings,
             &mut self.drains,
         );
@@ -182,6 +203,18 @@ impl Session {
 
     pub(super) fn note_new_groups(&mut self) {
         self.groups.note_new_list();
+        (self.work_at, self.groups_at) = (0, 0);
+    }
+
+    /// Has the connections opened again that depend on the features which the interface offers.
+    pub(super) fn renegotiate(&mut self) {
+        self.peers.change_all(|pending| pending.renegotiate = true);
+        self.reopen_from(0);
+    }
+
+    /// Asks peers to open again their connections on `lane` and the lanes above it.
+    pub(super) fn reopen_from(&mut self, lane: u16) {
+        self.reopens_from = Some(self.reopens_from.map_or(lane, |other| other.min(lane)));
         self.work_at = 0;
     }
 
@@ -193,14 +226,9 @@ impl Session {
             settings.lower_carrier();
         }
         self.groups.follow_port(new.active);
-        self.sa.follow_port();
-        self.paths.doubt_all(now_ms());
-        self.peers.doubt_all();
-        if old.lid != new.lid {
-            self.paths
-                .claim_lid(new.lid, self.datapath.address.gid, now_ms());
-            self.listeners.close_all();
-        }
+        self.sa.check_port();
+        self.peers.change_all(|pending| pending.doubt = true);
+        self.has_moved |= old.lid != new.lid;
         (self.work_at, self.full_scan_at) = (0, 0);
     }
 
@@ -211,10 +239,10 @@ impl Session {
         ib: &IbResources,
         settings: &Settings,
         groups: &[Gid],
-        has_events: bool,
+        events: Events,
     ) -> Result<Millis, Fault> {
         let now = now_ms();
-        let tick_at = self.reap_tick(now);
+        let tick_at = self.reap_tick(now).min(self.wake_early(now));
         let health = self
             .check_receive_queues()
             .and_then(|()| self.check_ud_tx(now));
@@ -225,7 +253,10 @@ impl Session {
             return Err(Fault::CompletionQueue);
         }
         let ud_tx_at = health?;
-        if has_events || now >= self.work_at {
+        if events.are_general() {
+            self.groups_at = 0;
+        }
+        if !events.is_empty() || now >= self.work_at {
             self.work_at = self.work(now, ib, settings, groups);
         }
         Ok(self.work_at.min(tick_at).min(ud_tx_at))
@@ -238,10 +269,20 @@ impl Session {
             return NEVER;
         }
         if now >= self.tick_at {
-            self.datapath.reap_tick();
+            self.datapath.reap_tick(now);
             self.tick_at = now.saturating_add(REAP_INTERVAL);
         }
         self.tick_at
+    }
+
+    /// Wakes the transmit queues that have asked for it, after a pause. Returns when that is due.
+    fn wake_early(&mut self, now: Millis) -> Millis {
+        if self.wake_at.take_if(|at| now >= *at).is_some() {
+            self.datapath.wake_early();
+        } else if self.datapath.has_early_wake() {
+            self.wake_at.get_or_insert(now.saturating_add(EARLY_WAKE));
+        }
+        self.wake_at.unwrap_or(NEVER)
     }
 
     fn srq_cqs(&self) -> impl Iterator<Item = &RecvCq> {
@@ -305,25 +346,44 @@ impl Session {
             ib,
             &self.datapath,
             self.srq_ref.as_ref(),
+            &self.sa,
             settings,
             &mut self.drains,
         );
-        let mode = ib.shared.mode();
         ctx.is_online = self.is_online;
-        ctx.is_full_scan = mem::replace(&mut self.mode, mode) != mode || now >= self.full_scan_at;
+        ctx.is_full_scan = now >= self.full_scan_at;
         if ctx.is_full_scan {
             self.full_scan_at = ctx.after(FULL_SCAN_INTERVAL);
         }
-        ctx.wake_at(Some(self.full_scan_at));
+        if ctx.is_full_scan || now >= self.groups_at {
+            self.groups.advance(groups, &mut ctx);
+            self.groups_at = ctx.next();
+        }
+        ctx.wake_at(Some(self.groups_at.min(self.full_scan_at)));
 
-        self.sa.take_answer(&ctx);
-        self.groups.advance(groups, &mut self.sa, &mut ctx);
-        self.paths
-            .take_answers(self.groups.traffic_class(), &mut self.sa, &mut ctx);
-        self.peers.advance(&mut self.paths, &self.sa, &mut ctx);
-        self.paths.tend_idle(&self.sa, &mut ctx);
-        self.sa.ask(&mut ctx);
-        self.listeners.advance(&mut self.paths, &mut ctx);
+        ctx.traffic_class = self.groups.traffic_class();
+        let common = Some(Common {
+            mode: ib.shared.mode(),
+            idle_limit: ctx.idle_limit,
+            traffic_class: ctx.traffic_class,
+        });
+        if mem::replace(&mut self.common, common) != common {
+            self.peers.visit_all();
+            self.listeners.visit_all();
+        }
+        self.peers.advance(&mut ctx);
+        if mem::take(&mut self.has_moved) {
+            // The DREQs make the peers reconnect sooner than their own timeouts would.
+            self.listeners.close_all("new-lid");
+        }
+        if let Some(lane) = self.reopens_from.take() {
+            self.listeners.reopen(lane);
+        }
+        if self.datapath.take_flushed_rq() {
+            self.listeners.visit_all();
+        }
+        ctx.renew_visits();
+        self.listeners.advance(&mut ctx);
         ctx.advance_drains();
         self.refill.advance(&self.listeners, &mut ctx);
         self.datapath.pmtu_queue.send(&ib.shared.device);

@@ -55,7 +55,7 @@ impl Control {
         {
             // Limit the frame count to this lane's share of a quarter of the receive queue, so that
             // the SRQ cannot run dry while all lanes delay their interrupts.
-            let share = (recv_cq.queue().count() / 4).checked_div(self.ib.shared.lanes().into());
+            let share = (recv_cq.queue().level() / 4).checked_div(self.ib.shared.lanes().into());
             let count = requested
                 .rx_max_coalesced_frames
                 .min(share.unwrap_or(0))
@@ -80,10 +80,12 @@ impl Control {
     /// Changes the ring sizes, and restarts the session. A QP cannot be resized, so the interface
     /// gets a new UD QP, and with it a new hardware address.
     pub(crate) fn resize(&mut self, rings: Rings) -> Result {
-        let is_parent = self.is_parent;
-        let ring_memory = self.ring_memory.resized(rings.rx_pending, is_parent)?;
+        let resizes_rx = rings.rx_pending != self.ib.rings().now.rx_pending;
+        let resizes_srq = self.is_parent && resizes_rx;
+        let ring_memory =
+            resizes_rx.then(|| self.ring_memory.resized(rings.rx_pending, resizes_srq));
+        let ring_memory = ring_memory.transpose()?;
         let old = mem::replace(&mut self.ib.rings, rings);
-        let resizes_srq = is_parent && rings.rx_pending != old.rx_pending;
         let ud_qp = UdQp::new(&self.ib, &self.port)
             .and_then(|ud_qp| match resizes_srq {
                 true => self.ib.resize_srq().map(|()| ud_qp),
@@ -91,28 +93,38 @@ impl Control {
             })
             .inspect_err(|_| self.ib.rings = old)?;
         self.pause();
-        (self.ud_qp, self.ring_memory) = (Some(ud_qp), ring_memory);
+        self.ud_qp = Some(ud_qp);
+        if let Some(ring_memory) = ring_memory {
+            self.ring_memory = ring_memory;
+        }
         self.publish_identity();
         Ok(())
     }
 
-    /// Changes the number of lanes, and restarts the session.
+    /// Changes the number of lanes in use. The others keep the connections that they have, so that
+    /// nothing is lost.
     pub(crate) fn set_lanes(&mut self, rtnl: &Rtnl, count: u16) -> Result {
-        self.pause();
         // Use the smaller count while the stack's count changes, because the stack warns if a
         // packet selects a queue that is no longer in use.
         let (shared, old) = (&self.ib.shared, self.ib.shared.lanes());
         shared.set_lanes(count.min(old));
         let result = shared.device.set_real_num_queues(rtnl, count);
         shared.set_lanes(result.map_or(old, |()| count));
+        if let Some(session) = &mut self.session {
+            session.reopen_from(shared.lanes());
+            shared.notify();
+        }
         result
     }
 
-    /// Turns checksum negotiation on or off. Each connection negotiates when it is set up, so the
-    /// session is restarted to close them all.
+    /// Turns checksum negotiation on or off. Each connection negotiates when it is set up, so
+    /// they are opened again.
     pub(crate) fn negotiate_checksums(&mut self, negotiates: bool) {
-        self.pause();
         self.ib.shared.set_negotiates_checksums(negotiates);
+        if let Some(session) = &mut self.session {
+            session.renegotiate();
+            self.ib.shared.notify();
+        }
     }
 
     /// Ends the session. The worker starts the next one as soon as it gets the control mutex.

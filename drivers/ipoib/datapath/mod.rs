@@ -16,8 +16,15 @@ pub(crate) use neigh::{Neigh, NeighEvents, NeighTable};
 pub(crate) use rx::{discard_receives, OwnRq, RcRx};
 pub(crate) use tx::{NeighTx, Packet, RcTx, TxCtx, TxRing, UdRing, UdRoute, UdTxHealth};
 
-use crate::{shared::Shared, stats::Counter};
-use ipoib_proto::wire::{Gid, LinkAddress, Pkey};
+use crate::{
+    shared::{ReadySet, Shared},
+    stats::Counter,
+};
+use ipoib_proto::{
+    backpressure::Sharing,
+    wire::{Gid, LinkAddress, Pkey},
+    Millis,
+};
 use kernel::{
     prelude::*,
     sync::{
@@ -35,15 +42,19 @@ pub(crate) type RecvCq = rdma::RecvCq<net::PagePool>;
 /// An SRQ, or a QP's own receive queue, whose buffers come from page pools.
 pub(crate) type RecvQueue = rdma::RecvQueue<net::PagePool>;
 
-/// The most RC connections that an interface may have in each direction.
-pub(crate) const MAX_CONNECTIONS: usize = PendingSet::CAPACITY;
+/// The most RC connections that an interface may open.
+pub(crate) const MAX_ACTIVE: usize = PendingSet::CAPACITY;
+/// The most that it accepts: all lanes of 2,048 hosts, and one each for 4,096 more.
+pub(crate) const MAX_PASSIVE: usize = ReadySet::CAPACITY;
+/// While this many QPs wait to be destroyed, no new ones are created.
+pub(crate) const MAX_DRAINS: usize = 4096;
 /// Beyond this many peers, the worker forgets the least recently used.
 pub(crate) const MAX_PEERS: usize = 16384;
 /// The capacity of the table of multicast groups.
 pub(crate) const MAX_GROUPS: usize = 4096;
 
 /// The most peers that packets may add to the table before the worker has evicted some.
-const PEER_TABLE_SIZE: usize = MAX_PEERS + MAX_PEERS / 4;
+const PEER_TABLE_SIZE: usize = ReadySet::CAPACITY;
 /// The most groups that packets may add. The rest of the table is kept for groups that the host
 /// listens to.
 const ON_DEMAND_GROUPS: usize = MAX_GROUPS - MAX_GROUPS / 4;
@@ -51,9 +62,10 @@ const ON_DEMAND_GROUPS: usize = MAX_GROUPS - MAX_GROUPS / 4;
 /// A lane: one transmit queue with its NAPI instance and its CQs, which share an interrupt vector.
 ///
 /// Each lane opens its own RC connection to a peer, so that lanes send without a common lock. The
-/// [`Datapath`] owns its lanes. The lane's transmit lock guards `slots`, and is held to change
-/// `deferred`, `has_deferred_datagrams`, `is_throttled` and `busy`. The receive fields are used by
-/// the lane's NAPI poll, and the worker reaches them through RCU or atomics.
+/// [`Datapath`] owns its lanes. The lane's transmit lock guards `slots` and `sharing`, and is held
+/// to change the other transmit fields. The receive fields are used by the lane's NAPI poll, and
+/// the worker reaches them through RCU or atomics.
+#[repr(align(64))]
 pub(super) struct Lane {
     /// The neighbour of each of the lane's connections, indexed by [`RcTx::slot`].
     pub(super) slots: TxCell<KVVec<Option<Arc<Neigh>>>>,
@@ -61,8 +73,15 @@ pub(super) struct Lane {
     pub(super) deferred: PendingSet,
     /// The UD QP's doorbell is deferred to the end of the batch.
     pub(super) has_deferred_datagrams: InlineAtomic<bool>,
-    /// The transmit queue is stopped because the port's memory budget is running out.
+    /// Which destinations use the transmit queue.
+    pub(super) sharing: TxCell<Sharing>,
+    /// The destination that `sharing` was last told is ready, or 0. Most packets only compare this.
+    pub(super) last_ready: InlineAtomic<usize>,
+    /// The transmit queue is stopped for a full connection, or because the port's memory budget is
+    /// running out.
     pub(super) is_throttled: InlineAtomic<bool>,
+    /// [`Datapath::wake_early`] should wake the transmit queue.
+    wakes_early: InlineAtomic<bool>,
     /// The slots of the connections that may have sends outstanding. The reap tick polls these.
     pub(super) busy: PendingSet,
     /// The packets that other lanes have queued for this lane's connections.
@@ -103,13 +122,21 @@ pub(crate) struct Datapath {
     pub(crate) pkey: Pkey,
     pub(crate) broadcast: Gid,
     ud_mtu: InlineAtomic<u32>,
+    /// One for each of the netdev's queues, even if it is not in use, so that `ethtool -L` need not
+    /// close any connection.
     lanes: KVec<Lane>,
     /// The UD QP's receive queue.
     pub(crate) datagrams: OwnRq,
     /// A receive queue could not be refilled in the softirq.
     pub(super) is_starved: InlineAtomic<bool>,
+    /// A connection's own receive queue has been flushed.
+    pub(super) has_flushed_rq: InlineAtomic<bool>,
+    /// When the latest reap tick began, which is as good a clock as `Lane::sharing` needs.
+    pub(super) ticked_at: InlineAtomic<Millis>,
     /// Whether the worker must run reap ticks.
     pub(crate) reap_pending: ReapPending,
+    /// A lane has asked for [`Datapath::wake_early`].
+    has_early_wake: InlineAtomic<bool>,
     /// The unicast neighbours.
     #[pin]
     pub(crate) peers: NeighTable,
@@ -127,7 +154,7 @@ pub(crate) struct Datapath {
 
 impl Lane {
     fn new(shared: &Shared, index: u16, recv_cqs: &RecvCqs) -> Result<Self> {
-        let slots = KVVec::from_elem(None, MAX_CONNECTIONS, GFP_KERNEL)?;
+        let slots = KVVec::from_elem(None, MAX_ACTIVE, GFP_KERNEL)?;
         let mut own_rqs = KVec::with_capacity(recv_cqs.own_per_lane, GFP_KERNEL)?;
         for _ in 0..recv_cqs.own_per_lane {
             own_rqs.push(RcuCell::empty(), GFP_KERNEL)?;
@@ -136,7 +163,10 @@ impl Lane {
             slots: TxCell::new(&shared.device, index, slots).ok_or(EINVAL)?,
             deferred: PendingSet::empty(),
             has_deferred_datagrams: InlineAtomic::new(false),
+            sharing: TxCell::new(&shared.device, index, Sharing::default()).ok_or(EINVAL)?,
+            last_ready: InlineAtomic::new(0),
             is_throttled: InlineAtomic::new(false),
+            wakes_early: InlineAtomic::new(false),
             busy: PendingSet::empty(),
             handoff: KBox::pin_init(Handoff::new(&shared.budget), GFP_KERNEL)?,
             recv_cq: recv_cqs.srq_cqs.get(usize::from(index)).cloned(),
@@ -155,8 +185,8 @@ impl Datapath {
         broadcast: Gid,
         recv_cqs: RecvCqs,
     ) -> Result<Arc<Self>> {
-        let mut lanes = KVec::with_capacity(shared.lanes().into(), GFP_KERNEL)?;
-        for index in 0..shared.lanes() {
+        let mut lanes = KVec::with_capacity(shared.device.queues().into(), GFP_KERNEL)?;
+        for index in 0..shared.device.queues() {
             lanes.push(Lane::new(shared, index, &recv_cqs)?, GFP_KERNEL)?;
         }
         Arc::try_pin_init(
@@ -169,11 +199,13 @@ impl Datapath {
                 lanes,
                 datagrams: OwnRq::new(recv_cqs.datagrams),
                 is_starved: InlineAtomic::new(false),
+                has_flushed_rq: InlineAtomic::new(false),
+                ticked_at: InlineAtomic::new(0),
                 reap_pending: ReapPending::new(),
+                has_early_wake: InlineAtomic::new(false),
                 peers <- NeighTable::new(PEER_TABLE_SIZE, PEER_TABLE_SIZE),
                 groups <- NeighTable::new(MAX_GROUPS, ON_DEMAND_GROUPS),
-                // Room for the open connections, and for as many again that are draining.
-                rc_rxs <- RcuTable::new(2 * MAX_CONNECTIONS),
+                rc_rxs <- RcuTable::new(MAX_PASSIVE + MAX_DRAINS),
                 ud_tx <- new_spinlock_bh!(UdTx::new(&shared.budget)),
                 pmtu_queue <- PmtuQueue::new(&shared.budget),
             }),
@@ -219,7 +251,7 @@ impl Datapath {
         locked: impl FnOnce(&TxCtx<'_>) -> Option<R>,
     ) -> Option<R> {
         self.shared.device.with_tx_lock(lane, |queue| {
-            let ctx = TxCtx::new(self, queue, false)?;
+            let ctx = TxCtx::new(self, queue, None)?;
             let result = locked(&ctx);
             ctx.finish();
             result
@@ -237,6 +269,15 @@ impl Datapath {
         locked: impl FnOnce(&mut NeighTx, &TxCtx<'_>) -> R,
     ) -> Option<R> {
         self.with_tx_ctx(lane, |ctx| Some(locked(&mut *to.tx(ctx.queue)?, ctx)))
+    }
+
+    /// Has the worker told that `peer` is alive, if it is a neighbour.
+    pub(crate) fn note_heard(&self, peer: &LinkAddress) {
+        self.with_tx_ctx(0, |ctx| {
+            let neigh = self.peers.get(peer, ctx.queue.section())?;
+            neigh.notify_worker(NeighEvents::HEARD, &self.shared);
+            Some(())
+        });
     }
 
     /// How many packets the stack has sent to a neighbour, over all lanes.
@@ -312,12 +353,17 @@ impl Datapath {
 
     /// Runs one reap tick: polls the send CQs for completions that raised no interrupt, and notices
     /// send queues that make no progress.
-    pub(crate) fn reap_tick(&self) {
+    pub(crate) fn reap_tick(&self, now: Millis) {
+        self.ticked_at.store(now, Relaxed);
         let mut is_busy = self.reap_pending.begin_tick();
         for lane in self.lanes() {
             self.with_tx_ctx(lane, |ctx| {
-                ctx.drain(&ctx.lane.busy, |tx, to| tx.complete(true, to, ctx));
-                ctx.unthrottle();
+                ctx.lane.last_ready.store(0, Relaxed);
+                let mut wakes = true;
+                ctx.drain(&ctx.lane.busy, |tx, to| wakes &= tx.complete(true, to, ctx));
+                if wakes {
+                    ctx.unthrottle();
+                }
                 is_busy |= !ctx.lane.busy.is_empty();
                 Some(())
             });
@@ -325,6 +371,24 @@ impl Datapath {
         is_busy |= self.ud_tx.lock().reap_tick(&self.shared);
         if !is_busy {
             self.reap_pending.clear();
+        }
+    }
+
+    /// Whether a lane has asked for [`Datapath::wake_early`].
+    pub(crate) fn has_early_wake(&self) -> bool {
+        self.has_early_wake.load(Relaxed)
+    }
+
+    /// Wakes the transmit queues that should not wait for a completion.
+    pub(crate) fn wake_early(&self) {
+        self.has_early_wake.xchg(false, Full);
+        for lane in self.lanes() {
+            self.with_tx_ctx(lane, |ctx| {
+                ctx.lane.wakes_early.load(Relaxed).then(|| {
+                    ctx.lane.wakes_early.store(false, Relaxed);
+                    ctx.unthrottle();
+                })
+            });
         }
     }
 
@@ -344,6 +408,11 @@ impl Datapath {
     /// Whether a receive queue has needed refilling since the last call.
     pub(crate) fn take_starved(&self) -> bool {
         self.is_starved.xchg(false, Full)
+    }
+
+    /// Whether a connection's own receive queue has been flushed since the last call.
+    pub(crate) fn take_flushed_rq(&self) -> bool {
+        self.has_flushed_rq.xchg(false, Full)
     }
 
     pub(crate) fn srq_cq(&self, lane: u16) -> Option<&RecvCq> {

@@ -4,12 +4,15 @@
 
 use super::tx::{NeighTx, Waiter};
 use crate::{params::MAX_LANES, shared::Shared, stats::Counter};
-use core::cell::RefMut;
+use core::{cell::RefMut, ops::BitOr};
 use ipoib_proto::{wire::LinkAddress, Millis};
 use kernel::{
     list::{impl_list_arc_safe, impl_list_item, List, ListArc, ListLinks},
     prelude::*,
-    sync::{atomic::Relaxed, Arc},
+    sync::{
+        atomic::{Full, Relaxed},
+        Arc,
+    },
 };
 use net::{TxCell, TxQueue};
 use sync_ext::{
@@ -32,6 +35,8 @@ impl NeighEvents {
     pub(crate) const ANNOUNCED: Self = Self(1 << MAX_LANES);
     /// Our ARP or neighbour discovery packets do not seem to reach the neighbour.
     pub(crate) const UNHEARD: Self = Self(2 << MAX_LANES);
+    /// The peer has opened a connection to us, so it is alive.
+    pub(crate) const HEARD: Self = Self(4 << MAX_LANES);
 
     pub(crate) const fn lane(lane: u16) -> Self {
         Self(1u64.wrapping_shl(lane as u32) & Self::LANES)
@@ -50,6 +55,18 @@ impl NeighEvents {
     }
 }
 
+impl BitOr for NeighEvents {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// One lane's part of a [`Neigh`], which shares no cache line with another lane's.
+#[repr(align(64))]
+struct NeighLane(TxCell<NeighTx>);
+
 /// A peer or a multicast group that the interface sends to, identified by its link address.
 ///
 /// This is the driver's own entry, not the stack's `struct neighbour`. A [`NeighTable`] holds it,
@@ -61,11 +78,15 @@ pub(crate) struct Neigh {
     /// The link address, in its canonical form.
     pub(crate) address: LinkAddress,
     /// The transmit state for each lane.
-    lanes: KVec<TxCell<NeighTx>>,
+    lanes: KVec<NeighLane>,
     /// The [`NeighEvents`] that the worker has not taken yet.
     events: Bits,
     /// When an announcement from this peer was last reported to the worker.
     announced_at: InlineAtomic<Millis>,
+    /// The LID that the announcement came from.
+    announced_lid: InlineAtomic<u32>,
+    /// A peer's number in the worker's table, once the worker has taken it over.
+    number: InlineAtomic<usize>,
     /// The entry was created for an outgoing packet, and not because the host listens to the group.
     is_on_demand: bool,
     /// The RC flag was set in the address of the stack's latest packet for this neighbour.
@@ -86,7 +107,30 @@ impl Neigh {
     /// The state for `queue`'s lane.
     #[inline]
     pub(super) fn tx<'a>(&'a self, queue: &'a TxQueue<'_>) -> Option<RefMut<'a, NeighTx>> {
-        self.lanes.get(usize::from(queue.index()))?.get(queue)
+        self.lanes.get(usize::from(queue.index()))?.0.get(queue)
+    }
+
+    /// A number other than 0 that no other neighbour has at present.
+    #[inline]
+    pub(super) fn id(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
+    /// Has events reported for the peer with this number. Earlier ones are left for its first
+    /// visit.
+    pub(crate) fn set_number(&self, number: usize) {
+        self.number.xchg(number, Full);
+    }
+
+    pub(crate) fn announced_lid(&self) -> u32 {
+        self.announced_lid.load(Relaxed)
+    }
+
+    fn wake_worker(&self, shared: &Shared) {
+        match self.address.is_multicast() {
+            true => shared.notify(),
+            false => shared.notify_peer(self.number.load(Relaxed)),
+        }
     }
 
     /// Records whether `address`, which the stack has put on a packet, has the RC flag.
@@ -106,12 +150,12 @@ impl Neigh {
     #[cold]
     pub(super) fn notify_worker(&self, events: NeighEvents, shared: &Shared) {
         if self.events.set(events.0) {
-            shared.notify();
+            self.wake_worker(shared);
         }
     }
 
     /// Tells the worker that the peer has announced itself, at most once per [`ANNOUNCEMENT_GAP`].
-    pub(super) fn note_announcement(&self, shared: &Shared) {
+    pub(super) fn note_announcement(&self, lid: u32, shared: &Shared) {
         let now = now_ms();
         if now
             >= self
@@ -120,6 +164,7 @@ impl Neigh {
                 .saturating_add(ANNOUNCEMENT_GAP)
         {
             self.announced_at.store(now, Relaxed);
+            self.announced_lid.store(lid, Relaxed);
             self.notify_worker(NeighEvents::ANNOUNCED, shared);
         }
     }
@@ -216,26 +261,29 @@ impl NeighTable {
 
     fn insert(&self, address: LinkAddress, is_on_demand: bool, shared: &Shared) -> Result {
         let flags = GFP_ATOMIC | __GFP_NOWARN;
-        let count = shared.lanes();
+        let count = shared.device.queues();
         let mut lanes = KVec::with_capacity(count.into(), flags)?;
         for lane in 0..count {
             let tx = NeighTx::new(&shared.budget, Waiter::new(lane, address)?);
             let tx = TxCell::new(&shared.device, lane, tx);
-            lanes.push(tx.ok_or(EINVAL)?, flags)?;
+            lanes.push(NeighLane(tx.ok_or(EINVAL)?), flags)?;
         }
         let neigh = try_pin_init!(Neigh {
             address,
             lanes,
             events: Bits::empty(),
             announced_at: InlineAtomic::new(0),
+            announced_lid: InlineAtomic::new(0),
+            number: InlineAtomic::new(usize::MAX),
             is_on_demand,
             accepts_rc: InlineAtomic::new(true),
             links <- ListLinks::new(),
         });
         let neigh = ListArc::pin_init(neigh, flags)?;
-        self.table.insert(neigh.clone_arc(), flags)?;
+        let added = neigh.clone_arc();
+        self.table.insert(added.clone(), flags)?;
         self.arrivals.lock().push_back(neigh);
-        shared.notify();
+        added.wake_worker(shared);
         Ok(())
     }
 

@@ -3,10 +3,7 @@
 //! What operators read and set through ethtool.
 
 use super::Interface;
-use crate::{
-    params::{fit, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
-    stats::Stats,
-};
+use crate::stats::Stats;
 use kernel::prelude::*;
 use net::{
     ethtool::{self, Bounded, Coalesce, Rings},
@@ -19,7 +16,7 @@ const VERSION: &[u8] = b"ipoib-rs 0.1.0";
 
 #[vtable]
 impl ethtool::Operations for Interface {
-    const STATS_COUNT: u16 = Stats::NAMED as u16;
+    const STATS_COUNT: u16 = Stats::NAMED as u16 + 1;
     const PRIV_FLAGS: &'static [&'static str] = &["negotiate-checksums"];
 
     fn get_drvinfo(&self, report: impl FnOnce(ethtool::DrvInfo<'_>)) {
@@ -34,7 +31,12 @@ impl ethtool::Operations for Interface {
     }
 
     fn get_ethtool_stats(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.shared.stats.named()
+        // Verbs report nothing of a datagram that finds no buffer, but mlx5 counts them by port.
+        let overruns = self.port.hw_counter(c"out_of_buffer").unwrap_or(0);
+        Iterator::chain(
+            self.shared.stats.named(),
+            [("rx_port_out_of_buffer", overruns)],
+        )
     }
 
     fn get_link_ksettings(&self) -> Result<u32> {
@@ -80,8 +82,8 @@ impl ethtool::Operations for Interface {
         }
         let Bounded { now, max } = self.get_ringparam();
         let rings = Rings {
-            rx_pending: fit(wanted.rx_pending, RECEIVE_QUEUE_SIZES).min(max.rx_pending),
-            tx_pending: fit(wanted.tx_pending, SEND_QUEUE_SIZES).min(max.tx_pending),
+            rx_pending: wanted.rx_pending.min(max.rx_pending).next_power_of_two(),
+            tx_pending: wanted.tx_pending.min(max.tx_pending).next_power_of_two(),
         };
         if rings == now {
             return Ok(());

@@ -69,7 +69,7 @@ impl Interface {
         if traffic != Traffic::Data && (!address.is_multicast() || packet.is_question()) {
             ctx.note_discovery(address, heralds_rc(mode, &address, traffic));
         }
-        ctx.submit(&address, packet)
+        ctx.submit(&address, packet, traffic == Traffic::Data)
     }
 }
 
@@ -132,7 +132,8 @@ impl net::Operations for Interface {
     #[inline(always)]
     fn start_xmit(&self, skb: Skb, queue: &TxQueue<'_>, more: bool) {
         let datapath = self.datapath.get(queue.section());
-        let Some(ctx) = datapath.and_then(|datapath| TxCtx::new(datapath, queue, more)) else {
+        let Some(ctx) = datapath.and_then(|datapath| TxCtx::new(datapath, queue, Some(more)))
+        else {
             return self.shared.stats.count_drop(Counter::DropLinkDown, skb);
         };
         if let Err(reason) = self.submit(skb, &ctx) {

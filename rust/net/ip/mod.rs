@@ -121,6 +121,9 @@ impl<'a> Packet<'a> {
     ///
     /// Locally generated TCP is segmented. IPv4 is fragmented by the stack's rule: DF is clear, or
     /// the socket set DF only to discover the path MTU. IPv6 is fragmented only at its source.
+    ///
+    /// This host's tunnel packets and multicast reports are fragmented whatever they say. The
+    /// tunnel does not always pass an error on, and the reports are sized by the device's MTU.
     pub fn may_split(&self, mtu: u32) -> bool {
         self.method(mtu).is_some()
     }
@@ -182,6 +185,11 @@ fn drop_reason(error: Error) -> DropReason {
 fn ignores_df(skb: &Skb) -> bool {
     // SAFETY: The packet is valid.
     unsafe { bindings::skb_ignore_df(skb.as_raw()) }
+}
+
+fn is_from_local_tunnel(skb: &Skb) -> bool {
+    // SAFETY: The packet is valid.
+    skb.is_local() && unsafe { bindings::skb_has_inner_protocol(skb.as_raw()) }
 }
 
 fn be16(bytes: &[u8], at: usize) -> Option<u16> {

@@ -2,7 +2,9 @@
 
 //! IPv4 fragmentation.
 
-use super::{be16, ignores_df, linear_mut, new_skb, Layout, Packet, HEADROOM};
+use super::{
+    be16, ignores_df, is_from_local_tunnel, linear_mut, new_skb, Layout, Packet, HEADROOM,
+};
 use crate::{bindings, Skb};
 use kernel::prelude::*;
 
@@ -11,6 +13,7 @@ const FRAGMENT_FIELD: usize = 6;
 const DONT_FRAGMENT: u16 = 0x4000;
 const MORE_FRAGMENTS: u16 = 0x2000;
 const OFFSET: u16 = 0x1fff;
+const IGMP: u8 = 2;
 
 pub(super) fn layout(skb: &Skb) -> Option<Layout> {
     let bytes = skb.linear();
@@ -26,7 +29,10 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
         is_v6: false,
         header_len,
         transport: (field & (MORE_FRAGMENTS | OFFSET) == 0).then_some(fixed[9]),
-        may_fragment: field & DONT_FRAGMENT == 0 || ignores_df(skb),
+        may_fragment: field & DONT_FRAGMENT == 0
+            || ignores_df(skb)
+            || is_from_local_tunnel(skb)
+            || (fixed[9] == IGMP && skb.is_local()),
     })
 }
 

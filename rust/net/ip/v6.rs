@@ -2,7 +2,9 @@
 
 //! IPv6 fragmentation.
 
-use super::{be16, ignores_df, linear_mut, new_skb, Layout, Packet, HEADROOM};
+use super::{
+    be16, ignores_df, is_from_local_tunnel, linear_mut, new_skb, Layout, Packet, HEADROOM,
+};
 use crate::{bindings, Skb};
 use core::ptr;
 use kernel::prelude::*;
@@ -12,6 +14,8 @@ const FRAGMENT: u8 = 44;
 const FRAGMENT_HEADER_LEN: usize = 8;
 const MORE_FRAGMENTS: u16 = 1;
 const OFFSET: u16 = 0xfff8;
+const ICMPV6: u8 = 58;
+const MLD2_REPORT: u8 = 143;
 
 /// The length of the headers that every fragment repeats, and the field that names the next one.
 ///
@@ -34,6 +38,7 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
     // SAFETY: The field is in one of the headers before `header_len`, which are linear.
     let next_header = unsafe { *next_header };
     let is_fragment = next_header == FRAGMENT;
+    let is_report = next_header == ICMPV6 && following[0] == MLD2_REPORT;
     let mut end = skb.len() as usize - FIXED_LEN;
     if is_fragment {
         end += usize::from(be16(following, 2)? & OFFSET);
@@ -45,7 +50,8 @@ pub(super) fn layout(skb: &Skb) -> Option<Layout> {
         transport: (!is_fragment).then_some(next_header),
         // A local fragment may be fragmented again. The stack's fragments do not inherit
         // `ignore_df`, but they exist only because the original packet had it set.
-        may_fragment: skb.is_local() && (is_fragment || ignores_df(skb)),
+        may_fragment: skb.is_local()
+            && (is_fragment || is_report || ignores_df(skb) || is_from_local_tunnel(skb)),
     })
 }
 

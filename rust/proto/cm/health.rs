@@ -4,9 +4,10 @@
 //!
 //! The packet path does not read the clock. It counts reap ticks, in which the driver's worker
 //! polls the send CQs every [`REAP_INTERVAL`] while any send is outstanding. A tick is silent if it
-//! finds sends outstanding, and the count restarts at each completion.
+//! finds sends outstanding, and the count restarts at each completion. A far peer is silent for a
+//! round trip even when all is well, so the first ticks of its silence do not count.
 
-use crate::{budget::Progress, failure::Failure, machine::outgoing::PATIENCE, Millis};
+use crate::{budget::Progress, failure::Failure, machine::outgoing::PATIENCE, Micros, Millis};
 
 /// The time between reap ticks, and so the longest that a send completion goes unseen.
 pub const REAP_INTERVAL: Millis = 50;
@@ -38,10 +39,30 @@ pub struct Sends {
     pub delivered: u64,
     /// The sends that have not completed.
     pub outstanding: u32,
-    /// The reap ticks that have found sends outstanding since the last completion.
+    /// The reap ticks that have found sends outstanding since the last completion, less the
+    /// [`expected_ticks`].
     pub silent_ticks: u32,
     /// Why the QP is in error, if it is.
     pub failure: Option<Failure>,
+}
+
+/// The silent ticks that a path with this round trip explains.
+pub fn expected_ticks(round_trip: Micros) -> u32 {
+    let ticks = round_trip.saturating_add(round_trip / 4) / (REAP_INTERVAL * 1000);
+    ticks.min((DEAD_TICKS / 2).into()) as u32
+}
+
+/// Whether a connection has been silent for too long to keep a transmit queue stopped, however far
+/// its peer is. `ticks` includes the [`expected_ticks`]. Others then wait for at most 250 ms.
+pub const fn has_held_queue_too_long(ticks: u32) -> bool {
+    ticks >= 4
+}
+
+/// The QP's least ACK timeout for a path with this round trip, as the exponent in 4.096 µs × 2^n.
+/// It is at least twice the round trip, but at most 537 ms: a slow REP may only mean a busy peer,
+/// and the timeout lasts as long as the connection.
+pub fn least_ack_timeout(round_trip: Micros) -> u8 {
+    (Micros::BITS.saturating_sub((round_trip / 2).leading_zeros())).min(17) as u8
 }
 
 /// Whether a connection with this many silent ticks is stalled, so that its packets should no

@@ -4,4 +4,5 @@
 
 pub mod active;
 pub mod health;
+pub mod pacing;
 pub mod request;

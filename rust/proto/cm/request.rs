@@ -7,16 +7,20 @@ use crate::{
     Millis,
 };
 
-/// The most connections that have had our REP and have not answered it.
-pub const MAX_HALF_OPEN: usize = 256;
+/// The most connections that have had our REP and have not answered it. Each takes one of
+/// the port's few unanswered CM messages: see [`pacing`](super::pacing).
+pub const MAX_HALF_OPEN: usize = 48;
 
 /// A half-open connection is evicted only from this age on, so that in a rush of REQs each has the
-/// time to be confirmed.
+/// time to be confirmed. Further REQs wait meanwhile.
 pub const HALF_OPEN_GRACE: Millis = 500;
 
 /// The most connections from one address: one for each of the peer's lanes, and as many again that
 /// the peer has forgotten in a restart.
 pub const MAX_PER_PEER: usize = 16;
+
+/// How many connections are kept for peers that have none, unless that is over half of the limit.
+pub const RESERVE: usize = 4096;
 
 /// A connection that has received within this time is taken to be in use. No host restarts faster,
 /// so such a connection cannot be left over from before a restart.
@@ -34,9 +38,9 @@ pub struct Req<'a> {
     pub is_reliable: bool,
     /// The number of the port on which the REQ arrived.
     pub port: u32,
-    /// The P_Key of the MAD that carried the REQ.
-    pub bth_pkey: Pkey,
-    /// The P_Key of the path that the REQ proposes.
+    /// The P_Key of the path that the REQ proposes, which the adapter will check in each packet.
+    /// The P_Key of the MAD that carried the REQ says nothing, as some adapters send all MADs under
+    /// one key.
     pub path_pkey: Pkey,
     /// Our end of that path.
     pub local_gid: Gid,
@@ -53,7 +57,7 @@ impl Req<'_> {
         let hello = Hello::parse(self.private).ok()?;
         let is_ours = self.is_reliable
             && (self.port, self.local_gid) == (port, gid)
-            && (self.bth_pkey, self.path_pkey) == (pkey, pkey)
+            && self.path_pkey == pkey
             && !self.remote_gid.is_multicast();
         is_ours.then(|| LinkAddress::new(hello.qpn(), self.remote_gid, false))
     }
@@ -66,8 +70,6 @@ pub struct Accepted {
     pub peer: LinkAddress,
     /// Neither an RTU nor data has arrived.
     pub is_half_open: bool,
-    /// When the connection was accepted.
-    pub made_at: Millis,
     /// When the connection was last seen to receive.
     pub heard_at: Millis,
     /// The connection has received packets since `heard_at`.
@@ -91,38 +93,39 @@ pub enum Verdict {
     Reject,
 }
 
-/// Decides on a REQ from `peer`, given the connections already `accepted` and the `limit` on their
-/// number.
+/// Decides on a REQ from `peer`, when there are `total` connections and may be `limit`.
+///
+/// `accepted` has all the connections from that peer. At the limit it has some others too, from
+/// which one may be evicted.
 pub fn admit(
-    accepted: impl Iterator<Item = Accepted> + Clone,
+    accepted: impl Iterator<Item = (usize, Accepted)> + Clone,
     peer: &LinkAddress,
-    limit: usize,
+    (total, limit): (usize, usize),
     now: Millis,
 ) -> Verdict {
-    let count = |is_meant: &dyn Fn(&Accepted) -> bool| accepted.clone().filter(is_meant).count();
+    let count = |is_meant: &dyn Fn(&Accepted) -> bool| {
+        let meant = accepted.clone().filter(|(_, one)| is_meant(one));
+        meant.count()
+    };
     // Evict half-open connections before established ones, and the longest silent first.
     let evict = |may_go: &dyn Fn(&Accepted) -> bool| {
-        let candidates = accepted.clone().enumerate().filter(|(_, one)| may_go(one));
+        let candidates = accepted.clone().filter(|(_, one)| may_go(one));
         let first = candidates.min_by_key(|(_, one)| (!one.is_half_open, one.heard_at));
         first.map_or(Verdict::Reject, |(index, _)| Verdict::Evict(index))
     };
-    if count(&|one| one.is_half_open) >= MAX_HALF_OPEN {
-        return evict(&|one| {
-            one.is_half_open && now.saturating_sub(one.made_at) >= HALF_OPEN_GRACE
-        });
-    }
     // A peer that restarts leaves its connections behind, and they must not lock it out.
     if count(&|one| one.peer == *peer) >= MAX_PER_PEER {
         return evict(&|one| one.peer == *peer);
     }
-    // The second half of the limit is kept for peers that have no connection. A peer that is
+    // The last part of the limit is kept for peers that have no connection. A peer that is
     // rejected here shares its existing connection among its lanes. A peer that has restarted
     // cannot do that, but its old connection is silent and so does not count.
-    let all = count(&|_| true);
-    if all >= limit.div_ceil(2) && count(&|one| one.peer == *peer && one.is_lively(now)) != 0 {
+    if total >= limit.saturating_sub((limit / 2).min(RESERVE))
+        && count(&|one| one.peer == *peer && one.is_lively(now)) != 0
+    {
         return Verdict::Reject;
     }
-    match all >= limit {
+    match total >= limit {
         true => evict(&|one| !one.is_lively(now)),
         false => Verdict::Accept,
     }

@@ -28,6 +28,11 @@ const STALE_RETRIES: u8 = 3;
 /// How many connections younger than [`STABLE_AGE`] a peer may close before we back off.
 const FREE_DISCONNECTS: u32 = 2;
 
+/// How many connections in a row may end in an RNR NAK at their first message before the next one
+/// is delayed, and before packets go by UD.
+const FREE_RNR_NAKS: u8 = 4;
+const PATIENT_RNR_NAKS: u8 = 9;
+
 /// Why a peer sent a REJ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -54,6 +59,9 @@ pub enum Event {
     Refused(Refusal),
     /// The attempt or the connection failed.
     Failed,
+    /// The connection failed because the peer had no receive buffer. This many connections in a row
+    /// have ended so without delivering anything.
+    NotReady(u8),
     /// The peer closed the connection.
     Disconnected,
     /// Every send on the connection has completed.
@@ -130,9 +138,10 @@ impl Machine {
             (State::Connecting(attempt), _) => self.while_connecting(attempt, event, now),
             (State::Up { since }, _) => self.while_up(since, event, now),
             (State::Finishing { until }, Event::Tick) if now >= until => CLOSE,
-            (State::Finishing { .. }, Event::Flushed | Event::Failed | Event::Disconnected) => {
-                CLOSE
-            }
+            (
+                State::Finishing { .. },
+                Event::Flushed | Event::Failed | Event::NotReady(_) | Event::Disconnected,
+            ) => CLOSE,
             (State::BackingOff { until, .. }, Event::Tick) if now >= until => (State::Idle, None),
             (state, _) => (state, None),
         };
@@ -160,7 +169,7 @@ impl Machine {
                 })
             }
             Event::Refused(_) | Event::Disconnected => self.rest(RcStatus::Down, false, now),
-            Event::Failed => self.give_up(attempt, now),
+            Event::Failed | Event::NotReady(_) => self.give_up(attempt, now),
             Event::Tick if now >= attempt.since.saturating_add(CONNECT_LIMIT) => {
                 self.give_up(attempt, now)
             }
@@ -198,7 +207,15 @@ impl Machine {
                 self.backoff.retry_at(now);
                 CLOSE
             }
-            Event::Disconnected | Event::Failed | Event::Refused(_) => {
+            // The peer is alive, and a new connection takes far less time than the 655 ms for which
+            // `ib_ipoib` asks a sender to pause. Packets wait for it, so that they stay in order.
+            Event::NotReady(..=FREE_RNR_NAKS) => CLOSE,
+            Event::NotReady(count @ ..=PATIENT_RNR_NAKS) => {
+                let pause = 1u64.wrapping_shl(count.saturating_sub(FREE_RNR_NAKS).into());
+                let (until, status) = (now.saturating_add(pause), RcStatus::Coming);
+                (State::BackingOff { until, status }, Some(Action::Close))
+            }
+            Event::Disconnected | Event::Failed | Event::NotReady(_) | Event::Refused(_) => {
                 self.rest(RcStatus::Doubtful, true, now)
             }
             Event::Tick | Event::Wanted | Event::Connected | Event::Flushed => (self.state, None),

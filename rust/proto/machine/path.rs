@@ -56,6 +56,16 @@ impl Machine {
         }
     }
 
+    /// A machine that will query at a random time in the second half of `spread`, from `now`.
+    pub fn delayed(seed: u32, now: Millis, spread: Millis) -> Self {
+        let mut backoff = Backoff::new(seed);
+        let at = now.saturating_add(backoff.jitter(spread));
+        Self {
+            state: State::Due { at },
+            backoff,
+        }
+    }
+
     /// Handles an event, and returns what the caller must do.
     pub fn handle(&mut self, event: Event, now: Millis) -> Option<Action> {
         if let (State::Querying { .. }, Event::Resolved) | (_, Event::Outdated) =

@@ -14,16 +14,50 @@ pub const FIRST_TIMEOUT_MS: u32 = 1000;
 /// SA gets fewer queries.
 pub const LONGEST_TIMEOUT_MS: u32 = 8000;
 
-/// The most queries that an interface has in flight, beside its probe of the SA.
-pub const MAX_QUERIES: usize = 63;
+/// The most queries that a port has in flight, beside its probe of the SA. NVIDIA's OFED lets all
+/// users of a port have 16 together.
+pub const MAX_QUERIES: usize = 12;
 
-/// The state of the path record for one remote GID. The driver's `Paths` owns it, under the control
+/// The time over which a port spreads its queries after a port event, if it has this many records.
+/// Every host gets such an event at once when a subnet manager starts.
+pub fn spread(records: usize) -> Millis {
+    (records as Millis).saturating_mul(20).max(2000)
+}
+
+/// How much depends on a query. The more urgent are sent first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// Packets wait for the answer, or may be going astray.
+    Awaited,
+    /// The record is in use, and is only due to be confirmed.
+    Routine,
+    /// The last query has failed.
+    Retry,
+    /// No peer uses the record.
+    Idle,
+}
+
+impl Urgency {
+    /// Such a query may start only while fewer than this many are in flight, so that each kind
+    /// leaves room for the more urgent ones.
+    pub const fn limit(self) -> usize {
+        match self {
+            Self::Awaited => MAX_QUERIES,
+            Self::Routine | Self::Retry => MAX_QUERIES / 2,
+            Self::Idle => 1,
+        }
+    }
+}
+
+/// The state of the path record for one remote GID. The driver's `Paths` owns it, under the SA
 /// mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     queries: path::Machine,
     validity: validity::Machine,
     timeout_ms: u32,
+    /// The next query is [`Urgency::Awaited`], unless it is a retry.
+    is_awaited: bool,
 }
 
 impl Machine {
@@ -33,6 +67,7 @@ impl Machine {
             queries: path::Machine::new(seed),
             validity: validity::Machine::default(),
             timeout_ms: FIRST_TIMEOUT_MS,
+            is_awaited: true,
         }
     }
 
@@ -51,15 +86,13 @@ impl Machine {
         self.queries.deadline()
     }
 
-    /// This record's query may start only while fewer than this many queries are in flight.
-    ///
-    /// Retries get half of the limit, so that absent peers leave room for a new peer. A record that
-    /// no peer `is_using` gets the lowest limit, which leaves room for all others.
-    pub const fn query_limit(&self, is_using: bool) -> usize {
-        match (is_using, self.queries.is_retrying()) {
-            (true, false) => MAX_QUERIES,
-            (true, true) => MAX_QUERIES / 2,
-            (false, _) => 1,
+    /// How urgent the next query is, given whether any peer `is_using` the record.
+    pub const fn urgency(&self, is_using: bool) -> Urgency {
+        match (is_using, self.queries.is_retrying(), self.is_awaited) {
+            (false, ..) => Urgency::Idle,
+            (_, true, _) => Urgency::Retry,
+            (.., true) => Urgency::Awaited,
+            (.., false) => Urgency::Routine,
         }
     }
 
@@ -80,6 +113,7 @@ impl Machine {
         };
         self.queries.handle(event, now);
         self.validity.handle(verdict, now);
+        self.is_awaited = self.query_at() == Some(now);
     }
 
     /// Sets the next timeout, by whether the last query has `timed_out`.
@@ -98,13 +132,35 @@ impl Machine {
     /// Makes a new query due. The record stays in use meanwhile.
     pub fn refresh(&mut self, now: Millis) {
         self.queries.handle(path::Event::Outdated, now);
+        self.is_awaited = true;
+        // A wait for confirmation was counted from the delayed query, which is now due.
+        if self.validity.deadline().is_some() {
+            self.suspect(now);
+        }
     }
 
     /// Restarts the query schedule, and passes `event` to [`validity`], which decides whether
     /// packets wait for the answer. The caller must abandon any query in flight.
-    pub fn doubt(&mut self, event: validity::Event, now: Millis, seed: u32) {
-        (self.queries, self.timeout_ms) = (path::Machine::new(seed), FIRST_TIMEOUT_MS);
-        self.validity.handle(event, now);
+    ///
+    /// The query is due at some time within `spread`, or sooner after [`Machine::hurry`].
+    pub fn doubt(&mut self, event: validity::Event, now: Millis, spread: Millis, seed: u32) {
+        self.queries = path::Machine::delayed(seed, now, spread);
+        (self.timeout_ms, self.is_awaited) = (FIRST_TIMEOUT_MS, spread == 0);
+        self.validity.handle(event, self.query_at().unwrap_or(now));
+    }
+
+    /// Brings a query that [`Machine::doubt`] has delayed forward, because packets wait for it.
+    /// Returns whether that has changed anything.
+    pub fn hurry(&mut self, now: Millis) -> bool {
+        if self.is_awaited || self.status() != UdStatus::Coming || self.queries.is_retrying() {
+            return false;
+        }
+        if self.query_at().is_some() {
+            self.refresh(now);
+        }
+        self.is_awaited = true;
+        self.suspect(now);
+        true
     }
 
     /// Stops waiting for the SA to confirm the record, if the time is up or the SA `is_silent`. If

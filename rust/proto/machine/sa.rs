@@ -13,6 +13,9 @@ use crate::Millis;
 /// The least time between two probes for [`Event::Suspected`], which any absent address can cause.
 pub const SUSPICION_GAP: Millis = 10_000;
 
+/// [`Event::Suspected`] is ignored for this long after the SA has granted a request.
+pub const TRUST_TIME: Millis = 2_000;
+
 /// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -44,7 +47,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u64);
 
-/// One interface's knowledge of the SA. The driver's `SaProbe` owns it, under the control mutex.
+/// One port's knowledge of the SA. The driver's `SaProbe` owns it, under the SA mutex.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     is_silent: bool,
@@ -52,6 +55,7 @@ pub struct Machine {
     due_at: Option<Millis>,
     /// The earliest time of a probe for [`Event::Suspected`].
     rested_at: Millis,
+    trusted_until: Millis,
     /// How many probes have started, and how many have ended. At most one is in flight.
     started: u64,
     ended: u64,
@@ -66,6 +70,7 @@ impl Machine {
             is_silent: false,
             due_at: None,
             rested_at: 0,
+            trusted_until: 0,
             started: 0,
             ended: 0,
             was_granted: false,
@@ -96,8 +101,10 @@ impl Machine {
                 let retry_at = self.backoff.retry_at(now);
                 self.probe_by(retry_at);
             }
-            Event::Heard => self.is_silent = false,
-            Event::Suspected => self.probe_by(self.rested_at),
+            Event::Heard => {
+                (self.is_silent, self.trusted_until) = (false, now.saturating_add(TRUST_TIME));
+            }
+            Event::Suspected if now >= self.trusted_until => self.probe_by(self.rested_at),
             Event::PortChanged => {
                 // The probe in flight may have gone to the old subnet manager, so its result is
                 // ignored.

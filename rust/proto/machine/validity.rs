@@ -78,6 +78,9 @@ impl Machine {
             (State::Confirmed | State::Unconfirmed, Event::Suspected) => State::Suspected {
                 until: now.saturating_add(CONFIRMATION_LIMIT),
             },
+            (State::Suspected { until }, Event::Suspected) => State::Suspected {
+                until: until.min(now.saturating_add(CONFIRMATION_LIMIT)),
+            },
             (State::Suspected { .. }, Event::Unanswered) => State::Unconfirmed,
             (State::Suspected { until }, Event::Tick) if now >= until => State::Unconfirmed,
             (state, _) => state,

@@ -2,9 +2,11 @@
 
 //! The crate's tests, as one program so that they are linked once.
 
+mod backpressure;
 mod budget;
 mod cm;
 mod fuzz_targets;
+mod inflight;
 mod lane;
 mod lru;
 mod machine;

@@ -9,7 +9,9 @@ mod handshake;
 mod traffic;
 
 pub use address::{Gid, Guid, LinkAddress, Pkey, Qpn};
-pub use extension::Greeting;
+pub use extension::{Features, Greeting};
 pub use frame::{Delivery, Grh, HardHeader, Header};
 pub use handshake::{Hello, HelloError, ServiceForm, MAX_RECEIVE_SIZE};
-pub use traffic::{headers_len, is_announcement, ChecksumPlace, Traffic, Unclassified, IPV4, IPV6};
+pub use traffic::{
+    headers_len, is_announcement, is_sctp, ChecksumPlace, Traffic, Unclassified, IPV4, IPV6,
+};

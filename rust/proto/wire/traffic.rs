@@ -133,6 +133,16 @@ pub fn headers_len(ether_type: u16, packet: &[u8]) -> usize {
     len.min(packet.len())
 }
 
+/// Whether an SCTP header directly follows the IP header.
+#[inline]
+pub fn is_sctp(ether_type: u16, packet: &[u8]) -> bool {
+    const SCTP: u8 = 132;
+    matches!(
+        (ether_type, packet.get(9), packet.get(6)),
+        (IPV4, Some(&SCTP), _) | (IPV6, _, Some(&SCTP))
+    )
+}
+
 /// Where the checksum of a TCP or UDP header is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChecksumPlace {

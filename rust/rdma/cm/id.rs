@@ -19,6 +19,7 @@ pub type PrivateData = [u8; 32];
 ///
 /// Without these settings, the IB core would let the subnet manager and the peer choose most of the
 /// values.
+#[derive(Clone, Copy)]
 pub struct ConnParam {
     /// The upper limit on the path record's packet lifetime. Most timeouts include twice the packet
     /// lifetime.
@@ -29,11 +30,14 @@ pub struct ConnParam {
     pub local_cm_response_timeout: u8,
     /// How often a CM message is repeated.
     pub max_cm_retries: u8,
+    /// The lower limit on the QP's ACK timeout, which takes precedence over the upper one.
+    pub min_ack_timeout: u8,
     /// The upper limit on the QP's ACK timeout.
     pub ack_timeout: u8,
     /// How often a message is repeated after an ACK timeout.
     pub retry_count: u8,
-    /// How often a message is repeated after an RNR NAK, by either side.
+    /// How often the peer should repeat a message after our RNR NAK. 7 means without limit. Our
+    /// own QP does as the peer asks.
     pub rnr_retry_count: u8,
     /// How long the peer should wait after our RNR NAK.
     pub min_rnr_timer: u8,
@@ -87,7 +91,8 @@ pub(super) struct Events {
 ///
 /// # Invariants
 ///
-/// `raw` is a live ID on `pd`'s device whose handler is [`Id::on_event`] and whose context is `events`.
+/// `raw` is a live ID on `pd`'s device whose handler is [`Id::on_event`] and whose context is
+/// `events`.
 pub struct Id {
     raw: *mut bindings::ib_cm_id,
     events: Arc<Mailbox<Events>>,
@@ -260,8 +265,8 @@ impl Id {
             if !(1..=param.ack_timeout).contains(&attributes.timeout) {
                 attributes.timeout = param.ack_timeout;
             }
+            attributes.timeout = attributes.timeout.max(param.min_ack_timeout);
             attributes.retry_cnt = param.retry_count;
-            attributes.rnr_retry = param.rnr_retry_count;
             attributes.max_rd_atomic = 0;
         })
     }
@@ -282,6 +287,11 @@ impl Id {
         to_result(unsafe { bindings::ib_cm_init_qp_attr(self.raw, &mut attributes, &mut mask) })?;
         adjust(&mut attributes);
         qp.modify(&mut attributes, mask as u32)
+    }
+
+    /// Has `notify` called for the events that come from now on.
+    pub fn set_notify(&self, notify: Arc<dyn Notify>) {
+        self.events.set_notify(Some(notify));
     }
 
     /// Removes and returns the next pending event.

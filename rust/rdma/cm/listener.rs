@@ -8,6 +8,7 @@ use core::ptr;
 use kernel::{
     error::{from_err_ptr, from_result, to_result},
     prelude::*,
+    rbtree::{RBTree, RBTreeNodeReservation},
     sync::{
         atomic::{Atomic, Relaxed},
         Arc,
@@ -25,8 +26,6 @@ pub struct Request {
     pub is_reliable: bool,
     /// The port on which the REQ arrived.
     pub port: u32,
-    /// The P_Key in the BTH of the REQ.
-    pub bth_pkey: u16,
     /// The P_Key of the primary path in the REQ.
     pub path_pkey: u16,
     /// The local GID of the primary path.
@@ -39,13 +38,20 @@ pub struct Request {
     pub private: PrivateData,
 }
 
+/// The REQs that the consumer has not taken yet, by their order of arrival.
+#[derive(Default)]
+struct Requests {
+    tree: RBTree<u64, Request>,
+    arrived: u64,
+    taken: u64,
+}
+
 /// The state that a [`Listener`] owns and shares with its CM handler.
 struct Context {
     pd: Arc<Pd>,
     notify: Arc<dyn Notify>,
     backlog: usize,
-    /// The REQs that the consumer has not taken yet. Room for `backlog` of them is preallocated.
-    requests: Arc<Mailbox<KVVec<Request>>>,
+    requests: Arc<Mailbox<Requests>>,
     busy_data: KVec<u8>,
     overflows: Atomic<u64>,
 }
@@ -69,7 +75,7 @@ unsafe impl Sync for Listener {}
 
 impl Listener {
     /// Starts listening with `ib_cm_listen()`. `notify` is called for each REQ, and for each later
-    /// event on the resulting connections.
+    /// event on the resulting connections until [`Id::set_notify`].
     ///
     /// When `backlog` requests are waiting, more are rejected with `busy_data` as private data.
     pub fn new(
@@ -82,7 +88,7 @@ impl Listener {
         let mut context = Context {
             pd: pd.clone(),
             backlog,
-            requests: Mailbox::new(KVVec::with_capacity(backlog, GFP_KERNEL)?, notify.clone())?,
+            requests: Mailbox::new(Requests::default(), notify.clone())?,
             notify,
             busy_data: KVec::new(),
             overflows: Atomic::new(0),
@@ -101,11 +107,24 @@ impl Listener {
         Ok(listener)
     }
 
-    /// Removes and returns the oldest waiting REQ.
+    /// Whether any REQ waits.
+    pub fn has_requests(&self) -> bool {
+        let peek = |requests: &mut Requests| (!requests.tree.is_empty()).then_some(());
+        self.context.requests.collect(peek).is_some()
+    }
+
+    /// Removes and returns a waiting REQ: the oldest and the newest in turn, so that a new peer
+    /// need not wait for a whole flood to be answered.
     pub fn take_request(&self) -> Option<Request> {
-        self.context
-            .requests
-            .collect(|requests| requests.remove(0).ok())
+        let node = self.context.requests.collect(|requests| {
+            let cursor = match requests.taken % 2 {
+                0 => requests.tree.cursor_front_mut(),
+                _ => requests.tree.cursor_back_mut(),
+            }?;
+            requests.taken += 1;
+            Some(cursor.remove_current().1)
+        });
+        node.map(|node| node.to_key_value().1)
     }
 
     /// How many requests were rejected for a full backlog since the last call.
@@ -131,8 +150,9 @@ impl Listener {
             let _noio = NoIo::enter();
             // On `ENOMEM` the CM sends no REJ, so the peer tries again.
             let events = Mailbox::new(Events::default(), context.notify.clone())?;
+            let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
             let queued = context.requests.post(|requests| {
-                if requests.len() >= context.backlog {
+                if requests.arrived - requests.taken >= context.backlog as u64 {
                     return false;
                 }
                 // SAFETY: The event is a REQ's. The ID's handlers run one at a time, and we return
@@ -144,7 +164,6 @@ impl Listener {
                         id: Id::adopt(raw, events.clone(), context.pd.clone()),
                         is_reliable: details.qp_type == bindings::ib_qp_type_IB_QPT_RC,
                         port: details.port.into(),
-                        bth_pkey: details.bth_pkey,
                         path_pkey: u16::from_be(path.pkey),
                         local_gid: gid_from_raw(&path.sgid),
                         remote_gid: gid_from_raw(&path.dgid),
@@ -152,7 +171,11 @@ impl Listener {
                         private: private_data(event),
                     }
                 };
-                requests.push_within_capacity(request).is_ok()
+                requests
+                    .tree
+                    .insert(node.into_node(requests.arrived, request));
+                requests.arrived += 1;
+                true
             });
             if queued {
                 return Ok(0);

@@ -69,12 +69,12 @@ pub(super) struct Pool<P: PageSource> {
 }
 
 impl<P: PageSource> Pool<P> {
-    /// Creates a pool for `count` buffers, large enough to recycle all the pages of a full queue.
+    /// Creates a pool for a queue of `capacity` buffers, which recycles the pages of `count`.
     ///
     /// # Safety
     ///
     /// The pool is dropped before `pd` is and after the pages that it has given, or never.
-    pub(super) unsafe fn new(pd: &Pd, shape: Shape, count: u32) -> Result<Self> {
+    pub(super) unsafe fn new(pd: &Pd, shape: Shape, count: u32, capacity: u32) -> Result<Self> {
         let device = pd.device().dma_device();
         let mut pool = Self {
             headers: KVec::new(),
@@ -84,7 +84,8 @@ impl<P: PageSource> Pool<P> {
         let source_of = |pages, order| unsafe { P::new(device, pages, order) };
         let singles = source_of(count.saturating_mul(shape.pages()), 0)?;
         let singles = pool.sources[0].insert(singles);
-        while shape.grh_len != 0 && pool.headers.len() * PAGE_SIZE < count as usize * HEADER_STRIDE
+        while shape.grh_len != 0
+            && pool.headers.len() * PAGE_SIZE < capacity as usize * HEADER_STRIDE
         {
             let page = singles.alloc(false).ok_or(ENOMEM)?;
             pool.headers.push(page, GFP_KERNEL)?;
@@ -160,6 +161,15 @@ impl<Page> Buffer<Page> {
             entry.length = len as u32;
             self.request.num_sge += 1;
         }
+    }
+
+    /// Like [`Buffer::clear`], but the pages are not kept for recycling.
+    pub(super) fn release<P: PageSource<Page = Page>>(&mut self, shape: Shape) {
+        self.pages
+            .iter_mut()
+            .filter_map(Option::take)
+            .for_each(P::release);
+        self.clear(shape, false);
     }
 
     /// Yields each page that holds some of the first `touched` bytes, with its SGE and the number

@@ -44,6 +44,15 @@ pub struct BufferConfig {
 pub(super) type Post<'a> =
     &'a dyn Fn(*const bindings::ib_recv_wr, &mut *const bindings::ib_recv_wr) -> c_int;
 
+/// Buffers that one poll has finished with, linked as they will be on the `recycled` stack. They
+/// are pushed together, since all CPUs that poll an SRQ share that stack.
+#[derive(Default)]
+pub(super) struct Batch {
+    top: u32,
+    bottom: u32,
+    count: u64,
+}
+
 /// One buffer, and the atomics that pass its ownership between threads.
 struct Slot<Page> {
     /// The `wr_id` while the buffer is posted, and otherwise 0.
@@ -82,8 +91,10 @@ pub(super) struct Buffers<P: PageSource> {
     /// A lock-free stack of the buffers that polls have recycled. The upper 32 bits hold the number
     /// of buffers, and the lower 32 bits hold the index of the top one.
     recycled: InlineAtomic<u64>,
-    /// The number of buffers that `fill` has not posted for the first time yet. Written under
-    /// `parked`.
+    /// The number of buffers that should be posted. Written under `parked`.
+    level: InlineAtomic<usize>,
+    /// The number of idle buffers that are held back, at the bottom of their list: those beyond the
+    /// level, and those that `fill` has yet to post. Written under `parked`.
     unused: InlineAtomic<usize>,
     is_abandoned: InlineAtomic<bool>,
     #[pin]
@@ -135,6 +146,7 @@ impl<P: PageSource> Buffers<P> {
         }
         Arc::pin_init(
             pin_init!(Self {
+                level: InlineAtomic::new(slots.len()),
                 unused: InlineAtomic::new(slots.len()),
                 is_abandoned: InlineAtomic::new(false),
                 batch: (slots.len() / 8).min(REFILL_BATCH) as u64,
@@ -151,6 +163,30 @@ impl<P: PageSource> Buffers<P> {
 
     pub(super) fn count(&self) -> u32 {
         self.slots.len() as u32
+    }
+
+    pub(super) fn level(&self) -> u32 {
+        self.level.load(Relaxed) as u32
+    }
+
+    pub(super) fn set_level(&self, level: u32) {
+        let (_parked, level) = (self.parked.lock(), level.min(self.count()) as usize);
+        self.level.store(level, Relaxed);
+        let unused = self.unused.load(Relaxed).max(self.slots.len() - level);
+        self.unused.store(unused, Relaxed);
+    }
+
+    /// Frees the pages of the idle buffers that are held back.
+    pub(super) fn trim(&self) {
+        let _parked = self.parked.lock();
+        for place in 0..self.unused.load(Relaxed) {
+            let live = self.lock_live();
+            let Some(&index) = live.idle.get(place) else {
+                return;
+            };
+            // SAFETY: The buffer is idle, and we hold its list.
+            unsafe { &mut *self.slots[index as usize].buffer.get() }.release::<P>(self.shape);
+        }
     }
 
     pub(super) fn size(&self) -> u32 {
@@ -187,7 +223,7 @@ impl<P: PageSource> Buffers<P> {
     /// # Safety
     ///
     /// A completion of this queue gave `wr_id`. The caller ends its use of the result before it
-    /// passes the `wr_id` to [`Buffers::recycle`].
+    /// passes the `wr_id` to [`Buffers::add_to_batch`].
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub(super) unsafe fn claim(&self, wr_id: u64) -> Option<&mut Buffer<P::Page>> {
@@ -210,21 +246,38 @@ impl<P: PageSource> Buffers<P> {
         unsafe { buffer.open(&self.pd, self.shape, len) }
     }
 
-    /// Makes a claimed buffer idle. Returns whether enough buffers are idle to call
-    /// [`Buffers::refill`].
+    /// Adds a claimed buffer to `batch`.
     ///
     /// # Safety
     ///
     /// The caller claimed the buffer with `wr_id`, and gives it up.
     #[inline(always)]
-    pub(super) unsafe fn recycle(&self, wr_id: u64) -> bool {
+    pub(super) unsafe fn add_to_batch(&self, batch: &mut Batch, wr_id: u64) {
         let index = wr_id as u32;
-        let below = &self.slots[index as usize].below;
+        match batch.count {
+            0 => batch.bottom = index,
+            _ => self.slots[index as usize].below.store(batch.top, Relaxed),
+        }
+        (batch.top, batch.count) = (index, batch.count.wrapping_add(1));
+    }
+
+    /// Makes the buffers of `batch` idle. Returns whether enough buffers are idle to call
+    /// [`Buffers::refill`].
+    ///
+    /// # Safety
+    ///
+    /// Only `self` has added buffers to the batch.
+    #[inline(always)]
+    pub(super) unsafe fn recycle(&self, batch: Batch) -> bool {
+        if batch.count == 0 {
+            return false;
+        }
+        let below = &self.slots[batch.bottom as usize].below;
         let mut recycled = self.recycled.load(Relaxed);
         loop {
             below.store(recycled as u32, Relaxed);
-            let height = (recycled >> u32::BITS) + 1;
-            let higher = (height << u32::BITS) | u64::from(index);
+            let height = (recycled >> u32::BITS).wrapping_add(batch.count);
+            let higher = (height << u32::BITS) | u64::from(batch.top);
             match self.recycled.cmpxchg(recycled, higher, Release) {
                 Ok(_) => return height >= self.batch,
                 Err(now) => recycled = now,
@@ -232,21 +285,24 @@ impl<P: PageSource> Buffers<P> {
         }
     }
 
-    /// Posts the idle buffers, without sleeping.
+    /// Posts the idle buffers that are not held back, without sleeping.
     pub(super) fn refill(&self, post: Post<'_>) -> Result {
-        self.post_idle(&mut self.lock_live(), 0, true, post)
+        let mut live = self.lock_live();
+        self.post_idle(&mut live, self.unused.load(Relaxed), true, post)
     }
 
     /// Posts the idle buffers without using the memory reserves, but at most `limit` of those that
-    /// have not been posted before.
-    ///
-    /// If no buffer is held back, enables posting by `refill` and returns true.
+    /// were held back. Enables posting by `refill`, and returns whether the level is reached.
     pub(super) fn fill(&self, limit: usize, post: Post<'_>) -> Result<bool> {
         let mut parked = self.parked.lock();
         self.park(&mut parked);
+        let level = self.level.load(Relaxed);
         if parked.pool.is_none() {
+            // The pool recycles pages for the first level only, so that it keeps no more than those
+            // when the level has been higher.
             // SAFETY: The pool stays in `self`, which drops its buffers first and its PD last.
-            parked.pool = Some(unsafe { Pool::new(&self.pd, self.shape, self.count()) }?);
+            let pool = unsafe { Pool::new(&self.pd, self.shape, level as u32, self.count()) };
+            parked.pool = Some(pool?);
         }
         let mut live = self.lock_live();
         mem::swap(&mut live.idle, &mut parked.idle);
@@ -254,21 +310,23 @@ impl<P: PageSource> Buffers<P> {
 
         // Buffers that were consumed since the last call do not count toward `limit`. Otherwise,
         // incoming traffic could keep the queue from ever filling.
-        let unused = self.unused.load(Relaxed).min(parked.idle.len());
-        let spared = unused.saturating_sub(limit);
-        self.unused.store(spared, Relaxed);
+        let (unused, beyond) = (self.unused.load(Relaxed), self.slots.len() - level);
+        let spared = unused.saturating_sub(limit).max(beyond);
         let result = self.post_idle(&mut parked, spared, false, post);
+        // After a failure, new buffers stay held back, so that polls do not drain the reserves for
+        // them.
+        let unused = unused.min(parked.idle.len()).max(spared);
+        self.unused.store(unused, Relaxed);
 
         let mut live = self.lock_live();
-        while let Some(index) = parked.idle.pop() {
-            let _ = live.idle.push_within_capacity(index);
+        while let Some(index) = live.idle.pop() {
+            let _ = parked.idle.push_within_capacity(index);
         }
-        if result.is_err() || spared != 0 {
-            return result.map(|()| false);
-        }
-        live.pool = parked.pool.take();
+        mem::swap(&mut *live, &mut *parked);
+        result?;
         // Post any buffers that polls have recycled in the meantime.
-        self.post_idle(&mut live, 0, true, post).map(|()| true)
+        self.post_idle(&mut live, unused, true, post)?;
+        Ok(unused == beyond)
     }
 
     /// Stops all posting until the next `fill`.

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod buffers;
+mod loopback;
 mod queue;
 
 pub use buffer::MAX_BUFFER_SIZE;
@@ -18,7 +19,7 @@ use crate::{
     CqConfig, Moderation, Pd, Qp, QpKey, WcStatus,
 };
 use buffer::Buffer;
-use buffers::GRH_SIZE;
+use buffers::{Batch, GRH_SIZE};
 use core::slice;
 use dma_ext::PageSource;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
@@ -45,6 +46,8 @@ pub struct Message<'a, P: PageSource> {
     pub has_good_checksums: bool,
     /// On UD: the sender's QPN.
     pub src_qp: u32,
+    /// On UD: the sender's LID.
+    pub slid: u32,
 }
 
 impl<'a, P: PageSource> Message<'a, P> {
@@ -259,7 +262,7 @@ impl<P: PageSource> RecvCq<P> {
         }
         let buffers = &*self.queue.buffers;
         while polled.count < budget {
-            let mut is_refill_due = false;
+            let mut used = Batch::default();
             let limit = (budget - polled.count) as usize;
             let count = self.cq.poll::<BATCH>(
                 limit,
@@ -280,18 +283,20 @@ impl<P: PageSource> RecvCq<P> {
                             has_grh: recv.has_grh,
                             has_good_checksums: recv.has_good_checksums,
                             src_qp: recv.src_qp,
+                            slid: recv.slid,
                         })),
                         Err(status) => handle(Err(status)),
                     }
                     // SAFETY: We claimed the buffer, and have finished with it.
-                    is_refill_due = unsafe { buffers.recycle(wr_id) };
+                    unsafe { buffers.add_to_batch(&mut used, wr_id) };
                 },
             );
             if count == 0 {
                 polled.needs_repair |= self.cq.has_failed();
                 break;
             }
-            if is_refill_due {
+            // SAFETY: The batch has only buffers of this queue.
+            if unsafe { buffers.recycle(used) } {
                 let post = |chain, refused: &mut _| self.queue.post(chain, refused);
                 polled.needs_repair |= buffers.refill(&post).is_err();
             }

@@ -154,9 +154,26 @@ impl<P: PageSource> RecvQueue<P> {
         Ok(Self { owner, buffers })
     }
 
-    /// The number of buffers.
+    /// The number of buffers that the queue has room for.
     pub fn count(&self) -> u32 {
         self.buffers.count()
+    }
+
+    /// The number of buffers that are kept posted, which is [`RecvQueue::count`] at first.
+    pub fn level(&self) -> u32 {
+        self.buffers.level()
+    }
+
+    /// Changes the level. [`RecvQueue::fill`] posts the buffers that a higher level needs. With a
+    /// lower one, buffers are not posted again after use, and [`RecvQueue::trim`] frees them.
+    /// Sleeps.
+    pub fn set_level(&self, level: u32) {
+        self.buffers.set_level(level);
+    }
+
+    /// Frees the pages of the buffers that have come back and are beyond the level. Sleeps.
+    pub fn trim(&self) {
+        self.buffers.trim();
     }
 
     /// The size of each buffer, in bytes.
@@ -177,12 +194,11 @@ impl<P: PageSource> RecvQueue<P> {
         }
     }
 
-    /// Posts the idle buffers, but at most `limit` of those that have not been posted before.
-    /// Sleeps.
+    /// Posts the buffers that have been used, and at most `limit` new ones. From then on polling
+    /// posts used buffers again, in batches. Sleeps.
     ///
-    /// Returns true once no buffer is left to post. Only from then on does polling post buffers
-    /// again, in batches. After an error, some buffers may have been posted. Posting fails on a QP
-    /// that is in RESET.
+    /// Returns true once the queue is at its level. After an error, some buffers may have been
+    /// posted. Posting fails on a QP that is in RESET.
     pub fn fill(&self, limit: u32) -> Result<bool> {
         self.buffers
             .fill(limit as usize, &|chain, refused| self.post(chain, refused))

@@ -297,6 +297,11 @@ impl<B: Gather, A: Addressing> SendQueue<B, A> {
         &self.qp
     }
 
+    /// How many messages may be outstanding.
+    pub fn depth(&self) -> u32 {
+        self.counts().depth()
+    }
+
     /// The maximum number of SGEs in a message.
     #[inline]
     pub fn max_sge(&self) -> u32 {

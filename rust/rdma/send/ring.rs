@@ -90,8 +90,13 @@ impl<B: Gather, A> Ring<B, A> {
     }
 
     #[inline(always)]
+    pub(super) fn depth(&self) -> u32 {
+        self.slots.len() as u32
+    }
+
+    #[inline(always)]
     pub(super) fn is_full(&self) -> bool {
-        self.outstanding() == self.slots.len() as u32
+        self.outstanding() == self.depth()
     }
 
     #[inline(always)]

@@ -8,39 +8,54 @@
 use crate::{
     control::{
         ctx::{WorkCtx, NO_CAUSE},
-        hw::{Role, CONN_PARAM},
-        paths::PeerPath,
+        hw::{ReqSlot, Role, CONN_PARAM},
+        time::NEVER,
     },
     datapath::{Neigh, NeighTx, RcTx, TxCtx, UdRoute},
     stats::Counter,
 };
 use core::mem;
 use ipoib_proto::{
-    cm::active::{ActiveLane, CmEvent, Conditions, Fitness, Io, Needs, Note, Report, Sent},
+    cm::{
+        active::{ActiveLane, CmEvent, Conditions, Fitness, Io, Needs, Note, Report, Sent},
+        health::least_ack_timeout,
+        pacing::Rank,
+    },
     failure::Failure,
     route::RcStatus,
-    wire::{Greeting, Hello, LinkAddress, ServiceForm},
-    Millis,
+    wire::{Features, Greeting, Hello, LinkAddress, ServiceForm},
+    Micros, Millis,
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
-    cm::{self, Id, Reject},
-    Qp,
+    cm::{self, ConnParam, Id, Reject},
+    sa::Path,
 };
-use sync_ext::random_u32;
+use sync_ext::{now_us, random_u32, Notify};
+
+/// The CM repeats a REQ after this long, so a later REP does not show the round trip.
+const REQ_TIMEOUT: Micros = 800_000;
+
+/// A REQ in flight. The packet path does not know of its QP yet.
+struct Attempt {
+    id: Id,
+    rc_tx: KBox<RcTx>,
+    slot: ReqSlot,
+    form: ServiceForm,
+    sent_at: Micros,
+}
 
 /// The CM ID and the QP of an [`ActiveConn`], by the stage that the connection has reached.
 enum Connection {
     None,
-    /// The REQ has been sent, and the packet path does not know of the QP yet.
-    Connecting {
-        id: Id,
-        rc_tx: KBox<RcTx>,
-    },
+    /// A REQ for this service ID waits for its turn.
+    Waiting(ServiceForm),
+    /// The REQ could not be sent, and the policy has yet to hear of it.
+    Unsent(Failure),
+    Connecting(Attempt),
     /// The connection is established, and the packet path owns the [`RcTx`].
     Open {
         id: Id,
-        qp: Arc<Qp>,
         mtu: u32,
     },
 }
@@ -54,6 +69,7 @@ pub(crate) struct ActiveConn {
     pub(crate) lane: u16,
     neigh: Arc<Neigh>,
     connection: Connection,
+    rank: Rank,
 }
 
 /// The [`Io`] through which [`ActiveLane`] acts on the QP, the CM and the packet path. It borrows
@@ -62,8 +78,8 @@ struct LaneIo<'a, 'w> {
     lane: u16,
     neigh: &'a Arc<Neigh>,
     connection: &'a mut Connection,
-    /// The peer's path and UD route. Only [`ActiveConn::advance`] needs them.
-    path: Option<&'a PeerPath>,
+    rank: &'a mut Rank,
+    /// The peer's UD route. Only [`ActiveConn::advance`] needs it.
     ud: &'a UdRoute,
     ctx: &'a mut WorkCtx<'w>,
 }
@@ -75,6 +91,7 @@ impl ActiveConn {
             lane,
             neigh,
             connection: Connection::None,
+            rank: Rank::default(),
         }
     }
 
@@ -87,7 +104,47 @@ impl ActiveConn {
     }
 
     pub(crate) fn is_connecting(&self) -> bool {
-        matches!(self.connection, Connection::Connecting { .. })
+        self.policy.fitness() == Some(Fitness::Connecting)
+    }
+
+    /// The rank of the REQ that waits for [`ActiveConn::send_req`], if there is one.
+    pub(crate) fn waiting_rank(&self) -> Option<Rank> {
+        matches!(self.connection, Connection::Waiting(_)).then_some(self.rank)
+    }
+
+    /// Notes that the peer is alive, so that a REQ for it neither waits behind dead peers nor soon
+    /// gives way to them.
+    pub(crate) fn note_heard(&mut self) {
+        if matches!(
+            self.connection,
+            Connection::Waiting(_) | Connection::Connecting(_)
+        ) {
+            self.rank = Rank::HEARD;
+        }
+    }
+
+    /// Whether the connection has carried a packet since the last visit.
+    pub(crate) fn is_in_use(&self, ctx: &WorkCtx<'_>) -> bool {
+        ctx.datapath
+            .with_tx(&self.neigh, self.lane, |tx, _| tx.has_used_rc())
+            == Some(true)
+    }
+
+    /// Sends the REQ that waits. `waker` is told of the connection's events.
+    pub(crate) fn send_req(
+        &mut self,
+        path: Option<&Path>,
+        slot: ReqSlot,
+        waker: &Arc<dyn Notify>,
+        ctx: &mut WorkCtx<'_>,
+    ) {
+        if let Connection::Waiting(form) = self.connection {
+            self.connection = match self.split(ctx).1.connect(path, form, slot, waker) {
+                Ok(attempt) => Connection::Connecting(attempt),
+                Err(ENOSPC) => Connection::Unsent(Failure::OwnLimit),
+                Err(_) => Connection::Unsent(Failure::LocalError),
+            };
+        }
     }
 
     /// Borrows the policy and its [`Io`] separately, so that one can be passed to the other.
@@ -99,39 +156,37 @@ impl ActiveConn {
             lane: self.lane,
             neigh: &self.neigh,
             connection: &mut self.connection,
-            path: None,
+            rank: &mut self.rank,
             ud: &UdRoute::Coming,
             ctx,
         };
         (&mut self.policy, io)
     }
 
-    /// Runs the connection's policy; see [`ActiveLane::advance`]. `path` is `None` while packets
-    /// may not use the peer's path record.
+    /// Runs the connection's policy; see [`ActiveLane::advance`]. Returns when to do so again.
     pub(crate) fn advance(
         &mut self,
-        is_due: bool,
-        (path, ud): (Option<&PeerPath>, &UdRoute),
+        ud: &UdRoute,
         sibling: Option<(Fitness, u16)>,
         ctx: &mut WorkCtx<'_>,
-    ) {
+    ) -> Millis {
         let conditions = Conditions {
             mode: ctx.datapath.shared.mode(),
-            is_reachable: ctx.is_online && path.is_some(),
+            is_reachable: ctx.is_online && matches!(ud, UdRoute::Up(_)),
             idle_limit: ctx.idle_limit,
             are_qps_scarce: ctx.drains.are_qps_scarce(),
             sibling,
         };
         let (policy, io) = self.split(ctx);
-        policy.advance(is_due, &conditions, &mut LaneIo { path, ud, ..io });
-        ctx.wake_at(self.policy.deadline());
+        let mut io = LaneIo { ud, ..io };
+        policy.advance(&conditions, &mut io);
+        io.give_way().min(policy.deadline().unwrap_or(NEVER))
     }
 
-    /// Closes the connection to make room for others; see [`ActiveLane::evict`].
+    /// Closes the connection once it has sent what it holds; see [`ActiveLane::evict`].
     pub(crate) fn evict(&mut self, ctx: &mut WorkCtx<'_>) {
         let (policy, mut io) = self.split(ctx);
         policy.evict(&mut io);
-        ctx.wake_at(self.policy.deadline());
     }
 
     /// Closes the connection at once and resets its backoff; see [`ActiveLane::start_over`].
@@ -142,6 +197,7 @@ impl ActiveConn {
 
     /// Reports that the peer may have restarted or the fabric changed; see [`ActiveLane::doubt`].
     pub(crate) fn doubt(&mut self, ctx: &mut WorkCtx<'_>) {
+        self.rank = Rank::default();
         let (policy, mut io) = self.split(ctx);
         policy.doubt(&mut io);
     }
@@ -157,21 +213,33 @@ impl LaneIo<'_, '_> {
     }
 
     /// Creates an RC QP, and sends a REQ to the peer's service ID of the given `form`.
-    fn connect(&mut self, form: ServiceForm) -> Result {
-        let path = &self.path.ok_or(EHOSTUNREACH)?.path;
-        let (ib, datapath) = (self.ctx.ib, self.ctx.datapath);
-        let rc_tx = self.ctx.drains.track_rc_tx(|slot| {
-            let ring = ib.new_rc_ring(datapath.srq_cq(self.lane), self.lane, slot)?;
-            Ok(KBox::new(RcTx::new(ring, slot), GFP_KERNEL)?)
+    fn connect(
+        &mut self,
+        path: Option<&Path>,
+        form: ServiceForm,
+        slot: ReqSlot,
+        waker: &Arc<dyn Notify>,
+    ) -> Result<Attempt> {
+        let (ib, datapath, path) = (self.ctx.ib, self.ctx.datapath, path.ok_or(EHOSTUNREACH)?);
+        let rc_tx = self.ctx.drains.track_rc_tx(|number| {
+            let recv_cq = datapath.srq_cq(self.lane);
+            let ring = ib.new_rc_ring(recv_cq, self.lane, number, waker.clone())?;
+            Ok(KBox::new(
+                RcTx::new(ring, number, &ib.shared.budget),
+                GFP_KERNEL,
+            )?)
         })?;
         let service_id = form.service_id(self.neigh.address.qpn);
-        let greeting = Greeting::new(self.ctx.hello(), datapath.shared.negotiates_checksums());
-        let (qp, private) = (rc_tx.ring.qp(), greeting.as_bytes());
-        match Id::send_req(qp, path, service_id, &CONN_PARAM, private, ib.notify()) {
-            Ok(id) => {
-                *self.connection = Connection::Connecting { id, rc_tx };
-                Ok(())
-            }
+        let greeting = Greeting::new(self.ctx.hello(), self.ctx.features());
+        let (qp, private, sent_at) = (rc_tx.ring.qp(), greeting.as_bytes(), now_us());
+        match Id::send_req(qp, path, service_id, &CONN_PARAM, private, waker.clone()) {
+            Ok(id) => Ok(Attempt {
+                id,
+                rc_tx,
+                slot,
+                form,
+                sent_at,
+            }),
             Err(error) => {
                 self.drain(rc_tx, false);
                 Err(error)
@@ -179,9 +247,29 @@ impl LaneIo<'_, '_> {
         }
     }
 
+    /// Withdraws an unanswered REQ if others need its slot. Otherwise returns when to look again.
+    fn give_way(&mut self) -> Millis {
+        let Connection::Connecting(attempt) = &*self.connection else {
+            return NEVER;
+        };
+        let (form, sent_at) = (attempt.form, attempt.sent_at / 1000);
+        let until = attempt
+            .slot
+            .history()
+            .keep_until(*self.rank, sent_at, self.ctx.now);
+        if until.is_none() {
+            self.close(|_| false);
+            (*self.connection, *self.rank) = (Connection::Waiting(form), self.rank.lowered());
+        }
+        until.unwrap_or(NEVER)
+    }
+
     /// Answers a REP with an RTU, and gives the QP to the packet path.
     fn confirm(&mut self, private: &[u8]) -> Result<(), Failure> {
-        let Connection::Connecting { id, rc_tx } = &mut *self.connection else {
+        let Connection::Connecting(Attempt {
+            id, rc_tx, sent_at, ..
+        }) = &mut *self.connection
+        else {
             return Err(Failure::BadReply);
         };
         let (ours, datapath) = (self.ctx.hello(), self.ctx.datapath);
@@ -195,19 +283,26 @@ impl LaneIo<'_, '_> {
             let _ = id.send_rej(Reject::CONSUMER_DEFINED, ours.as_bytes());
             return Err(Failure::BadReply);
         };
-        let (qp, mtu) = (rc_tx.ring.qp().clone(), theirs.mtu());
-        id.send_rtu(&qp, &CONN_PARAM, ours.as_bytes())
+        let round_trip = Some(now_us().saturating_sub(*sent_at)).filter(|&time| time < REQ_TIMEOUT);
+        let (round_trip, mtu) = (round_trip.unwrap_or(0), theirs.mtu());
+        let param = ConnParam {
+            min_ack_timeout: least_ack_timeout(round_trip),
+            ..CONN_PARAM
+        };
+        id.send_rtu(rc_tx.ring.qp(), &param, ours.as_bytes())
             .map_err(|_| Failure::LocalError)?;
         rc_tx.mtu = mtu;
-        rc_tx.leaves_checksums = self.ctx.agrees_on_checksums(private);
-        if let Connection::Connecting { id, rc_tx } =
-            mem::replace(self.connection, Connection::None)
-        {
-            if let Some(rc_tx) = datapath.attach(self.neigh, self.lane, rc_tx) {
-                *self.connection = Connection::Connecting { id, rc_tx };
+        rc_tx.features = self.ctx.features().common(Features::parse(private));
+        rc_tx.ring.assume_round_trip(round_trip);
+        if let Connection::Connecting(attempt) = mem::replace(self.connection, Connection::None) {
+            if let Some(rc_tx) = datapath.attach(self.neigh, self.lane, attempt.rc_tx) {
+                *self.connection = Connection::Connecting(Attempt { rc_tx, ..attempt });
                 return Err(Failure::LocalError);
             }
-            *self.connection = Connection::Open { id, qp, mtu };
+            *self.connection = Connection::Open {
+                id: attempt.id,
+                mtu,
+            };
         }
         Ok(())
     }
@@ -231,23 +326,30 @@ impl Io for LaneIo<'_, '_> {
         random_u32()
     }
 
-    fn may_create_qp(&mut self) -> bool {
-        self.ctx.take_qp_budget()
-    }
-
-    fn send_req(&mut self, form: ServiceForm) -> Result<(), Failure> {
-        self.connect(form).map_err(|error| match error {
-            ENOSPC => Failure::OwnLimit,
-            _ => Failure::LocalError,
-        })
+    fn send_req(&mut self, form: ServiceForm) {
+        *self.connection = Connection::Waiting(form);
     }
 
     fn take_cm_event(&mut self) -> Option<CmEvent> {
-        let (Connection::Connecting { id, .. } | Connection::Open { id, .. }) = &*self.connection
-        else {
-            return None;
+        let event = match &*self.connection {
+            Connection::None | Connection::Waiting(_) => return None,
+            &Connection::Unsent(failure) => {
+                *self.connection = Connection::None;
+                return Some(CmEvent::Failed(failure));
+            }
+            Connection::Connecting(attempt) => {
+                let event = attempt.id.take_event()?;
+                if matches!(event, cm::Event::TimedOut) {
+                    *self.rank = self.rank.lowered();
+                } else {
+                    *self.rank = Rank::default();
+                    attempt.slot.note_answer(self.ctx.now);
+                }
+                event
+            }
+            Connection::Open { id, .. } => id.take_event()?,
         };
-        Some(match id.take_event()? {
+        Some(match event {
             cm::Event::RepReceived(private) => match self.confirm(&private) {
                 Ok(()) => CmEvent::Connected,
                 Err(failure) => CmEvent::Failed(failure),
@@ -265,14 +367,11 @@ impl Io for LaneIo<'_, '_> {
         })
     }
 
-    fn qp_has_failed(&self) -> bool {
-        matches!(&*self.connection, Connection::Open { qp, .. } if qp.has_failed())
-    }
-
     fn close(&mut self, requeues: impl FnOnce(Sent) -> bool) {
+        *self.rank = Rank::default().max(*self.rank);
         match mem::replace(self.connection, Connection::None) {
-            Connection::None => {}
-            Connection::Connecting { rc_tx, .. } => self.drain(rc_tx, false),
+            Connection::None | Connection::Waiting(_) | Connection::Unsent(_) => {}
+            Connection::Connecting(attempt) => self.drain(attempt.rc_tx, false),
             Connection::Open { id, .. } => {
                 if let Some(mut rc_tx) = self.ctx.datapath.detach(self.neigh, self.lane) {
                     rc_tx.ring.reap(&self.ctx.datapath.shared.stats);
@@ -302,7 +401,7 @@ impl Io for LaneIo<'_, '_> {
                 tx.clear_rc_request();
             }
             Needs {
-                has_backlog: tx.update(status, self.ud.clone(), self.ctx.now, self.neigh, tx_ctx),
+                backlog_age: tx.update(status, self.ud.clone(), self.ctx.now, self.neigh, tx_ctx),
                 wants_rc: tx.wants_rc(),
             }
         })

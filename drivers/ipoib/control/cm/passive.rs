@@ -5,7 +5,7 @@
 use crate::{
     control::{
         ctx::{WorkCtx, NO_CAUSE},
-        hw::{Role, CONN_PARAM},
+        hw::{passive_param, Role},
     },
     datapath::{OwnRq, RcRx, RecvCq},
     stats::Counter,
@@ -13,8 +13,9 @@ use crate::{
 use core::mem;
 use ipoib_proto::{
     cm::request::Accepted,
+    lru::next_sample,
     machine::incoming::{Action, Event, Machine},
-    wire::{Greeting, LinkAddress},
+    wire::{Features, Greeting, LinkAddress},
     Millis,
 };
 use kernel::{
@@ -22,10 +23,10 @@ use kernel::{
     sync::{rcu, Arc},
 };
 use rdma::{
-    cm::{self, Id},
+    cm::{self, Id, Request},
     Qp,
 };
-use sync_ext::ReadSection;
+use sync_ext::{Notify, ReadSection};
 
 /// The active side is the one to close an idle connection. The passive side closes it only after
 /// this many times the idle limit, in case the peer has vanished.
@@ -42,26 +43,31 @@ pub(crate) struct RxQp {
 }
 
 impl RxQp {
-    /// Creates the QP on `lane`, or fails with `ENOSPC` if there is no room. Call [`RxQp::close`]
-    /// before dropping the result, so that the QP is drained.
-    pub(crate) fn new(lane: u16, leaves_checksums: bool, ctx: &mut WorkCtx<'_>) -> Result<Self> {
+    /// Creates the QP on `lane`, or fails with `ENOSPC` if there is no room. `waker` is told of its
+    /// events. Call [`RxQp::close`] before dropping the result, so that the QP is drained.
+    pub(crate) fn new(
+        lane: u16,
+        features: Features,
+        waker: &Arc<dyn Notify>,
+        ctx: &mut WorkCtx<'_>,
+    ) -> Result<Self> {
         let (ib, datapath) = (ctx.ib, ctx.datapath);
         let rx_qp = ctx.drains.track(|| {
             let (qp, own) = match datapath.srq_cq(lane) {
-                Some(recv_cq) => (recv_cq.new_qp(ib.notify())?, None),
+                Some(recv_cq) => (recv_cq.new_qp(waker.clone())?, None),
                 None => {
                     let mut cells = datapath.own_rqs(lane).iter();
                     let place = cells
                         .position(|cell| cell.get(ReadSection::new(&rcu::read_lock())).is_none());
                     let place = place.ok_or(ENOSPC)?;
-                    let (qp, recv_cq) = ib.new_own_rq(lane)?;
+                    let (qp, recv_cq) = ib.new_own_rq(lane, waker.clone())?;
                     (
                         qp,
                         Some((place, Arc::new(OwnRq::new(recv_cq), GFP_KERNEL)?)),
                     )
                 }
             };
-            let rc_rx = Arc::new(RcRx::new(qp.key(), leaves_checksums), GFP_KERNEL)?;
+            let rc_rx = Arc::new(RcRx::new(qp.key(), features, waker.clone()), GFP_KERNEL)?;
             datapath.rc_rxs.insert(rc_rx.clone(), GFP_KERNEL)?;
             Ok(Self {
                 qp,
@@ -82,13 +88,16 @@ impl RxQp {
 
     /// Moves the QP to RTR, makes sure that it has receive buffers, and sends the REP.
     pub(super) fn accept(&self, id: &Id, ctx: &WorkCtx<'_>) -> Result {
-        let greeting = Greeting::new(ctx.hello(), self.rc_rx.leaves_checksums);
-        id.send_rep(&self.qp, &CONN_PARAM, greeting.as_bytes(), || {
-            match self.own_rq() {
+        let greeting = Greeting::new(ctx.hello(), self.rc_rx.features);
+        id.send_rep(
+            &self.qp,
+            &passive_param(self.rc_rx.features),
+            greeting.as_bytes(),
+            || match self.own_rq() {
                 Some(recv_cq) => recv_cq.queue().fill(u32::MAX).map(drop),
                 None => ctx.srq_ref.ok_or(ENODEV)?.prime(),
-            }
-        })
+            },
+        )
     }
 
     pub(super) fn own_rq(&self) -> Option<&RecvCq> {
@@ -126,12 +135,16 @@ pub(crate) struct PassiveConn {
     has_heard_in_rtr: bool,
     pub(crate) made_at: Millis,
     pub(crate) lid: u32,
+    /// The peer runs this driver, and so connects again as soon as it has our DREQ. `ib_ipoib` goes
+    /// on sending into the void for 2 s.
+    pub(super) follows_dreq: bool,
 }
 
 impl PassiveConn {
-    pub(crate) fn new(id: Id, rx_qp: RxQp, peer: LinkAddress, lid: u32, now: Millis) -> Self {
+    pub(crate) fn new(request: Request, rx_qp: RxQp, peer: LinkAddress, now: Millis) -> Self {
         Self {
-            id,
+            follows_dreq: Features::parse(&request.private) != Features::NONE,
+            id: request.id,
             rx_qp,
             machine: Machine::new(now),
             peer,
@@ -139,12 +152,16 @@ impl PassiveConn {
             has_heard_in_rtr: false,
             heard_packets: 0,
             made_at: now,
-            lid,
+            lid: request.remote_lid,
         }
     }
 
     pub(super) fn is_half_open(&self) -> bool {
         self.machine.is_half_open()
+    }
+
+    pub(super) fn lane(&self) -> u16 {
+        self.rx_qp.lane
     }
 
     pub(crate) fn packets(&self) -> u64 {
@@ -156,7 +173,6 @@ impl PassiveConn {
         Accepted {
             peer: self.peer,
             is_half_open: self.is_half_open(),
-            made_at: self.made_at,
             heard_at: self.heard_at,
             has_new_packets: self.packets() != self.heard_packets,
         }
@@ -171,9 +187,9 @@ impl PassiveConn {
         self.rx_qp.close(ctx);
     }
 
-    /// Handles the connection's CM events, errors and timeouts. Returns the cause as an error once
-    /// the caller must close the connection.
-    pub(crate) fn advance(&mut self, ctx: &mut WorkCtx<'_>) -> Result<(), &'static str> {
+    /// Handles the connection's CM events, errors and timeouts. Returns when to do so again, or
+    /// the cause for which the caller must close the connection.
+    pub(crate) fn advance(&mut self, ctx: &mut WorkCtx<'_>) -> Result<Millis, &'static str> {
         while let Some(event) = self.id.take_event() {
             let event = match event {
                 cm::Event::Established => Event::Established,
@@ -185,9 +201,6 @@ impl PassiveConn {
             ctx.count(Counter::ConnectionFailed);
             return Err("error");
         }
-        if !self.is_half_open() && !ctx.is_full_scan {
-            return Ok(());
-        }
         // The communication-established event and the first CQE each prove that the peer has
         // received our REP.
         let has_event = self.rx_qp.qp.comm_est() && !mem::replace(&mut self.has_heard_in_rtr, true);
@@ -198,8 +211,8 @@ impl PassiveConn {
         }
         let idle_limit = ctx.idle_limit.saturating_mul(IDLE_FACTOR);
         self.handle(Event::Tick { idle_limit }, ctx)?;
-        ctx.wake_at(self.machine.deadline());
-        Ok(())
+        let sample_at = || next_sample(self.heard_at, ctx.idle_limit, ctx.now);
+        Ok(self.machine.deadline().unwrap_or_else(sample_at))
     }
 
     fn handle(&mut self, event: Event, ctx: &WorkCtx<'_>) -> Result<(), &'static str> {
@@ -212,7 +225,8 @@ impl PassiveConn {
                 }
             }
             Some(Action::Activate) => {
-                if self.id.modify_to_rts(&self.rx_qp.qp, &CONN_PARAM).is_err() {
+                let param = passive_param(self.rx_qp.rc_rx.features);
+                if self.id.modify_to_rts(&self.rx_qp.qp, &param).is_err() {
                     ctx.count(Counter::ConnectionFailed);
                     return Err("error");
                 }

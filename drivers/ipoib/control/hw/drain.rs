@@ -8,7 +8,7 @@
 use super::{srq::SrqRef, OWN_RQ_SIZE};
 use crate::{
     control::time::NEVER,
-    datapath::{discard_receives, Datapath, Neigh, RcTx, MAX_CONNECTIONS},
+    datapath::{discard_receives, Datapath, Neigh, RcTx, MAX_ACTIVE, MAX_DRAINS},
     stats::Counter,
 };
 use ipoib_proto::{
@@ -24,11 +24,9 @@ use kernel::{
 use rdma::Qp;
 use sync_ext::{now_ms, ones, ReadSection};
 
-/// While this many QPs wait to be destroyed, no new ones are created.
-const MAX_DRAINS: usize = MAX_CONNECTIONS;
-
-/// Once this many QPs are in use, the rest are kept for peers that have no connection yet.
-const SCARCE_FROM: usize = MAX_CONNECTIONS / 2;
+/// Once there are this many active connections, the rest are kept for peers that have no connection
+/// yet.
+const SCARCE_FROM: usize = MAX_ACTIVE / 2;
 
 /// Which side of a connection a draining QP served, and what must be released with it.
 pub(crate) enum Role {
@@ -124,6 +122,8 @@ pub(crate) struct Drains {
     list: KVVec<Drain>,
     /// How many QPs are in use. `list` has spare capacity for all of them.
     in_use: usize,
+    /// How many of those are active connections'.
+    active: usize,
     /// The slot numbers of active connections, by which NAPI finds the ones with send completions.
     slots: IdPool,
 }
@@ -133,7 +133,8 @@ impl Drains {
         Ok(Self {
             list: KVVec::new(),
             in_use: 0,
-            slots: IdPool::with_capacity(MAX_CONNECTIONS, GFP_KERNEL)?,
+            active: 0,
+            slots: IdPool::with_capacity(MAX_ACTIVE, GFP_KERNEL)?,
         })
     }
 
@@ -142,8 +143,17 @@ impl Drains {
         self.in_use
     }
 
+    pub(crate) fn active(&self) -> usize {
+        self.active
+    }
+
     pub(crate) fn are_qps_scarce(&self) -> bool {
-        self.in_use >= SCARCE_FROM
+        self.active >= SCARCE_FROM
+    }
+
+    /// Whether so many QPs are draining that only those which must be closed now should be.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.list.len() >= MAX_DRAINS / 4
     }
 
     /// Reserves room to drain one more QP, and calls `create` to make it. The QP must later be
@@ -165,11 +175,14 @@ impl Drains {
     ) -> Result<KBox<RcTx>> {
         let slot = self.slots.find_unused_id(0).ok_or(ENOSPC)?.acquire();
         self.track(|| create(slot))
+            .inspect(|_| self.active = self.active.saturating_add(1))
             .inspect_err(|_| self.slots.release_id(slot))
     }
 
     /// Starts to drain a QP that was created through [`Drains::track`].
     pub(crate) fn add(&mut self, qp: Arc<Qp>, lane: u16, role: Role) {
+        let is_active = matches!(role, Role::Tx { .. });
+        self.active = self.active.saturating_sub(is_active.into());
         let machine = Machine::new(qp.has_started(), now_ms());
         let mut drain = Drain {
             qp,

@@ -43,10 +43,8 @@ impl Identity {
                 .broadcast
                 .unwrap_or(Gid::BROADCAST)
                 .with_pkey(pkey),
-            pkey_index: match overrides.pkey {
-                Some(pkey) => port.find_pkey(pkey.get()),
-                None => first_pkey.is_valid().then_some(0),
-            },
+            // A port may have one partition twice, and the full member's entry is found first.
+            pkey_index: port.find_pkey(pkey.get()).filter(|_| pkey.is_valid()),
             is_ports_gid: gid == first_gid || port.has_gid(&gid.0),
         }
     }

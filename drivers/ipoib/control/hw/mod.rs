@@ -7,6 +7,7 @@ mod drain;
 mod identity;
 mod leaves;
 mod members;
+mod req_slots;
 mod ring_memory;
 mod srq;
 mod ud_qp;
@@ -16,21 +17,26 @@ pub(super) use identity::Identity;
 pub(crate) use identity::Overrides;
 pub(crate) use leaves::Leaves;
 pub(super) use members::FullMember;
+pub(super) use req_slots::ReqSlot;
 pub(crate) use ring_memory::RingMemory;
 pub(super) use srq::SrqRef;
 pub(super) use ud_qp::UdQp;
 
+use super::sa::PortSa;
 use crate::{
     datapath::{Datapath, RecvCq, RecvCqs, TxRing},
     params,
-    params::{RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
+    params::{LEAST_RECV_QUEUE_SIZE, RECEIVE_QUEUE_SIZES, SEND_QUEUE_SIZES},
     shared::{CqHandler, Shared, Source},
 };
 use connected_mode::ConnectedMode;
-use ipoib_proto::wire::Hello;
+use ipoib_proto::wire::{Features, Hello};
 use kernel::{
     prelude::*,
-    sync::{atomic::AtomicFlag, Arc},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
 };
 use members::FullMembers;
 use net::ethtool::{Bounded, Rings};
@@ -38,10 +44,11 @@ use rdma::{
     cm::ConnParam, sa, BufferConfig, CqConfig, Moderation, Pd, Port, PortEvents, Qp, SendConfig,
     SendQueue, MAX_BUFFER_SIZE,
 };
+use req_slots::ReqSlots;
 use srq::PortSrq;
 use sync_ext::Notify;
 
-/// The CM and RC parameters of every connection. A timeout of `n` means 4.096 µs × 2^n.
+/// The CM and RC parameters of our connections. A timeout of `n` means 4.096 µs × 2^n.
 pub(super) const CONN_PARAM: ConnParam = ConnParam {
     // 134 ms. opensm's default is a second, which is more than a real fabric needs.
     packet_life_time: 15,
@@ -51,12 +58,44 @@ pub(super) const CONN_PARAM: ConnParam = ConnParam {
     local_cm_response_timeout: 20,
     max_cm_retries: 15,
     // A lost message is repeated after 268 ms, and a dead peer is given up after 2 s.
+    min_ack_timeout: 0,
     ack_timeout: 16,
     retry_count: 7,
-    // 7 would mean retrying for ever. Six RNR delays of 20 ms are longer than a refill takes.
-    rnr_retry_count: 6,
+    // `ib_ipoib` echoes this count in its REP, and asks for 655 ms between retries. Connecting
+    // again takes far less time.
+    rnr_retry_count: 0,
     min_rnr_timer: 22,
 };
+
+/// The parameters of a connection that a peer has opened, given the agreed `features`.
+pub(super) fn passive_param(features: Features) -> ConnParam {
+    let (rnr_retry_count, min_rnr_timer) = match features.has(Features::SEND_DEADLINE) {
+        // Every 0.24 ms, without limit.
+        true => (7, 9),
+        // Six times, 20 ms apart, which is longer than a refill takes. Without a limit, one of our
+        // SRQs could stall the whole interface of `ib_ipoib`.
+        false => (6, 22),
+    };
+    ConnParam {
+        rnr_retry_count,
+        min_rnr_timer,
+        ..CONN_PARAM
+    }
+}
+
+/// How many interfaces have been given completion vectors.
+static INTERFACES: Atomic<u32> = Atomic::new(0);
+
+/// Chooses the completion vector of a new interface's first lane, after those of the last
+/// interface. Each mlx5 port is an adapter of its own, so the count runs over all adapters.
+fn first_vector(shared: &Shared, port: &Port) -> u32 {
+    let taken = INTERFACES
+        .fetch_add(1, Relaxed)
+        .wrapping_mul(shared.lanes().into());
+    // Each round starts one further on, or all first lanes, which poll UD, could share a vector.
+    let rounds = taken.checked_div(port.device().limits().num_comp_vectors);
+    taken.wrapping_add(rounds.unwrap_or(0))
+}
 
 /// The SGEs of a send: one for the skb's linear area, and `MAX_SKB_FRAGS` for its fragments.
 const MAX_SEND_SGE: u32 = 18;
@@ -70,26 +109,27 @@ const DRAINING: usize = 16;
 
 /// An interface's handles to its port's IB resources, and its settings for new queues.
 ///
-/// `Control` owns it, under the control mutex. `shared`, `rings` and `moderation` are the
-/// interface's own. All other fields are the same for the parent and its children.
+/// `Control` owns it, under the control mutex. `shared`, `first_vector`, `rings` and `moderation`
+/// are the interface's own. All other fields are the same for the parent and its children.
 #[derive(Clone)]
 pub(crate) struct IbResources {
     pub(crate) shared: Arc<Shared>,
     pub(super) sa: Arc<sa::Client>,
-    /// Whether the last log message about the port's SA said that it does not answer.
-    pub(super) is_sa_silent: Arc<AtomicFlag>,
+    pub(super) port_sa: Arc<PortSa>,
+    pub(super) req_slots: Arc<ReqSlots>,
     pub(crate) leaves: Arc<Leaves>,
     pub(super) full_members: Arc<FullMembers>,
     pub(super) pd: Arc<Pd>,
     port_srq: Arc<PortSrq>,
     connected_mode: ConnectedMode,
+    first_vector: u32,
     pub(super) rings: Rings,
     pub(super) moderation: Moderation,
 }
 
 fn default_rings() -> Rings {
     Rings {
-        rx_pending: params::recv_queue_size(),
+        rx_pending: params::recv_queue_size().unwrap_or(LEAST_RECV_QUEUE_SIZE),
         tx_pending: params::send_queue_size(),
     }
 }
@@ -99,10 +139,12 @@ impl IbResources {
     pub(crate) fn for_parent(port: Port, sa: Arc<sa::Client>, shared: Arc<Shared>) -> Result<Self> {
         let pd = Pd::new(port)?;
         let mut this = Self {
+            first_vector: first_vector(&shared, pd.port()),
             shared,
             full_members: FullMembers::new()?,
+            port_sa: PortSa::new(sa.clone(), pd.port().clone())?,
             sa,
-            is_sa_silent: Arc::new(AtomicFlag::new(false), GFP_KERNEL)?,
+            req_slots: ReqSlots::new()?,
             leaves: Leaves::new(pd.port().clone())?,
             port_srq: PortSrq::new(pd.clone())?,
             pd,
@@ -117,6 +159,7 @@ impl IbResources {
     /// Shares the port's resources with a new child, which gets default ring sizes and moderation.
     pub(crate) fn for_child(&self, shared: Arc<Shared>) -> Self {
         Self {
+            first_vector: first_vector(&shared, self.port()),
             shared,
             rings: default_rings(),
             moderation: Moderation::default(),
@@ -183,7 +226,7 @@ impl IbResources {
         )
     }
 
-    /// The event handler for QPs, CM IDs and SA queries, which wakes the interface's worker.
+    /// The event handler for all that belongs to no one peer, which wakes the interface's worker.
     pub(super) fn notify(&self) -> Arc<dyn Notify> {
         self.shared.clone()
     }
@@ -203,12 +246,12 @@ impl IbResources {
         let with_srq = || -> Result<ConnectedMode> {
             let srq_ref = PortSrq::srq_ref(&self.port_srq, &self.shared)?;
             let recv_cq = self.new_srq_cq(&srq_ref, 0)?;
-            self.new_rc_ring(Some(&recv_cq), 0, 0)?;
+            self.new_rc_ring(Some(&recv_cq), 0, 0, self.notify())?;
             let buffer_size = recv_cq.queue().size();
             Ok(ConnectedMode::Shared { buffer_size })
         };
         let per_connection = || -> Result<ConnectedMode> {
-            let buffer_size = self.new_own_rq(0)?.1.queue().size();
+            let buffer_size = self.new_own_rq(0, self.notify())?.1.queue().size();
             match params::max_connections_without_srq() {
                 0 => Err(ENOSPC),
                 _ => Ok(ConnectedMode::PerConnection { buffer_size }),
@@ -227,12 +270,8 @@ impl IbResources {
         Ok(())
     }
 
-    /// Chooses the completion vector for a CQ of `lane`. Each port starts at a different vector, so
-    /// that the first lanes of an adapter's ports do not share one.
     fn completions(&self, lane: u16, notify: Arc<CqHandler>) -> CqConfig {
-        let lanes = u32::from(self.shared.lanes());
-        let first = self.port().number().saturating_sub(1).wrapping_mul(lanes);
-        let vector = first.wrapping_add(lane.into());
+        let vector = self.first_vector.wrapping_add(lane.into());
         CqConfig { vector, notify }
     }
 
@@ -276,7 +315,7 @@ impl IbResources {
         datagrams: RecvCq,
         srq_ref: Option<&SrqRef>,
     ) -> Result<RecvCqs> {
-        let (lanes, mut srq_cqs) = (self.shared.lanes(), KVec::new());
+        let (lanes, mut srq_cqs) = (self.shared.device.queues(), KVec::new());
         if let Some(srq_ref) = srq_ref {
             for lane in 0..lanes {
                 srq_cqs.push(self.new_srq_cq(srq_ref, lane)?, GFP_KERNEL)?;
@@ -301,17 +340,17 @@ impl IbResources {
 
     /// Creates the QP of a passive connection with its own receive queue and CQ, for a port without
     /// an SRQ.
-    pub(super) fn new_own_rq(&self, lane: u16) -> Result<(Arc<Qp>, RecvCq)> {
+    pub(super) fn new_own_rq(
+        &self,
+        lane: u16,
+        events: Arc<dyn Notify>,
+    ) -> Result<(Arc<Qp>, RecvCq)> {
         let buffers = BufferConfig {
             count: self.rings.rx_pending.min(OWN_RQ_SIZE),
             size: MAX_BUFFER_SIZE,
         };
-        let (qp, recv_cq) = RecvCq::with_own_qp(
-            &self.pd,
-            buffers,
-            self.receive_completions(lane)?,
-            self.notify(),
-        )?;
+        let (qp, recv_cq) =
+            RecvCq::with_own_qp(&self.pd, buffers, self.receive_completions(lane)?, events)?;
         self.moderate_new(&recv_cq).map(|()| (qp, recv_cq))
     }
 
@@ -322,9 +361,13 @@ impl IbResources {
         recv_cq: Option<&RecvCq>,
         lane: u16,
         slot: usize,
+        events: Arc<dyn Notify>,
     ) -> Result<TxRing<()>> {
         let handler = CqHandler::new(&self.shared, lane, Source::RcSends { slot })?;
-        let config = self.send_config(lane, &handler);
+        let config = SendConfig {
+            events,
+            ..self.send_config(lane, &handler)
+        };
         let queue = match recv_cq {
             Some(recv_cq) => SendQueue::connected(recv_cq, config),
             None => SendQueue::send_only(&self.pd, config),

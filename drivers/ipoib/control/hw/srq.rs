@@ -6,11 +6,14 @@
 //! need buffers.
 
 use crate::{
-    control::time::delay_until, datapath::RecvQueue, params, shared::Shared, stats::Counter,
+    control::time::delay_until,
+    datapath::RecvQueue,
+    params::{self, LEAST_RECV_QUEUE_SIZE},
+    shared::Shared,
+    stats::Counter,
 };
-use core::mem;
 use ipoib_proto::{
-    machine::srq::{limit, Action, Event, Machine},
+    machine::srq::{max_level, Action, Event, Machine},
     Millis,
 };
 use kernel::{
@@ -19,9 +22,9 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 use rdma::{BufferConfig, Pd, MAX_BUFFER_SIZE};
-use sync_ext::{now_ms, Job, Notify, Worker};
+use sync_ext::{available_memory, now_ms, total_memory, Job, Notify, Worker};
 
-/// How many buffers are posted at a time. Filling the whole SRQ allocates 16 MiB by default, which
+/// How many buffers are posted at a time. Filling a new SRQ allocates 16 MiB by default, which
 /// is too long for a REP to wait.
 const FILL_BATCH: u32 = 32;
 
@@ -44,12 +47,19 @@ impl SrqState {
         !self.srq.has_failed() && self.machine.is_trusted()
     }
 
-    /// Posts one batch of buffers, and arms the limit event, as far as these are due.
+    /// Changes the level, posts one batch of buffers, and arms the limit event, as far as these are
+    /// due.
     fn fill(&mut self, now: Millis) {
         if self.srq.take_limit_reached() {
             self.count(Counter::SrqLow);
-            self.machine.handle(Event::LimitReached, now);
+            let affordable = (available_memory() / 4).checked_div(MAX_BUFFER_SIZE as usize);
+            let affordable = affordable.unwrap_or(0).try_into().unwrap_or(u32::MAX);
+            self.machine.handle(Event::LimitReached { affordable }, now);
         }
+        if self.machine.due(now) == Some(Action::Shrink) {
+            self.machine.handle(Event::Quiet, now);
+        }
+        self.srq.set_level(self.machine.level());
         if self.machine.due(now) == Some(Action::Fill) {
             match self.srq.fill(FILL_BATCH) {
                 Ok(true) => self.machine.handle(Event::Filled, now),
@@ -60,8 +70,8 @@ impl SrqState {
                 }
             }
         }
-        if self.machine.due(now) == Some(Action::ArmLimit) {
-            let armed = self.srq.arm_limit(limit(self.srq.count()));
+        if let Some(Action::ArmLimit(limit)) = self.machine.due(now) {
+            let armed = self.srq.arm_limit(limit);
             let event = armed.map_or(Event::ArmFailed, |()| Event::Armed);
             self.machine.handle(event, now);
         }
@@ -70,7 +80,8 @@ impl SrqState {
 
 /// What the SRQ mutex guards: the port's current SRQ, if any, and the size for the next one.
 struct State {
-    size: u32,
+    /// The size that the operator has set, if any.
+    size: Option<u32>,
     current: Option<SrqState>,
     /// Incremented for each new SRQ, so that an [`SrqRef`] can tell whether its SRQ is the current
     /// one.
@@ -86,7 +97,7 @@ impl State {
     }
 }
 
-/// The job of the SRQ's worker, which fills the SRQ and arms its limit event. [`PortSrq`] and the
+/// The job of the SRQ's worker, which keeps the SRQ at its level. [`PortSrq`] and the
 /// worker share it. `state` is the SRQ mutex, which nests inside the control mutexes.
 #[pin_data]
 struct RefillJob {
@@ -94,8 +105,44 @@ struct RefillJob {
     state: Mutex<State>,
 }
 
+impl RefillJob {
+    /// Frees a batch of the buffers beyond the SRQ's level, if that is due. Interfaces need the SRQ
+    /// mutex meanwhile, so it is not held.
+    fn trim(&self) -> Option<()> {
+        let state = self.state.lock();
+        let current = state.current.as_ref()?;
+        current
+            .machine
+            .due(now_ms())
+            .filter(|&action| action == Action::Trim)?;
+        let (srq, serial) = (current.srq.clone(), state.serial);
+        drop(state);
+
+        let has_surplus = || srq.in_use() > srq.level();
+        let result = match has_surplus() {
+            true => srq.consume_surplus(),
+            false => Ok(()),
+        };
+        srq.trim();
+
+        let mut state = self.state.lock();
+        let is_same = state.serial == serial;
+        let machine = &mut state.current.as_mut().filter(|_| is_same)?.machine;
+        match result {
+            Ok(()) if has_surplus() => {}
+            Ok(()) => machine.handle(Event::Trimmed, now_ms()),
+            Err(_) => machine.handle(Event::TrimFailed, now_ms()),
+        }
+        if result == Err(ETIME) {
+            machine.handle(Event::BuffersDoubted, now_ms());
+        }
+        Some(())
+    }
+}
+
 impl Job for RefillJob {
     fn run(&self) -> Option<u32> {
+        self.trim();
         let mut state = self.state.lock();
         let current = state.current.as_mut()?;
         if !current.srq.has_failed() {
@@ -145,10 +192,15 @@ impl PortSrq {
         if let Some(current) = &mut state.current {
             current.users.push(user.clone(), GFP_KERNEL)?;
         } else {
+            let least = state.size.unwrap_or(LEAST_RECV_QUEUE_SIZE);
+            let most = max_level(total_memory(), MAX_BUFFER_SIZE as usize).max(least);
+            let srq = this.new_srq(state.size.unwrap_or(most))?;
+            let machine = Machine::new(least.min(srq.count()), srq.count());
+            srq.set_level(machine.level());
             state.current = Some(SrqState {
-                srq: this.new_srq(state.size)?,
+                srq,
                 users: KVVec::from_elem(user.clone(), 1, GFP_KERNEL)?,
-                machine: Machine::default(),
+                machine,
             });
             state.serial = state.serial.wrapping_add(1);
         }
@@ -160,13 +212,14 @@ impl PortSrq {
         })
     }
 
-    /// Sets the SRQ's size. If the size changes, the current SRQ is given up and its users restart.
+    /// Fixes the SRQ's size. If the size changes, the current SRQ is given up and its users
+    /// restart.
     pub(super) fn resize(&self, size: u32) -> Result {
         // Try the size first, since one that the adapter refuses would leave all of the port's
         // interfaces unable to start a session.
         drop(self.new_srq(size)?);
         let mut state = self.job.state.lock();
-        if mem::replace(&mut state.size, size) != size {
+        if state.size.replace(size) != Some(size) {
             state.give_up();
         }
         Ok(())

@@ -13,6 +13,9 @@ use kernel::{prelude::*, sync::Arc};
 use net::DropReason;
 use rdma::{BufferConfig, PortState, Qp, SendQueue};
 
+/// Omni-Path's largest MTU, the only one that is not a power of two.
+const OPA_MTU: u32 = 10240;
+
 /// An interface's UD QP, with its receive CQ and send ring. `Control` owns it, under the control
 /// mutex, and keeps it across sessions so that the interface's address stays the same.
 pub(crate) struct UdQp {
@@ -51,7 +54,10 @@ impl UdQp {
     /// less the IPoIB header.
     pub(crate) fn mtu(&self) -> u32 {
         let room = self.recv_cq.queue().size().saturating_sub(Grh::LEN as u32);
-        let link_mtu = 1u32.wrapping_shl(room.checked_ilog2().unwrap_or(0));
+        let link_mtu = match room {
+            OPA_MTU.. => OPA_MTU,
+            _ => 1u32.wrapping_shl(room.checked_ilog2().unwrap_or(0)),
+        };
         link_mtu.saturating_sub(Header::LEN as u32)
     }
 

@@ -11,7 +11,6 @@ use crate::{
     control::{
         ctx::{WorkCtx, NO_CAUSE},
         hw::FullMember,
-        sa_probe::SaProbe,
         status::NoCarrier,
         time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     },
@@ -253,16 +252,15 @@ impl Group {
         &mut self,
         has_turn: bool,
         broadcast: &mut Broadcast,
-        sa: &mut SaProbe,
         ctx: &mut WorkCtx<'_>,
     ) -> Option<u16> {
         let joins = self.joins;
         // After a failure, the join tries this again.
         let _ = self.list_full_member(ctx);
         if let Some(event) = self.membership.as_ref().and_then(Membership::take_event) {
-            self.take_answer(event, broadcast, sa, ctx);
+            self.take_answer(event, broadcast, ctx);
         }
-        if let Some(is_meant) = self.refusal.and_then(|ticket| sa.verdict(ticket)) {
+        if let Some(is_meant) = self.refusal.and_then(|ticket| ctx.sa.verdict(ticket)) {
             self.refusal = None;
             self.give_up(
                 if is_meant {
@@ -310,7 +308,7 @@ impl Group {
         let events = self.neigh.take_events();
         if events.has(NeighEvents::UNHEARD) {
             // Probe the SA, because a peer cannot answer our ARP unless the SA gives it a path.
-            sa.suspect(ctx);
+            ctx.sa.suspect(ctx.now);
             self.was_unheard = true;
         }
         let is_stale = self
@@ -319,7 +317,7 @@ impl Group {
         if !events.is_empty() || is_stale || ctx.is_full_scan || ctx.now >= self.visit_at {
             let is_late = ctx.now >= self.made_at.saturating_add(GRACE);
             self.visit_lanes(
-                is_late || self.failure.is_some() || sa.is_silent(),
+                is_late || self.failure.is_some() || ctx.sa.is_silent(),
                 broadcast,
                 ctx,
             );
@@ -328,13 +326,7 @@ impl Group {
         (self.joins != joins).then(|| self.lid())
     }
 
-    fn take_answer(
-        &mut self,
-        answer: JoinEvent,
-        broadcast: &mut Broadcast,
-        sa: &mut SaProbe,
-        ctx: &mut WorkCtx<'_>,
-    ) {
+    fn take_answer(&mut self, answer: JoinEvent, broadcast: &mut Broadcast, ctx: &mut WorkCtx<'_>) {
         match answer {
             JoinEvent::Lost => {
                 self.note("lost", NO_CAUSE, ctx);
@@ -343,7 +335,7 @@ impl Group {
             // Ignore the answer to a join that was superseded.
             _ if !self.is_joining() => {}
             JoinEvent::Joined(group) => {
-                sa.note_answer(ctx);
+                ctx.sa.note_answer(ctx.now);
                 if self.adopt(&group, broadcast, ctx).is_err() {
                     return self.give_up(Failure::LocalError, broadcast, ctx);
                 }
@@ -351,9 +343,9 @@ impl Group {
                 self.note("joined", NO_CAUSE, ctx);
                 self.handle(Event::Joined, broadcast, ctx);
             }
-            JoinEvent::Refused => self.refusal = Some(sa.inquire()),
+            JoinEvent::Refused => self.refusal = Some(ctx.sa.inquire()),
             JoinEvent::Unanswered => {
-                sa.inquire();
+                ctx.sa.inquire();
                 self.give_up(Failure::SaSilent, broadcast, ctx);
             }
             JoinEvent::Failed => self.give_up(Failure::LocalError, broadcast, ctx),
@@ -482,7 +474,9 @@ impl Group {
                 if tx.report(tx_ctx).was_used {
                     (self.used_at, self.is_needed) = (ctx.now, true);
                 }
-                is_waiting |= tx.update(RcStatus::Down, route.clone(), ctx.now, to, tx_ctx);
+                is_waiting |= tx
+                    .update(RcStatus::Down, route.clone(), ctx.now, to, tx_ctx)
+                    .is_some();
             });
         }
         self.visit_at = if is_waiting {

@@ -8,7 +8,7 @@ mod group;
 
 pub(crate) use group::GroupRow;
 
-use super::{ctx::WorkCtx, sa_probe::SaProbe, status::NoCarrier, time::RETRY_INTERVAL};
+use super::{ctx::WorkCtx, status::NoCarrier, time::RETRY_INTERVAL};
 use crate::{datapath::MAX_GROUPS, stats::Counter};
 use broadcast::Broadcast;
 use core::{cell::Cell, iter, mem};
@@ -122,7 +122,7 @@ impl Groups {
 
     /// Brings the groups in line with `wanted`, the host's sorted multicast list, and runs each
     /// group's state machine.
-    pub(crate) fn advance(&mut self, wanted: &[Gid], sa: &mut SaProbe, ctx: &mut WorkCtx<'_>) {
+    pub(crate) fn advance(&mut self, wanted: &[Gid], ctx: &mut WorkCtx<'_>) {
         let broadcast_gid = ctx.datapath.broadcast;
         let has_new_list = mem::take(&mut self.has_new_list)
             | (ctx.is_full_scan && mem::take(&mut self.has_foreign));
@@ -156,7 +156,7 @@ impl Groups {
                 group.set_wanted(listens(&group.neigh.address.gid, ctx));
             }
             joins = joins.saturating_sub(group.is_joining().into());
-            let lid = group.advance(joins < join_limit(group), &mut self.broadcast, sa, ctx);
+            let lid = group.advance(joins < join_limit(group), &mut self.broadcast, ctx);
             if let Some((lid, place)) = lid.and_then(|lid| Some((lid, places.next()?))) {
                 *place = lid;
             }

@@ -17,10 +17,11 @@ use crate::{
 };
 use core::mem;
 use ipoib_proto::wire::{
-    headers_len, is_announcement, ChecksumPlace, Delivery, Grh, HardHeader, Header, LinkAddress,
-    Qpn,
+    headers_len, is_announcement, is_sctp, ChecksumPlace, Delivery, Features, Grh, HardHeader,
+    Header, LinkAddress, Qpn,
 };
 use kernel::{
+    page::PAGE_SIZE,
     prelude::*,
     sync::atomic::{Acquire, Relaxed, Release},
 };
@@ -29,7 +30,10 @@ use rdma::{Polled, WcStatus};
 use sync_ext::{Notify, PendingSet, ReadSection};
 
 /// A packet up to this size is copied, which costs less than replacing its page.
-const COPY_LIMIT: usize = 256;
+///
+/// A socket is charged for the whole page, so with large pages all datagrams are copied. A default
+/// socket would otherwise hold only three.
+const COPY_LIMIT: usize = if PAGE_SIZE > 4096 { PAGE_SIZE / 4 } else { 256 };
 
 /// A completed receive: the fields of its CQE, and its buffer.
 type Message<'a> = rdma::Message<'a, PagePool>;
@@ -80,8 +84,14 @@ fn deliver(
         packet.set_csum_unnecessary();
     }
     if has_rest && result.is_ok() {
+        let is_sctp = is_sctp(header.ether_type(), head);
         let add = |(page, end)| packet.add_rx_frag(page, mem::take(&mut start), end);
         result = message.into_pages().try_for_each(add);
+        if is_sctp {
+            // SCTP would make this copy too, but go on counting the freed pages. Its socket's
+            // backlog would then overflow much sooner.
+            packet.linearize();
+        }
     }
     if result.is_err() {
         packet.free_reason(DropReason::DevHdr);
@@ -123,25 +133,43 @@ impl Datapath {
         if self.shared.is_fallback_lane(index) {
             self.send_fallback(index);
         }
-        // UD gets at most half of the budget, so that neither transport can starve the other.
+        if napi.is_busy_polling() {
+            self.disarm(index, lane, napi.section());
+        }
+        // UD first gets half of the budget, so that neither transport can starve the other.
         let share = budget.div_ceil(2);
         let datagrams = match index == UD_LANE && !self.datagrams.recv_cq.is_armed() {
             true => self.poll_datagrams(napi, share),
             false => 0,
         };
         let connected = self.poll_connections(napi, lane, budget.wrapping_sub(datagrams));
-        match datagrams < share {
-            true => datagrams.wrapping_add(connected),
-            false => budget,
+        let done = datagrams.wrapping_add(connected);
+        match datagrams == share && done < budget {
+            true => done.wrapping_add(self.poll_datagrams(napi, budget.wrapping_sub(done))),
+            false => done,
         }
+    }
+
+    /// Makes this poll read all of a lane's receive CQs, without waiting for their interrupts.
+    #[cold]
+    fn disarm(&self, index: u16, lane: &Lane, section: ReadSection<'_>) {
+        let datagrams = (index == UD_LANE).then_some(&self.datagrams);
+        let own_rqs = lane.own_rqs.iter().filter_map(|cell| cell.get(section));
+        let own = Iterator::chain(own_rqs, datagrams).map(|own| &own.recv_cq);
+        Iterator::chain(own, &lane.recv_cq)
+            .filter(|recv_cq| recv_cq.is_armed())
+            .for_each(RecvCq::disarm);
     }
 
     /// Polls the send CQs of the connections in `completed`, which have raised an interrupt.
     #[inline(never)]
     fn complete_sends(&self, lane: u16, completed: &PendingSet) {
         self.with_tx_ctx(lane, |ctx| {
-            ctx.drain(completed, |tx, to| tx.complete(false, to, ctx));
-            ctx.unthrottle();
+            let mut wakes = false;
+            ctx.drain(completed, |tx, to| wakes |= tx.complete(false, to, ctx));
+            if wakes {
+                ctx.unthrottle();
+            }
             Some(())
         });
     }
@@ -227,7 +255,7 @@ impl Datapath {
             };
             lane.owed.store(left, Release);
             if left == 0 {
-                self.shared.notify();
+                self.shared.notify_unicast();
             }
         }
         done
@@ -269,6 +297,7 @@ impl Datapath {
             (WcStatus::WrFlushErr, None) => {}
             (WcStatus::WrFlushErr, Some(own)) => {
                 own.was_flushed.store(true, Relaxed);
+                self.has_flushed_rq.store(true, Release);
                 self.shared.notify();
             }
             _ => self.shared.stats.count(Counter::ReceiveError),
@@ -279,9 +308,10 @@ impl Datapath {
     fn receive_connected(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
         let rc_rx = self.rc_rxs.get(&message.qp, napi.section());
         if let Some(rc_rx) = rc_rx {
-            rc_rx.note_packet(&*self.shared);
+            rc_rx.note_packet();
         }
-        let leaves_checksums = rc_rx.is_some_and(|rc_rx| rc_rx.leaves_checksums);
+        let leaves_checksums =
+            rc_rx.is_some_and(|rc_rx| rc_rx.features.has(Features::UNFINISHED_CHECKSUMS));
         let size = deliver(napi, message, 0, PacketType::Host, leaves_checksums)?;
         self.shared.stats.count_received(napi.index(), size, false);
         Ok(())
@@ -304,7 +334,7 @@ impl Datapath {
         if packet_type != PacketType::Host {
             let source = LinkAddress::new(Qpn::new(message.src_qp), grh.source, false);
             let frame = message.head().get(offset..).unwrap_or_default();
-            self.look_for_announcement(&source, frame, napi.section());
+            self.look_for_announcement(&source, message.slid, frame, napi.section());
         }
         let size = deliver(napi, message, offset, packet_type, false)?;
         let is_multicast = packet_type == PacketType::Multicast;
@@ -315,11 +345,17 @@ impl Datapath {
     }
 
     /// Tells the worker if a multicast frame announces that a known peer has restarted or moved.
-    fn look_for_announcement(&self, source: &LinkAddress, frame: &[u8], section: ReadSection<'_>) {
+    fn look_for_announcement(
+        &self,
+        source: &LinkAddress,
+        lid: u32,
+        frame: &[u8],
+        section: ReadSection<'_>,
+    ) {
         let parts = Header::ref_from_prefix(frame);
         if parts.is_ok_and(|(header, packet)| is_announcement(header.ether_type(), packet)) {
             if let Some(peer) = self.peers.get(source, section) {
-                peer.note_announcement(&self.shared);
+                peer.note_announcement(lid, &self.shared);
             }
         }
     }

@@ -4,7 +4,8 @@
 //! opened, and [`OwnRq`] for each receive queue other than the SRQ.
 
 use crate::datapath::RecvCq;
-use kernel::sync::atomic::Relaxed;
+use ipoib_proto::wire::Features;
+use kernel::sync::{atomic::Relaxed, Arc};
 use rdma::QpKey;
 use sync_ext::{InlineAtomic, Keyed, Notify};
 
@@ -15,17 +16,20 @@ use sync_ext::{InlineAtomic, Keyed, Notify};
 /// under RCU. It needs no lock, because only the NAPI poll of the connection's lane writes to it.
 pub(crate) struct RcRx {
     qp: QpKey,
-    /// Both ends have agreed that checksums may stay unfinished.
-    pub(crate) leaves_checksums: bool,
+    /// The extensions that both ends have agreed on.
+    pub(crate) features: Features,
+    /// Has the worker visit the connection.
+    waker: Arc<dyn Notify>,
     /// How many packets the QP has received.
     packets: InlineAtomic<u64>,
 }
 
 impl RcRx {
-    pub(crate) fn new(qp: QpKey, leaves_checksums: bool) -> Self {
+    pub(crate) fn new(qp: QpKey, features: Features, waker: Arc<dyn Notify>) -> Self {
         Self {
             qp,
-            leaves_checksums,
+            features,
+            waker,
             packets: InlineAtomic::new(0),
         }
     }
@@ -33,11 +37,11 @@ impl RcRx {
     /// Counts a received packet. The first packet also wakes the worker, which may have to
     /// establish the connection because the RTU has not arrived.
     #[inline]
-    pub(super) fn note_packet(&self, worker: &impl Notify) {
+    pub(super) fn note_packet(&self) {
         let before = self.packets();
         self.packets.store(before.wrapping_add(1), Relaxed);
         if before == 0 {
-            worker.notify();
+            self.waker.notify();
         }
     }
 

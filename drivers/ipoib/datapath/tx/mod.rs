@@ -5,10 +5,11 @@
 //! This file has [`TxCtx`], which looks up a packet's neighbour under one lane's transmit lock and
 //! rings each QP's doorbell once at the end of an `xmit_more` batch. [`route`] chooses the
 //! transport for the packet. [`rc`] and [`ud`] are the two transports, and both post through
-//! [`ring`]. [`queue`] holds the packets that must wait, [`handoff`] moves packets between lanes,
-//! [`frag`] handles those that exceed an MTU, and [`csum`] finishes checksums.
+//! [`ring`]. [`queue`] and [`flows`] hold the packets that must wait, [`handoff`] moves packets
+//! between lanes, [`frag`] handles those that exceed an MTU, and [`csum`] finishes checksums.
 
 mod csum;
+mod flows;
 mod frag;
 mod handoff;
 mod queue;
@@ -32,8 +33,15 @@ use crate::{
     stats::{or_discard, Counter, Stats},
 };
 use core::cell::Cell;
-use ipoib_proto::wire::LinkAddress;
-use kernel::sync::{atomic::Relaxed, Arc};
+use ipoib_proto::{
+    backpressure::{Sharing, CONTROL_PRIORITY},
+    wire::LinkAddress,
+    Millis,
+};
+use kernel::sync::{
+    atomic::{Full, Relaxed},
+    Arc,
+};
 use net::{Skb, TxQueue};
 use rdma::UdDest;
 use sync_ext::PendingSet;
@@ -48,16 +56,24 @@ pub(crate) struct TxCtx<'a> {
     pub(super) queue: &'a TxQueue<'a>,
     /// The stack has promised another packet (`xmit_more`), so doorbells can be deferred.
     more: Cell<bool>,
+    /// The packet has just come from this lane's qdisc, so stopping the queue holds its flow back.
+    pub(super) is_from_stack: bool,
 }
 
 impl<'a> TxCtx<'a> {
+    /// `more` is `xmit_more` in `ndo_start_xmit`, and `None` elsewhere.
     #[inline]
-    pub(crate) fn new(datapath: &'a Datapath, queue: &'a TxQueue<'a>, more: bool) -> Option<Self> {
+    pub(crate) fn new(
+        datapath: &'a Datapath,
+        queue: &'a TxQueue<'a>,
+        more: Option<bool>,
+    ) -> Option<Self> {
         Some(Self {
             datapath,
             lane: datapath.lane(queue.index())?,
             queue,
-            more: Cell::new(more),
+            more: Cell::new(more == Some(true)),
+            is_from_stack: more.is_some(),
         })
     }
 
@@ -107,11 +123,20 @@ impl<'a> TxCtx<'a> {
             .ok_or(Counter::DropNoMemory)
     }
 
-    /// Sends a packet from the stack, or keeps it until it can be sent.
+    /// Sends a packet from the stack, or keeps it until it can be sent. Only a packet that
+    /// `is_data` makes its destination count as a user of the transmit queue.
     #[inline(always)]
-    pub(crate) fn submit(&self, address: &LinkAddress, packet: Packet) -> Result<(), Counter> {
+    pub(crate) fn submit(
+        &self,
+        address: &LinkAddress,
+        packet: Packet,
+        is_data: bool,
+    ) -> Result<(), Counter> {
         let to = or_discard!(self.neigh(address), packet.skb);
         to.note_flags(address);
+        if self.lane.last_ready.load(Relaxed) != to.id() && is_data {
+            self.note_ready(to, packet.skb.priority());
+        }
         let mut tx = or_discard!(to.tx(self.queue).ok_or(Counter::DropLinkDown), packet.skb);
         tx.count_packet();
         tx.submit(packet, to, self)
@@ -167,14 +192,45 @@ impl<'a> TxCtx<'a> {
         result.map(|()| shared.stats.count_sent(self.queue.index(), size))
     }
 
-    /// Stops the transmit queue until the lane's next RC send completion or the next reap tick.
-    ///
-    /// One packet then gets in for each that leaves, and no peer can keep the queue stopped.
+    /// Runs `visit` on the lane's [`Sharing`], with the time for it.
+    pub(super) fn with_sharing<R>(
+        &self,
+        visit: impl FnOnce(&mut Sharing, Millis) -> R,
+    ) -> Option<R> {
+        let mut sharing = self.lane.sharing.get(self.queue)?;
+        Some(visit(&mut sharing, self.datapath.ticked_at.load(Relaxed)))
+    }
+
+    #[inline(never)]
+    fn note_ready(&self, to: &Neigh, priority: u32) {
+        if to.address.is_multicast() && priority == CONTROL_PRIORITY {
+            // The kernel's IGMP and MLD reports are no reason to keep the queue open.
+            return;
+        }
+        self.lane.last_ready.store(to.id(), Relaxed);
+        self.with_sharing(|sharing, now| sharing.note_ready(to.id(), now));
+    }
+
+    /// Notes that the connection to `to` is full. Returns whether the queue may be stopped for it.
+    pub(super) fn note_full(&self, to: &Neigh) -> bool {
+        self.with_sharing(|sharing, now| sharing.note_full(to.id(), now)) == Some(true)
+    }
+
+    /// Stops the transmit queue until RC sends have completed on the lane, or until a reap tick.
+    /// No peer that is silent can put that off for more than four ticks.
     pub(super) fn throttle(&self) {
         self.queue.stop();
         self.more.set(false);
         self.lane.is_throttled.store(true, Relaxed);
         self.datapath.reap_pending.set(&self.shared().worker);
+    }
+
+    /// Has the worker call [`TxCtx::unthrottle`] soon.
+    pub(super) fn request_early_wake(&self) {
+        self.lane.wakes_early.store(true, Relaxed);
+        if !self.datapath.has_early_wake.xchg(true, Full) {
+            self.shared().worker.wake();
+        }
     }
 
     /// Wakes the transmit queue if [`TxCtx::throttle`] has stopped it.

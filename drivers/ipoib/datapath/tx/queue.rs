@@ -10,6 +10,8 @@ use crate::{
 use core::mem;
 use dma_ext::{Gather, Offload};
 use ipoib_proto::{
+    backpressure::flow_queue,
+    lane::flow_of_addresses,
     wire::{is_announcement, Header},
     Millis,
 };
@@ -26,6 +28,8 @@ pub(crate) struct Packet {
     pub(super) is_repeat: bool,
     /// The memory budget has admitted the packet once, so a later admission check does not drop it.
     pub(super) is_admitted: bool,
+    /// The packet is not dropped for waiting long for a full send queue.
+    pub(super) is_patient: bool,
     /// When the packet first entered a backlog.
     held_since: Option<Millis>,
 }
@@ -38,8 +42,36 @@ impl Packet {
             prefers_rc,
             is_repeat: false,
             is_admitted: false,
+            is_patient: false,
             held_since: None,
         }
+    }
+
+    /// Splits the packet for a stay in an [`SkbQueue`].
+    pub(super) fn into_parts(self) -> (Skb, Cb) {
+        let cb = Cb {
+            prefers_rc: self.prefers_rc,
+            is_repeat: self.is_repeat,
+            is_admitted: self.is_admitted,
+            is_patient: self.is_patient,
+            held_since: self.held_since.unwrap_or_else(now_ms),
+        };
+        (self.skb, cb)
+    }
+
+    /// How long the packet has waited.
+    pub(super) fn age(&self, now: Millis) -> Millis {
+        now.saturating_sub(self.held_since.unwrap_or(now))
+    }
+
+    /// The queue in which the packet waits for a full send queue.
+    pub(super) fn flow_queue(&self) -> usize {
+        let Ok((header, packet)) = Header::ref_from_prefix(self.skb.linear()) else {
+            return 0;
+        };
+        let flow = self.skb.known_flow();
+        let flow = flow.unwrap_or_else(|| flow_of_addresses(header.ether_type(), packet));
+        flow_queue(self.skb.priority(), flow, header.ether_type(), packet)
     }
 
     /// The memory that the skb takes.
@@ -77,11 +109,25 @@ impl Packet {
 }
 
 /// The fields of a [`Packet`] other than the skb, as kept in `skb->cb` while the packet waits.
-struct Cb {
+pub(super) struct Cb {
     prefers_rc: bool,
     is_repeat: bool,
     is_admitted: bool,
+    is_patient: bool,
     held_since: Millis,
+}
+
+impl Cb {
+    pub(super) fn into_packet(self, skb: Skb) -> Packet {
+        Packet {
+            skb,
+            prefers_rc: self.prefers_rc,
+            is_repeat: self.is_repeat,
+            is_admitted: self.is_admitted,
+            is_patient: self.is_patient,
+            held_since: Some(self.held_since),
+        }
+    }
 }
 
 /// A backlog: a FIFO of packets that the driver has accepted but cannot post to a QP yet.
@@ -124,25 +170,14 @@ impl<T> Backlog<T> {
             return Err(Counter::DropQueueFull.discard(packet.skb));
         }
         or_discard!(self.account.charge(size), packet.skb);
-        let cb = Cb {
-            prefers_rc: packet.prefers_rc,
-            is_repeat: packet.is_repeat,
-            is_admitted: packet.is_admitted,
-            held_since: packet.held_since.unwrap_or_else(now_ms),
-        };
-        self.packets.queue_tail(packet.skb, (cb, to));
+        let (skb, cb) = packet.into_parts();
+        self.packets.queue_tail(skb, (cb, to));
         Ok(())
     }
 
     pub(crate) fn pop(&mut self) -> Option<(Packet, T)> {
         let (skb, (cb, to)) = self.packets.dequeue()?;
-        let packet = Packet {
-            skb,
-            prefers_rc: cb.prefers_rc,
-            is_repeat: cb.is_repeat,
-            is_admitted: cb.is_admitted,
-            held_since: Some(cb.held_since),
-        };
+        let packet = cb.into_packet(skb);
         self.account.uncharge(packet.truesize());
         self.account.settle();
         Some((packet, to))

@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A QP's send queue, and the choice of when its completions are worth an interrupt.
+//! A QP's send queue: how much it may have in flight, and when its completions are worth an
+//! interrupt.
 //!
-//! While few sends are outstanding, each skb is orphaned and the CQ is not armed. A later send or
-//! the worker's reap tick polls the completion. With more outstanding, skbs stay charged to their
-//! socket, which slows the socket down, and the CQ is armed. Every skb is treated in that second
-//! manner while the port's memory is scarce, so that none stays charged after it has been sent.
+//! While few sends are outstanding, the CQ is not armed. A later send or the worker's reap tick
+//! polls the completion. With more outstanding, the CQ is armed, and one send at a time is timed
+//! for the ring's [`Limit`].
+//!
+//! Each skb is orphaned when it is posted, since TCP allows a socket only a millisecond of data
+//! below it, and a completion takes a round trip. While the port's memory is scarce, skbs stay
+//! charged to their socket instead, which slows the socket down.
 
 use crate::{
     budget::{Account, Budget},
@@ -13,13 +17,23 @@ use crate::{
     stats::{or_discard, Counter, Stats},
 };
 use core::mem;
+use ipoib_proto::{
+    backpressure::FullRing,
+    cm::health::{expected_ticks, has_held_queue_too_long, is_stalled},
+    inflight::{Limit, Sample},
+    Micros,
+};
 use kernel::{prelude::*, sync::Arc};
 use net::{Skb, SkbQueue};
 use rdma::{Addressing, Qp, SendQueue, WcStatus};
-use sync_ext::Notify;
+use sync_ext::{now_us, Notify};
 
 /// The most sends that may be outstanding without the CQ being armed.
 const LAZY_LIMIT: u32 = 8;
+
+/// A round trip above this is measured again with the next send. It may come from a lost message,
+/// and it delays noticing a dead peer.
+const LONG_ROUND_TRIP: Micros = 10_000;
 
 /// The send queue of one QP, with its send CQ and the skbs in flight.
 ///
@@ -30,6 +44,19 @@ pub(crate) struct TxRing<A: Addressing> {
     queue: SendQueue<Skb, A>,
     handler: Arc<CqHandler>,
     completions: Completions<A>,
+    limit: Limit,
+    /// [`LAZY_LIMIT`], or less with a low `limit`. It is 0 at first, so that the first send is
+    /// timed.
+    lazy_limit: u32,
+    timed: Option<Timed>,
+}
+
+/// A send whose completion time is being measured.
+struct Timed {
+    /// The value of [`Completions::delivered`] once it has completed.
+    delivered: u64,
+    in_flight: u32,
+    posted_at: Micros,
 }
 
 /// The part of a [`TxRing`] that send completions update. It is a separate struct so that it can be
@@ -105,10 +132,20 @@ impl<A: Addressing> TxRing<A> {
             account: Account::new(budget),
         };
         Self {
+            limit: Limit::new(queue.depth()),
             queue,
             handler,
             completions,
+            lazy_limit: 0,
+            timed: None,
         }
+    }
+
+    /// Gives a new connection's ring a first estimate of how long a send takes, and keeps one entry
+    /// for [`TxRing::has_spare_entry`].
+    pub(crate) fn assume_round_trip(&mut self, round_trip: Micros) {
+        self.limit = Limit::new(self.queue.depth().saturating_sub(1).max(1));
+        self.limit.assume(round_trip);
     }
 
     pub(crate) fn qp(&self) -> &Arc<Qp> {
@@ -139,20 +176,50 @@ impl<A: Addressing> TxRing<A> {
         self.completions.delivered
     }
 
+    /// The reap ticks without a completion, beyond those that the round trip explains.
     #[inline]
     pub(super) fn silent_ticks(&self) -> u32 {
-        self.completions.silent_ticks
+        match self.completions.silent_ticks {
+            0 => 0,
+            ticks => ticks.saturating_sub(expected_ticks(self.limit.round_trip())),
+        }
+    }
+
+    /// Describes the ring while this many packets are `waiting` for it.
+    pub(super) fn full(&self, waiting: u32) -> FullRing {
+        FullRing {
+            round_trip: self.limit.round_trip(),
+            limit: self.limit.settled_packets(),
+            waiting,
+        }
+    }
+
+    /// Whether the ring has been silent for too long to stop a transmit queue.
+    pub(super) fn is_too_silent(&self) -> bool {
+        is_stalled(self.silent_ticks()) || has_held_queue_too_long(self.completions.silent_ticks)
     }
 
     /// Polls the CQ if unawaited sends have piled up. Returns whether [`TxRing::push`] may be
     /// called.
     #[inline(always)]
     pub(super) fn make_room(&mut self, stats: &Stats) -> bool {
-        let is_lazy = self.completions.awaited == 0 && self.queue.unposted() == 0;
-        if is_lazy && (self.queue.outstanding() >= LAZY_LIMIT || self.queue.is_full()) {
+        if self.queue.outstanding() < self.lazy_limit {
+            return !self.has_failed();
+        }
+        if self.completions.awaited == 0 && self.queue.unposted() == 0 {
             self.reap(stats);
         }
-        !self.queue.is_full() && !self.has_failed()
+        self.queue.outstanding() < self.limit.packets() && !self.has_failed()
+    }
+
+    /// Whether one more packet may be pushed, although [`TxRing::make_room`] has found no room.
+    pub(super) fn has_spare_entry(&self) -> bool {
+        let most = self
+            .limit
+            .settled_packets()
+            .saturating_add(1)
+            .min(self.queue.depth());
+        self.queue.outstanding() < most && !self.has_failed()
     }
 
     /// Adds a work request for `skb` to the chain that the next [`TxRing::post`] posts.
@@ -164,8 +231,8 @@ impl<A: Addressing> TxRing<A> {
         or_discard!(account.charge_in_batches(size), skb);
         skb.tx_timestamp(self.handler.device());
         let is_awaited =
-            self.queue.outstanding() >= LAZY_LIMIT || !account.has_slack() || skb.is_zcopy();
-        if !is_awaited {
+            self.queue.outstanding() >= self.lazy_limit || !account.has_slack() || skb.is_zcopy();
+        if !is_awaited || (account.has_slack() && !skb.is_in_tx_ring()) {
             skb.orphan();
         }
         self.queue.push(skb, target).map_err(|error| {
@@ -194,6 +261,9 @@ impl<A: Addressing> TxRing<A> {
     /// completion is awaited.
     #[inline(always)]
     pub(super) fn post(&mut self, stats: &Stats) {
+        if self.completions.awaited != 0 && self.timed.is_none() && self.queue.unposted() != 0 {
+            self.start_timing();
+        }
         let refused = |skb, _, _| self.completions.lose(Counter::PostError, skb, stats);
         if self.queue.post(refused).is_err() {
             self.completions.failure.get_or_insert(WcStatus::OtherErr);
@@ -207,6 +277,25 @@ impl<A: Addressing> TxRing<A> {
         }
     }
 
+    /// Times the last send of the chain that is about to be posted, which is always signalled.
+    #[inline(never)]
+    fn start_timing(&mut self) {
+        self.await_all();
+        let in_flight = self.queue.outstanding();
+        self.timed = Some(Timed {
+            delivered: self.completions.delivered.wrapping_add(in_flight.into()),
+            in_flight,
+            posted_at: now_us(),
+        });
+    }
+
+    fn follow_limit(&mut self) {
+        self.lazy_limit = match self.limit.round_trip() > LONG_ROUND_TRIP {
+            true => 0,
+            false => LAZY_LIMIT.min(self.limit.packets().saturating_sub(1)),
+        };
+    }
+
     /// Polls the send CQ. Frees the skbs that were sent, and keeps those that can be sent again.
     #[inline(never)]
     pub(crate) fn reap(&mut self, stats: &Stats) {
@@ -214,12 +303,27 @@ impl<A: Addressing> TxRing<A> {
         self.queue
             .reap(|skb, target, status| completions.record(skb, target, status, stats));
         completions.account.settle();
+        if let Some(timed) = self
+            .timed
+            .take_if(|timed| completions.delivered >= timed.delivered)
+        {
+            self.limit.record(Sample {
+                in_flight: timed.in_flight,
+                delay: now_us().saturating_sub(timed.posted_at),
+            });
+            self.follow_limit();
+        }
     }
 
     /// Polls the send CQ for a reap tick, and counts the tick as silent if sends remain.
     pub(crate) fn reap_tick(&mut self, stats: &Stats) {
+        let was_idle = self.outstanding() == 0;
         self.reap(stats);
         self.completions.account.drop_slack();
+        if was_idle && self.delivered() != 0 {
+            self.limit.reset();
+            self.follow_limit();
+        }
         if !self.is_settled() {
             self.completions.silent_ticks = self.completions.silent_ticks.saturating_add(1);
         }
@@ -244,7 +348,7 @@ impl<A: Addressing> TxRing<A> {
     /// Clears the recorded failure, and returns the packets that it left unsent.
     pub(super) fn recover(&mut self) -> SkbQueue<A> {
         let completions = &mut self.completions;
-        completions.failure = None;
+        (completions.failure, self.timed) = (None, None);
         completions
             .account
             .uncharge(mem::take(&mut completions.unsent_bytes));

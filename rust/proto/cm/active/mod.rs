@@ -13,7 +13,7 @@ pub use sharing::Fitness;
 use super::health::Health;
 use crate::{
     failure::Failure,
-    machine::outgoing::{Action, Event, Machine, Refusal},
+    machine::outgoing::{Action, Event, Machine, Refusal, GRACE},
     mtu::Mode,
     route::RcStatus,
     wire::ServiceForm,
@@ -25,10 +25,14 @@ use core::mem;
 /// instead of being sent again.
 const FRUITLESS_LIMIT: u8 = 3;
 
+/// The same for connections that ended in an RNR NAK, whose peer is known to be alive.
+const NOT_READY_LIMIT: u8 = 16;
+
 /// How often a lane is polled while its connection finishes its sends.
 const FINISH_POLL: Millis = 5;
 
-/// How often a lane is polled while it has waiting packets, so that the packets can expire.
+/// How often a lane is polled while it has waiting packets, so that the packets can expire. Once
+/// they are [`GRACE`] old, that interval is used instead.
 const BACKLOG_POLL: Millis = 50;
 
 /// What the packet path has seen since it was last asked.
@@ -47,8 +51,8 @@ pub struct Report {
 /// What the packet path still needs after [`Io::update`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs {
-    /// Packets wait, and only another update will send or drop them.
-    pub has_backlog: bool,
+    /// The age of the oldest waiting packet, if only another update will send or drop it.
+    pub backlog_age: Option<Millis>,
     /// A packet has asked for a connection.
     pub wants_rc: bool,
 }
@@ -97,19 +101,12 @@ pub trait Io {
     /// A seed for the jitter of retries.
     fn seed(&mut self) -> u32;
 
-    /// Whether the caller can spare the time to create a QP now. If not, the caller must advance
-    /// the lane again soon.
-    fn may_create_qp(&mut self) -> bool;
-
-    /// Creates a QP and sends a REQ. This is called only while the lane has no other attempt or
-    /// connection.
-    fn send_req(&mut self, form: ServiceForm) -> Result<(), Failure>;
+    /// Has a QP created and a REQ sent, as soon as [`pacing`](super::pacing) allows. The result is
+    /// a [`CmEvent`]. This is called only while the lane has no other attempt or connection.
+    fn send_req(&mut self, form: ServiceForm);
 
     /// The CM's next event for the attempt or the connection.
     fn take_cm_event(&mut self) -> Option<CmEvent>;
-
-    /// Whether the adapter has reported that the connection's QP is in error.
-    fn qp_has_failed(&self) -> bool;
 
     /// Ends the attempt or the connection. For a connection, `requeues` decides whether its
     /// unacknowledged packets are sent again.
@@ -195,6 +192,11 @@ impl ActiveLane {
         self.fitness
     }
 
+    /// Whether packets wait for a route or a connection.
+    pub fn has_backlog(&self) -> bool {
+        self.has_backlog
+    }
+
     /// Whether the lane has a connection, an attempt to connect or waiting packets.
     pub fn is_busy(&self) -> bool {
         self.has_backlog || self.fitness.is_some()
@@ -259,17 +261,12 @@ impl ActiveLane {
         }
     }
 
-    /// Handles the CM's events. Then exchanges state with the packet path and acts on it, if there
-    /// was an event, the QP has failed, the deadline has come or the caller says that this
-    /// `is_due`.
-    pub fn advance(&mut self, mut is_due: bool, conditions: &Conditions, io: &mut impl Io) {
+    /// Handles the CM's events. Then exchanges state with the packet path, and acts on it.
+    pub fn advance(&mut self, conditions: &Conditions, io: &mut impl Io) {
         while let Some(event) = io.take_cm_event() {
             self.take_cm_event(event, io);
-            is_due = true;
         }
-        if is_due || io.qp_has_failed() || self.visit_at.is_some_and(|at| io.now() >= at) {
-            self.visit(conditions, io);
-        }
+        self.visit(conditions, io);
     }
 
     fn take_cm_event(&mut self, event: CmEvent, io: &mut impl Io) {
@@ -310,8 +307,7 @@ impl ActiveLane {
             self.handle(Event::Unwanted, io);
         }
         let may_connect = uses_rc && conditions.is_reachable;
-        let connects =
-            report.wants_rc && may_connect && self.machine.is_idle() && io.may_create_qp();
+        let connects = report.wants_rc && may_connect && self.machine.is_idle();
         if connects {
             self.rc_used_at = now;
             self.sharing.trying_since.get_or_insert(now);
@@ -324,14 +320,14 @@ impl ActiveLane {
 
         let status = self.machine.status(now);
         let needs = io.update(status, connects || !uses_rc);
-        self.has_backlog = needs.has_backlog;
+        self.has_backlog = needs.backlog_age.is_some();
         let could_connect = needs.wants_rc && may_connect && self.machine.is_idle();
         let is_finishing = self.fitness == Some(Fitness::Open) && status != RcStatus::Up;
-        let delay = match (could_connect, is_finishing, needs.has_backlog) {
+        let delay = match (could_connect, is_finishing, needs.backlog_age) {
             (true, ..) => Some(0),
             (_, true, _) => Some(FINISH_POLL),
-            (.., true) => Some(BACKLOG_POLL),
-            _ => None,
+            (.., Some(GRACE..)) => Some(GRACE),
+            (.., age) => age.map(|_| BACKLOG_POLL),
         };
         let poll_at = delay.map(|delay| now.saturating_add(delay));
         self.visit_at = poll_at.into_iter().chain(self.machine.deadline(now)).min();
@@ -348,7 +344,7 @@ impl ActiveLane {
             None | Some(Health::Busy) => {}
             Some(Health::Idle) => self.handle(Event::Flushed, io),
             Some(Health::Failed(failure)) => {
-                self.doubts_path = true;
+                self.doubts_path |= failure != Failure::RnrRetriesExceeded;
                 self.fail(failure, io);
             }
         }
@@ -367,6 +363,10 @@ impl ActiveLane {
             _ if failure.is_refusal() => Event::Refused(Refusal::Other),
             // The peer has probably restarted and could not send a DREQ, so act as if it had.
             Failure::Forgotten => Event::Disconnected,
+            Failure::RnrRetriesExceeded => {
+                self.close_within(NOT_READY_LIMIT, "error", io);
+                Event::NotReady(self.fruitless)
+            }
             _ => Event::Failed,
         };
         self.handle(event, io);
@@ -384,13 +384,12 @@ impl ActiveLane {
             Some(Action::SendReq(form)) => {
                 self.close(cause, io);
                 io.note(Note::Connecting);
-                match io.send_req(form) {
-                    Ok(()) => self.fitness = Some(Fitness::Connecting),
-                    Err(failure) => self.fail(failure, io),
-                }
+                io.send_req(form);
+                self.fitness = Some(Fitness::Connecting);
             }
             Some(Action::Close) => {
                 if event == Event::Tick && self.fitness == Some(Fitness::Connecting) {
+                    self.doubts_path = true;
                     self.note_failure(Failure::NoAnswer, io);
                 }
                 self.close(cause, io);
@@ -400,9 +399,13 @@ impl ActiveLane {
         }
     }
 
-    /// Closes the attempt or the connection, and decides whether its unacknowledged packets are
-    /// sent again.
     fn close(&mut self, cause: &'static str, io: &mut impl Io) {
+        self.close_within(FRUITLESS_LIMIT, cause, io);
+    }
+
+    /// Closes the attempt or the connection. Its unacknowledged packets are sent again, unless more
+    /// than `limit` connections in a row have delivered nothing.
+    fn close_within(&mut self, limit: u8, cause: &'static str, io: &mut impl Io) {
         match self.fitness.take() {
             None => return,
             Some(Fitness::Connecting) => {}
@@ -414,7 +417,7 @@ impl ActiveLane {
                 true => self.fruitless.saturating_add(1),
                 false => 0,
             };
-            let requeues = sent.any_stranded && self.fruitless <= FRUITLESS_LIMIT;
+            let requeues = sent.any_stranded && self.fruitless <= limit;
             if requeues {
                 self.used_at = now;
             }

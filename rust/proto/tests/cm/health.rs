@@ -3,7 +3,9 @@
 use crate::seeded::for_seeds;
 use ipoib_proto::{
     budget::Progress,
-    cm::health::{is_stalled, Health, Monitor, Sends, REAP_INTERVAL},
+    cm::health::{
+        expected_ticks, is_stalled, least_ack_timeout, Health, Monitor, Sends, REAP_INTERVAL,
+    },
     failure::Failure,
     Millis,
 };
@@ -55,4 +57,31 @@ fn only_a_delivery_since_it_was_idle_is_progress() {
     monitor.note_idle(5);
     assert_eq!(monitor.progress(5), Progress::Connected);
     assert_eq!(monitor.progress(6), Progress::Delivering);
+}
+
+#[test]
+fn far_peer_is_not_stalled_by_its_round_trip_but_a_dead_one_is_still_given_up() {
+    for_seeds(2000, |rng| {
+        let round_trip = rng.within(0..=2_000_000);
+        // The first tick may come just after the send.
+        let ticks = (round_trip / 1000 / REAP_INTERVAL) as u32 + 1;
+        assert!(!is_stalled(
+            ticks.saturating_sub(expected_ticks(round_trip))
+        ));
+    });
+    assert_eq!(
+        [0, 30_000, 300_000, u64::MAX].map(expected_ticks),
+        [0, 0, 7, 50]
+    );
+}
+
+#[test]
+fn ack_timeout_is_two_to_five_round_trips_and_at_most_537_ms() {
+    for_seeds(2000, |rng| {
+        let longest = rng.pick(&[100, 10_000, 260_000]);
+        let round_trip = rng.within(1..=longest);
+        let nanos = 4096 << least_ack_timeout(round_trip);
+        assert!((2_000 * round_trip..=5_000 * round_trip).contains(&nanos));
+    });
+    assert_eq!([0, 800_000].map(least_ack_timeout), [0, 17]);
 }

@@ -16,10 +16,19 @@ fn established(number: usize, heard_at: Millis) -> Accepted {
     Accepted {
         peer: peer(number),
         is_half_open: false,
-        made_at: 0,
         heard_at,
         has_new_packets: false,
     }
+}
+
+/// The verdict on a REQ from peer `number`, given every connection.
+fn judge(all: &[Accepted], number: usize, limit: usize, now: Millis) -> Verdict {
+    admit(
+        all.iter().copied().enumerate(),
+        &peer(number),
+        (all.len(), limit),
+        now,
+    )
 }
 
 #[test]
@@ -28,7 +37,6 @@ fn req_is_ours_only_if_every_field_fits() {
     let sound = Req {
         is_reliable: true,
         port: 1,
-        bth_pkey: pkey,
         // A limited member is in the same partition.
         path_pkey: Pkey::new(0x0001),
         local_gid: Gid([2; 16]),
@@ -36,10 +44,9 @@ fn req_is_ours_only_if_every_field_fits() {
         private: hello.as_bytes(),
     };
     assert_eq!(sound.check(1, Gid([2; 16]), pkey), Some(peer(0)));
-    let faults: [fn(&mut Req<'_>); 7] = [
+    let faults: [fn(&mut Req<'_>); 6] = [
         |req| req.is_reliable = false,
         |req| req.port = 2,
-        |req| req.bth_pkey = Pkey::new(2),
         |req| req.path_pkey = Pkey::new(2),
         |req| req.local_gid = Gid([3; 16]),
         |req| req.remote_gid = Gid::BROADCAST,
@@ -60,20 +67,18 @@ fn no_flood_exceeds_a_cap_or_evicts_another_peers_lively_connection() {
         let (mut all, mut now) = (Vec::<Accepted>::new(), 0);
         for _ in 0..800 {
             now += rng.within(0..=longest_gap);
-            let mut new = established(rng.below(peers), now);
-            (new.is_half_open, new.made_at) = (rng.percent(half_open), now);
+            let number = rng.below(peers);
+            let mut new = established(number, now);
+            new.is_half_open = rng.percent(half_open);
             let verdict = loop {
-                let Verdict::Evict(index) = admit(all.iter().copied(), &new.peer, limit, now)
-                else {
-                    break admit(all.iter().copied(), &new.peer, limit, now);
+                let old = match judge(&all, number, limit, now) {
+                    Verdict::Evict(index) => all.remove(index),
+                    verdict => break verdict,
                 };
-                let old = all.remove(index);
-                let is_late = old.is_half_open && now >= old.made_at + HALF_OPEN_GRACE;
-                assert!(old.peer == new.peer || is_late || now >= old.heard_at + LIVELY_SILENCE);
+                assert!(old.peer == new.peer || now >= old.heard_at + LIVELY_SILENCE);
             };
             all.extend((verdict == Verdict::Accept).then_some(new));
             assert!(all.len() <= limit);
-            assert!(all.iter().filter(|one| one.is_half_open).count() <= MAX_HALF_OPEN);
             assert!(all.iter().filter(|one| one.peer == new.peer).count() <= MAX_PER_PEER);
         }
     });
@@ -82,7 +87,7 @@ fn no_flood_exceeds_a_cap_or_evicts_another_peers_lively_connection() {
 #[test]
 fn quietest_connection_makes_room_unless_it_has_new_packets() {
     let mut all = [3_000, 1_000, 2_000].map(|heard_at| established(heard_at as usize, heard_at));
-    let verdict = |all: [Accepted; 3], now| admit(all.into_iter(), &peer(0), 3, now);
+    let verdict = |all: [Accepted; 3], now| judge(&all, 0, 3, now);
     assert_eq!(verdict(all, 5_999), Verdict::Reject);
     assert_eq!(verdict(all, 9_000), Verdict::Evict(1));
     all[1].has_new_packets = true;
@@ -90,12 +95,52 @@ fn quietest_connection_makes_room_unless_it_has_new_packets() {
 }
 
 #[test]
-fn second_half_is_kept_for_peers_with_no_lively_connection() {
+fn second_half_of_a_small_limit_is_kept_for_peers_with_no_lively_connection() {
     let all = [established(0, 0), established(1, 0)];
-    let verdict = |number, now| admit(all.into_iter(), &peer(number), 4, now);
+    let verdict = |number, now| judge(&all, number, 4, now);
     assert_eq!(verdict(0, 0), Verdict::Reject);
     assert_eq!(verdict(2, 0), Verdict::Accept);
     assert_eq!(verdict(0, LIVELY_SILENCE), Verdict::Accept);
+}
+
+#[test]
+fn of_a_large_limit_only_4096_are_kept_for_them() {
+    for_seeds(100, |rng| {
+        let limit = rng.within(8_192..=100_000) as usize;
+        let own = [(7, established(0, 0))];
+        let verdict = |total| admit(own.into_iter(), &peer(0), (total, limit), 0);
+        assert_eq!(verdict(limit - 4_097), Verdict::Accept);
+        assert_eq!(verdict(limit - 4_096), Verdict::Reject);
+    });
+}
+
+#[test]
+fn server_takes_2000_clients_of_8_lanes_and_then_a_lane_each_up_to_its_limit() {
+    let (limit, mut total) = (16_000 + RESERVE, 0);
+    for number in 0..8_000 {
+        let mut own = Vec::new();
+        for _ in 0..8 {
+            if admit(own.iter().copied(), &peer(number), (total, limit), 0) == Verdict::Accept {
+                own.push((total, established(number, 0)));
+                total += 1;
+            }
+        }
+        let expected = match number {
+            0..2_000 => 8,
+            2_000..6_096 => 1,
+            _ => 0,
+        };
+        assert_eq!(own.len(), expected, "client {number}");
+    }
+}
+
+#[test]
+fn victim_is_named_by_the_callers_number_and_is_half_open_if_any_is() {
+    let mut some = [(70, established(1, 0)), (30, established(2, 9))];
+    let verdict = |some: [_; 2]| admit(some.into_iter(), &peer(0), (100, 100), 9_000);
+    assert_eq!(verdict(some), Verdict::Evict(70));
+    some[1].1.is_half_open = true;
+    assert_eq!(verdict(some), Verdict::Evict(30));
 }
 
 #[test]

@@ -22,7 +22,8 @@ fn any_event() -> Vec<Event> {
     let usual = [
         Tick, Tick, Tick, Wanted, Wanted, Wanted, Connected, Connected,
     ];
-    [&usual[..], &[Unwanted, Flushed], &FAILURES].concat()
+    let not_ready = [NotReady(0), NotReady(7), NotReady(10)];
+    [&usual[..], &[Unwanted, Flushed], &not_ready, &FAILURES].concat()
 }
 
 /// A machine that has had these events, all at time 0.
@@ -123,7 +124,13 @@ fn attempts_that_fail_early_use_up_the_patience_between_them() {
 
 #[test]
 fn an_unwanted_connection_gets_a_second_to_send_what_it_holds() {
-    for (end, at) in [(Flushed, 1), (Failed, 1), (Disconnected, 1), (Tick, 1_000)] {
+    for (end, at) in [
+        (Flushed, 1),
+        (Failed, 1),
+        (NotReady(10), 1),
+        (Disconnected, 1),
+        (Tick, 1_000),
+    ] {
         let mut machine = after(&[Wanted, Connected]);
         assert_eq!(machine.handle(Unwanted, 0), Some(Finish));
         assert_eq!(machine.handle(Tick, at - 1), None);
@@ -185,6 +192,30 @@ fn a_peer_may_close_two_young_connections_for_free() {
 }
 
 #[test]
+fn packets_wait_for_a_peer_without_buffers_through_short_pauses_and_then_go_by_ud() {
+    for_seeds(100, |rng| {
+        let mut machine = Machine::new(rng.u32());
+        let mut now = redial(&mut machine, 0);
+        for (count, pause) in (0..).zip([0, 0, 0, 0, 0, 2, 4, 8, 16, 32]) {
+            machine.handle(Connected, now);
+            assert_eq!(machine.handle(NotReady(count), now), Some(Close));
+            assert_eq!(machine.status(now), Coming);
+            assert_eq!(redial(&mut machine, now), now + pause);
+            now += pause;
+            assert_eq!(machine.status(now), Coming);
+        }
+        for index in 0..12 {
+            machine.handle(Connected, now);
+            assert_eq!(machine.handle(NotReady(10 + index), now), Some(Close));
+            assert_eq!(machine.status(now), Doubtful);
+            let due = redial(&mut machine, now);
+            assert_backs_off(index.into(), due - now);
+            now = due;
+        }
+    });
+}
+
+#[test]
 fn no_answers_provoke_a_storm_of_requests() {
     for_seeds(200, |rng| {
         let answers = [rng.pick(&FAILURES), rng.pick(&FAILURES), Connected];
@@ -225,9 +256,11 @@ impl Held {
             (Attempt, Tick | Unwanted, Some(Close)) | (Remains, Tick | Flushed, Some(Close)) => {
                 Nothing
             }
-            (Attempt | Connection | Remains, Refused(_) | Failed | Disconnected, Some(Close)) => {
-                Nothing
-            }
+            (
+                Attempt | Connection | Remains,
+                Refused(_) | Failed | NotReady(_) | Disconnected,
+                Some(Close),
+            ) => Nothing,
             (Nothing, _, None)
             | (Attempt | Connection, Tick | Wanted | Connected | Flushed, None)
             | (Remains, Tick | Wanted | Unwanted | Connected | Refused(_), None) => self,

@@ -2,7 +2,7 @@
 
 use super::{any_history, assert_backs_off};
 use crate::seeded::for_seeds;
-use ipoib_proto::machine::sa::{Action::*, Event, Event::*, Machine, SUSPICION_GAP};
+use ipoib_proto::machine::sa::{Action::*, Event, Event::*, Machine, SUSPICION_GAP, TRUST_TIME};
 
 const EVENTS: [Event; 8] = [
     Tick,
@@ -66,4 +66,17 @@ fn suspicions_cause_few_probes() {
         machine.handle(Tick, now).is_some()
     });
     assert_eq!(probes.count(), 3);
+}
+
+#[test]
+fn a_suspicion_is_ignored_just_after_the_administrator_was_heard_but_a_refusal_is_not() {
+    let mut machine = Machine::new(1);
+    machine.handle(Heard, 500);
+    machine.handle(Suspected, 499 + TRUST_TIME);
+    assert_eq!(machine.deadline(), None);
+    let mut refused = machine;
+    refused.inquire();
+    assert_eq!(refused.handle(Tick, 499 + TRUST_TIME), Some(Probe));
+    machine.handle(Suspected, 500 + TRUST_TIME);
+    assert_eq!(machine.handle(Tick, 500 + TRUST_TIME), Some(Probe));
 }

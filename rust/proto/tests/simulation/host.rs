@@ -11,7 +11,7 @@ use super::{
 };
 use ipoib_proto::{
     cm::request::{self, Verdict},
-    machine::{group, incoming},
+    machine::{group, incoming, record},
     mtu::Mode,
     wire::{Gid, Hello, LinkAddress, Qpn, ServiceForm},
     Millis,
@@ -139,9 +139,10 @@ impl Host {
             self.drive_group(fabric, index, group::Event::PortChanged);
             self.drive_group(fabric, index, group::Event::Lost);
         }
-        self.peers
-            .values_mut()
-            .for_each(|peer| peer.reregister(fabric, &mut self.port));
+        let spread = record::spread(self.peers.len());
+        for peer in self.peers.values_mut() {
+            peer.reregister(fabric, &mut self.port, spread);
+        }
     }
 
     pub fn set_mode(&mut self, mode: Mode) {
@@ -178,7 +179,7 @@ impl Host {
             Message::Multicast(_, Datagram::Announcement(host, address)) => {
                 self.neighbours.insert(host, address);
                 if let Some(peer) = self.peers.get_mut(&(address.gid, address.qpn.get())) {
-                    peer.announced(fabric, &mut self.port);
+                    peer.announced(fabric, &mut self.port, from);
                 }
                 self.multicast(
                     fabric,
@@ -254,7 +255,8 @@ impl Host {
 
     fn answer(&mut self, fabric: &mut Fabric, id: cm::Id, peer: LinkAddress) {
         let summaries = self.accepted.values().map(|accepted| accepted.summary);
-        match request::admit(summaries, &peer, self.limit, fabric.now) {
+        let counts = (self.accepted.len(), self.limit);
+        match request::admit(summaries.enumerate(), &peer, counts, fabric.now) {
             Verdict::Evict(index) => {
                 fabric.note("evicted");
                 let victim = *self.accepted.keys().nth(index).unwrap();
@@ -269,7 +271,6 @@ impl Host {
                     summary: request::Accepted {
                         peer,
                         is_half_open: true,
-                        made_at: fabric.now,
                         heard_at: fabric.now,
                         has_new_packets: false,
                     },

@@ -35,13 +35,17 @@ struct Connection {
 #[derive(Debug, Default)]
 pub struct Lane {
     connection: Option<Connection>,
+    /// A REQ for this service ID waits for its turn.
+    waiting: Option<ServiceForm>,
+    /// The REQ could not be sent, and the policy has yet to close the attempt.
+    is_unsent: bool,
     status: RcStatus,
     shared_lane: Option<u16>,
     backlog: Vec<Packet>,
     /// The packets for the lane that it shares, with that lane's number.
     pub handed_off: Vec<(u16, Packet)>,
     report: Report,
-    /// The packet path has asked for a visit.
+    /// The packet path or the CM has asked for a visit.
     pub has_event: bool,
 }
 
@@ -49,15 +53,21 @@ impl Lane {
     /// Queues an event for the lane, if `id` is its own.
     pub fn offer(&mut self, id: cm::Id, event: cm::Event) -> bool {
         let own = self.connection.as_mut().filter(|own| own.id == id);
-        own.map(|own| own.events.push_back(event)).is_some()
+        let is_own = own.map(|own| own.events.push_back(event)).is_some();
+        self.has_event |= is_own;
+        is_own
     }
 
     pub fn sender(&mut self) -> Option<&mut rc::Sender> {
         self.connection.as_mut()?.sender.as_mut()
     }
 
+    fn has_dialled(&self) -> bool {
+        self.connection.is_some() || self.waiting.is_some() || self.is_unsent
+    }
+
     pub fn is_at_rest(&self) -> bool {
-        self.connection.is_none() && self.backlog.is_empty() && self.handed_off.is_empty()
+        !self.has_dialled() && self.backlog.is_empty() && self.handed_off.is_empty()
     }
 }
 
@@ -75,6 +85,24 @@ impl LaneIo<'_> {
         self.lane.report.was_used = true;
         self.dispatch(packet);
         self.lane.has_event |= !self.lane.backlog.is_empty();
+    }
+
+    /// Sends the REQ that waits, and returns whether there was one. So few hosts never have to wait
+    /// for a slot.
+    pub fn take_turn(&mut self) -> bool {
+        let Some(form) = self.lane.waiting.take() else {
+            return false;
+        };
+        let lid = self.lid.filter(|_| !self.fabric.call_fails());
+        let (service, hello) = (form.service_id(self.peer.qpn), self.port.hello());
+        self.lane.is_unsent = lid.is_none();
+        self.lane.connection = lid.map(|lid| Connection {
+            id: self.port.cm.request(self.fabric, lid, service, hello),
+            events: VecDeque::new(),
+            sender: None,
+            monitor: Monitor::default(),
+        });
+        true
     }
 
     fn dispatch(&mut self, packet: Packet) {
@@ -117,29 +145,15 @@ impl Io for LaneIo<'_> {
         self.fabric.rng.u32()
     }
 
-    fn may_create_qp(&mut self) -> bool {
-        true
-    }
-
-    fn send_req(&mut self, form: ServiceForm) -> Result<(), Failure> {
-        assert!(self.lane.connection.is_none(), "two connections");
-        let lid = self.lid.filter(|_| !self.fabric.call_fails());
-        let (service, hello) = (form.service_id(self.peer.qpn), self.port.hello());
-        self.lane.connection = Some(Connection {
-            id: (self.port.cm).request(
-                self.fabric,
-                lid.ok_or(Failure::LocalError)?,
-                service,
-                hello,
-            ),
-            events: VecDeque::new(),
-            sender: None,
-            monitor: Monitor::default(),
-        });
-        Ok(())
+    fn send_req(&mut self, form: ServiceForm) {
+        assert!(!self.lane.has_dialled(), "two connections");
+        self.lane.waiting = Some(form);
     }
 
     fn take_cm_event(&mut self) -> Option<CmEvent> {
+        if self.lane.is_unsent {
+            return Some(CmEvent::Failed(Failure::LocalError));
+        }
         let connection = self.lane.connection.as_mut()?;
         Some(match connection.events.pop_front()? {
             cm::Event::Reply(data) => {
@@ -157,13 +171,13 @@ impl Io for LaneIo<'_> {
         })
     }
 
-    fn qp_has_failed(&self) -> bool {
-        false
-    }
-
     /// The model sends nothing again, so that a packet which arrives twice is a fault.
     fn close(&mut self, requeues: impl FnOnce(Sent) -> bool) {
-        let connection = self.lane.connection.take().expect("nothing to close");
+        assert!(self.lane.has_dialled(), "nothing to close");
+        (self.lane.waiting, self.lane.is_unsent) = (None, false);
+        let Some(connection) = self.lane.connection.take() else {
+            return;
+        };
         if let Some(sends) = connection.sender.map(|it| it.sends(self.fabric.now)) {
             requeues(Sent {
                 any_delivered: sends.delivered != 0,
@@ -189,8 +203,9 @@ impl Io for LaneIo<'_> {
         self.lane.status = status;
         self.lane.report.wants_rc &= !clears_request && status != RcStatus::Up;
         self.flush_backlog();
+        let oldest = self.lane.backlog.iter().map(|packet| packet.sent_at).min();
         Needs {
-            has_backlog: !self.lane.backlog.is_empty(),
+            backlog_age: oldest.map(|at| self.fabric.now - at),
             wants_rc: self.lane.report.wants_rc,
         }
     }

@@ -110,16 +110,23 @@ impl Peer {
         self.with_lane(number, (fabric, port), |_, io| io.submit(packet));
     }
 
-    /// Takes the peer's announcement of itself.
-    pub fn announced(&mut self, fabric: &mut Fabric, port: &mut Port) {
-        self.record.refresh(fabric.now);
+    /// Takes the peer's announcement of itself, which came from `lid`.
+    pub fn announced(&mut self, fabric: &mut Fabric, port: &mut Port, lid: Lid) {
+        if self.lid != Some(lid) {
+            self.record.refresh(fabric.now);
+        }
         self.with_each_lane(fabric, port, |policy, io| policy.doubt(io));
     }
 
     /// Takes the news that there is a new subnet manager.
-    pub fn reregister(&mut self, fabric: &mut Fabric, port: &mut Port) {
+    pub fn reregister(&mut self, fabric: &mut Fabric, port: &mut Port, spread: Millis) {
         self.query = None;
-        (self.record).doubt(validity::Event::Suspected, fabric.now, fabric.rng.u32());
+        (self.record).doubt(
+            validity::Event::Suspected,
+            fabric.now,
+            spread,
+            fabric.rng.u32(),
+        );
         self.with_each_lane(fabric, port, |policy, io| policy.doubt(io));
     }
 
@@ -162,10 +169,14 @@ impl Peer {
     pub fn work(&mut self, fabric: &mut Fabric, port: &mut Port) {
         self.on_answer(fabric, port, None, Answer::TimedOut);
         let before = self.record.status();
-        self.wake_at = self.record.tick(false, fabric.now);
+        self.record.tick(false, fabric.now);
         self.is_due |= self.record.status() != before;
         let rounds = (0..16).position(|_| !self.advance_lanes(fabric, port));
         assert!(rounds.is_some(), "the lanes do not settle: {self:#?}");
+        if self.lanes.iter().any(|(policy, _)| policy.has_backlog()) {
+            self.record.hurry(fabric.now);
+        }
+        self.wake_at = self.record.tick(false, fabric.now);
 
         if fabric.now < self.used_at + IDLE_LIMIT {
             if let Some(timeout_ms) = self.record.start_query(fabric.now) {
@@ -191,15 +202,20 @@ impl Peer {
                 are_qps_scarce: false,
                 sibling: ActiveLane::sibling(all, number),
             };
-            let (mut doubts_path, mut handed_off) = (false, Vec::new());
+            let (mut doubts_path, mut has_dialled, mut handed_off) = (false, false, Vec::new());
             self.with_lane(number, (fabric, port), |policy, io| {
                 let is_late = (io.lane.sender()).is_some_and(|sender| sender.work(io.fabric));
                 let has_event = mem::take(&mut io.lane.has_event);
-                policy.advance(is_due || is_late || has_event, &conditions, io);
+                let has_deadline = policy.deadline().is_some_and(|at| at <= now);
+                if is_due || is_late || has_event || has_deadline {
+                    policy.advance(&conditions, io);
+                }
                 io.lane.has_event = false;
+                has_dialled = io.take_turn();
                 doubts_path = policy.take_doubts_path();
                 handed_off = mem::take(&mut io.lane.handed_off);
             });
+            self.is_due |= has_dialled;
             if doubts_path {
                 self.record.refresh(now);
             }

@@ -152,6 +152,20 @@ fn traffic_outlives_the_subnet_manager_and_its_paths() {
 }
 
 #[test]
+fn packets_do_not_wait_for_the_spread_queries_to_a_new_subnet_manager() {
+    for_seeds(SEEDS, |rng| {
+        let mut world = two_hosts(rng);
+        exchange(&mut world, 1, 0);
+        // The connections close, so the next packets need the path.
+        world.run(30_000);
+        world.restart_sm();
+        let packets = exchange(&mut world, 2, 0);
+        assert_fates(&world, &packets, &[Fate::ByRc]);
+        world.assert_comes_to_rest();
+    });
+}
+
+#[test]
 fn multicast_is_back_within_a_second_of_a_new_subnet_manager() {
     for_seeds(SEEDS, |rng| {
         let sender = Config {

@@ -1,24 +1,73 @@
 // SPDX-License-Identifier: GPL-2.0
 
 use crate::seeded::for_seeds;
-use ipoib_proto::wire::{ChecksumPlace, Greeting, Header, Hello, Qpn};
+use ipoib_proto::wire::{ChecksumPlace, Features, Greeting, Header, Hello, Qpn};
 use zerocopy::IntoBytes;
 
 const HELLO: Hello = Hello::new(Qpn::new(0x48), 65524);
 
+const CHECKSUMS: Features = Features::UNFINISHED_CHECKSUMS;
+const DEADLINE: Features = Features::SEND_DEADLINE;
+const BOTH: Features = CHECKSUMS.with(DEADLINE, true);
+
+/// Each set of features, and what follows the hello for it. Drivers that know only of checksums
+/// send the first two, so these bytes must never change.
+const OFFERS: [(Features, &[u8; 6]); 4] = [
+    (Features::NONE, &[0; 6]),
+    (CHECKSUMS, b"IPRS\x01\x01"),
+    (DEADLINE, b"IPRS\x01\x02"),
+    (BOTH, b"IPRS\x01\x03"),
+];
+
+/// How a driver that knows only of checksums reads the private data.
+fn older_driver_sees_checksums(data: &[u8]) -> bool {
+    matches!(data.get(8..14), Some([b'I', b'P', b'R', b'S', 1, bits]) if bits & 1 != 0)
+}
+
 #[test]
 fn the_offer_follows_the_hello_and_is_otherwise_zeros() {
-    for (offers, tail) in [(true, b"IPRS\x01\x01"), (false, &[0; 6])] {
-        let greeting = Greeting::new(HELLO, offers);
+    for (features, tail) in OFFERS {
+        let greeting = Greeting::new(HELLO, features);
         assert_eq!(greeting.as_bytes(), [HELLO.as_bytes(), tail].concat());
         assert_eq!(Hello::parse(greeting.as_bytes()), Ok(HELLO));
-        assert_eq!(Greeting::offers_checksums(greeting.as_bytes()), offers);
+        assert_eq!(Features::parse(greeting.as_bytes()), features);
     }
 }
 
 #[test]
+fn an_older_driver_and_this_one_read_the_same_offer_of_checksums() {
+    for (features, _) in OFFERS {
+        let sees = older_driver_sees_checksums(Greeting::new(HELLO, features).as_bytes());
+        assert_eq!(sees, features.has(CHECKSUMS));
+    }
+    for_seeds(2000, |rng| {
+        // The CM pads private data with zeros.
+        let mut data = [HELLO.as_bytes(), rng.pick(&OFFERS).1, &[0; 78]].concat();
+        data[8 + rng.below(8)] ^= rng.pick(&[0, 1, 2, 0x80, 0xff]);
+        data.truncate(rng.pick(&[13, 14, 92]));
+        assert_eq!(
+            Features::parse(&data).has(CHECKSUMS),
+            older_driver_sees_checksums(&data)
+        );
+    });
+}
+
+#[test]
+fn only_what_both_sides_offer_is_agreed() {
+    let agreed = |ours: Features, bits: u8| {
+        ours.common(Features::parse(
+            &[HELLO.as_bytes(), b"IPRS\x01", &[bits]].concat(),
+        ))
+    };
+    assert_eq!(agreed(BOTH, 0x01), CHECKSUMS);
+    assert_eq!(agreed(BOTH, 0xff), BOTH);
+    assert_eq!(agreed(DEADLINE, 0x01), Features::NONE);
+    assert_eq!(agreed(DEADLINE.with(CHECKSUMS, false), 0x03), DEADLINE);
+}
+
+#[test]
 fn only_our_magic_version_and_bit_are_an_offer() {
-    let offers = |tail: &[u8]| Greeting::offers_checksums(&[HELLO.as_bytes(), tail].concat());
+    let offers = |tail: &[u8]| Features::parse(&[HELLO.as_bytes(), tail].concat()).has(CHECKSUMS);
     assert!(offers(b"IPRS\x01\xff and more"));
     for tail in [&b""[..], b"IPRS\x01", b"IPRS\x02\x01", b"IPRS\x01\xfe"] {
         assert!(!offers(tail), "{tail:?}");

@@ -2,7 +2,7 @@
 
 use super::packets::Packet;
 use crate::seeded::for_seeds;
-use ipoib_proto::wire::{headers_len, is_announcement, Traffic, Unclassified};
+use ipoib_proto::wire::{headers_len, is_announcement, is_sctp, Traffic, Unclassified};
 
 #[test]
 fn the_lookahead_is_enough_to_tell_what_a_packet_is_for() {
@@ -67,6 +67,18 @@ fn the_headers_end_where_the_payload_starts() {
         let expected = packet.payload_at.unwrap_or(packet.bytes.len().min(64));
         assert_eq!(len, expected, "{packet:x?}");
     });
+}
+
+#[test]
+fn sctp_is_told_by_the_protocol_field_of_each_ip_version() {
+    for (ether_type, field) in [(0x0800, 9), (0x86dd, 6)] {
+        for place in 0..20 {
+            let mut packet = [0; 20];
+            packet[place] = 132;
+            assert_eq!(is_sctp(ether_type, &packet), place == field);
+            assert!(!is_sctp(0x0806, &packet) && !is_sctp(ether_type, &packet[..place]));
+        }
+    }
 }
 
 #[test]

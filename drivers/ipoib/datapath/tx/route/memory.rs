@@ -5,6 +5,7 @@
 //! The policy is in [`ipoib_proto::budget`].
 
 use super::NeighTx;
+use crate::datapath::tx::rc::RcTx;
 use crate::{
     datapath::{
         neigh::{Neigh, NeighEvents},
@@ -21,13 +22,15 @@ use kernel::prelude::*;
 
 /// The memory that one neighbour's backlog may take on one lane: 64 of the largest packets, each in
 /// an allocation of twice its size.
-const BACKLOG_LIMIT: usize = 9 << 20;
+pub(super) const BACKLOG_LIMIT: usize = 9 << 20;
 
 impl NeighTx {
-    /// The memory that the packets in the backlog and in the connection's send queue take.
+    /// The memory that the packets in the backlog and in the connection's queues take.
     fn bytes(&self) -> usize {
-        let sending = self.rc_tx.as_ref().map_or(0, |rc_tx| rc_tx.ring.bytes());
-        self.backlog.bytes().saturating_add(sending)
+        let held = |rc_tx: &RcTx| rc_tx.ring.bytes().saturating_add(rc_tx.flows.bytes());
+        self.backlog
+            .bytes()
+            .saturating_add(self.rc_tx.as_deref().map_or(0, held))
     }
 
     /// Classifies the neighbour for the budget's decision on `packet`.
@@ -62,18 +65,29 @@ impl NeighTx {
         to: &Neigh,
         ctx: &TxCtx<'_>,
     ) -> Result<(), Counter> {
-        // The worker is needed only without a connection. Send completions empty the backlog of a
-        // working one.
-        if self.rc != RcStatus::Up && !mem::replace(&mut self.is_watched, true) {
+        if !mem::replace(&mut self.is_watched, true) {
             to.notify_worker(NeighEvents::lane(ctx.queue.index()), ctx.shared());
         }
-        or_discard!(self.admit(&packet, ctx), packet.skb);
+        or_discard!(self.prepare_to_wait(&mut packet, ctx), packet.skb);
+        // The packet may wait here for seconds, and must not be dropped for that afterwards.
+        packet.is_patient = true;
+        self.backlog.push(packet, (), BACKLOG_LIMIT)
+    }
+
+    /// Checks a packet that is about to wait against the budget, and orphans it if the packets
+    /// before it have waited too long.
+    pub(super) fn prepare_to_wait(
+        &mut self,
+        packet: &mut Packet,
+        ctx: &TxCtx<'_>,
+    ) -> Result<(), Counter> {
+        self.admit(packet, ctx)?;
         packet.is_admitted = true;
-        self.set_stuck(self.progress(&packet) == Progress::Stuck);
+        self.set_stuck(self.progress(packet) == Progress::Stuck);
         if self.has_orphaned && self.may_orphan(packet.truesize(), ctx) {
             packet.skb.orphan();
         }
-        self.backlog.push(packet, (), BACKLOG_LIMIT)
+        Ok(())
     }
 
     /// Whether the budget allows the neighbour's packets, and `more` bytes, to be orphaned.
@@ -88,6 +102,7 @@ impl NeighTx {
         self.backlog.set_stuck(is_stuck);
         if let Some(rc_tx) = &mut self.rc_tx {
             rc_tx.ring.set_stuck(is_stuck);
+            rc_tx.flows.set_stuck(is_stuck);
         }
     }
 
@@ -101,6 +116,7 @@ impl NeighTx {
         let releases = are_late && self.may_orphan(0, ctx);
         if !mem::replace(&mut self.has_orphaned, releases) && releases {
             self.backlog.orphan_all();
+            (self.rc_tx.iter_mut()).for_each(|rc_tx| rc_tx.flows.orphan_all());
         }
         match &mut self.rc_tx {
             Some(rc_tx) if releases => rc_tx.ring.orphan_all(),

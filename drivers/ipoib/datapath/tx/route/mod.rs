@@ -4,15 +4,15 @@
 //! by RC, is sent by UD, waits or is dropped.
 //!
 //! This file has the path of a packet and of a send completion. [`fallback`] shares the UD QP among
-//! peers that lack a connection, [`memory`] applies the port's memory budget, and [`update`] has
-//! the methods that the worker calls.
+//! peers that lack a connection, [`full`] deals with a full send queue, [`memory`] applies the
+//! port's memory budget, and [`update`] has the methods that the worker calls.
 
 mod fallback;
+mod full;
 mod memory;
 mod update;
 
 use super::{
-    csum,
     frag::Oversize,
     queue::{Backlog, Packet},
     rc::RcTx,
@@ -78,7 +78,7 @@ pub(crate) struct NeighTx {
     next_rc: RcStatus,
     /// The other lane whose connection this lane uses, instead of opening its own.
     shared_lane: Option<u16>,
-    /// The packets that wait for a route, a connection or room in a send queue.
+    /// The packets that wait for a route, a connection or a turn at the UD ring.
     backlog: Backlog,
     /// The worker knows that the backlog has packets, and will come back to send or expire them.
     is_watched: bool,
@@ -169,12 +169,12 @@ impl NeighTx {
         }
     }
 
-    /// Adds `packet` to the connection's send queue, or to the backlog if the queue is full or
-    /// earlier packets wait.
+    /// Adds `packet` to the connection's send queue, or has it wait if that is full or earlier
+    /// packets wait.
     #[inline(always)]
     fn send_rc(&mut self, packet: Packet, to: &Neigh, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let is_scarce = !ctx.shared().budget.usage().is_low();
-        if is_scarce && self.backlog.is_empty() {
+        if is_scarce {
             or_discard!(self.admit(&packet, ctx), packet.skb);
         }
         let Some(rc_tx) = &mut self.rc_tx else {
@@ -184,25 +184,14 @@ impl NeighTx {
             let mtu = rc_tx.mtu;
             return self.split_and_send_rc(packet, mtu, to, ctx);
         }
-        if !self.backlog.is_empty() || !rc_tx.ring.make_room(ctx.stats()) {
-            rc_tx.ring.await_all();
-            return self.hold(packet, to, ctx);
+        if !rc_tx.flows.is_empty() || !rc_tx.ring.make_room(ctx.stats()) {
+            return self.await_room(packet, to, ctx);
         }
-        let (size, mut skb) = (packet.skb.len(), packet.skb);
-        or_discard!(csum::prepare_for_rc(&mut skb, rc_tx.leaves_checksums), skb);
-        // The ring keeps only the skb, so `is_repeat` is saved in the skb's tag.
-        skb.set_tag(packet.is_repeat);
-        rc_tx.ring.push(skb, ())?;
+        rc_tx.push(packet, ctx)?;
         if is_scarce {
             // Ask for an interrupt, since the transmit queue may be stopped until a send completes.
             rc_tx.ring.await_all();
         }
-        rc_tx.was_used = true;
-        if !mem::replace(&mut rc_tx.is_listed, true) {
-            ctx.lane.busy.insert(rc_tx.slot);
-        }
-        ctx.datapath.reap_pending.set(&ctx.shared().worker);
-        ctx.stats().count_sent(ctx.queue.index(), size);
         Ok(())
     }
 
@@ -222,7 +211,7 @@ impl NeighTx {
         }
         oversize.split(mtu, ctx.stats(), |fragment| {
             let mut fragment = Packet::new(fragment, true);
-            fragment.is_repeat = packet.is_repeat;
+            (fragment.is_repeat, fragment.is_patient) = (packet.is_repeat, packet.is_patient);
             self.dispatch(fragment, to, ctx)
         })
     }
@@ -334,22 +323,15 @@ impl NeighTx {
         if !self.backlog.is_empty() {
             self.offer_backlog(to, ctx);
         }
-        match &mut self.rc_tx {
-            Some(rc_tx) if !self.backlog.is_empty() => rc_tx.ring.await_all(),
-            _ => {}
-        }
         self.post(to, ctx);
     }
 
-    /// Dispatches packets from the backlog until the connection's send queue is full or the turn at
-    /// the UD ring ends. Packets that still cannot be sent return to the backlog, in order.
+    /// Dispatches packets from the backlog until the turn at the UD ring, if it has one, ends.
+    /// Packets that still cannot be sent return to the backlog, in order.
     fn offer_backlog(&mut self, to: &Neigh, ctx: &TxCtx<'_>) {
         let (mut waiting, had_turn) = (self.backlog.take(), self.has_turn);
         let is_connected = ctx.shared().mode() == Mode::Connected;
-        while self.rc != RcStatus::Up || self.has_room(ctx) {
-            let Some((mut packet, ())) = waiting.pop() else {
-                break;
-            };
+        while let Some((mut packet, ())) = waiting.pop() {
             packet.prefers_rc &= is_connected;
             if let Err(reason) = self.dispatch(packet, to, ctx) {
                 ctx.stats().count(reason);
@@ -361,32 +343,29 @@ impl NeighTx {
         self.backlog.append(waiting);
     }
 
-    /// Whether the connection can take a packet now, with none in the backlog ahead of it.
-    fn has_room(&mut self, ctx: &TxCtx<'_>) -> bool {
-        let rc_tx = self.rc_tx.as_mut().filter(|_| self.backlog.is_empty());
-        rc_tx.is_some_and(|rc_tx| rc_tx.ring.make_room(ctx.stats()))
-    }
-
-    /// Polls the connection's send CQ, sends from the backlog, and tells the worker if the
-    /// connection has failed.
+    /// Polls the connection's send CQ, sends what waited for room, and tells the worker if the
+    /// connection has failed. Returns whether the transmit queue should be woken.
     ///
     /// NAPI calls this after a CQ interrupt, and the reap tick calls it with `is_tick`.
-    pub(crate) fn complete(&mut self, is_tick: bool, to: &Neigh, ctx: &TxCtx<'_>) {
+    pub(crate) fn complete(&mut self, is_tick: bool, to: &Neigh, ctx: &TxCtx<'_>) -> bool {
         let Some(rc_tx) = &mut self.rc_tx else {
-            return;
+            return true;
         };
+        let before = rc_tx.ring.delivered();
         match is_tick {
             true => rc_tx.ring.reap_tick(ctx.stats()),
             false => rc_tx.ring.reap(ctx.stats()),
         }
+        let completed = rc_tx.ring.delivered().wrapping_sub(before);
         if self.rc == RcStatus::Up {
             let is_stalled = health::is_stalled(rc_tx.ring.silent_ticks());
             self.set_stuck(is_stalled);
             self.orphan_all(is_stalled, ctx);
-            self.send_backlog(to, ctx);
         }
+        let wakes = self.use_room(completed, is_tick, to, ctx);
+        self.post(to, ctx);
         let Some(rc_tx) = &mut self.rc_tx else {
-            return;
+            return true;
         };
         if matches!(rc_tx.health(), Health::Failed(_)) {
             to.notify_worker(NeighEvents::lane(ctx.queue.index()), ctx.shared());
@@ -400,5 +379,6 @@ impl NeighTx {
                 rc_tx.monitor.note_idle(delivered);
             }
         }
+        wakes
     }
 }

@@ -53,6 +53,11 @@ impl NeighTx {
         self.packets
     }
 
+    /// Whether the connection has carried a packet since the last report.
+    pub(crate) fn has_used_rc(&self) -> bool {
+        self.rc_tx.as_ref().is_some_and(|rc_tx| rc_tx.was_used)
+    }
+
     pub(crate) fn wants_rc(&self) -> bool {
         self.wants_rc
     }
@@ -72,7 +77,7 @@ impl NeighTx {
     /// Sets the RC status and the UD route, sends what can now be sent, and drops what has waited
     /// too long.
     ///
-    /// Returns whether the backlog has packets that the worker must come back for.
+    /// Returns the age of the backlog, if it has packets. The worker must then come back for them.
     pub(crate) fn update(
         &mut self,
         rc: RcStatus,
@@ -80,7 +85,7 @@ impl NeighTx {
         now: Millis,
         to: &Neigh,
         ctx: &TxCtx<'_>,
-    ) -> bool {
+    ) -> Option<Millis> {
         self.next_rc = rc;
         let rc = if self.returning == 0 {
             rc
@@ -97,20 +102,21 @@ impl NeighTx {
             }
             self.send_backlog(to, ctx);
         }
-        if rc == RcStatus::Up {
-            (self.wants_rc, self.is_watched) = (false, false);
-            return false;
-        }
         while self.backlog.age(now) >= Some(PATIENCE) {
             self.expire(ctx);
         }
         let age = self.backlog.age(now);
+        self.is_watched = age.is_some();
+        if rc == RcStatus::Up {
+            // Only packets for UD can be waiting, and the connection's own state decides the rest.
+            self.wants_rc = false;
+            return age;
+        }
         self.wants_rc |= age.is_some() && self.ud.status() == UdStatus::Up;
         self.set_stuck(age.is_some_and(|age| self.is_stuck || age >= GRACE));
         self.shed(ctx);
         self.orphan_all(age >= Some(SOCKET_PATIENCE), ctx);
-        self.is_watched = age.is_some();
-        self.is_watched
+        age
     }
 
     /// Drops the oldest packet of the backlog. If UD could have carried it but for its size, a
@@ -146,8 +152,15 @@ impl NeighTx {
     pub(crate) fn detach(&mut self, to: &Neigh, ctx: &TxCtx<'_>) -> Option<KBox<RcTx>> {
         self.post(to, ctx);
         (self.rc, self.next_rc) = (RcStatus::Coming, RcStatus::Coming);
+        let (mut rc_tx, later) = (self.rc_tx.take()?, self.backlog.take());
+        while let Some(mut packet) = rc_tx.flows.pop() {
+            packet.is_patient = true;
+            let result = self.backlog.push(packet, (), usize::MAX);
+            result.unwrap_or_else(|cause| ctx.stats().count(cause));
+        }
+        self.backlog.append(later);
         self.wants_rc |= !self.backlog.is_empty();
-        self.rc_tx.take()
+        Some(rc_tx)
     }
 
     pub(crate) fn put_on_probation(&mut self, ctx: &TxCtx<'_>) {
@@ -179,7 +192,7 @@ impl NeighTx {
                 Ok(()) => {
                     ctx.stats().count(Counter::Requeued);
                     let mut packet = Packet::new(skb, prefers_rc);
-                    packet.is_repeat = was_repeat || may_have_arrived;
+                    (packet.is_repeat, packet.is_patient) = (was_repeat || may_have_arrived, true);
                     self.dispatch(packet, to, ctx)
                 }
                 Err(cause) => Err(cause.discard(skb)),
