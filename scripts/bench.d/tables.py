@@ -11,6 +11,19 @@ SPREADS = {
     "sender_interrupts": "Sender's interrupts on each vector, %",
     "receiver_interrupts": "Receiver's interrupts on each vector, %",
 }
+LOADED = {
+    "saturated_port": ("Slowest ping, port saturated by UDP, ms", 1),
+    "saturated_by_tcp": ("Slowest ping, port saturated by TCP, ms", 1),
+    "overloaded_peer": ("Slowest ping, peer overloaded, ms", 1),
+    "long_link": ("Slowest ping, 40 ms link flooded, ms", 1),
+    "forwarded_tcp": ("Slowest ping, 40 ms link with forwarded TCP, ms", 1),
+    "slow_peer": ("TCP's rate beside a flooded slow peer, %", 0),
+    "blocking_socket": ("Datagrams lost by a blocking socket, 300 ms link", 0),
+    "long_tcp": ("One TCP stream, 20 ms link, Mbit/s", 1),
+    "small_segments": ("100 kB of small segments to in-tree, ms", 0),
+    "dead_peers": ("A new connection beside 1,000 dead peers, ms", 0),
+    "path_queries": ("Path queries a pair, at start and after opensm restarts", 2),
+}
 
 
 def instruction_table(results: Results) -> str:
@@ -50,6 +63,21 @@ def peer_table(results: Results) -> str:
     return table(["Many peers", *DRIVERS.values()], rows)
 
 
+def loaded_table(results: Results) -> str:
+    """Both drivers under load."""
+
+    def cell(case: str, link: str, decimals: int) -> str:
+        record = results.find("loaded", link=link, case=case)
+        is_endless = record and record["value"] is None
+        return "never" if is_endless else number(record.get("value"), decimals)
+
+    rows = [
+        [title, *(cell(case, link, decimals) for link in DRIVERS)]
+        for case, (title, decimals) in LOADED.items()
+    ]
+    return table(["Under load", *DRIVERS.values()], rows)
+
+
 def shares(runs: list[Record], field: str) -> str:
     """Sums a list of counts over the runs, and gives each one's percentage."""
     totals = [sum(counts) for counts in zip(*(run[field] for run in runs), strict=True)]
@@ -80,6 +108,7 @@ def all_tables(results: Results, *, with_targets: bool) -> str:
         count_table(results, "instructions", EVENTS),
         count_table(results, "allocations", ALLOCATIONS),
         peer_table(results),
+        loaded_table(results),
         spread_table(results),
         note,
     )
