@@ -178,7 +178,8 @@ def queries_at_start(hosts: Sequence[FabricHost]) -> tuple[float, Pulse]:
     queries = _path_queries(hosts)
     fabric.restart_links()
     pairs = list(itertools.permutations(hosts, 2))
-    pulse = Pulse([Flow(*pair) for pair in pairs], 1)
+    # The datagrams are read at the end, and must all fit the kernel's memory for UDP.
+    pulse = Pulse([Flow(*pair) for pair in pairs], 4)
     pulse.wait_flowing()
     time.sleep(5)
     return queries() / len(pairs), pulse
