@@ -23,14 +23,17 @@ MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * PAGE_BYTES
 
 @case(FROM_OURS, {"one": 1, "five": 5}, brief=False)
 def rnr_naks_cost_no_packet_and_little_time(sender, receiver, naks):
+    """One thread sends and receives, since a second would take the CPU from it for milliseconds."""
     fabric.restart_links()
-    pulse = Pulse([pressure.warm_both_ways(sender, receiver)], 0.001)
-    receiver.port.fail("rnr", naks).wait(naks)
-    pulse.wait_beats(20)
-    pulse.expect_no_loss()
-    ksft_pr(f"{pulse.longest_delay() * 1000:.1f} ms")
-    ksft_eq(pulse.duplicates, 0)
-    ksft_ge(naks * (0.002 if receiver.ours else 0.03), pulse.longest_delay())
+    flow = pressure.warm_both_ways(sender, receiver)
+    # So would the announcements that follow a link-up.
+    time.sleep(4)
+    fault, start = receiver.port.fail("rnr", naks), time.monotonic()
+    flow.expect(flow.send([1200] * 3))
+    seconds = time.monotonic() - start
+    ksft_pr(f"{seconds * 1000:.1f} ms")
+    ksft_eq((fault.strikes(), flow.receive(1)), (naks, None))
+    ksft_ge(naks * (0.002 if receiver.ours else 0.03), seconds)
 
 
 @case([INTREE_TO_OURS])
