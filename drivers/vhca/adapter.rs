@@ -93,7 +93,7 @@ impl Adapter {
             attachment_count: 0,
             interrupts: [0; MAX_VECTORS as usize],
             violations: Violations::default(),
-            refused: Rules::for_verbs(),
+            refused: crate::faults::refusals(),
             holds_completions: false,
             dead: false,
             is_leaving: false,

@@ -7,7 +7,7 @@
 use crate::{
     adapter::Adapter,
     fabric::Fabric,
-    faults::{set_refused, Action, Rules},
+    faults::{refusals, set_refused, Action},
     options::{parse_name, Options, MAX_CQS},
     port::{Port, PortRef},
     state::State,
@@ -296,17 +296,19 @@ impl PortFiles {
             .fabric
             .with(|state| match state.adapters.get(self.at.adapter) {
                 Some(adapter) if self.at.index == 0 => adapter.refused.clone(),
-                _ => Rules::for_verbs(),
+                _ => refusals(),
             });
         refused.show_counts(f)
     }
 
     fn show_link(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.read(|port| (port.info.is_up(), port.stalled))? {
-            (true, false) => "up\n",
-            (true, true) => "stalled\n",
-            (false, _) => "down\n",
-        })
+        f.write_str(
+            match self.read(|port| (port.agent.info.is_up(), port.stalled))? {
+                (true, false) => "up\n",
+                (true, true) => "stalled\n",
+                (false, _) => "down\n",
+            },
+        )
     }
 
     fn write(

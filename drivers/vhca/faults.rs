@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Faults that a test asks for: their kinds, and which control takes which.
+//! Faults that a test asks for, and which control takes which.
 //!
 //! The packet path only asks [`Rules::strikes`], which tests one bit while nothing is asked for.
 
@@ -8,104 +8,43 @@ mod breakage;
 mod hold;
 mod mads;
 mod refuse;
-mod rules;
 
-pub(crate) use mads::SentMads;
-pub(crate) use refuse::{set_refused, Verb};
-pub(crate) use rules::Rules;
+pub(crate) use refuse::{refusals, set_refused};
+pub(crate) use subnet::faults::{Action, Kind, Rules, SentMads, Verb};
 
 use crate::{port::PortRef, state::State};
 use kernel::prelude::*;
-use rules::{bits, kinds, Menu, Set};
+use subnet::{
+    bits,
+    faults::{Menu, COMPLETIONS, GROUPS, MADS, QP_EVENTS, SA_REPLIES, SENDS},
+};
 
-kinds! {
-    /// What a fault on a port can strike. CM messages are in the order of their attribute numbers.
-    enum Kind {
-        Req: "req",
-        Mra: "mra",
-        Rej: "rej",
-        Rep: "rep",
-        Rtu: "rtu",
-        Dreq: "dreq",
-        Drep: "drep",
-        CmOther: "other",
-        PathQuery: "path_query",
-        JoinQuery: "join_query",
-        LeaveQuery: "leave_query",
-        PathReply: "path_reply",
-        JoinReply: "join_reply",
-        LeaveReply: "leave_reply",
-        SaOther: "sa_other",
-        PathDgid: "path_dgid",
-        Smp: "smp",
-        Ud: "ud",
-        Rc: "rc",
-        Read: "read",
-        Ack: "ack",
-        Rnr: "rnr",
-        Runt: "runt",
-        UdSendWc: "ud_send_wc",
-        UdRecvWc: "ud_recv_wc",
-        RcSendWc: "rc_send_wc",
-        GsiSendWc: "gsi_send_wc",
-        RcRecvWc: "rc_recv_wc",
-        UnarmedWc: "unarmed_wc",
-        CommEst: "comm_est",
-        LastWqe: "last_wqe",
-        PortEvent: "port_event",
-        RepQpn: "rep_qpn",
-        RepSize: "rep_size",
-    }
-}
-
-const CM: Set = bits!(Kind: Req Mra Rej Rep Rtu Dreq Drep CmOther);
-const SA_REPLIES: Set = bits!(Kind: PathReply JoinReply LeaveReply);
-const SA: Set = SA_REPLIES | bits!(Kind: PathQuery JoinQuery LeaveQuery SaOther);
-const MADS: Set = CM | SA | bits!(Kind: Smp);
-const SENDS: Set = bits!(Kind: Ud Rc);
-const COMPLETIONS: Set = bits!(Kind: UdSendWc UdRecvWc RcSendWc RcRecvWc GsiSendWc UnarmedWc);
-const QP_EVENTS: Set = bits!(Kind: CommEst LastWqe);
-const GROUPS: &[(&str, Set)] = &[("cm", CM), ("sa", SA)];
-
-/// One of a port's control files.
-#[derive(Clone, Copy)]
-pub(crate) enum Action {
-    Drop,
-    Hold,
-    Repeat,
-    Fail,
-}
-
-impl Action {
-    pub(crate) const ALL: [Self; 4] = [Self::Drop, Self::Hold, Self::Repeat, Self::Fail];
-
-    fn menu(self) -> &'static Menu {
-        match self {
-            Self::Drop => &Menu {
-                struck: "dropped",
-                counted: MADS | SENDS | QP_EVENTS | bits!(Kind: Ack PortEvent),
-                switched: 0,
-                groups: GROUPS,
-            },
-            Self::Hold => &Menu {
-                struck: "held",
-                counted: MADS | QP_EVENTS,
-                switched: SENDS | COMPLETIONS | bits!(Kind: Read),
-                groups: GROUPS,
-            },
-            Self::Repeat => &Menu {
-                struck: "repeated",
-                counted: MADS,
-                switched: 0,
-                groups: GROUPS,
-            },
-            Self::Fail => &Menu {
-                struck: "failed",
-                counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid RepQpn RepSize Rnr Runt),
-                switched: 0,
-                groups: &[],
-            },
-        }
+fn menu(action: Action) -> &'static Menu {
+    match action {
+        Action::Drop => &Menu {
+            struck: "dropped",
+            counted: MADS | SENDS | QP_EVENTS | bits!(Kind: Ack PortEvent),
+            switched: 0,
+            groups: GROUPS,
+        },
+        Action::Hold => &Menu {
+            struck: "held",
+            counted: MADS | QP_EVENTS,
+            switched: SENDS | COMPLETIONS | bits!(Kind: Read),
+            groups: GROUPS,
+        },
+        Action::Repeat => &Menu {
+            struck: "repeated",
+            counted: MADS,
+            switched: 0,
+            groups: GROUPS,
+        },
+        Action::Fail => &Menu {
+            struck: "failed",
+            counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid RepQpn RepSize Rnr Runt),
+            switched: 0,
+            groups: &[],
+        },
     }
 }
 
@@ -125,7 +64,7 @@ pub(crate) struct PortFaults {
 impl PortFaults {
     pub(crate) fn new() -> Self {
         Self {
-            rules: Action::ALL.map(|action| Rules::new(action.menu())),
+            rules: Action::ALL.map(|action| Rules::new(menu(action))),
             held: KVec::new(),
         }
     }
@@ -164,7 +103,7 @@ impl State {
     /// Carries out a write to one of a port's control files.
     pub(crate) fn set_fault(&mut self, at: PortRef, action: Action, line: &str) -> Result {
         let port = self.port_mut(at).ok_or(ENODEV)?;
-        let stopped = port.faults.rules[action as usize].set(line)?;
+        let stopped = port.faults.rules[action as usize].set(line).ok_or(EINVAL)?;
         if let Action::Hold = action {
             self.release_mads(at, stopped);
             let adapter = self.adapters.get_mut(at.adapter).ok_or(ENODEV)?;

@@ -3,8 +3,7 @@
 //! Checksums and segmentation on UD. They work on a copy: the sender's memory is only read.
 
 use crate::{
-    ip::{self, MAX_HEADERS_LEN},
-    options::Options,
+    ip::{self, Layout, MAX_HEADERS_LEN},
     port::PortRef,
     qp::{Note, Work},
     schedule::QpRef,
@@ -12,7 +11,7 @@ use crate::{
     violation::Violation,
 };
 use core::num::NonZeroU16;
-use rdma_provider::{LargeSend, Payload, QpKind, Status};
+use rdma_provider::{LargeSend, Payload, Status};
 
 /// The most that an LSO send can carry after its headers.
 pub(crate) const MAX_LARGE_SEND: usize = 65536;
@@ -20,26 +19,9 @@ pub(crate) const MAX_LARGE_SEND: usize = 65536;
 /// Room for the largest datagram.
 pub(crate) const FRAME_LEN: usize = 4096;
 
-/// What a queue pair does about IP checksums.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Checksums {
-    /// Asking for them is a violation.
-    Unsupported,
-    /// They were advertised, but nothing happens.
-    Ignored,
-    Offloaded,
-}
-
-impl Checksums {
-    pub(crate) fn of_qp(options: &Options, kind: QpKind, made_for_lso: bool) -> Self {
-        if kind != QpKind::Ud || !options.features.checksum {
-            Self::Unsupported
-        } else if options.profile.facts().checksums_need_lso && !made_for_lso {
-            Self::Ignored
-        } else {
-            Self::Offloaded
-        }
-    }
+/// The verbs promise offloads for IPv4 alone.
+fn ipv4(frame: &[u8]) -> Option<Layout> {
+    Layout::of(frame).filter(|layout| layout.is_ipv4)
 }
 
 /// What is copied from an LSO send when it is posted.
@@ -61,15 +43,19 @@ impl Template {
         let mut headers = [0; MAX_HEADERS_LEN];
         headers.get_mut(..header.len())?.copy_from_slice(header);
         let (len, mss) = (header.len() as u8, NonZeroU16::new(mss)?);
-        ip::are_tcp_headers(header).then_some(Self { headers, len, mss })
+        ipv4(header)?
+            .is_tcp_headers(header)
+            .then_some(Self { headers, len, mss })
     }
 }
 
 /// Whether a datagram may get `IB_WC_IP_CSUM_OK`. It is copied to `frame`.
 #[cold]
 pub(crate) fn verify(payload: &Payload<'_>, frame: &mut [u8]) -> bool {
-    (frame.get_mut(..payload.len()))
-        .is_some_and(|frame| payload.read(frame).is_ok() && ip::has_good_checksums(frame))
+    (frame.get_mut(..payload.len())).is_some_and(|frame| {
+        payload.read(frame).is_ok()
+            && ipv4(frame).is_some_and(|layout| layout.has_good_checksums(frame))
+    })
 }
 
 impl State {
@@ -138,7 +124,8 @@ impl State {
         let qp = adapter.qps.get(at.qp)?;
         let counters = &mut adapter.ports.get_mut(qp.port_index())?.counters;
         if note.checksum {
-            if qp.checksums == Checksums::Offloaded && ip::insert_checksums(frame).is_some() {
+            if let Some(layout) = ipv4(frame) {
+                layout.insert_checksums(frame);
                 counters.csum_inserted += 1;
             } else {
                 counters.csum_ignored += 1;

@@ -3,11 +3,11 @@
 //! What is chosen when an adapter is made.
 
 use crate::{
-    port::{MAX_GUIDS, PKEYS},
+    agent::{MAX_GUIDS, PKEYS},
     profile::Profile,
 };
 use kernel::{fmt, prelude::*};
-use rdma_provider::{Features, Id, Limits, Netdevs};
+use rdma_provider::{Features, Id, Limits};
 
 pub(crate) const MAX_PORTS: u8 = 2;
 pub(crate) const MAX_VECTORS: u8 = 64;
@@ -30,8 +30,7 @@ pub(crate) struct Options {
     pub(crate) profile: Profile,
     pub(crate) ports: u8,
     pub(crate) virtual_dma: bool,
-    intree: bool,
-    enhanced: bool,
+    pub(crate) intree: bool,
     pub(crate) vectors: u8,
     pub(crate) qpn_seed: u32,
     pub(crate) rc: bool,
@@ -90,7 +89,6 @@ impl Options {
             ports: 1,
             virtual_dma: false,
             intree: true,
-            enhanced: false,
             vectors: 4,
             qpn_seed: 0,
             rc: true,
@@ -99,14 +97,13 @@ impl Options {
             max_srq_wr: facts.max_srq_wr,
             max_srq_sge: facts.max_srq_sge,
             max_send_sge: facts.max_send_sge,
-            max_inline: facts.max_inline,
+            max_inline: 0,
             guids: if is_real { MAX_GUIDS } else { 1 },
             cq_moderation: is_real,
             features: Features {
                 checksum: is_real,
                 lso: is_real,
                 block_loopback: true,
-                flow_steering: facts.flow_steering,
                 is_vf: false,
                 vfs: 0,
                 firmware: facts.firmware,
@@ -134,7 +131,6 @@ impl Options {
                 ("lso", value) => this.features.lso = parse_switch(value)?,
                 ("block_loopback", value) => this.features.block_loopback = parse_switch(value)?,
                 ("cq_moderation", value) => this.cq_moderation = parse_switch(value)?,
-                ("enhanced", value) => this.enhanced = parse_switch(value)?,
                 ("guids", value) => this.guids = parse_size(value, MAX_GUIDS)?,
                 ("vf", value) => this.features.is_vf = parse_switch(value)?,
                 ("vfs", "0") => this.features.vfs = 0,
@@ -182,21 +178,12 @@ impl Options {
         }
     }
 
-    pub(crate) fn netdevs(&self) -> Netdevs {
-        match (self.enhanced, self.intree) {
-            (false, true) => Netdevs::Plain,
-            (false, false) => Netdevs::Refused,
-            (true, true) => Netdevs::Enhanced,
-            (true, false) => Netdevs::EnhancedButRefused,
-        }
-    }
-
     pub(crate) fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
             "ports={} dma={} intree={} vectors={} rc={} srq={} srq_limit={} max_srq_wr={} \
              max_srq_sge={} max_send_sge={} qpn_seed={} profile={} csum={} lso={} \
-             block_loopback={} cq_moderation={} enhanced={} guids={} vf={} vfs={} \
+             block_loopback={} cq_moderation={} guids={} vf={} vfs={} \
              max_inline={}",
             self.ports,
             if self.virtual_dma { "virtual" } else { "real" },
@@ -214,7 +201,6 @@ impl Options {
             u8::from(self.features.lso),
             u8::from(self.features.block_loopback),
             u8::from(self.cq_moderation),
-            u8::from(self.enhanced),
             self.guids,
             u8::from(self.features.is_vf),
             self.features.vfs,

@@ -7,7 +7,7 @@ use crate::{
     ah::AddressHandles,
     counters::count,
     faults::Verb,
-    offload::{Checksums, Template},
+    offload::Template,
     qp::{Note, Qp, Target, Work},
     schedule::Time,
     state::Shared,
@@ -69,7 +69,7 @@ impl Qp {
     #[cold]
     fn examine(&mut self, list: &SendList<'_>, note: &mut Note) -> Result<(), Violation> {
         let details = list.details().ok_or(Violation::BadRequest)?;
-        if details.checksum && self.checksums == Checksums::Unsupported {
+        if details.checksum && !self.has_checksums {
             return Err(Violation::BadOffload);
         }
         (note.checksum, note.fence) = (details.checksum, details.fence);

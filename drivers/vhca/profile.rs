@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The limits and quirks of real adapters. The manual says where each is in mlx4 or mlx5.
+//! The limits and quirks of a real adapter. The manual says where each is in mlx4.
 
 use kernel::prelude::*;
 use rdma_provider::{CreateFlags, Features, QpCaps, QpKind};
 
-/// The sizes of the parts of a send queue's entry, which are the same for both families.
+/// The sizes of the parts of a send queue's entry.
 const CONTROL: u32 = 16;
 const GATHER: u32 = 16;
 const REMOTE_ADDRESS: u32 = 16;
@@ -16,7 +16,6 @@ const INLINE_HEADER: u32 = 4;
 pub(crate) enum Profile {
     None,
     ConnectX3,
-    ConnectX5,
 }
 
 /// What a profile says in plain numbers.
@@ -27,18 +26,13 @@ pub(crate) struct Facts {
     pub(crate) speed: u8,
     pub(crate) max_qp_wr: u32,
     pub(crate) max_send_sge: u32,
-    pub(crate) max_inline: u32,
     pub(crate) max_srq_wr: u32,
     pub(crate) max_srq_sge: u32,
-    pub(crate) max_cq_period_us: u16,
-    pub(crate) flow_steering: bool,
-    /// Checksums are neither inserted nor verified on a queue pair that was not made for LSO.
-    pub(crate) checksums_need_lso: bool,
 }
 
 impl Profile {
     pub(crate) fn parse(word: &str) -> Result<Self> {
-        let all = [Self::None, Self::ConnectX3, Self::ConnectX5];
+        let all = [Self::None, Self::ConnectX3];
         let found = all.into_iter().find(|this| this.facts().name == word);
         found.ok_or(EINVAL)
     }
@@ -46,7 +40,6 @@ impl Profile {
     pub(crate) fn facts(self) -> &'static Facts {
         const QDR: u8 = 4;
         const FDR: u8 = 16;
-        const EDR: u8 = 32;
 
         match self {
             Self::None => &Facts {
@@ -55,12 +48,8 @@ impl Profile {
                 speed: QDR,
                 max_qp_wr: 16384,
                 max_send_sge: 32,
-                max_inline: 0,
                 max_srq_wr: 16384,
                 max_srq_sge: 32,
-                max_cq_period_us: u16::MAX,
-                flow_steering: false,
-                checksums_need_lso: false,
             },
             Self::ConnectX3 => &Facts {
                 name: "connectx3",
@@ -68,25 +57,8 @@ impl Profile {
                 speed: FDR,
                 max_qp_wr: 16351,
                 max_send_sge: 32,
-                max_inline: 0,
                 max_srq_wr: 16383,
                 max_srq_sge: 31,
-                max_cq_period_us: u16::MAX,
-                flow_steering: false,
-                checksums_need_lso: false,
-            },
-            Self::ConnectX5 => &Facts {
-                name: "connectx5",
-                firmware: "16.35.4030",
-                speed: EDR,
-                max_qp_wr: 8192,
-                max_send_sge: 30,
-                max_inline: 956,
-                max_srq_wr: 16384,
-                max_srq_sge: 31,
-                max_cq_period_us: 4095,
-                flow_steering: true,
-                checksums_need_lso: true,
             },
         }
     }
@@ -100,9 +72,9 @@ impl Profile {
         // mlx4 does not ask whether LSO was advertised.
         let (lso_is_allowed, error) = match self {
             Self::ConnectX3 => (is_ud, EINVAL),
-            Self::None | Self::ConnectX5 => (is_ud && has.lso, EOPNOTSUPP),
+            Self::None => (is_ud && has.lso, EOPNOTSUPP),
         };
-        if (flags.lso && !lso_is_allowed) || (flags.netif && !has.flow_steering) {
+        if flags.lso && !lso_is_allowed {
             return Err(error);
         }
         Ok(())
@@ -124,14 +96,9 @@ impl Profile {
             return Err(EINVAL);
         }
         if asked.max_send_sge > max_sge {
-            return Err(if self == Self::ConnectX5 {
-                ENOMEM
-            } else {
-                EINVAL
-            });
+            return Err(EINVAL);
         }
         let (requests, entries, inline) = match (self, kind) {
-            (Self::ConnectX5, QpKind::Rc | QpKind::Ud) => mlx5_send_queue(kind, lso, &asked)?,
             _ if asked.max_send_wr > self.facts().max_qp_wr => return Err(EINVAL),
             (Self::ConnectX3, QpKind::Rc | QpKind::Ud) => mlx4_send_queue(kind, lso, &asked)?,
             _ => (asked.max_send_wr, asked.max_send_sge, max_inline),
@@ -171,32 +138,4 @@ fn mlx4_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<Sizes> {
     let slots = (asked.max_send_wr + unused).next_power_of_two();
     let room = slot.min(MAX_SLOT) - fixed;
     Ok((slots - unused, room / GATHER, room - INLINE_HEADER))
-}
-
-/// A slot is some blocks of 64 bytes. The queue is a power of two of those, and has a limit.
-fn mlx5_send_queue(kind: QpKind, lso: bool, asked: &QpCaps) -> Result<Sizes> {
-    const BLOCK: u32 = 64;
-    const MAX_SLOT: u32 = 1024;
-    const MAX_BYTES: u32 = BLOCK << 15;
-    const REGISTRATION: u32 = 116;
-    const OFFLOADS: u32 = 32;
-
-    if asked.max_send_wr == 0 {
-        return Ok((0, asked.max_send_sge, 0));
-    }
-    // What a slot must have room for, and the part of that which a send uses.
-    let (fixed, used) = match kind {
-        QpKind::Rc => (CONTROL + REGISTRATION, CONTROL + REMOTE_ADDRESS),
-        _ => [CONTROL + DATAGRAM + u32::from(lso) * OFFLOADS; 2].into(),
-    };
-    let slot = needed(fixed, asked, MAX_SLOT)?.next_multiple_of(BLOCK);
-    let bytes = asked.max_send_wr.saturating_mul(slot);
-    if bytes > MAX_BYTES {
-        return Err(ENOMEM);
-    }
-    Ok((
-        bytes.next_power_of_two() / slot.max(1),
-        (slot - used) / GATHER,
-        slot - fixed - INLINE_HEADER,
-    ))
 }

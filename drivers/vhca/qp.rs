@@ -4,11 +4,11 @@
 
 use crate::{
     adapter::{Adapter, Srqs},
+    agent::PKEYS,
     ah::Claim,
     faults::{Once, Verb},
-    offload::{Checksums, Template},
+    offload::Template,
     options::{Options, MAX_QPS, MAX_READS},
-    port::PKEYS,
     port_info::MTU_4096,
     schedule::{QpRef, Schedule, Time, Turn},
     state::Shared,
@@ -85,7 +85,7 @@ pub(crate) struct Qp {
     pub(crate) caps: QpCaps,
     pub(crate) signals_all: bool,
     pub(crate) blocks_loopback: bool,
-    pub(crate) checksums: Checksums,
+    pub(crate) has_checksums: bool,
     /// If it takes LSO sends.
     pub(crate) templates: Option<BySlot<Template>>,
     pub(crate) handle: QpHandle,
@@ -137,7 +137,7 @@ impl Qp {
             caps,
             signals_all,
             blocks_loopback: flags.block_loopback,
-            checksums: Checksums::of_qp(options, kind, flags.lso),
+            has_checksums: kind == QpKind::Ud && options.features.checksum,
             templates: (flags.lso && options.features.lso)
                 .then(|| BySlot::new(caps.max_send_wr, Template::BLANK))
                 .transpose()?,

@@ -67,7 +67,7 @@ impl State {
                 let own = adapter.ports.get_mut(qp.port_index())?;
                 let left_at = own.outgoing.book(start, len, own.rate_mbps);
                 let mut ports = self.adapters.iter_mut().flat_map(|it| it.ports.iter_mut());
-                let far = ports.find(|port| port.info.lid() == lid);
+                let far = ports.find(|port| port.agent.info.lid() == lid);
                 let entered_at = far.map(|far| far.incoming.book(start, len, far.rate_mbps));
                 left_at.max(entered_at.unwrap_or(0))
             }

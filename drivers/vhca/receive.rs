@@ -4,9 +4,9 @@
 
 use crate::{
     adapter::Adapter,
+    agent::pkeys_match,
     faults::{Action, Kind},
-    offload::{self, Checksums},
-    port::pkeys_match,
+    offload,
     qp::{Qp, MASK_24},
     state::Shared,
     view::QpView,
@@ -164,8 +164,9 @@ impl QpView<'_> {
         let (qp, port) = (&*self.qp, &mut *self.port);
         let pkey_index = match qp.kind {
             QpKind::Smi => Some(0),
-            QpKind::Gsi => port.find_pkey(header.pkey),
-            _ => Some(qp.attrs.pkey_index).filter(|&at| pkeys_match(port.pkey(at), header.pkey)),
+            QpKind::Gsi => port.agent.find_pkey(header.pkey),
+            _ => Some(qp.attrs.pkey_index)
+                .filter(|&at| pkeys_match(port.agent.pkey(at), header.pkey)),
         };
         let Some(pkey_index) = pkey_index else {
             port.counters.drop_pkey += 1;
@@ -176,8 +177,8 @@ impl QpView<'_> {
             return None;
         }
 
-        let checksums_ok = qp.checksums == Checksums::Offloaded
-            && offload::verify(payload, &mut self.shared.incoming_frame);
+        let checksums_ok =
+            qp.has_checksums && offload::verify(payload, &mut self.shared.incoming_frame);
         let received = Received {
             src_qp: header.src_qpn,
             pkey_index,
@@ -208,7 +209,7 @@ impl QpView<'_> {
     #[inline(always)]
     pub(crate) fn admit_connected(&mut self, header: &Header, is_read: bool) -> Option<Sequence> {
         let (qp, port) = (&mut *self.qp, &mut *self.port);
-        if !pkeys_match(port.pkey(qp.attrs.pkey_index), header.pkey) {
+        if !pkeys_match(port.agent.pkey(qp.attrs.pkey_index), header.pkey) {
             port.counters.drop_pkey += 1;
             return None;
         }

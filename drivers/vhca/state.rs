@@ -9,7 +9,7 @@ use crate::{
     options::{parse_switch, MAX_PORTS},
     port::{Port, PortRef},
     schedule::{Schedule, Time},
-    switch::Switch,
+    switch::{self, Heap},
     table::Table,
     violation::Record,
 };
@@ -17,8 +17,22 @@ use kernel::prelude::*;
 use rdma_provider::Id;
 use sync_ext::RateLimit;
 
+const SWITCH_PORTS: u8 = 254;
+
 /// More than the switch has ports, since an adapter with leaked objects keeps its place.
 const MAX_ADAPTERS: usize = 512;
+
+pub(crate) type Switch = switch::Switch<PortRef, Kvmalloc>;
+
+pub(crate) struct Kvmalloc;
+
+impl Heap for Kvmalloc {
+    type Table<T> = KVVec<T>;
+
+    fn table<T: Clone>(entry: T, len: usize) -> Option<KVVec<T>> {
+        KVVec::from_elem(entry, len, GFP_KERNEL).ok()
+    }
+}
 
 /// What an adapter needs of the fabric while it is itself borrowed.
 pub(crate) struct Shared {
@@ -50,7 +64,7 @@ impl State {
     pub(crate) fn new(log: RateLimit) -> Result<Self> {
         Ok(Self {
             adapters: Table::new()?,
-            switch: Switch::new()?,
+            switch: Switch::new(SWITCH_PORTS).ok_or(ENOMEM)?,
             shared: Shared {
                 schedule: Schedule::new(),
                 violations: Record::new(log),
@@ -139,7 +153,10 @@ impl State {
 
     /// Connects or cuts a port's cable.
     pub(crate) fn set_link(&mut self, at: PortRef, up: bool) {
-        if self.port(at).is_some_and(|port| port.info.is_up() != up) {
+        if self
+            .port(at)
+            .is_some_and(|port| port.agent.info.is_up() != up)
+        {
             self.train_link(at, up);
         }
     }

@@ -161,10 +161,10 @@ impl State {
         };
         let use_own_qkey = note.target.qkey >> 31 != 0;
         let header = Header {
-            slid: port.source_lid(address.path_bits),
+            slid: port.agent.source_lid(address.path_bits),
             dlid: address.dlid,
             sl: address.sl,
-            pkey: port.pkey(pkey_index),
+            pkey: port.agent.pkey(pkey_index),
             src_qpn: qp.number,
             dest_qpn: note.target.qpn & MASK_24,
             qkey: if use_own_qkey {
@@ -174,8 +174,13 @@ impl State {
             },
             psn: 0,
             solicited: note.solicited,
-            grh: (address.global.as_ref())
-                .map(|route| wire::grh(route, &port.gid(route.sgid_index.into()), payload.len())),
+            grh: (address.global.as_ref()).map(|route| {
+                wire::grh(
+                    route,
+                    &port.agent.gid(route.sgid_index.into()),
+                    payload.len(),
+                )
+            }),
         };
 
         if qp.is_management() {
@@ -281,10 +286,10 @@ impl State {
             qp.attrs.sq_psn = attempt.psn.wrapping_add(packets) & MASK_24;
         }
         let header = Header {
-            slid: port.source_lid(qp.attrs.path.path_bits),
+            slid: port.agent.source_lid(qp.attrs.path.path_bits),
             dlid: qp.attrs.path.dlid,
             sl: qp.attrs.path.sl,
-            pkey: port.pkey(qp.attrs.pkey_index),
+            pkey: port.agent.pkey(qp.attrs.pkey_index),
             src_qpn: qp.number,
             dest_qpn: qp.attrs.dest_qpn,
             qkey: 0,

@@ -6,12 +6,13 @@
 
 use crate::{
     adapter::{attachment, Adapter, Srq},
+    agent::PKEYS,
     cq::Cq,
     fabric::Fabric,
     faults::Verb,
     moderation::Moderation,
     options::Options,
-    port::{PortRef, PKEYS},
+    port::PortRef,
     qp::Qp,
     state::Shared,
     violation::Violation,
@@ -51,7 +52,7 @@ impl Hca {
             ports: options.ports,
             vectors: options.vectors,
             virtual_dma: options.virtual_dma,
-            netdevs: options.netdevs(),
+            refuses_netdevs: !options.intree,
             kernel_clients,
             limits: options.limits(),
             features: options.features,
@@ -98,7 +99,7 @@ impl Provider for Hca {
     fn query_port(&self, port: u32) -> Result<PortAttrs> {
         Ok(PortAttrs {
             active_speed: self.options.profile.facts().speed,
-            ..self.with(|adapter, _| Ok(adapter.port(port)?.info.attrs()))?
+            ..self.with(|adapter, _| Ok(adapter.port(port)?.attrs()))?
         })
     }
 
@@ -107,19 +108,23 @@ impl Provider for Hca {
     }
 
     fn query_gid(&self, port: u32, index: usize) -> Result<Gid> {
-        self.with(|adapter, _| Ok(adapter.port(port)?.gid(index)))
+        self.with(|adapter, _| Ok(adapter.port(port)?.agent.gid(index)))
     }
 
     fn query_pkey(&self, port: u32, index: u16) -> Result<u16> {
         if usize::from(index) >= PKEYS {
             return Err(EINVAL);
         }
-        self.with(|adapter, _| Ok(adapter.port(port)?.pkey(index)))
+        self.with(|adapter, _| Ok(adapter.port(port)?.agent.pkey(index)))
     }
 
     fn modify_port(&self, port: u32, set: u32, clear: u32) -> Result {
         self.with(|adapter, _| {
-            adapter.port(port)?.info.change_capabilities(set, clear);
+            adapter
+                .port(port)?
+                .agent
+                .info
+                .change_capabilities(set, clear);
             Ok(())
         })
     }
@@ -229,9 +234,6 @@ impl Provider for Hca {
     fn moderate_cq(&self, cq: Id, count: u16, period_us: u16) -> Result {
         if !self.options.cq_moderation {
             return Err(EOPNOTSUPP);
-        }
-        if period_us > self.options.profile.facts().max_cq_period_us {
-            return Err(EINVAL);
         }
         let mut moderation = Some(Moderation::new(count, period_us)?);
         self.with(|adapter, _| adapter.moderate_cq(cq, &mut moderation))

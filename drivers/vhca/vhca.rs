@@ -21,12 +21,10 @@ mod counters;
 mod cq;
 mod fabric;
 mod faults;
-mod ip;
 mod moderation;
 mod offload;
 mod options;
 mod port;
-mod port_info;
 mod post;
 mod profile;
 mod qp;
@@ -35,9 +33,7 @@ mod receive;
 mod requester;
 mod responder;
 mod schedule;
-mod smp;
 mod state;
-mod switch;
 mod table;
 #[cfg(CONFIG_KUNIT = "y")]
 mod tests;
@@ -50,6 +46,7 @@ mod window;
 mod wire;
 
 use kernel::prelude::*;
+use subnet::{agent, ip, port_info, smp, switch};
 
 module! {
     type: Vhca,

@@ -7,78 +7,29 @@ use crate::{
     capture::Message,
     faults::{Action, Kind},
     port::PortRef,
-    port_info::{mtu_bytes, PortState},
-    qp::MASK_24,
+    port_info::PortState,
     receive::Answer,
     smp::{self, Hop},
     state::{Shared, State},
     switch::MANAGEMENT_SOCKET,
 };
 use rdma_provider::{Gid, GlobalRoute, Id, Mad, Payload, GRH_LEN};
+use subnet::header::{self, PERMISSIVE_LID};
 
-pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
-pub(crate) const PERMISSIVE_LID: u16 = 0xffff;
+pub(crate) use subnet::header::{packets, Header};
+
 pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
-
-const DEFAULT_PKEY: u16 = 0xffff;
-
-/// What a message's local route, global route and transport headers say.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Header {
-    pub(crate) slid: u16,
-    pub(crate) dlid: u16,
-    pub(crate) sl: u8,
-    pub(crate) pkey: u16,
-    pub(crate) src_qpn: u32,
-    pub(crate) dest_qpn: u32,
-    pub(crate) qkey: u32,
-    pub(crate) psn: u32,
-    pub(crate) solicited: bool,
-    pub(crate) grh: Option<[u8; GRH_LEN]>,
-}
-
-impl Header {
-    pub(crate) fn is_multicast(&self) -> bool {
-        (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&self.dlid)
-    }
-
-    /// The group of a well-formed multicast message.
-    pub(crate) fn group(&self) -> Option<&Gid> {
-        let grh = self.grh.as_ref().filter(|_| self.dest_qpn == MASK_24)?;
-        grh.last_chunk()
-    }
-
-    fn smp(slid: u16, dlid: u16) -> Self {
-        Self {
-            slid,
-            dlid,
-            pkey: DEFAULT_PKEY,
-            ..Self::default()
-        }
-    }
-}
-
-/// How many packets carry a message of `len` bytes on a path with that `mtu` code.
-#[inline(always)]
-pub(crate) fn packets(len: usize, mtu: u8) -> u32 {
-    ((len.saturating_sub(1) / mtu_bytes(mtu)) as u32).wrapping_add(1)
-}
 
 /// The global route header of a datagram with `len` bytes of payload.
 pub(crate) fn grh(route: &GlobalRoute, sgid: &Gid, len: usize) -> [u8; GRH_LEN] {
-    const NEXT_HEADER_IBA: u8 = 0x1b;
-    // The base and datagram transport headers, and the invariant CRC.
-    const OVERHEAD: usize = 12 + 8 + 4;
-
-    let first = (6 << 28) | (u32::from(route.traffic_class) << 20) | (route.flow_label & 0xf_ffff);
-    let mut grh = [0; GRH_LEN];
-    grh[..4].copy_from_slice(&first.to_be_bytes());
-    grh[4..6].copy_from_slice(&((len.next_multiple_of(4) + OVERHEAD) as u16).to_be_bytes());
-    grh[6] = NEXT_HEADER_IBA;
-    grh[7] = route.hop_limit;
-    grh[8..24].copy_from_slice(sgid);
-    grh[24..].copy_from_slice(&route.dgid);
-    grh
+    header::GlobalRoute {
+        dgid: route.dgid,
+        sgid_index: route.sgid_index,
+        flow_label: route.flow_label,
+        hop_limit: route.hop_limit,
+        traffic_class: route.traffic_class,
+    }
+    .header(sgid, len)
 }
 
 /// A route that was found from a port. The default is of no epoch.
@@ -113,12 +64,12 @@ impl State {
     /// The port that unicast data for `dlid` reaches.
     pub(crate) fn route(&self, from: PortRef, dlid: u16) -> Option<PortRef> {
         let port = self.port(from).filter(|port| port.carries_data())?;
-        if port.info.has_lid(dlid) {
+        if port.agent.info.has_lid(dlid) {
             return Some(from);
         }
         let to = self.switch.forward(port.socket?, dlid)?;
         let port = self.port(to)?;
-        (port.carries_data() && port.info.has_lid(dlid)).then_some(to)
+        (port.carries_data() && port.agent.info.has_lid(dlid)).then_some(to)
     }
 
     #[cold]
@@ -228,7 +179,9 @@ impl State {
     }
 
     fn live_socket(&self, from: PortRef) -> Option<u8> {
-        self.port(from).filter(|port| port.info.is_up())?.socket
+        self.port(from)
+            .filter(|port| port.agent.info.is_up())?
+            .socket
     }
 
     fn carry_directed(&mut self, from: PortRef, smp: &mut Mad) -> Option<()> {
@@ -249,7 +202,7 @@ impl State {
     }
 
     fn carry_lid_routed(&mut self, from: PortRef, header: &Header, smp: &Mad) -> Option<()> {
-        if self.port(from)?.info.has_lid(header.dlid) {
+        if self.port(from)?.agent.info.has_lid(header.dlid) {
             self.arrive(from, header, &smp[..].into());
             return Some(());
         }

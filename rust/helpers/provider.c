@@ -4,7 +4,6 @@
 #include <linux/dma-map-ops.h>
 #include <linux/interrupt.h>
 #include <linux/irq_work.h>
-#include <linux/netdevice.h>
 #include <linux/platform_device.h>
 #include <linux/smp.h>
 #include <linux/swiotlb.h>
@@ -114,12 +113,6 @@ void rs_helper_provider_init_csd(call_single_data_t *csd, smp_call_func_t func, 
 void rs_helper_provider_tasklet_schedule(struct tasklet_struct *tasklet)
 {
 	tasklet_schedule(tasklet);
-}
-
-void rs_helper_provider_drop_packet(struct net_device *dev, struct sk_buff *skb)
-{
-	dev_core_stats_tx_dropped_inc(dev);
-	dev_kfree_skb_any(skb);
 }
 
 bool rs_helper_provider_in_hardirq(void)

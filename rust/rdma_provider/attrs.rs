@@ -133,8 +133,6 @@ pub struct Features {
     pub lso: bool,
     /// `IBK_BLOCK_MULTICAST_LOOPBACK`.
     pub block_loopback: bool,
-    /// `IB_DEVICE_MANAGED_FLOW_STEERING`. No flow can be created.
-    pub flow_steering: bool,
     /// `IBK_VIRTUAL_FUNCTION`.
     pub is_vf: bool,
     /// The number of virtual functions. With none, it lacks the operations on them.

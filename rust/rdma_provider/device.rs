@@ -32,27 +32,14 @@ pub struct Config<'a> {
     pub vectors: u8,
     /// Consumers use kernel addresses in place of DMA mappings.
     pub virtual_dma: bool,
-    /// What the IPoIB driver written in C gets when it asks for an interface.
-    pub netdevs: Netdevs,
+    /// `rdma_alloc_netdev` fails, which keeps the IPoIB driver written in C away.
+    pub refuses_netdevs: bool,
     /// The core offers it to kernel clients, its own MAD layer among them.
     pub kernel_clients: bool,
     /// What it can do.
     pub limits: Limits,
     /// What else it offers.
     pub features: Features,
-}
-
-/// An adapter's answer to `rdma_alloc_netdev` and `rdma_init_netdev`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Netdevs {
-    /// It has no interfaces of its own, so the caller makes one on the verbs.
-    Plain,
-    /// The first fails, which keeps the caller away.
-    Refused,
-    /// Both succeed. The interface carries no packets.
-    Enhanced,
-    /// The second fails, which keeps the caller away.
-    EnhancedButRefused,
 }
 
 /// A change in a port's state.
@@ -123,7 +110,6 @@ pub(crate) struct Context<T> {
     pub(crate) provider: T,
     pub(crate) limits: Limits,
     pub(crate) features: Features,
-    pub(crate) netdevs: Netdevs,
     pub(crate) dma: Dma,
     /// The number of objects. Queue pairs are left out, as their completion queues outlive them.
     pub(crate) objects: Atomic<i32>,
@@ -240,7 +226,6 @@ impl<T: Provider> Registration<T> {
             provider,
             limits: config.limits,
             features: config.features,
-            netdevs: config.netdevs,
             dma,
             objects: Atomic::new(0),
             next_region: Atomic::new(RegionId::FIRST.into()),

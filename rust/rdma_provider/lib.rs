@@ -65,7 +65,7 @@ pub use attrs::{
     QpCaps, QpKind, QpState, Status, GRH_LEN, MAD_LEN,
 };
 pub use cq::{Arm, CompletionQueue, Lost, NewCq, Poll};
-pub use device::{Config, Netdevs, PortEvent, PortEvents, Registration};
+pub use device::{Config, PortEvent, PortEvents, Registration};
 pub use dma::{Fault, Payload};
 pub use engine::{Engine, Handler};
 pub use provider::{Id, Provider};

@@ -13,12 +13,11 @@
 
 mod data;
 mod device;
-mod netdev;
 mod objects;
 mod regions;
 mod vf;
 
-use crate::{bindings, object::Object, Config, Netdevs, Provider};
+use crate::{bindings, object::Object, Config, Provider};
 
 pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops {
     let mut ops = bindings::ib_device_ops {
@@ -84,8 +83,8 @@ pub(crate) fn table<T: Provider>(config: &Config<'_>) -> bindings::ib_device_ops
         ops.get_vf_guid = Some(vf::get_vf_guid::<T>);
         ops.get_vf_stats = Some(vf::get_vf_stats::<T>);
     }
-    if config.netdevs != Netdevs::Plain {
-        ops.rdma_netdev_get_params = Some(netdev::rdma_netdev_get_params::<T>);
+    if config.refuses_netdevs {
+        ops.rdma_netdev_get_params = Some(device::rdma_netdev_get_params);
     }
     ops
 }

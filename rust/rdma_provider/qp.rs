@@ -79,30 +79,24 @@ pub struct CreateFlags {
     pub block_loopback: bool,
     /// `IB_QP_CREATE_IPOIB_UD_LSO`: it is to take LSO sends.
     pub lso: bool,
-    /// `IB_QP_CREATE_NETIF_QP`: flows may be steered away from it.
-    pub netif: bool,
 }
 
 impl CreateFlags {
     const BLOCK_LOOPBACK: u32 =
         bindings::ib_qp_create_flags_IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK as u32;
     const LSO: u32 = bindings::ib_qp_create_flags_IB_QP_CREATE_IPOIB_UD_LSO as u32;
-    const NETIF: u32 = bindings::ib_qp_create_flags_IB_QP_CREATE_NETIF_QP as u32;
 
     /// Fails if there is any other.
     pub(crate) fn from_raw(raw: u32) -> Option<Self> {
         let this = Self {
             block_loopback: raw & Self::BLOCK_LOOPBACK != 0,
             lso: raw & Self::LSO != 0,
-            netif: raw & Self::NETIF != 0,
         };
         (this.to_raw() == raw).then_some(this)
     }
 
     pub(crate) fn to_raw(self) -> u32 {
-        (u32::from(self.block_loopback) * Self::BLOCK_LOOPBACK)
-            | (u32::from(self.lso) * Self::LSO)
-            | (u32::from(self.netif) * Self::NETIF)
+        (u32::from(self.block_loopback) * Self::BLOCK_LOOPBACK) | (u32::from(self.lso) * Self::LSO)
     }
 }
 

@@ -2,10 +2,7 @@
 
 //! Putting queue pairs, their queues or a whole adapter in error.
 
-use super::{
-    rules::{kinds, parse_count, parse_kind},
-    Once,
-};
+use super::Once;
 use crate::{
     adapter::Adapter,
     options::MAX_PORTS,
@@ -14,6 +11,10 @@ use crate::{
 };
 use kernel::prelude::*;
 use rdma_provider::{Id, QpEvent, QpKind, QpState};
+use subnet::{
+    faults::{parse_count, parse_kind},
+    kinds,
+};
 
 kinds! {
     enum Part {
@@ -32,8 +33,8 @@ impl State {
     /// Carries out `KIND [COUNT]`, written to a port's `break`.
     pub(crate) fn break_objects(&mut self, at: PortRef, line: &str) -> Result {
         let mut words = line.split_ascii_whitespace();
-        let part = parse_kind(words.next().ok_or(EINVAL)?)?;
-        let count = parse_count(words.next().unwrap_or("all"))?;
+        let part = words.next().and_then(parse_kind).ok_or(EINVAL)?;
+        let count = parse_count(words.next().unwrap_or("all")).ok_or(EINVAL)?;
         if count == 0 || words.next().is_some() {
             return Err(EINVAL);
         }

@@ -4,10 +4,7 @@
 //!
 //! A held completion is in its queue like any other, but a poll passes over it.
 
-use super::{
-    rules::{Named, Set},
-    Action, Kind, Once, PortFaults, COMPLETIONS,
-};
+use super::{Action, Kind, Once, PortFaults};
 use crate::{
     adapter::Adapter,
     cq::{Cq, Tag},
@@ -15,6 +12,7 @@ use crate::{
     state::Shared,
 };
 use rdma_provider::{Id, QpEvent, QpKind};
+use subnet::faults::{Named, Set, COMPLETIONS};
 
 impl Qp {
     /// The kind of its sends, unless it is the MAD layer's.

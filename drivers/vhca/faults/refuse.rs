@@ -2,50 +2,28 @@
 
 //! Refusing verbs and DMA mappings.
 
-use super::rules::{bits, kinds, Menu, Rules};
 use crate::{adapter::Adapter, qp::Qp, verbs::Hca};
 use kernel::prelude::*;
 use rdma_provider::{Id, PdId, Registration};
+use subnet::{
+    bits,
+    faults::{Menu, Rules, Verb},
+};
 
-kinds! {
-    /// What an adapter can be told to refuse.
-    enum Verb {
-        AllocPd: "alloc_pd",
-        AllocMr: "alloc_mr",
-        CreateCq: "create_cq",
-        ModifyCq: "modify_cq",
-        CreateSrq: "create_srq",
-        ModifySrq: "modify_srq",
-        CreateQp: "create_qp",
-        ModifyQp: "modify_qp",
-        QueryQp: "query_qp",
-        CreateAh: "create_ah",
-        AttachMcast: "attach_mcast",
-        Any: "any",
-        PostSend: "post_send",
-        PostRecv: "post_recv",
-        PostSrqRecv: "post_srq_recv",
-        ReqNotifyCq: "req_notify_cq",
-        DmaMap: "dma_map",
-    }
-}
-
-impl Rules<Verb> {
-    pub(crate) fn for_verbs() -> Self {
-        Self::new(&Menu {
-            struck: "refused",
-            counted: !bits!(Verb: DmaMap),
-            switched: bits!(Verb: DmaMap),
-            groups: &[],
-        })
-    }
+pub(crate) fn refusals() -> Rules<Verb> {
+    Rules::new(&Menu {
+        struck: "refused",
+        counted: !bits!(Verb: DmaMap),
+        switched: bits!(Verb: DmaMap),
+        groups: &[],
+    })
 }
 
 /// Carries out a write to an adapter's `refuse`.
 pub(crate) fn set_refused(registration: &Registration<Hca>, line: &str) -> Result {
     registration.provider().with(|adapter, _| {
         let mut rules = adapter.refused.clone();
-        rules.set(line)?;
+        rules.set(line).ok_or(EINVAL)?;
         if rules.is_set(Verb::DmaMap) != adapter.refused.is_set(Verb::DmaMap) {
             registration.fail_dma_mappings(rules.is_set(Verb::DmaMap))?;
         }

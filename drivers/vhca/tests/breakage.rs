@@ -103,7 +103,7 @@ mod suite {
         check!(rig.set_cable(1, "up") == Err(EIO));
         check!(rig.fabric.with(|state| state
             .port(rig.port(1))
-            .is_some_and(|port| !port.info.is_up())));
+            .is_some_and(|port| !port.agent.info.is_up())));
         check!(rig.break_objects(1, "device") == Err(ENOENT) && rig.is_clean());
         Ok(())
     }

@@ -130,11 +130,6 @@ mod suite {
             ("profile=connectx3", Rc, 0, Ok((239, 0))),
             ("profile=connectx3", Rc, 200, Ok((251, 0))),
             ("profile=connectx3", Rc, 941, Err(EINVAL)),
-            ("profile=connectx5", Rc, 0, Ok((170, 56))),
-            ("profile=connectx5", Rc, 200, Ok((170, 248))),
-            ("profile=connectx5", Rc, 889, Err(EINVAL)),
-            ("profile=connectx5", Ud, 956, Ok((128, 956))),
-            ("profile=connectx5 max_inline=0", Ud, 0, Ok((128, 0))),
         ] {
             check!(create(&mut Rig::with_options(options)?, kind, asked) == given);
         }

@@ -14,16 +14,11 @@ mod suite {
     use super::*;
 
     #[test]
-    fn only_some_adapters_and_periods_are_moderated() -> Result {
-        for (options, period_us, result) in [
-            ("", 1, Err(EOPNOTSUPP)),
-            ("profile=connectx5", 4095, Ok(())),
-            ("profile=connectx5", 4096, Err(EINVAL)),
-            ("profile=connectx3", 4096, Ok(())),
-        ] {
+    fn only_some_adapters_are_moderated() -> Result {
+        for (options, result) in [("", Err(EOPNOTSUPP)), ("cq_moderation=1", Ok(()))] {
             let mut rig = Rig::with_options(options)?;
             let cq = rig.create_cq(1, 0)?;
-            check!(rig.moderate(cq, 1, period_us) == result);
+            check!(rig.moderate(cq, 1, 1) == result);
         }
         Ok(())
     }

@@ -13,7 +13,6 @@ use rdma_provider::{
 pub(super) const FOR_LSO: CreateFlags = CreateFlags {
     block_loopback: false,
     lso: true,
-    netif: false,
 };
 
 /// With three bytes of data, so that the sum has half a word.
@@ -97,26 +96,6 @@ mod suite {
             check!(cross(rig, plain, true, &[change])? == (false, false));
         }
         check!(rig.counters(2).csum_verified == 2 && rig.is_clean());
-        Ok(())
-    }
-
-    #[test]
-    fn connectx5_ignores_checksums_unless_made_for_lso() -> Result {
-        let (plain, spoilt) = (CreateFlags::default(), [(UDP_CHECKSUM_AT, 1)]);
-        check!(
-            cross(
-                &mut Rig::with_options("profile=connectx3")?,
-                plain,
-                true,
-                &spoilt
-            )? == (true, true)
-        );
-        let rig = &mut Rig::with_options("profile=connectx5")?;
-        check!(cross(rig, plain, true, &spoilt)? == (false, false));
-        check!(cross(rig, plain, false, &[])? == (true, false));
-        check!(cross(rig, FOR_LSO, true, &spoilt)? == (true, true));
-        let counters = rig.counters(1);
-        check!(counters.csum_ignored == 1 && counters.csum_inserted == 1 && rig.is_clean());
         Ok(())
     }
 

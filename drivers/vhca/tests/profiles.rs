@@ -16,10 +16,6 @@ const PLAIN: CreateFlags = CreateFlags {
     lso: false,
     ..FOR_LSO
 };
-const NETIF: CreateFlags = CreateFlags {
-    netif: true,
-    ..PLAIN
-};
 const BLOCKING: CreateFlags = CreateFlags {
     block_loopback: true,
     ..PLAIN
@@ -47,30 +43,15 @@ mod suite {
         check!(create(rig, Rc, BLOCKING, (1, 32)) == Ok((1, 32)));
         check!(create(rig, Rc, PLAIN, (16352, 1)) == Err(EINVAL));
         check!(create(rig, Rc, FOR_LSO, (1, 1)) == Err(EINVAL));
-        check!(create(rig, Ud, NETIF, (1, 1)) == Err(EINVAL));
         check!(rig.create_srq(1, 31).is_ok() && rig.create_srq(1, 32).is_err());
         Ok(())
     }
 
     #[test]
-    fn connectx5_queues_and_flags() -> Result {
-        let rig = &mut Rig::with_options("profile=connectx5")?;
-        check!(create(rig, Rc, PLAIN, (128, 18)) == Ok((146, 26)));
-        check!(create(rig, Ud, FOR_LSO, (128, 18)) == Ok((170, 18)));
-        check!(create(rig, Ud, NETIF, (1, 1)) == Ok((1, 4)));
-        check!(create(rig, Rc, PLAIN, (4682, 18)) == Err(ENOMEM));
-        check!(create(rig, Rc, PLAIN, (1, 31)) == Err(ENOMEM));
-        check!(create(rig, Rc, FOR_LSO, (1, 1)) == Err(EOPNOTSUPP));
-        Ok(())
-    }
-
-    #[test]
     fn options_override_a_profile_that_follows_them() -> Result {
-        let rig =
-            &mut Rig::with_options("lso=0 block_loopback=0 max_send_sge=2 profile=connectx5")?;
-        check!(create(rig, Ud, FOR_LSO, (1, 1)) == Err(EOPNOTSUPP));
+        let rig = &mut Rig::with_options("block_loopback=0 max_send_sge=2 profile=connectx3")?;
         check!(create(rig, Ud, BLOCKING, (1, 1)) == Err(EOPNOTSUPP));
-        check!(create(rig, Ud, NETIF, (1, 1)) == Ok((1, 2)));
+        check!(create(rig, Ud, PLAIN, (1, 3)) == Err(EINVAL));
         Ok(())
     }
 

@@ -12,7 +12,6 @@ use crate::{
     smp::{self, attribute, Data, Query, DATA_LEN},
     verbs::Hca,
     violation::Violation,
-    wire::FIRST_MULTICAST_LID,
 };
 use core::ops::{Deref, DerefMut, Range};
 use kernel::{
@@ -28,7 +27,7 @@ use sync_ext::{new_spinlock_bh, now_ms, RateLimit};
 
 pub(super) const QKEY: u32 = 0x0b1b;
 pub(super) const GROUP: Gid = *b"\xff\x12\x40\x1b\xff\xff\0\0\0\0\0\0\0\0\0\x01";
-pub(super) const MLID: u16 = FIRST_MULTICAST_LID;
+pub(super) const MLID: u16 = subnet::header::FIRST_MULTICAST_LID;
 pub(super) const QUEUE_LEN: u32 = 4;
 
 /// The parts of the consumer's buffer that most tests send from and receive in.

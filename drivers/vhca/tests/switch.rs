@@ -4,7 +4,7 @@
 
 use crate::{
     smp::{attribute, Data, Query, DATA_LEN},
-    switch::Switch,
+    state::Switch,
 };
 use kernel::prelude::*;
 
@@ -29,7 +29,7 @@ mod suite {
 
     #[test]
     fn link_that_changes_during_a_sweep_is_left_for_the_next() -> Result {
-        let mut switch = Switch::new()?;
+        let mut switch = Switch::new(2).ok_or(ENOMEM)?;
         switch.train(1, true);
         assert!(shows_change(&mut switch, false)?);
         switch.train(2, true);

@@ -17,9 +17,6 @@ fn capabilities(features: &Features) -> (u64, u64) {
     if features.checksum {
         device |= ib_device_cap_flags_IB_DEVICE_UD_IP_CSUM;
     }
-    if features.flow_steering {
-        device |= ib_device_cap_flags_IB_DEVICE_MANAGED_FLOW_STEERING;
-    }
     if features.lso {
         kernel |= ib_kernel_cap_flags_IBK_UD_TSO;
     }
@@ -219,3 +216,13 @@ pub(super) unsafe extern "C" fn process_mad<T: Provider>(
 
 /// There are no user contexts, but the core moves only a device that has this to a namespace.
 pub(super) unsafe extern "C" fn disassociate_ucontext(_context: *mut bindings::ib_ucontext) {}
+
+pub(super) extern "C" fn rdma_netdev_get_params(
+    _device: *mut bindings::ib_device,
+    _port: u32,
+    _kind: bindings::rdma_netdev_t,
+    _params: *mut bindings::rdma_netdev_alloc_params,
+) -> c_int {
+    // On `EOPNOTSUPP` the caller would make a plain netdev instead.
+    ENODEV.to_errno()
+}

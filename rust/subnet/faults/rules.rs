@@ -2,17 +2,16 @@
 
 //! The words that every fault control takes, and the counting that they ask for.
 
-use core::marker::PhantomData;
-use kernel::{fmt, prelude::*};
+use core::{fmt, marker::PhantomData};
 
 /// Some kinds, with a bit for each.
-pub(super) type Set = u64;
+pub type Set = u64;
 
 /// Fewer than a [`Set`] has bits, since [`Rules`] are copied on the stack.
 const MAX_KINDS: usize = 34;
 
 /// An enum of things that a fault can strike.
-pub(crate) trait Named: Copy + 'static {
+pub trait Named: Copy + 'static {
     /// Every value with its name, in order.
     const ALL: &'static [(Self, &'static str)];
 
@@ -24,15 +23,17 @@ pub(crate) trait Named: Copy + 'static {
     }
 }
 
+/// Declares an enum that is [`Named`].
+#[macro_export]
 macro_rules! kinds {
-    ($(#[$doc:meta])* enum $name:ident { $($variant:ident: $word:literal,)* }) => {
+    ($(#[$doc:meta])* $vis:vis enum $name:ident { $($variant:ident: $word:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, PartialEq)]
-        pub(crate) enum $name {
+        $vis enum $name {
             $($variant,)*
         }
 
-        impl $crate::faults::rules::Named for $name {
+        impl $crate::faults::Named for $name {
             const ALL: &'static [(Self, &'static str)] = &[$((Self::$variant, $word),)*];
 
             #[inline]
@@ -44,26 +45,25 @@ macro_rules! kinds {
 }
 
 /// The [`Set`] of these variants.
+#[macro_export]
 macro_rules! bits {
     ($name:ident: $($variant:ident)*) => {
         $((1 << $name::$variant as u32))|*
     };
 }
 
-pub(super) use {bits, kinds};
-
 /// A count that is never used up.
 const ALL: u32 = u32::MAX;
 
 /// What one control takes.
-pub(super) struct Menu {
+pub struct Menu {
     /// How the names of its counters start.
-    pub(super) struck: &'static str,
+    pub struck: &'static str,
     /// The kinds that take any count.
-    pub(super) counted: Set,
+    pub counted: Set,
     /// The kinds that are either on or off.
-    pub(super) switched: Set,
-    pub(super) groups: &'static [(&'static str, Set)],
+    pub switched: Set,
+    pub groups: &'static [(&'static str, Set)],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -75,7 +75,7 @@ struct Rule {
 
 /// What one control has been asked to do.
 #[derive(Clone)]
-pub(crate) struct Rules<K> {
+pub struct Rules<K> {
     /// The kinds whose rules have strikes left.
     active: Set,
     menu: &'static Menu,
@@ -83,20 +83,20 @@ pub(crate) struct Rules<K> {
     _kind: PhantomData<K>,
 }
 
-pub(super) fn parse_count(word: &str) -> Result<u32> {
+pub fn parse_count(word: &str) -> Option<u32> {
     match word {
-        "all" => Ok(ALL),
-        _ => word.parse().map_err(|_| EINVAL),
+        "all" => Some(ALL),
+        _ => word.parse().ok(),
     }
 }
 
-pub(super) fn parse_kind<K: Named>(word: &str) -> Result<K> {
+pub fn parse_kind<K: Named>(word: &str) -> Option<K> {
     let found = K::ALL.iter().find(|(_, name)| *name == word);
-    found.map(|(kind, _)| *kind).ok_or(EINVAL)
+    found.map(|(kind, _)| *kind)
 }
 
 impl<K: Named> Rules<K> {
-    pub(super) fn new(menu: &'static Menu) -> Self {
+    pub fn new(menu: &'static Menu) -> Self {
         const { assert!(K::ALL.len() <= MAX_KINDS) };
         Self {
             active: 0,
@@ -107,7 +107,7 @@ impl<K: Named> Rules<K> {
     }
 
     /// Carries out `KIND [COUNT] [after SKIP]` or `none`, and returns the kinds that it sets to 0.
-    pub(super) fn set(&mut self, line: &str) -> Result<Set> {
+    pub fn set(&mut self, line: &str) -> Option<Set> {
         let (kinds, left, skip) = self.parse(line)?;
         for (kind, _) in K::ALL.iter().filter(|(kind, _)| kind.is_in(kinds)) {
             let rule = &mut self.rules[kind.index()];
@@ -115,53 +115,53 @@ impl<K: Named> Rules<K> {
         }
         if left == 0 {
             self.active &= !kinds;
-            return Ok(kinds);
+            return Some(kinds);
         }
         self.active |= kinds;
-        Ok(0)
+        Some(0)
     }
 
-    fn parse(&self, line: &str) -> Result<(Set, u32, u32)> {
+    fn parse(&self, line: &str) -> Option<(Set, u32, u32)> {
         let offered = self.menu.counted | self.menu.switched;
         if line == "none" {
-            return Ok((offered, 0, 0));
+            return Some((offered, 0, 0));
         }
         let mut words = line.split_ascii_whitespace().peekable();
-        let name = words.next().ok_or(EINVAL)?;
+        let name = words.next()?;
         let kinds = match self.menu.groups.iter().find(|(group, _)| *group == name) {
             Some((_, kinds)) => *kinds,
             None => 1 << parse_kind::<K>(name)?.index(),
         };
         let count = words.next_if(|word| *word != "after");
-        let left = count.map_or(Ok(ALL), parse_count)?;
+        let left = count.map_or(Some(ALL), parse_count)?;
         let skip = match (words.next(), words.next(), words.next()) {
             (None, ..) => 0,
-            (Some("after"), Some(skip), None) => skip.parse().map_err(|_| EINVAL)?,
-            _ => return Err(EINVAL),
+            (Some("after"), Some(skip), None) => skip.parse().ok()?,
+            _ => return None,
         };
         let allowed = match (left, skip) {
             (0 | ALL, 0) => offered,
             _ => self.menu.counted,
         };
         if kinds & !allowed != 0 {
-            return Err(EINVAL);
+            return None;
         }
-        Ok((kinds, left, skip))
+        Some((kinds, left, skip))
     }
 
     #[inline]
-    pub(super) fn is_set(&self, kind: K) -> bool {
+    pub fn is_set(&self, kind: K) -> bool {
         kind.is_in(self.active)
     }
 
     #[inline]
-    pub(super) fn has_any(&self, kinds: Set) -> bool {
+    pub fn has_any(&self, kinds: Set) -> bool {
         self.active & kinds != 0
     }
 
     /// Says whether the fault strikes this one of `kind`, and counts it.
     #[inline]
-    pub(crate) fn strikes(&mut self, kind: K) -> bool {
+    pub fn strikes(&mut self, kind: K) -> bool {
         self.is_set(kind) && self.advance(kind)
     }
 
@@ -183,12 +183,11 @@ impl<K: Named> Rules<K> {
     }
 
     /// Counts a strike that no rule asked for.
-    pub(super) fn count(&mut self, kind: K) {
+    pub fn count(&mut self, kind: K) {
         self.rules[kind.index()].struck += 1;
     }
 
-    #[cfg(CONFIG_KUNIT = "y")]
-    pub(crate) fn struck(&self, kind: K) -> u64 {
+    pub fn struck(&self, kind: K) -> u64 {
         self.rules[kind.index()].struck
     }
 
@@ -200,7 +199,7 @@ impl<K: Named> Rules<K> {
     }
 
     /// Shows what is left of each rule, in the words that would set it.
-    pub(crate) fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    pub fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.offered().try_for_each(|(name, rule)| {
             match rule.left {
                 ALL => write!(f, "{name} all")?,
@@ -213,7 +212,7 @@ impl<K: Named> Rules<K> {
         })
     }
 
-    pub(crate) fn show_counts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    pub fn show_counts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.offered()
             .try_for_each(|(name, rule)| writeln!(f, "{}_{name} {}", self.menu.struck, rule.struck))
     }

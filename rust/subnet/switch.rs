@@ -5,18 +5,17 @@
 //! Its ports are called sockets here, to tell them from the adapters' ports.
 
 use crate::{
-    port::{PkeyTable, PortRef},
+    agent::PkeyTable,
+    header::FIRST_MULTICAST_LID,
     port_info::{capability, PortInfo, PortState},
     smp::{self, attribute, get16, Data, Node, Query, Rejection, DATA_LEN},
-    wire::FIRST_MULTICAST_LID,
+    Mad,
 };
-use kernel::prelude::*;
-use rdma_provider::Mad;
+use core::ops::DerefMut;
 
 /// The socket behind which the switch's own agent sits.
-pub(crate) const MANAGEMENT_SOCKET: u8 = 0;
+pub const MANAGEMENT_SOCKET: u8 = 0;
 
-const SOCKETS: u8 = 254;
 const NO_SOCKET: u8 = 0xff;
 const GUID: u64 = u64::from_be_bytes(*b"\x02vhca\xff\xff\0");
 const MULTICAST_LIDS: u16 = 4096;
@@ -38,15 +37,22 @@ const WRITABLE: &[(usize, u8)] = &[
     (at::LIFETIME_FLAGS, 0xf8),
 ];
 
+/// Where the switch's tables are kept. They are too large for a kernel's stack.
+pub trait Heap {
+    type Table<T>: DerefMut<Target = [T]>;
+
+    fn table<T: Clone>(entry: T, len: usize) -> Option<Self::Table<T>>;
+}
+
 #[derive(Clone)]
-struct Socket {
+struct Socket<P> {
     info: PortInfo,
-    peer: Option<PortRef>,
+    peer: Option<P>,
 }
 
 /// A bit for each socket, in the groups of 16 by which it is programmed. It yields them in order.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Sockets([u16; 16]);
+pub struct Sockets([u16; 16]);
 
 impl Iterator for Sockets {
     type Item = u8;
@@ -63,22 +69,24 @@ impl Iterator for Sockets {
     }
 }
 
-pub(crate) struct Switch {
+/// A `P` names an adapter's port.
+pub struct Switch<P, H: Heap> {
     info: Data,
     /// Indexed by number, from [`MANAGEMENT_SOCKET`].
-    sockets: KVVec<Socket>,
+    sockets: H::Table<Socket<P>>,
     pkeys: PkeyTable,
     /// A socket for each unicast LID.
-    linear: KVVec<u8>,
-    multicast: KVVec<Sockets>,
+    linear: H::Table<u8>,
+    multicast: H::Table<Sockets>,
     traps: u64,
     /// A link has changed since SwitchInfo was last read, so [`LINK_CHANGED`] cannot be cleared.
     /// opensm ignores traps from the tenth in a row on, and would then never see that link.
     has_unread_change: bool,
 }
 
-impl Switch {
-    pub(crate) fn new() -> Result<Self> {
+impl<P: Copy, H: Heap> Switch<P, H> {
+    /// It has that many sockets for cables, up to 254.
+    pub fn new(sockets: u8) -> Option<Self> {
         let mut info = [0; DATA_LEN];
         smp::put(
             &mut info,
@@ -94,17 +102,17 @@ impl Switch {
             info: PortInfo::new(0),
             peer: None,
         };
-        let mut sockets = KVVec::from_elem(empty, usize::from(SOCKETS) + 1, GFP_KERNEL)?;
+        let mut sockets = H::table(empty, usize::from(sockets) + 1)?;
         let own = &mut sockets[usize::from(MANAGEMENT_SOCKET)].info;
         own.change_capabilities(capability::TRAPS | capability::SYSTEM_IMAGE_GUID, 0);
         own.train(true);
         own.set_state(PortState::Active);
-        Ok(Self {
+        Some(Self {
             info,
             sockets,
             pkeys: PkeyTable::new(),
-            linear: KVVec::from_elem(NO_SOCKET, FIRST_MULTICAST_LID.into(), GFP_KERNEL)?,
-            multicast: KVVec::from_elem(Sockets::default(), MULTICAST_LIDS.into(), GFP_KERNEL)?,
+            linear: H::table(NO_SOCKET, FIRST_MULTICAST_LID.into())?,
+            multicast: H::table(Sockets::default(), MULTICAST_LIDS.into())?,
             traps: 0,
             has_unread_change: false,
         })
@@ -114,11 +122,11 @@ impl Switch {
         &self.sockets[usize::from(MANAGEMENT_SOCKET)].info
     }
 
-    pub(crate) fn lid(&self) -> u16 {
+    pub fn lid(&self) -> u16 {
         self.own().lid()
     }
 
-    pub(crate) fn free_sockets(&self) -> usize {
+    pub fn free_sockets(&self) -> usize {
         self.sockets
             .iter()
             .skip(1)
@@ -127,25 +135,25 @@ impl Switch {
     }
 
     /// Gives `peer` the first free socket.
-    pub(crate) fn plug(&mut self, peer: PortRef) -> Option<u8> {
-        let mut sockets = (0..=SOCKETS).zip(&mut self.sockets).skip(1);
+    pub fn plug(&mut self, peer: P) -> Option<u8> {
+        let mut sockets = (0..NO_SOCKET).zip(self.sockets.iter_mut()).skip(1);
         let (number, socket) = sockets.find(|(_, socket)| socket.peer.is_none())?;
         socket.peer = Some(peer);
         Some(number)
     }
 
-    pub(crate) fn unplug(&mut self, socket: u8) {
+    pub fn unplug(&mut self, socket: u8) {
         self.sockets[usize::from(socket)].peer = None;
     }
 
-    pub(crate) fn train(&mut self, socket: u8, up: bool) {
+    pub fn train(&mut self, socket: u8, up: bool) {
         self.sockets[usize::from(socket)].info.train(up);
         self.info[at::LIFETIME_FLAGS] |= LINK_CHANGED;
         self.has_unread_change = true;
     }
 
     /// The subnet manager's LID, if there is one, and the trap that tells it of a link change.
-    pub(crate) fn link_trap(&mut self) -> Option<(u16, Mad)> {
+    pub fn link_trap(&mut self) -> Option<(u16, Mad)> {
         self.traps += 1;
         let sm_lid = self.own().sm_lid();
         (sm_lid != 0).then(|| (sm_lid, smp::link_trap(self.lid(), self.traps)))
@@ -153,26 +161,26 @@ impl Switch {
 
     /// The port at the other end of a socket that has reached `state`.
     #[inline]
-    pub(crate) fn peer(&self, socket: u8, state: PortState) -> Option<PortRef> {
+    pub fn peer(&self, socket: u8, state: PortState) -> Option<P> {
         let socket = self.sockets.get(usize::from(socket))?;
         socket.peer.filter(|_| socket.info.has_reached(state))
     }
 
     #[inline]
-    pub(crate) fn socket_for(&self, dlid: u16) -> Option<u8> {
+    pub fn socket_for(&self, dlid: u16) -> Option<u8> {
         let socket = *self.linear.get(usize::from(dlid))?;
         (socket != NO_SOCKET && dlid <= get16(&self.info, at::LINEAR_TOP)).then_some(socket)
     }
 
     /// Where unicast data goes that came in by `socket`.
     #[inline]
-    pub(crate) fn forward(&self, socket: u8, dlid: u16) -> Option<PortRef> {
+    pub fn forward(&self, socket: u8, dlid: u16) -> Option<P> {
         self.peer(socket, PortState::Armed)?;
         self.peer(self.socket_for(dlid)?, PortState::Armed)
     }
 
     /// Where multicast data goes that came in by `socket`.
-    pub(crate) fn members(&self, socket: u8, mlid: u16) -> impl Iterator<Item = u8> {
+    pub fn members(&self, socket: u8, mlid: u16) -> impl Iterator<Item = u8> {
         let index = usize::from(mlid.wrapping_sub(FIRST_MULTICAST_LID));
         let entry = self
             .peer(socket, PortState::Armed)
@@ -184,11 +192,11 @@ impl Switch {
     }
 
     /// Answers a query that came in by socket `local`. It may name a link to `retrain`.
-    pub(crate) fn answer(
+    pub fn answer(
         &mut self,
         local: u8,
         query: &Query<'_>,
-        retrain: &mut Option<PortRef>,
+        retrain: &mut Option<P>,
     ) -> Result<Data, Rejection> {
         match query.attribute {
             attribute::SWITCH_INFO => {
@@ -222,9 +230,9 @@ impl Switch {
             }
             _ => Node {
                 is_switch: true,
-                ports: SOCKETS,
+                ports: (self.sockets.len() - 1) as u8,
                 guid: GUID,
-                description: fmt!("vhca switch"),
+                description: b"simulated switch",
             }
             .answer(query, local, GUID),
         }

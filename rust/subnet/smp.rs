@@ -2,28 +2,26 @@
 
 //! The format of subnet management packets, and what all agents do with them.
 
-use crate::wire::PERMISSIVE_LID;
-use kernel::{fmt, prelude::*, str::Formatter};
-use rdma_provider::{Mad, MAD_LEN};
+use crate::{agent::PKEYS, header::PERMISSIVE_LID, Mad, MAD_LEN};
 
 const CLASS_LID_ROUTED: u8 = 0x01;
 const CLASS_DIRECTED: u8 = 0x81;
 
-pub(crate) const METHOD_GET: u8 = 0x01;
-pub(crate) const METHOD_SET: u8 = 0x02;
+pub const METHOD_GET: u8 = 0x01;
+pub const METHOD_SET: u8 = 0x02;
 const METHOD_TRAP: u8 = 0x05;
-pub(crate) const METHOD_RESPONSE: u8 = 0x81;
+pub const METHOD_RESPONSE: u8 = 0x81;
 
 /// In a directed packet's status: it is on its way back.
 const RETURNING: u16 = 0x8000;
 
 /// Offsets in the packet.
-pub(crate) mod at {
+pub mod at {
     pub(super) const BASE_VERSION: usize = 0;
     pub(super) const CLASS: usize = 1;
     pub(super) const CLASS_VERSION: usize = 2;
-    pub(crate) const METHOD: usize = 3;
-    pub(crate) const STATUS: usize = 4;
+    pub const METHOD: usize = 3;
+    pub const STATUS: usize = 4;
     pub(super) const HOP_POINTER: usize = 6;
     pub(super) const HOP_COUNT: usize = 7;
     pub(super) const TRANSACTION: usize = 8;
@@ -36,50 +34,52 @@ pub(crate) mod at {
     pub(super) const RETURN_PATH: usize = 192;
 }
 
-pub(crate) mod attribute {
+pub mod attribute {
     pub(super) const NOTICE: u16 = 0x02;
-    pub(crate) const NODE_DESCRIPTION: u16 = 0x10;
-    pub(crate) const NODE_INFO: u16 = 0x11;
-    pub(crate) const SWITCH_INFO: u16 = 0x12;
-    pub(crate) const GUID_INFO: u16 = 0x14;
-    pub(crate) const PORT_INFO: u16 = 0x15;
-    pub(crate) const PKEY_TABLE: u16 = 0x16;
-    pub(crate) const LINEAR_FORWARDING: u16 = 0x19;
-    pub(crate) const MULTICAST_FORWARDING: u16 = 0x1b;
+    pub const NODE_DESCRIPTION: u16 = 0x10;
+    pub const NODE_INFO: u16 = 0x11;
+    pub const SWITCH_INFO: u16 = 0x12;
+    pub const GUID_INFO: u16 = 0x14;
+    pub const PORT_INFO: u16 = 0x15;
+    pub const PKEY_TABLE: u16 = 0x16;
+    pub const LINEAR_FORWARDING: u16 = 0x19;
+    pub const MULTICAST_FORWARDING: u16 = 0x1b;
     pub(super) const SM_INFO: u16 = 0x20;
 }
 
-pub(crate) const DATA_LEN: usize = 64;
+pub const DATA_LEN: usize = 64;
 
 /// An attribute's value.
-pub(crate) type Data = [u8; DATA_LEN];
+pub type Data = [u8; DATA_LEN];
 
 /// The status of a request that an agent turns down.
 #[derive(Clone, Copy)]
-pub(crate) enum Rejection {
+pub enum Rejection {
     BadVersion = 0x04,
     Unsupported = 0x0c,
     InvalidValue = 0x1c,
 }
 
 /// A Get or a Set.
-pub(crate) struct Query<'a> {
-    pub(crate) attribute: u16,
-    pub(crate) modifier: u32,
+pub struct Query<'a> {
+    pub attribute: u16,
+    pub modifier: u32,
     /// The new value, in a Set.
-    pub(crate) set: Option<&'a Data>,
+    pub set: Option<&'a Data>,
 }
 
 #[inline(always)]
-pub(crate) fn get16(bytes: &[u8], at: usize) -> u16 {
+pub fn get16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
-pub(crate) fn get32(bytes: &[u8], at: usize) -> u32 {
+#[inline]
+pub fn get32(bytes: &[u8], at: usize) -> u32 {
     (u32::from(get16(bytes, at)) << 16) | u32::from(get16(bytes, at + 2))
 }
 
-pub(crate) fn put(bytes: &mut [u8], at: usize, value: &[u8]) {
+#[inline]
+pub fn put(bytes: &mut [u8], at: usize, value: &[u8]) {
     bytes[at..][..value.len()].copy_from_slice(value);
 }
 
@@ -91,16 +91,16 @@ pub(crate) fn merge(old: &mut Data, new: &Data, writable: &[(usize, u8)]) {
 }
 
 /// The class and the attribute of any MAD.
-pub(crate) fn subject(mad: &Mad) -> (u8, u16) {
+pub fn subject(mad: &Mad) -> (u8, u16) {
     (mad[at::CLASS], get16(mad, at::ATTRIBUTE))
 }
 
-pub(crate) fn is_directed(smp: &Mad) -> bool {
+pub fn is_directed(smp: &Mad) -> bool {
     smp[at::CLASS] == CLASS_DIRECTED
 }
 
 /// Has `agent` answer `request`, unless that is for a subnet manager or of another class.
-pub(crate) fn respond(
+pub fn respond(
     request: &Mad,
     agent: impl FnOnce(&Query<'_>) -> Result<Data, Rejection>,
 ) -> Option<Mad> {
@@ -134,8 +134,20 @@ pub(crate) fn respond(
     Some(reply)
 }
 
+/// The reply to a request for an agent that is not there.
+pub fn unsupported(request: &Mad) -> Mad {
+    let mut reply = *request;
+    reply[at::METHOD] = METHOD_RESPONSE;
+    put(
+        &mut reply,
+        at::STATUS,
+        &(Rejection::Unsupported as u16).to_be_bytes(),
+    );
+    reply
+}
+
 /// Where a directed packet goes from the switch.
-pub(crate) enum Hop {
+pub enum Hop {
     /// It is for the switch. Its reply needs no further change to the route.
     Arrived,
     Out(u8),
@@ -144,7 +156,7 @@ pub(crate) enum Hop {
 /// Does a switch's part of directed routing, for a packet that came in by `socket`.
 ///
 /// Routes that are partly by LID are dropped.
-pub(crate) fn cross_switch(smp: &mut Mad, socket: u8) -> Option<Hop> {
+pub fn cross_switch(smp: &mut Mad, socket: u8) -> Option<Hop> {
     let (pointer, count) = (
         usize::from(smp[at::HOP_POINTER]),
         usize::from(smp[at::HOP_COUNT]),
@@ -168,8 +180,15 @@ pub(crate) fn cross_switch(smp: &mut Mad, socket: u8) -> Option<Hop> {
     Some(Hop::Out(smp[at::INITIAL_PATH + pointer + 1]))
 }
 
+/// Notes in a directed reply the `port` by which its request came to the end of its route.
+pub fn note_return_port(smp: &mut Mad, port: u8) -> Option<()> {
+    let hops = usize::from(smp[at::HOP_COUNT]);
+    *smp.get_mut(at::RETURN_PATH + hops)? = port;
+    Some(())
+}
+
 /// Trap 128: a link of the switch at `lid` has gone up or down.
-pub(crate) fn link_trap(lid: u16, transaction: u64) -> Mad {
+pub fn link_trap(lid: u16, transaction: u64) -> Mad {
     const GENERIC_URGENT_FROM_SWITCH: [u8; 4] = [0x81, 0, 0, 2];
 
     let mut smp = [0; MAD_LEN];
@@ -185,27 +204,20 @@ pub(crate) fn link_trap(lid: u16, transaction: u64) -> Mad {
 }
 
 /// What tells one node from another.
-pub(crate) struct Node<'a> {
-    pub(crate) is_switch: bool,
-    pub(crate) ports: u8,
-    pub(crate) guid: u64,
-    pub(crate) description: fmt::Arguments<'a>,
+pub struct Node<'a> {
+    pub is_switch: bool,
+    pub ports: u8,
+    pub guid: u64,
+    /// At most [`DATA_LEN`] bytes.
+    pub description: &'a [u8],
 }
 
 impl Node<'_> {
     /// Answers a query on an attribute that cannot change, which came in by port `local`.
-    pub(crate) fn answer(
-        &self,
-        query: &Query<'_>,
-        local: u8,
-        port_guid: u64,
-    ) -> Result<Data, Rejection> {
+    pub fn answer(&self, query: &Query<'_>, local: u8, port_guid: u64) -> Result<Data, Rejection> {
         let mut data = [0; DATA_LEN];
         match (query.attribute, query.set) {
-            (attribute::NODE_DESCRIPTION, None) => {
-                // One that is too long is cut short.
-                let _ = fmt::Write::write_fmt(&mut Formatter::new(&mut data), self.description);
-            }
+            (attribute::NODE_DESCRIPTION, None) => put(&mut data, 0, self.description),
             (attribute::NODE_INFO, None) => {
                 put(
                     &mut data,
@@ -216,7 +228,7 @@ impl Node<'_> {
                 put(&mut data, 4, &self.guid.to_be_bytes());
                 put(&mut data, 12, &self.guid.to_be_bytes());
                 put(&mut data, 20, &port_guid.to_be_bytes());
-                put(&mut data, 28, &(crate::port::PKEYS as u16).to_be_bytes());
+                put(&mut data, 28, &(PKEYS as u16).to_be_bytes());
                 data[36] = local;
             }
             // The switch's only entry is its own GUID, which a Set leaves alone.

@@ -2,23 +2,18 @@
 
 //! The PortInfo attribute, of an adapter's port or of the switch's.
 
-use crate::{
-    smp::{get16, get32, merge, put, Data, Rejection, DATA_LEN},
-    wire::MAX_MESSAGE,
-};
-use kernel::prelude::*;
-use rdma_provider::PortAttrs;
+use crate::smp::{get16, get32, merge, put, Data, Rejection, DATA_LEN};
 
-pub(crate) const MTU_4096: u8 = 5;
+pub const MTU_4096: u8 = 5;
 
 /// Decodes an MTU.
 #[inline]
-pub(crate) fn mtu_bytes(code: u8) -> usize {
+pub fn mtu_bytes(code: u8) -> usize {
     128 << code.min(MTU_4096)
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum PortState {
+pub enum PortState {
     Down = 1,
     Init = 2,
     Armed = 3,
@@ -27,13 +22,13 @@ pub(crate) enum PortState {
 
 const PHYSICAL_POLLING: u8 = 2;
 const PHYSICAL_LINK_UP: u8 = 5;
-const WIDTH_4X: u8 = 2;
-const SPEED_QDR: u8 = 4;
+pub const WIDTH_4X: u8 = 2;
+pub const SPEED_QDR: u8 = 4;
 
-pub(crate) mod capability {
-    pub(crate) const TRAPS: u32 = 1 << 3;
-    pub(crate) const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
-    pub(crate) const CLIENT_REREGISTRATION: u32 = 1 << 25;
+pub mod capability {
+    pub const TRAPS: u32 = 1 << 3;
+    pub const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
+    pub const CLIENT_REREGISTRATION: u32 = 1 << 25;
 }
 
 /// Offsets. Where a byte has two fields, the name has the high one first.
@@ -73,19 +68,19 @@ const WRITABLE: &[(usize, u8)] = &[
 ];
 
 /// What a Set asks for beyond new values.
-pub(crate) struct Requests {
+pub struct Requests {
     /// The link is to go down and come up again.
-    pub(crate) retrain: bool,
-    pub(crate) reregister: bool,
+    pub retrain: bool,
+    pub reregister: bool,
 }
 
 /// It is kept as it is sent.
 #[derive(Clone)]
-pub(crate) struct PortInfo(Data);
+pub struct PortInfo(Data);
 
 impl PortInfo {
     /// A 4X QDR port with one data lane, whose link is down.
-    pub(crate) fn new(capabilities: u32) -> Self {
+    pub fn new(capabilities: u32) -> Self {
         let mut data = [0; DATA_LEN];
         put(&mut data, at::GID_PREFIX, &[0xfe, 0x80]);
         put(&mut data, at::CAPABILITIES, &capabilities.to_be_bytes());
@@ -109,25 +104,25 @@ impl PortInfo {
     }
 
     #[inline]
-    fn state(&self) -> u8 {
+    pub fn state(&self) -> u8 {
         self.0[at::SPEEDS_STATE] & 0xf
     }
 
-    pub(crate) fn set_state(&mut self, state: PortState) {
+    pub fn set_state(&mut self, state: PortState) {
         self.0[at::SPEEDS_STATE] = (self.0[at::SPEEDS_STATE] & 0xf0) | state as u8;
     }
 
     #[inline]
-    pub(crate) fn has_reached(&self, state: PortState) -> bool {
+    pub fn has_reached(&self, state: PortState) -> bool {
         self.state() >= state as u8
     }
 
-    pub(crate) fn is_up(&self) -> bool {
+    pub fn is_up(&self) -> bool {
         self.has_reached(PortState::Init)
     }
 
     /// The link has just come up, or gone down. Addresses are kept.
-    pub(crate) fn train(&mut self, up: bool) {
+    pub fn train(&mut self, up: bool) {
         let (state, physical) = match up {
             true => (PortState::Init, PHYSICAL_LINK_UP),
             false => (PortState::Down, PHYSICAL_POLLING),
@@ -137,75 +132,78 @@ impl PortInfo {
     }
 
     #[inline]
-    pub(crate) fn lid(&self) -> u16 {
+    pub fn lid(&self) -> u16 {
         get16(&self.0, at::LID)
     }
 
-    fn lmc(&self) -> u8 {
+    #[inline]
+    pub fn lmc(&self) -> u8 {
         self.0[at::PROTECTION_LMC] & 0x7
     }
 
     /// The bits of a LID that choose among the port's own.
     #[inline]
-    pub(crate) fn path_mask(&self) -> u16 {
+    pub fn path_mask(&self) -> u16 {
         (1 << self.lmc()) - 1
     }
 
     #[inline]
-    pub(crate) fn has_lid(&self, lid: u16) -> bool {
+    pub fn has_lid(&self, lid: u16) -> bool {
         lid != 0 && lid & !self.path_mask() == self.lid()
     }
 
-    pub(crate) fn sm_lid(&self) -> u16 {
+    pub fn sm_lid(&self) -> u16 {
         get16(&self.0, at::SM_LID)
     }
 
-    pub(crate) fn gid_prefix(&self) -> &[u8] {
+    pub fn gid_prefix(&self) -> &[u8] {
         &self.0[at::GID_PREFIX..at::LID]
     }
 
     /// Sets the size of the GUID table.
-    pub(crate) fn with_guids(mut self, guids: u8) -> Self {
+    pub fn with_guids(mut self, guids: u8) -> Self {
         self.0[at::GUIDS] = guids;
         self
     }
 
-    pub(crate) fn guids(&self) -> usize {
+    pub fn guids(&self) -> usize {
         self.0[at::GUIDS].into()
     }
 
-    pub(crate) fn change_capabilities(&mut self, set: u32, clear: u32) {
-        let capabilities = (get32(&self.0, at::CAPABILITIES) | set) & !clear;
+    pub fn change_capabilities(&mut self, set: u32, clear: u32) {
+        let capabilities = (self.capabilities() | set) & !clear;
         put(&mut self.0, at::CAPABILITIES, &capabilities.to_be_bytes());
     }
 
-    pub(crate) fn attrs(&self) -> PortAttrs {
-        PortAttrs {
-            state: self.state(),
-            phys_state: self.0[at::PHYSICAL_DEFAULT] >> 4,
-            lid: self.lid(),
-            lmc: self.lmc(),
-            sm_lid: self.sm_lid(),
-            sm_sl: self.0[at::MTU_SM_SL] & 0xf,
-            subnet_timeout: self.0[at::REREGISTER_TIMEOUT],
-            port_cap_flags: get32(&self.0, at::CAPABILITIES),
-            max_mtu: MTU_4096,
-            active_mtu: self.0[at::MTU_SM_SL] >> 4,
-            active_width: WIDTH_4X,
-            active_speed: SPEED_QDR,
-            max_msg_sz: MAX_MESSAGE,
-        }
+    pub fn capabilities(&self) -> u32 {
+        get32(&self.0, at::CAPABILITIES)
+    }
+
+    pub fn physical_state(&self) -> u8 {
+        self.0[at::PHYSICAL_DEFAULT] >> 4
+    }
+
+    pub fn sm_sl(&self) -> u8 {
+        self.0[at::MTU_SM_SL] & 0xf
+    }
+
+    pub fn active_mtu(&self) -> u8 {
+        self.0[at::MTU_SM_SL] >> 4
+    }
+
+    pub fn subnet_timeout(&self) -> u8 {
+        self.0[at::REREGISTER_TIMEOUT]
     }
 
     /// The attribute, for a query that came in by port `local`.
-    pub(crate) fn get(&self, local: u8) -> Data {
+    pub fn get(&self, local: u8) -> Data {
         let mut data = self.0;
         data[at::LOCAL_PORT] = local;
         data
     }
 
     /// Carries out a Set, wholly or not at all.
-    pub(crate) fn set(&mut self, new: &Data) -> Result<Requests, Rejection> {
+    pub fn set(&mut self, new: &Data) -> Result<Requests, Rejection> {
         const NO_CHANGE: u8 = 0;
         const DOWN: u8 = PortState::Down as u8;
         const ARMED: u8 = PortState::Armed as u8;
