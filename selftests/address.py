@@ -13,7 +13,7 @@ from lib.links import RED, by_sysfs
 from lib.traffic import check_both_ways, check_recovery
 from lib.wait import settle, wait_equal
 
-LAYOUT = "ours:vf=1 ours:profile=connectx5,vfs=2 intree"
+LAYOUT = "ours:vf=1 ours:guids=8,vfs=2 intree"
 ALIAS = 0x0200000000004755
 
 
@@ -127,7 +127,7 @@ def virtual_functions_are_configured(function, ours, _intree):
         ksft_ne(host.run(f"ip link set ib0 vf {number} state enable", fail=False).ret, 0)
 
 
-@case(layout="ours ours:profile=connectx5")
+@case(layout="ours ours:guids=8")
 def partition_has_one_guid_on_a_port(other, ours):
     gid = add_alias(ours.port, ALIAS)
     child = links.by_netlink(ours, mad.DEFAULT_PKEY)

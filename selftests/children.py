@@ -36,7 +36,7 @@ from lib.traffic import (
     check_recovery,
     new_group,
 )
-from lib.vhca import UD_MTU
+from lib.vhca import ON_VHCA, UD_MTU
 from lib.wait import settle, wait_equal, wait_for
 
 KINDS = {"netlink": by_netlink, "sysfs": by_sysfs}
@@ -377,7 +377,7 @@ def child_outlives_its_namespace(near, far, make):
     check_recovery(peer, child.start(1, 2))
 
 
-@child_case()
+@child_case(needs=ON_VHCA)
 def family_outlives_its_namespace(near, far):
     links.require_partitions()
     (parent,) = links.plug_in("vhca9")
@@ -393,7 +393,7 @@ def family_outlives_its_namespace(near, far):
     check_both_ways(by_netlink(far, RED).start(1, 2), family[1].start(1, 9))
 
 
-@child_case({"1_queue": 1, "8_queues": 8}, brief=".")
+@child_case({"1_queue": 1, "8_queues": 8}, brief=".", needs=ON_VHCA)
 def children_go_with_their_adapter(near, _far, queues):
     links.require_partitions()
     peer = by_netlink(near, RED).start(1, 1)
@@ -414,7 +414,7 @@ def children_go_with_their_adapter(near, _far, queues):
 ENDS = {"down": lambda child: child.set_link(up=False), "deleted": Link.delete}
 
 
-@child_case(ENDS, brief=".")
+@child_case(ENDS, brief=".", needs=ON_VHCA)
 def child_that_ends_returns_its_receives(near, far, end):
     """Each ends with receives that the driver has not seen, and together they use up the SRQ."""
     peer, sibling = pair(near, far)
@@ -446,7 +446,7 @@ def child_that_ends_returns_its_receives(near, far, end):
     ksft_eq([count["restarts"] for count in counts], [0, 0])
 
 
-@child_case({kind: kind for kind in ("srq", "rc_recv_cq")}, brief=".")
+@child_case({kind: kind for kind in ("srq", "rc_recv_cq")}, brief=".", needs=ON_VHCA)
 def broken_queue_is_rebuilt_for_the_whole_port(near, far, kind):
     pairs = [(near, far), pair(near, far, RED), pair(near, far, BLUE)]
     for peer, link in pairs:
@@ -487,6 +487,8 @@ def key_changes_meet_children_and_link_flaps(near, far):
     children = pair(near, far)
     table = pkeys_of(far.port)
     defer(mad.set_pkeys, far.port, *table)
+    # The parent takes the first key, and sysfs refuses a child with its parent's.
+    red_first = sorted(table, key=lambda key: key != RED)
 
     def flap():
         far.restart(wait=False)
@@ -494,7 +496,7 @@ def key_changes_meet_children_and_link_flaps(near, far):
 
     racers = [Background(flap), *(Background(churn(far, make)) for make in KINDS.values())]
     for _ in range(ROUNDS):
-        for keys in table[:1], [table[0], *reversed(table[1:])], table[::-1], table:
+        for keys in table[:1], [table[0], *reversed(table[1:])], red_first, table:
             mad.set_pkeys(far.port, *keys)
         for racer in racers:
             racer.wait_progress()

@@ -13,12 +13,12 @@ from lib.load import Flood, Pulse
 from lib.packets import ETH_P_ARP, ArpExchange, Tap, announcement
 from lib.scenarios import OTHER_PKEY
 from lib.traffic import MULTICAST, RC, UD, Flow, check_both_ways
-from lib.vhca import Port
+from lib.vhca import ON_VHCA, Port, on_vhca
 from lib.wait import settle, wait_for
 
 SEND_QUEUE = 128
 RECEIVE_QUEUE = 32
-LAYOUT = f"ours ours:ports=2 intree;recv_queue_size={RECEIVE_QUEUE}"
+LAYOUT = f"ours ours{':ports=2' if ON_VHCA else ''} intree;recv_queue_size={RECEIVE_QUEUE}"
 # The first of each pair is the one that fails.
 WITH_OURS = [Pair("with_ours", 1, 0)]
 # Its receive queue has room for a whole send queue.
@@ -34,8 +34,7 @@ def wait_srq_full(host):
     """The driver reposts in batches, so a full queue may lack part of one."""
 
     def full():
-        objects = host.adapter.objects()
-        return objects["srq_receives"] > objects["srq_capacity"] - RECEIVE_QUEUE // 2
+        return host.adapter.objects()["srq_receives"] > RECEIVE_QUEUE // 2
 
     wait_for(f"the SRQ of {host} to be full", full)
 
@@ -63,7 +62,7 @@ def rc_send_error_costs_only_its_packet(ours, peer):
     flow.warm(RC)
 
 
-@case(WITH_INTREE, {"ud": UD, "rc": RC}, layout=LAYOUT)
+@case(WITH_INTREE, {"ud": UD, "rc": RC}, layout=LAYOUT, needs=ON_VHCA)
 def completion_between_poll_and_arm_is_seen(ours, peer, transport):
     flows = [
         Flow(*way, to=BROADCAST if transport == UD else None).warm(transport).allow_bursts()
@@ -117,7 +116,7 @@ def address_handle_outlives_its_sends(ours, peer):
     ksft_eq(counts["restarts"], 0, "a restart takes the sends back, and so shows nothing")
 
 
-STALLS = {"ud_sends": "ud", "ud_completions": "ud_send_wc"}
+STALLS = {"ud_sends": "ud"} | on_vhca({"ud_completions": "ud_send_wc"})
 
 
 @case(WITH_OURS, STALLS, layout=LAYOUT, brief=".")
@@ -131,7 +130,7 @@ def stuck_ud_queue_is_rebuilt(ours, peer, kind):
     check_both_ways(ours, peer)
 
 
-@case(WITH_OURS, layout=LAYOUT)
+@case(WITH_OURS, layout=LAYOUT, needs=ON_VHCA)
 def stuck_connection_is_closed(ours, peer):
     flow = Flow(ours, peer).warm(RC).allow_bursts()
     sent = ours.port.tally()
@@ -153,7 +152,7 @@ REFUSED_POSTS = {
 }
 
 
-@case(WITH_OURS, REFUSED_POSTS, layout=LAYOUT)
+@case(WITH_OURS, REFUSED_POSTS, layout=LAYOUT, needs=ON_VHCA)
 def refused_posts_lose_no_slot(ours, peer, setting):
     """More are refused than the queue has slots."""
     verb, by_ud, outward = setting
@@ -171,7 +170,7 @@ def refused_posts_lose_no_slot(ours, peer, setting):
     Flow(*way, to=to).warm(transport).check(transport, [1400] * 2 * RECEIVE_QUEUE)
 
 
-@case(WITH_OURS, layout=LAYOUT)
+@case(WITH_OURS, layout=LAYOUT, needs=ON_VHCA)
 def chain_refused_in_its_middle_stalls_nothing(ours, peer):
     """The part that was accepted has no signalled request."""
     flow = Flow(ours, peer, to=BROADCAST).warm()
@@ -197,7 +196,7 @@ def broken_connection_keeps_the_order(ours, peer):
     flow.expect(datagrams)
 
 
-@case(WITH_OURS, layout=LAYOUT)
+@case(WITH_OURS, layout=LAYOUT, needs=ON_VHCA)
 def queue_that_cannot_be_armed_is_rebuilt(ours, peer):
     flow = Flow(peer, ours).warm(RC)
     counts = Statistics(ours)
@@ -207,7 +206,7 @@ def queue_that_cannot_be_armed_is_rebuilt(ours, peer):
     check_both_ways(ours, peer)
 
 
-@case(WITH_OURS, layout=LAYOUT)
+@case(WITH_OURS, layout=LAYOUT, needs=ON_VHCA)
 def srq_that_runs_low_is_refilled(ours, peer):
     flow = Flow(peer, ours).warm(RC)
     wait_srq_full(ours)
@@ -223,7 +222,7 @@ def srq_that_runs_low_is_refilled(ours, peer):
 LAST_WQE = {"on_time": None, "late": "hold", "never": "drop"}
 
 
-@case(WITH_OURS, LAST_WQE, layout=LAYOUT, brief="late|never")
+@case(WITH_OURS, LAST_WQE, layout=LAYOUT, brief="late|never", needs=ON_VHCA)
 def dying_connections_return_their_receives(ours, peer, fate):
     """Each dies with receives that the driver has not seen, and together they use up the SRQ."""
     fabric.restart_links()
@@ -250,7 +249,7 @@ def dying_connections_return_their_receives(ours, peer, fate):
     Flow(peer, ours).warm(RC).check(RC, [9000] * 2 * RECEIVE_QUEUE)
 
 
-@case(WITH_OURS, layout=LAYOUT)
+@case(WITH_OURS, layout=LAYOUT, needs=ON_VHCA)
 def srq_that_has_lost_its_buffers_is_rebuilt(ours, peer):
     """One connection takes them all, and is destroyed before the adapter reports any."""
     fabric.restart_links()
@@ -274,15 +273,15 @@ def second_port(ours):
 
 
 # What breaks, and the count that shows it.
-WRECKS = {
-    "ud_qp": "restarts",
-    "ud_send_cq": "cq_errors",
-    "ud_recv_cq": "cq_errors",
-    "rc_qp": "cm_opened",
-    "rc_send_cq": "cq_errors",
-    "rc_recv_cq": "cq_errors",
-    "srq": "restarts",
-}
+WRECKS = {"ud_qp": "restarts", "rc_qp": "cm_opened"} | on_vhca(
+    {
+        "ud_send_cq": "cq_errors",
+        "ud_recv_cq": "cq_errors",
+        "rc_send_cq": "cq_errors",
+        "rc_recv_cq": "cq_errors",
+        "srq": "restarts",
+    }
+)
 
 
 @case((), {kind: kind for kind in WRECKS}, layout=LAYOUT, brief="recv_cq|rc_send_cq|srq")
@@ -296,7 +295,7 @@ def broken_object_is_rebuilt_under_load(other, ours, _intree, kind):
     wait_srq_full(ours)
 
 
-@case(layout=LAYOUT, brief=False)
+@case(layout=LAYOUT, brief=False, needs=ON_VHCA)
 def new_qp_number_is_announced(other, ours, intree):
     for peer in other, intree:
         check_both_ways(ours, peer)
@@ -310,7 +309,7 @@ def new_qp_number_is_announced(other, ours, intree):
             Flow(peer, ours, version).warm(RC).check(RC, [60000])
 
 
-@case(layout=LAYOUT, brief=False)
+@case(layout=LAYOUT, brief=False, needs=ON_VHCA)
 def other_port_is_untouched(other, ours, _intree):
     second = second_port(ours)
     check_both_ways(ours, other)
@@ -323,7 +322,7 @@ def other_port_is_untouched(other, ours, _intree):
     ksft_eq((second.link_address(), sent["cm_tx_dreq"], sent["cm_tx_req"]), (address, 0, 0))
 
 
-@case(layout=LAYOUT)
+@case(layout=LAYOUT, needs=ON_VHCA)
 def dead_adapter_is_left_cleanly(other, ours, intree):
     """vhca counts a violation for each object that is left on the adapter."""
     flood = Flood(ours, [other], pause=PAUSE)

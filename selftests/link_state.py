@@ -12,6 +12,7 @@ from lib.fabric import OURS_ONLY
 from lib.kernel import Log
 from lib.kselftest import defer, ksft_eq, ksft_true
 from lib.scenarios import restart_sm
+from lib.vhca import ON_VHCA
 from lib.wait import wait_equal
 
 GREEN = 0x8003
@@ -154,7 +155,7 @@ def join_is_refused_for_another_cause(_manager, ours):
     watch.wait("none")
 
 
-@case(layout=OURS_ONLY)
+@case(layout=OURS_ONLY, needs=ON_VHCA)
 def address_has_a_guid_that_the_port_lacks(_manager, _ours):
     set_green("Green=0x3,ipoib")
     (parent,) = links.plug_in("vhca8", "intree=0 guids=2")
@@ -168,7 +169,7 @@ def address_has_a_guid_that_the_port_lacks(_manager, _ours):
     watch.wait("none")
 
 
-@case(layout=OURS_ONLY)
+@case(layout=OURS_ONLY, needs=ON_VHCA)
 def adapter_has_failed(_manager, _ours):
     (parent,) = links.plug_in("vhca9", "intree=0")
     watch = Watch(parent).start("none")

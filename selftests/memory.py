@@ -150,11 +150,10 @@ def live_peers_at_the_cap_lose_nothing(sender, receiver):
     """The queue stops, so the packets wait in the qdisc, where their sockets pay for them."""
     flow = Flow(sender, receiver).warm(RC).allow_bursts()
     counts = Statistics(sender)
-    defer(vhca.set_latency, 0)
     # fq_codel would drop some. The debug kernel has only a FIFO.
     if not BRIEF:
         use_qdisc(sender, "pfifo limit 1000")
-    vhca.set_latency(10000)
+    vhca.lengthen_links(10000)
     flow.expect(flow.send([60000] * 400))
     ksft_eq(counts["tx_dropped"], 0)
 
@@ -183,8 +182,7 @@ def fallback_to_a_dead_peer_costs_the_others_nothing(sender, live, dead):
     with live_traffic(sender, live):
         live.adapter.refuse("create_qp")
         fallback = Pulse([Flow(sender, refuser).warm()], 0.05)
-        defer(vhca.set_latency, 0)
-        vhca.set_latency(20000)
+        vhca.lengthen_links(20000)
         counts = Statistics(sender)
         dead.port.stall()
         flooding = Background(flood)
@@ -203,8 +201,7 @@ def fallback_keeps_its_order_on_every_lane(sender, receiver, _other):
     defer(sender.restart)
     receiver.adapter.refuse("create_qp")
     flows = [Flow(sender, receiver, lane=(lane, 2)).warm().allow_bursts() for lane in (0, 1)]
-    defer(vhca.set_latency, 0)
-    vhca.set_latency(20000)
+    vhca.lengthen_links(20000)
     for flow, sent in [(flow, flow.send([9000, 64] * 40)) for flow in flows]:
         flow.expect(sent)
 
@@ -215,8 +212,7 @@ def fallback_gets_its_share_of_a_full_ud_ring(sender, receiver, other):
     receiver.adapter.refuse("create_qp")
     sender.pin_neighbour(other, flags=0)
     flow, bulk = Flow(sender, receiver).warm(), Flow(sender, other).warm()
-    defer(vhca.set_latency, 0)
-    vhca.set_latency(20000)
+    vhca.lengthen_links(20000)
     bulk.discard()
     bulk.tx.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 1 << 20)
     Background(lambda: bulk.send([64] * 64))

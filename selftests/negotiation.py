@@ -19,9 +19,10 @@ from lib.host import FLAG_RC
 from lib.kselftest import defer, ksft_eq, ksft_in
 from lib.packets import ETH_P_IP, HEADER_BYTES, Tap, header, udp_packet
 from lib.traffic import MULTICAST, RC, UD, Flow, Stream, new_group, payload
+from lib.vhca import OFFLOADS, ON_VHCA
 
-# The third is the only one whose adapter could finish a checksum.
-LAYOUT = "ours ours ours:profile=connectx5 intree"
+# On vhca the third is the only one whose adapter could finish a checksum.
+LAYOUT = f"ours ours ours{f':{OFFLOADS}' if ON_VHCA else ''} intree"
 SIZES = [1, 2, 200, 1400, 9000, 60000]
 # The header's reserved bytes, when a checksum is unfinished.
 MARK = bytes([0, 1])

@@ -14,9 +14,9 @@ from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
 from lib.load import Pulse, press
 from lib.scenarios import MISHAPS, first_flow, meet
 from lib.traffic import RC, UD, UDP_HEADERS, Flow, Stream, carried_by, new_group
-from lib.vhca import UD_MTU
+from lib.vhca import ON_VHCA, UD_MTU
 
-LAYOUT = "ours ours intree ours:max_srq_sge=2;recv_queue_size=64"
+LAYOUT = f"ours ours intree ours{':max_srq_sge=2' if ON_VHCA else ''};recv_queue_size=64"
 TO_SMALL = Pair("ours_to_small", 0, 3)
 # What two scatter entries hold, less the header.
 SMALL_MTU = 2 * mmap.PAGESIZE - 4
@@ -161,8 +161,7 @@ def burst_to_a_new_peer_arrives(sender, receiver, pinned):
     if pinned:
         sender.pin_neighbour(receiver)
     flow = Flow(sender, receiver)
-    defer(vhca.set_latency, 0)
-    vhca.set_latency(5000)
+    vhca.lengthen_links(5000)
     flow.expect(flow.send([1000] * 64))
 
 
@@ -177,7 +176,7 @@ def narrow_peer(sender, receiver, version):
     return UD, UD_MTU
 
 
-NARROW = [Pair("to_ud_only", 0, 2), TO_SMALL]
+NARROW = [Pair("to_ud_only", 0, 2), *([TO_SMALL] if ON_VHCA else [])]
 
 
 @case(NARROW, IP_VERSIONS, layout=LAYOUT, brief="only.ipv4|small.ipv6")
@@ -207,7 +206,7 @@ def tcp_is_segmented(sender, receiver, version):
     ksft_eq(counts["tx_dropped"], 0)
 
 
-@case([Pair("intree_to_small", 2, 3)], layout=LAYOUT, brief=False)
+@case([Pair("intree_to_small", 2, 3)], layout=LAYOUT, brief=False, needs=ON_VHCA)
 def advertised_size_is_the_real_one(sender, small):
     """The in-tree driver sends whatever the REP allows, and drops what is larger."""
     defer(sender.restart)

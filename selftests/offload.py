@@ -5,33 +5,30 @@
 Asking for either on RC is a violation, which fails the case.
 """
 
-import errno
-
-from lib import links
 from lib.cases import Pair, case, main
 from lib.checksums import VALID, checksum_errors, expect_good_checksums, send_bad, state_at_arrival
 from lib.ethtool import Statistics
 from lib.fabric import fabric
-from lib.host import CONNECTED_MTU, FLAG_RC
-from lib.kernel import errno_of_write
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in
 from lib.scenarios import first_flow
 from lib.traffic import MULTICAST, RC, UD, Background, Flow, Stream, check_both_ways
-from lib.vhca import UD_MTU, set_latency
+from lib.vhca import OFFLOADS, ON_MLX5, UD_MTU, lengthen_links
 
-# The last is an mlx5 whose firmware has the enhanced offloads without the basic ones.
+# The last adapter advertises checksums but has no LSO. On mlx5 the first has the basic offloads
+# alone, the second both kinds, and the last only the enhanced ones.
 LAYOUT = (
-    "ours:profile=connectx3 ours:profile=connectx5 intree:profile=connectx5 "
-    "ours:profile=connectx5,lso=0,enhanced=1"
+    "ours:enhanced=0,deth_sqpn=0 ours intree ours:basic_offloads=0"
+    if ON_MLX5
+    else f"ours:profile=connectx3 ours:{OFFLOADS} intree:{OFFLOADS} ours:csum=1"
 )
-BETWEEN_OURS = [Pair("connectx3_to_connectx5", 0, 1), Pair("connectx5_to_connectx3", 1, 0)]
+BETWEEN_OURS = [Pair("first_to_second", 0, 1), Pair("second_to_first", 1, 0)]
 WITH_INTREE = [
-    Pair("connectx3_to_intree", 0, 2),
-    Pair("connectx5_to_intree", 1, 2),
-    Pair("intree_to_connectx3", 2, 0),
-    Pair("intree_to_connectx5", 2, 1),
+    Pair("first_to_intree", 0, 2),
+    Pair("second_to_intree", 1, 2),
+    Pair("intree_to_first", 2, 0),
+    Pair("intree_to_second", 2, 1),
 ]
-ENHANCED = [Pair("to_ours", 3, 0), Pair("to_intree", 3, 2)]
+WITHOUT_LSO = [Pair("from_it", 3, 0)]
 
 SMALL_SIZES = [1, 2, 63, 1400, UD_MTU - 28]
 
@@ -97,8 +94,7 @@ def mode_flips_under_tcp(sender, receiver):
     use_datagram_mode(sender)
     expect_good_checksums(receiver)
     traffic = Background(Stream(sender, receiver).move_chunk)
-    defer(set_latency, 0)
-    set_latency(2000)
+    lengthen_links(2000)
     for mode, counter in [("datagram", "lso_sends"), ("connected", "rc_tx_packets")] * 3:
         sender.write("mode", f"{mode}\n")
         sender.port.tally().wait(counter, 4)
@@ -144,24 +140,21 @@ def ethtool_turns_them_off(sender, receiver):
     ksft_eq(state_at_arrival(Flow(sender, receiver).warm()), 0)
 
 
-@case(ENHANCED[:1], layout=LAYOUT)
+@case(WITHOUT_LSO, layout=LAYOUT)
 def no_checksum_offload_without_lso(sender, receiver):
     """mlx5 advertises it, but would ignore the flag."""
-    use_datagram_mode(sender)
+    use_datagram_mode(sender, receiver)
     ksft_in("tx-checksum-ipv4: off [fixed]", sender.run("ethtool -k ib0").stdout)
     ksft_eq(offloads_used(sender, receiver, UD), set())
+    ksft_eq(offloads_used(receiver, sender, UD), {"csum_inserted", "lso_sends"})
 
 
-@case(ENHANCED, layout=LAYOUT)
-def enhanced_adapter_has_connected_mode(ours, peer):
-    ksft_eq((ours.link_address()[0], ours.mtu()), (FLAG_RC, CONNECTED_MTU))
-    check_both_ways(ours, peer)
-
-
-@case(layout=LAYOUT)
-def in_tree_refuses_connected_mode_there(*_hosts):
-    (intree,) = links.plug_in("vhca9", "profile=connectx5 enhanced=1")
-    ksft_eq(errno_of_write(intree.attribute("mode"), b"connected\n"), errno.EINVAL)
+@case([Pair("plain", 0, 1)], layout="ours:basic_offloads=0,enhanced=0 ours")
+def firmware_without_offloads_carries_all(plain, other):
+    check_both_ways(plain, other)
+    use_datagram_mode(plain, other)
+    ksft_eq(offloads_used(plain, other, UD), set())
+    ksft_eq(state_at_arrival(Flow(other, plain).warm()), 0)
 
 
 if __name__ == "__main__":

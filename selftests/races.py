@@ -20,7 +20,7 @@ from lib.outsider import Outsider
 from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
 from lib.scenarios import first_flow
 from lib.traffic import RC, Background, Flow, check_both_ways, join, new_group, payload
-from lib.vhca import Adapter, set_latency
+from lib.vhca import Adapter, lengthen_links, set_latency
 from lib.wait import settle, wait_equal, wait_for
 
 PARAMETERS = "recv_queue_size=64"
@@ -131,8 +131,7 @@ def groups_churn(_peer, ours):
             join(ours, member, new_group(4))
         return member
 
-    defer(set_latency, 0)
-    set_latency(20_000)
+    lengthen_links(20_000)
     for number in range(4):
         sent = ours.port.tally()
         member = join_a_hundred()

@@ -16,7 +16,7 @@ from lib.wait import settle, wait_for
 
 # Each adapter's second port is left in the first namespace.
 LAYOUT = (
-    "ours:ports=2,profile=connectx3 ours:ports=2,profile=connectx5 ours:ports=2,dma=virtual;"
+    "ours:ports=2,profile=connectx3 ours:ports=2,max_inline=956 ours:ports=2,dma=virtual;"
     "recv_queue_size=32"
 )
 SIZES = [1, 4096, 4097, 60000]

@@ -13,6 +13,7 @@ from lib.kernel import free_bytes
 from lib.kselftest import defer, deferring, ksft_eq, ksft_ge, ksft_gt, ksft_pr
 from lib.load import Pulse
 from lib.traffic import RC, Flow
+from lib.vhca import ON_VHCA
 from lib.wait import settle, wait_equal, wait_for
 
 LEAST = 256
@@ -76,7 +77,7 @@ def starve(flow):
     settle()
 
 
-@case([OURS_TO_OURS])
+@case([OURS_TO_OURS], needs=ON_VHCA)
 def srq_grows_to_its_share_of_memory_and_gives_it_back(sender, receiver):
     fabric.restart_links()
     flow = Flow(sender, receiver).warm(RC).allow_bursts()
@@ -99,7 +100,12 @@ def srq_grows_to_its_share_of_memory_and_gives_it_back(sender, receiver):
     ksft_eq((counts["restarts"], counts["rx_packets"] < 20), (0, True))
 
 
-@case([OURS_TO_OURS], {"parameter": False, "ethtool": True}, layout="ours ours;recv_queue_size=128")
+@case(
+    [OURS_TO_OURS],
+    {"parameter": False, "ethtool": True},
+    layout="ours ours;recv_queue_size=128",
+    needs=ON_VHCA,
+)
 def srq_keeps_a_size_that_was_set(sender, receiver, by_ethtool):
     size = 512 if by_ethtool else 128
     if by_ethtool:
@@ -112,7 +118,7 @@ def srq_keeps_a_size_that_was_set(sender, receiver, by_ethtool):
     ksft_ge(posted(receiver), size - 32)
 
 
-@case([OURS_TO_OURS], layout="ours ours")
+@case([OURS_TO_OURS], layout="ours ours", needs=ON_VHCA)
 def ud_ring_is_sized_by_memory_and_its_overruns_are_counted(sender, receiver):
     """The first interface may take a quarter of a sixteenth."""
     affordable = min(MEMORY_BYTES // 64 // PAGE_BYTES, 4096)

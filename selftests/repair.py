@@ -15,6 +15,7 @@ from lib.kselftest import defer, deferring, ksft_eq, ksft_ge, ksft_gt
 from lib.load import Pulse
 from lib.scenarios import OF_ONE_PEER, OTHER_PKEY, REBOOTS, UPHEAVALS, first_flow
 from lib.traffic import MULTICAST, RC, UD, UDP_HEADERS, Flow, check_both_ways, new_group
+from lib.vhca import ON_VHCA
 from lib.wait import settle, wait_for
 
 # Only cases that the brief scope leaves out need the third host.
@@ -49,7 +50,7 @@ def link_down_waits_for_nothing(ours, peer):
     check_both_ways(ours, peer)
 
 
-@case([OURS_TO_OURS], layout=LAYOUT)
+@case([OURS_TO_OURS], layout=LAYOUT, needs=ON_VHCA)
 def link_down_does_not_wait_for_qp1(ours, peer):
     """The IB core frees a CM ID only once the ID's last message has been sent."""
     check_both_ways(ours, peer)
@@ -112,9 +113,12 @@ def broadcast_join_is_tried_again(ours, peer, how):
     check_both_ways(ours, peer)
 
 
-@case([OURS_TO_INTREE], layout=LAYOUT, brief=False)
+@case([OURS_TO_INTREE], layout=LAYOUT, brief=False, needs=ON_VHCA)
 def old_path_is_queried_again(ours, peer):
-    """Nothing that goes by UD ever fails, so nothing else would show that a LID has changed."""
+    """Nothing that goes by UD ever fails, so nothing else would show that a LID has changed.
+
+    It waits for minutes, which the guest's clock skips only with vhca.
+    """
     defer(ours.restart)
     ours.restart()
     ours.pin_neighbour(peer, flags=0)

@@ -106,7 +106,7 @@ def far_peer_that_talks_to_us_is_not_taken_for_dead(near, far, dead):
     for flow in *flows, Flow(near, dead):
         flow.sender.pin_neighbour(flow.receiver, flags=0)
         flow.warm().sender.pin_neighbour(flow.receiver)
-    pressure.lengthen_links(0.3)
+    pressure.set_round_trip(0.3)
     pressure.greet_dead_peers(near, dead, 500)
     flows[0].send([64])
     send_to(near, dead, (nobody_at(dead, number) for number in range(500, 1000)))

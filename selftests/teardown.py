@@ -7,7 +7,7 @@ from lib.fabric import MODULE, fabric, run
 from lib.kselftest import ksft_eq
 from lib.load import Flood
 from lib.traffic import Flow, check_both_ways
-from lib.vhca import Port, spare_adapter
+from lib.vhca import ON_VHCA, Port, spare_adapter
 from lib.wait import wait_equal
 
 # With a delay, sends are sure to be outstanding when the QPs go.
@@ -68,7 +68,7 @@ def link_goes_down_while_connecting(other, ours, intree):
     check_recovery(ours, [other, intree])
 
 
-@case((), LATENCIES)
+@case((), LATENCIES, needs=ON_VHCA)
 def module_is_removed(other, ours, intree, latency):
     # What the IB core holds on an adapter that no driver serves.
     bare = spare_adapter("vhca9")

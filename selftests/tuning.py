@@ -14,7 +14,7 @@ from lib.traffic import RC, Background, Flow, Stream, check_both_ways, check_rec
 from lib.wait import wait_equal, wait_for
 
 # The second adapter cannot moderate.
-LAYOUT = "ours:profile=connectx5 ours:vectors=16 intree"
+LAYOUT = "ours:cq_moderation=1 ours:vectors=16 intree"
 PARAMETERS = Path("/sys/module") / MODULE / "parameters"
 
 
@@ -69,8 +69,7 @@ def coalescing_reaches_the_adapter_and_is_kept(ours, peer, _intree):
     tune(ours, "-C", "rx-frames 16 rx-usecs 50")
     moderated = ours.adapter.moderation()
     ksft_eq(in_force(), {(16, 50)})
-    # The last is more than this adapter takes.
-    for settings in "rx-usecs 65536", "rx-frames 65536", "rx-usecs 4096":
+    for settings in "rx-usecs 65536", "rx-frames 65536":
         check_refused(ours, "-C", settings)
     ksft_eq((ethtool.coalescing(ours), ours.adapter.moderation()), ((16, 50), moderated))
 

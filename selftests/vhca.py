@@ -15,9 +15,8 @@ from lib import opensm, vhca
 from lib.alias import add_alias
 from lib.cases import IP_VERSIONS, Pair, case, main
 from lib.fabric import fabric, run
-from lib.host import FLAG_RC
 from lib.kernel import errno_of, errno_of_write
-from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in, ksft_not_in
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in
 from lib.traffic import MULTICAST, RC, SIZES, UD, Flow, Stream, check_both_ways, new_group
 from lib.wait import settle, wait_for
 
@@ -25,8 +24,8 @@ LAYOUT = "intree intree intree:dma=virtual,srq=0"
 PAIRS = [Pair("srq", 0, 1), Pair("to_no_srq", 0, 2), Pair("from_no_srq", 2, 0)]
 ONE_PAIR = PAIRS[:1]
 
-PROFILES = "intree:profile=connectx3 intree:profile=connectx5,vfs=2 intree:profile=connectx5,lso=0"
-BETWEEN_PROFILES = [Pair("connectx3_to_connectx5", 0, 1), Pair("connectx5_to_connectx3", 1, 0)]
+PROFILES = f"intree:profile=connectx3 intree:{vhca.OFFLOADS},vfs=2 intree"
+BETWEEN_PROFILES = [Pair("from_connectx3", 0, 1), Pair("to_connectx3", 1, 0)]
 
 RETRYING = "ours intree"
 # That of our driver, in seconds.
@@ -37,11 +36,6 @@ LATENCIES = {"at_once": 0, "with_latency": 20_000}
 MODES = {mode: mode for mode in ("connected", "datagram")}
 
 PATIENT = ["-C", "vhca0", "-t", "20000"]
-
-
-def set_latency_for_case(microseconds):
-    defer(vhca.set_latency, 0)
-    vhca.set_latency(microseconds)
 
 
 def guid(host):
@@ -114,7 +108,7 @@ def multicast_reaches_only_members(sender, member, bystander, version):
 def latency_delays_a_packet(sender, receiver):
     """A slow machine only adds to the delay."""
     flow = Flow(sender, receiver, to="255.255.255.255").warm()
-    set_latency_for_case(500_000)
+    vhca.lengthen_links(500_000)
     start = time.monotonic()
     flow.expect(flow.send([64]))
     ksft_ge(time.monotonic() - start, 0.5)
@@ -232,26 +226,9 @@ def offloads_satisfy_the_receivers_stack(sender, receiver):
 
 
 @case(layout=PROFILES)
-def connectx5_without_lso_ignores_the_checksum_flag(receiver, _other, sender):
-    """The in-tree driver trusts the capability, so its datagrams are dropped as corrupt."""
-    flow = Flow(sender, receiver).warm()
-    use_datagram_mode(sender)
-    sent = sender.port.tally()
-    flow.send([64])
-    sent.wait("csum_ignored")
-    sender.run("ethtool -K ib0 tx off")
-    flow.expect(flow.send([65]))
-    ksft_eq(sent["csum_inserted"], 0)
-
-
-@case(layout=PROFILES)
-def profiles_show_their_speed_and_firmware(connectx3, connectx5, _other):
-    for host, rate, firmware in (
-        (connectx3, "56 Gb/sec (4X FDR)", "2.42.5000"),
-        (connectx5, "100 Gb/sec (4X EDR)", "16.35.4030"),
-    ):
-        ksft_eq(host.port.read("rate"), rate)
-        ksft_eq((host.adapter.sysfs / "fw_ver").read_text().strip(), firmware)
+def profile_shows_its_speed_and_firmware(connectx3, *_others):
+    ksft_eq(connectx3.port.read("rate"), "56 Gb/sec (4X FDR)")
+    ksft_eq((connectx3.adapter.sysfs / "fw_ver").read_text().strip(), "2.42.5000")
 
 
 @case(layout=PROFILES)
@@ -335,26 +312,13 @@ def adapter_with_more_ports_is_another_node(*_hosts):
 
 
 @case(layout=PROFILES)
-def enhanced_interface_has_no_connected_mode(*_hosts):
+def options_read_back_as_they_are_written(*_hosts):
     adapter = vhca.Adapter("vhca7")
-    adapter.add("enhanced=1 profile=connectx5 vf=1")
+    adapter.add("profile=connectx3 vf=1")
     defer(adapter.remove)
     options = adapter.options()
     adapter.replace()
-    ksft_eq(adapter.options(), options)
-
-    (interface,) = adapter.interfaces()
-    ksft_eq(int((interface / "address").read_text()[:2], 16) & FLAG_RC, 0)
-    ksft_eq(errno_of_write(interface / "mode", b"connected\n"), errno.EINVAL)
-    run("ip", "link", "set", interface.name, "up")
-    wait_for("carrier", lambda: (interface / "carrier").read_text() == "1\n")
-    ksft_eq(adapter.objects()["qp_ud"], 0)
-    ksft_not_in("rx-frames", run("ethtool", "-c", interface.name, fail=False).stdout)
-    # The driver gives a VF's interface no way to set its address.
-    address = (interface / "address").read_text().strip()
-    refusal = run("ip", "link", "set", interface.name, "address", address, fail=False).stderr
-    ksft_in("not supported", refusal)
-
+    ksft_eq((adapter.options(), len(adapter.interfaces())), (options, 1))
     adapter.replace(intree=0)
     ksft_eq(adapter.interfaces(), [])
 
@@ -393,7 +357,7 @@ def quiet_flow(sender, receiver):
 @case((), LATENCIES, layout=RETRYING)
 def gap_draws_one_nak_and_needs_no_timeout(sender, receiver, latency):
     flow = quiet_flow(sender, receiver)
-    set_latency_for_case(latency)
+    vhca.lengthen_links(latency)
     sent, received = sender.port.tally(), receiver.port.tally()
     datagrams = queue_burst(flow)
     sender.port.drop("rc", 1, after=2)
@@ -419,7 +383,7 @@ def lost_last_message_waits_for_the_timeout(sender, receiver):
 @case((), LATENCIES, layout=RETRYING)
 def later_ack_covers_lost_ones(sender, receiver, latency):
     flow = quiet_flow(sender, receiver)
-    set_latency_for_case(latency)
+    vhca.lengthen_links(latency)
     sent, received = sender.port.tally(), receiver.port.tally()
     datagrams = queue_burst(flow)
     receiver.port.drop("ack", len(BURST) - 1)
@@ -433,7 +397,7 @@ def later_ack_covers_lost_ones(sender, receiver, latency):
 @case(layout=RETRYING)
 def messages_behind_an_rnr_nak_are_discarded_unanswered(sender, receiver):
     flow = quiet_flow(sender, receiver)
-    set_latency_for_case(20_000)
+    vhca.lengthen_links(20_000)
     sent, received = sender.port.tally(), receiver.port.tally()
     datagrams = queue_burst(flow)
     receiver.port.fail("rnr", 1)
@@ -462,7 +426,7 @@ def sends_complete_together_after_a_round_trip(receiver, sender):
     sent = sender.port.tally()
     # Multicast would add completions of its own.
     sender.port.hold("ud")
-    set_latency_for_case(1_000_000)
+    vhca.lengthen_links(1_000_000)
     start = time.monotonic()
     datagrams = flow.send([64] * 64)
     sent.wait("send_completions")

@@ -16,7 +16,7 @@ declare -A DEBIAN_KERNELS=(
 # The modules that a guest can load, with whatever they depend on, unless they are built in.
 GUEST_MODULES=(
 	virtio_pci virtio_console 9p 9pnet_virtio ib_ipoib ib_umad ib_uverbs rdma_ucm rds_rdma veth dummy
-	bonding vrf vxlan pktgen overlay configfs
+	mlx5_ib mlx4_ib bonding vrf vxlan geneve ip_gre ip6_gre pktgen overlay configfs
 	sch_netem sch_prio sch_mqprio
 )
 

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import model
 from verdict import judge
 
 TIMED_OUT = 124
@@ -60,8 +61,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--timeout", type=int, required=True)
     parser.add_argument("--plugin")
     parser.add_argument("--capture-fd", type=int)
-    parser.add_argument("--icount", action="store_true")
-    parser.add_argument("--kunit", action="store_true")
+    parser.add_argument("--card", action="append", default=[], dest="cards")
+    for option in ("--icount", "--lockstep", "--iommu", "--kunit"):
+        parser.add_argument(option, action="store_true")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     job = parser.parse_args()
     job.command = job.command[1:]  # drops the "--"
@@ -78,6 +80,8 @@ def write_settings(job: argparse.Namespace) -> None:
             f"capture={'true' if job.capture_fd else 'false'}\n"
             f"LINES={size.lines} COLUMNS={size.columns}\n"
             f"export TERM={shlex.quote(os.environ['TERM'])}\n"
+            f"export FABRIC_HCA={job.cards[0].partition('_')[0] if job.cards else 'vhca'}\n"
+            f"export LAB_LOCKSTEP={int(job.lockstep)}\n"
         )
     )
 
@@ -89,7 +93,7 @@ def kernel_arguments(job: argparse.Namespace) -> str:
         "panic=-1 oops=panic reboot=t nokaslr no_timer_check "
         "tsc=reliable printk.devkmsg=on sysctl.kernel.hung_task_timeout_secs=60 "
         f"kunit.enable={int(job.kunit)} {DEBUG_ARGUMENTS if 'debug' in job.kernel else ''} "
-        f"{job.append}"
+        f"{'intel_iommu=on iommu.strict=1' if job.iommu else ''} {job.append}"
     )
 
 
@@ -99,7 +103,8 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
     ports = [name for name in channels if name != "console"]
     options = [
         ("-accel", "tcg"),
-        ("-machine", machine(job).board),
+        ("-machine", "q35" if job.iommu else machine(job).board),
+        *(model.qemu_options(job.cards, job.memory, job.iommu) if job.cards else ()),
         ("-cpu", machine(job).cpu),
         ("-smp", job.cpus),
         ("-m", job.memory),
@@ -116,14 +121,15 @@ def qemu_command(job: argparse.Namespace, channels: dict[str, socket.socket]) ->
         ("-serial", "chardev:console"),
     ]
     if job.icount:
-        options.append(("-icount", "shift=0,sleep=off"))
+        # The model's timers run on the host's clock, which skipping idle time would leave behind.
+        options.append(("-icount", f"shift=0,sleep={'on' if job.cards else 'off'}"))
     if job.plugin:
         options.append(("-plugin", job.plugin))
     if not job.command:
         options.append(("-chardev", "stdio,id=shell,signal=off"))
         options.append(("-device", "virtconsole,chardev=shell"))
-    # setpriv ends QEMU with this process, even if that is killed outright.
-    command = ["setpriv", "--pdeathsig", "KILL", machine(job).program, "-nodefaults", "-no-reboot"]
+    command = [*model.TIED, *(model.FIRST_IN_LINE if job.lockstep else ())]
+    command += [machine(job).program, "-nodefaults", "-no-reboot"]
     return command + [word for option in options for word in option]
 
 
@@ -191,13 +197,16 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     job = parse_arguments()
+    job.lockstep = job.lockstep and model.enter_lockstep()
     write_settings(job)
     (OUT / "kmemleak.log").unlink(missing_ok=True)
-    in_time = run_guest(job)
+    with model.serving(job.cards, OUT / "model.log") as model_failures:
+        in_time = run_guest(job)
 
     verdict = judge(
         (OUT / "console.log").read_text(errors="replace"), Path("/job/reports").read_text()
     )
+    verdict.failures += model_failures
     if not in_time:
         verdict.failures.append(f"stopped after {job.timeout} s; --timeout sets the limit")
     for line in verdict.excerpt:

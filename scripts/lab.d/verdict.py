@@ -15,7 +15,7 @@ _SPLAT = re.compile(
     | .*page_pool_release_retry\(\)\ stalled | unregister_netdevice:\ waiting
     | kmemleak:\ (Kernel\ memory\ leak\ detector\ disabled | \d+\ new\ suspected)
     | Out\ of\ memory:
-    | ib_vhca:\ violation
+    | ib_vhca:\ violation | .*mlx5_ib_post_send:\d+:
     | \s*not\ ok\ \d+
     """,
     re.VERBOSE,

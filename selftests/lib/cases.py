@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from . import site, vhca
 from .ethtool import Statistics
-from .fabric import IS_KEPT, MIXED, fabric
+from .fabric import IS_KEPT, MIXED, can_build, fabric
 from .host import FabricHost
 from .kselftest import KsftNamedVariant, defer, ksft_eq, ksft_exit, ksft_pr, ksft_run, ksft_variants
 
@@ -53,11 +53,9 @@ _cases: list[Any] = []
 
 
 def _check_violations(before: dict[str, int]) -> None:
-    # A case that has removed the fabric has had them checked by that.
-    if not vhca.CONTROLS.exists():
-        return
+    # A case that has removed vhca has had them checked by that.
     counted = {name: n - before[name] for name, n in vhca.violations().items() if n != before[name]}
-    ksft_eq(counted, {}, "vhca counted violations")
+    ksft_eq(counted, {}, "the adapters counted violations")
 
 
 def _describe(hosts: Sequence[FabricHost]) -> None:
@@ -103,11 +101,13 @@ def case(
     The function takes the sender and the receiver (every host, if there are no pairs), then one
     value from each axis. `anywhere` says that it is fit for a real interface too. `brief` says
     what runs in that scope: the first variant, none, or those in whose names it finds its pattern.
-    `needs` is false on a kernel that lacks what the case is about; see lib/features.py.
+    `needs` is false on a kernel or an adapter that lacks what the case is about; see
+    lib/features.py and ON_VHCA. So is a layout with another kind of adapter's options.
     """
 
     def register(body: Body) -> Body:
-        if (site.CONFIGURED and not anywhere) or (BRIEF and not brief) or not needs:
+        is_fit = anywhere if site.CONFIGURED else can_build(layout)
+        if not (is_fit and needs and (brief or not BRIEF)):
             return body
         ways = [SITE_PAIRS[p] for p in pairs if p in SITE_PAIRS] if site.CONFIGURED else pairs
 

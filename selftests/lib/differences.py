@@ -107,20 +107,11 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("gathering", "adapters", "vhca3", *GATHERING),
     ("messages", "ethtool", "rx-usecs 65536", [], TOO_LARGE),
     ("messages", "ethtool", "rx-frames 65536", [], TOO_LARGE),
-    (
-        "messages",
-        "adapters",
-        "rx-usecs 4096",
-        [],
-        ["netlink error: The adapter has refused these values"],
-    ),
     ("tuning", "ethtool", "=ethtool -c ib0", *ADAPTIVE),
     ("tuning", "ethtool", "-g", UNSUPPORTED, []),
     ("tuning", "ethtool", "-l", UNSUPPORTED, []),
     ("timestamps", "ethtool", "-T", [], ["software-transmit"]),
     ("checksums", "adapters", "vhca3", ["tx-checksum-ipv4: on"], ["tx-checksum-ipv4: off [fixed]"]),
-    ("enhanced", "adapters", "vhca6", ["00"], ["80"]),
-    ("enhanced", "adapters", "put ib7/mode", [INVALID, "failed"], []),
 ]
 
 if not features.DEFAULT_QUEUE_LENGTH:

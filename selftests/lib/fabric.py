@@ -2,12 +2,13 @@
 """The fabric that the cases of one file share. fabric.sh builds it."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from .host import FabricHost
 from .kselftest import cmd
-from .vhca import Adapter, Port
+from .vhca import ON_VHCA, Port, adapter_at
 from .wait import DEADLINE
 
 MIXED = "ours ours intree"
@@ -16,6 +17,9 @@ OURS_ONLY = "ours ours"
 # Puts the in-tree driver wherever a case asks for ours, to show which cases tell them apart.
 INTREE_STANDS_IN = os.environ.get("IPOIB_DRIVER", "").lower() in ("intree", "in-tree")
 MODULE = "ib_ipoib" if INTREE_STANDS_IN else "ib_ipoib_rs"
+
+# Those that the model of ConnectX has, and vhca lacks.
+CARD_OPTIONS = {"basic_offloads", "enhanced", "deth_sqpn"}
 
 SCRIPT = Path(__file__).with_name("fabric.sh")
 
@@ -27,6 +31,15 @@ KEPT_LAYOUT = Path("/run/fabric/kept-layout")
 def run(*command: str, fail: bool = True) -> Any:
     """Runs a command in the first namespace."""
     return cmd(list(command), fail=fail, timeout=10 * DEADLINE)
+
+
+def can_build(layout: str) -> bool:
+    """Whether this kind of adapter has the layout's options, and its drivers."""
+    hosts = layout.partition(";")[0]
+    named = set(re.findall(r"(\w+)=", hosts))
+    if ON_VHCA:
+        return not named & CARD_OPTIONS and "enhanced" not in hosts
+    return named <= CARD_OPTIONS | {"cq_moderation"}
 
 
 class Fabric:
@@ -58,7 +71,7 @@ class Fabric:
                 run(str(SCRIPT), "down")
             run("env", f"FABRIC_PARAMS={parameters}", str(SCRIPT), "up", *words.split())
         for index, word in enumerate(hosts.split()):
-            port = Port(Adapter(f"vhca{index}"))
+            port = Port(adapter_at(index))
             self._hosts[index + 1] = FabricHost(index + 1, port, word.startswith("ours"))
         self._layout = layout
 

@@ -1,28 +1,37 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0
 #
-# Builds and removes a fabric of vhca adapters. Source it, or run it as a command:
+# Builds and removes a simulated fabric. Source it, or run it as a command:
 #
 #   fabric_up HOST...             fabric.sh up ours ours:dma=virtual,ports=2 intree
 #   fabric_counter NUMBER NAME    fabric.sh counter 1 rc_tx_packets
 #   fabric_down                   fabric.sh down
 #
-# A HOST is a driver, "ours" or "intree", with its adapter's options after a colon. Host N is the
-# namespace hostN. Its ib0 is port 1 of vhca<N-1>, with 192.0.2.N/24 and 2001:db8::N/64. opensm runs
-# on vhca0.
+# A HOST is a driver, with its adapter's options after a colon. The drivers are "ours", "intree", and on
+# mlx5 "enhanced", which is the in-tree driver in enhanced mode. Host N is the namespace hostN. Its ib0
+# is port 1 of vhca<N-1> or mlx5_<N-1>, with 192.0.2.N/24 and 2001:db8::N/64. opensm runs on host 1's.
 #
+#   FABRIC_HCA             vhca (default) or mlx5; the lab sets it from --hca
 #   FABRIC_PARAMS          parameters for ib_ipoib_rs
 #   FABRIC_INTREE_PARAMS   parameters for ib_ipoib
-#   FABRIC_ADAPTERS        options for every adapter, such as profile=connectx5
+#   FABRIC_ADAPTERS        options for every adapter, such as csum=1
 #   FABRIC_MODE            connected (default) or datagram
 #   FABRIC_LINK            up (default), or down to leave that last step to the caller
+#   FABRIC_PARTITIONS      the text of opensm's partitions.conf
 #   FABRIC_CAPTURE         a file to which the fabric's packets are added, as pcapng
 #   FABRIC_TIMEOUT         seconds to wait for each step (default 120)
 #
 # Starting a program is slow under emulation, so builtins do the work where they can.
 
 FABRIC_STATE=/run/fabric
-FABRIC_VHCA=/sys/kernel/debug/ib_vhca
+
+if [[ ${FABRIC_HCA:-vhca} == vhca ]]; then
+	# shellcheck source=fabric_vhca.sh
+	source "${BASH_SOURCE[0]%fabric.sh}./fabric_vhca.sh"
+else
+	# shellcheck source=fabric_connectx.sh
+	source "${BASH_SOURCE[0]%fabric.sh}./fabric_connectx.sh"
+fi
 
 fabric_error() {
 	echo "fabric: $*" >&2
@@ -47,23 +56,30 @@ fabric_file_is() {
 	read -r line 2>/dev/null <"$1" && [[ $line == "$2" ]]
 }
 
-# fabric_value FILE NAME: prints one count from a file of "name value" lines.
+# fabric_value FILE NAME: prints one count from one of the simulator's files of "name value" lines.
 fabric_value() {
-	local text name value
+	local name value
 
-	read -rd '' text <"$1" || [[ -n ${text-} ]] || return
+	fabric_read "$1" || return
 	while read -r name value; do
 		if [[ $name == "$2" ]]; then
 			echo "$value"
 			return
 		fi
-	done <<<"$text"
+	done <<<"$REPLY"
 	fabric_error "$1 has no count named '$2'"
 }
 
 fabric_counter() {
 	[[ $# == 2 && $1 =~ ^[1-9][0-9]*$ ]] || fabric_error "usage: counter HOST-NUMBER NAME" || return
-	fabric_value "$FABRIC_VHCA/vhca$(($1 - 1))/port1/counters" "$2"
+	fabric_adapter $(($1 - 1))
+	fabric_value "$REPLY/port1/counters" "$2"
+}
+
+fabric_check_violations() {
+	fabric_read violations || return
+	[[ $REPLY == $'total 0\n'* ]] ||
+		fabric_error "the adapters counted violations: $(grep -v ' 0$' <<<"$REPLY" | xargs)"
 }
 
 fabric_check_arguments() {
@@ -71,8 +87,8 @@ fabric_check_arguments() {
 
 	(($# >= 1 && $# <= 254)) || fabric_error "a fabric has 1 to 254 hosts, not $#" || return
 	for host; do
-		[[ $host =~ ^(ours|intree)(:|$) ]] ||
-			fabric_error "'$host' is neither ours[:OPTIONS] nor intree[:OPTIONS]" || return
+		[[ $host =~ ^(ours|intree|enhanced)(:|$) ]] ||
+			fabric_error "'$host' is none of ours, intree and enhanced, with or without :OPTIONS" || return
 	done
 	[[ ${FABRIC_MODE:-connected} =~ ^(connected|datagram)$ ]] ||
 		fabric_error "FABRIC_MODE is connected or datagram, not '$FABRIC_MODE'" || return
@@ -83,54 +99,18 @@ fabric_check_arguments() {
 	done
 }
 
-fabric_start_capture() {
-	[[ ${FABRIC_CAPTURE-} ]] || return 0
-	echo on >"$FABRIC_VHCA/capture" || return
-	(
-		cat "$FABRIC_VHCA/capture.pcapng" </dev/null 2>"$FABRIC_STATE/capture.errors" &
-		echo $! >"$FABRIC_STATE/capture.pid"
-	) >>"$FABRIC_CAPTURE"
-}
-
-# Returns when the file is complete.
-fabric_stop_capture() {
-	local pid
-
-	read -r pid 2>/dev/null <"$FABRIC_STATE/capture.pid" || return 0
-	rm "$FABRIC_STATE/capture.pid"
-	echo off >"$FABRIC_VHCA/capture" &&
-		fabric_wait "the capture to be saved" test ! -e "/proc/$pid/fd/1" || return
-	fabric_value "$FABRIC_VHCA/capture" unread_bytes | grep -qx 0 ||
-		fabric_error "the capture was not saved: $(<"$FABRIC_STATE/capture.errors")"
-}
-
-fabric_add_adapters() {
-	local host options index=0
-
-	compgen -G '/sys/kernel/debug/*' >/dev/null ||
-		mount -t debugfs none /sys/kernel/debug || return
-	modprobe -a ib_umad ib_vhca && fabric_start_capture || return
-	for host; do
-		options=${FABRIC_ADAPTERS-}
-		[[ $host == *:* ]] && options+=,${host#*:}
-		[[ $host == ours* ]] && options+=,intree=0
-		echo "vhca$index ${options//,/ }" >"$FABRIC_VHCA/add" ||
-			fabric_error "cannot add vhca$index for '$host'" || return
-		index=$((index + 1))
-	done
-}
-
 # fabric_opensm ADAPTER [OPTION...]: starts the subnet manager that fabric_down will end.
 fabric_opensm() {
 	local guid
 
-	read -r guid <"$FABRIC_VHCA/$1/port1/guid" || return
+	read -r guid <"/sys/class/infiniband/$1/ports/1/gids/0" || return
+	guid=${guid//:/}
 	printf '%s\n' "partition_config_file $FABRIC_STATE/partitions.conf" "sa_db_dump TRUE" \
 		>"$FABRIC_STATE/opensm.conf" || return
 	# The subshell keeps opensm out of the caller's jobs, where a bare "wait" would hang on it.
 	(
 		OSM_TMP_DIR=$FABRIC_STATE OSM_CACHE_DIR=$FABRIC_STATE \
-			opensm -F "$FABRIC_STATE/opensm.conf" -g "$guid" -f "$FABRIC_STATE/opensm.log" -d2 "${@:2}" \
+			opensm -F "$FABRIC_STATE/opensm.conf" -g "0x${guid:16}" -f "$FABRIC_STATE/opensm.log" -d2 "${@:2}" \
 			</dev/null >"$FABRIC_STATE/opensm.out" 2>&1 &
 		echo $! >"$FABRIC_STATE/opensm.pid"
 	)
@@ -142,12 +122,13 @@ fabric_load_drivers() {
 	read -ra ours_params <<<"${FABRIC_PARAMS-}"
 	read -ra intree_params <<<"${FABRIC_INTREE_PARAMS-}"
 	for host; do
+		fabric_adapter $((index++))
 		if [[ $host == ours* ]]; then
-			hcas+=${hcas:+,}vhca$index
+			hcas+=${hcas:+,}$REPLY
+			: >"$FABRIC_STATE/$REPLY.ours"
 		else
 			intree=yes
 		fi
-		index=$((index + 1))
 	done
 	if [[ $intree ]]; then
 		modprobe ib_ipoib "${intree_params[@]}" || return
@@ -162,6 +143,8 @@ fabric_interface() {
 
 	for path in "/sys/class/infiniband/$1/device/net/"*; do
 		REPLY=${path##*/}
+		# Nothing keeps the in-tree driver off a real card. Its spare interface stays down.
+		[[ -e $path/link_state_reason || ! -e $FABRIC_STATE/$1.ours ]] || continue
 		fabric_file_is "$path/dev_port" $(($2 - 1)) && return
 	done
 	return 1
@@ -178,7 +161,10 @@ fabric_configure_host() {
 			echo 1 >$conf/keep_addr_on_down || return
 		ipv6="address add 2001:db8::$1/64 dev ib0 nodad"
 	fi
-	echo "${FABRIC_MODE:-connected}" >/sys/class/net/ib0/mode || return
+	# In enhanced mode the address lacks the RC flag, and there is no connected mode.
+	if [[ $(</sys/class/net/ib0/address) != 00:* ]]; then
+		echo "${FABRIC_MODE:-connected}" >/sys/class/net/ib0/mode || return
+	fi
 	ip -batch - <<-END || return
 		link set lo up
 		address add 192.0.2.$1/24 broadcast + dev ib0
@@ -195,7 +181,7 @@ fabric_attach() {
 	local host number adapter port commands='' jobs=() job status=0
 
 	for host; do
-		[[ $host == *:* ]] || host+=:vhca$((host - 1)):1
+		[[ $host == *:* ]] || { fabric_adapter $((host - 1)) && host+=:$REPLY:1; }
 		IFS=: read -r number adapter port <<<"$host"
 		fabric_wait "$adapter's interface" fabric_interface "$adapter" "$port" || return
 		[[ -e /run/netns/host$number ]] || commands+="netns add host$number"$'\n'
@@ -227,10 +213,12 @@ fabric_up() {
 	fabric_check_arguments "$@" || return
 	fabric_down || true
 	mkdir -p "$FABRIC_STATE" || return
+	[[ -z ${FABRIC_PARTITIONS-} ]] || echo "$FABRIC_PARTITIONS" >"$FABRIC_STATE/partitions.conf"
 	for ((number = 1; number <= $#; number++)); do
 		numbers+=("$number")
 	done
-	fabric_add_adapters "$@" && fabric_opensm vhca0 && fabric_load_drivers "$@" &&
+	compgen -G '/sys/kernel/debug/*' >/dev/null || mount -t debugfs none /sys/kernel/debug || return
+	fabric_add_adapters "$@" && fabric_adapter 0 && fabric_opensm "$REPLY" && fabric_load_drivers "$@" &&
 		fabric_attach "${numbers[@]}"
 }
 
@@ -244,40 +232,23 @@ fabric_stop_opensm() {
 	fi
 }
 
-fabric_remove_adapters() {
-	local path total
-
-	[[ -d $FABRIC_VHCA ]] || return 0
-	for path in "$FABRIC_VHCA"/vhca*; do
-		[[ ! -d $path ]] || echo "${path##*/}" >"$FABRIC_VHCA/remove" || return
-	done
-	total=$(fabric_value "$FABRIC_VHCA/violations" total) || return
-	((total == 0)) ||
-		fabric_error "vhca counted violations: $(grep -v ' 0$' "$FABRIC_VHCA/violations" | xargs)"
-}
-
 fabric_has_no_connection() {
-	local objects
-
-	read -rd '' objects <"$1/objects"
-	[[ $objects == *$'qp_rc 0\n'* ]]
+	fabric_read "$1/objects" && [[ $REPLY == *$'qp_rc 0\n'* ]]
 }
 
 # The in-tree driver leaks its queues if it is unloaded while an RC send is on its way.
 fabric_quiet_intree() {
-	local path options number
+	local number adapter
 
-	for path in "$FABRIC_VHCA"/vhca*; do
-		read -r options 2>/dev/null <"$path/options" || continue
-		[[ $options == *intree=1* ]] || continue
-		! fabric_has_no_connection "$path" || continue
-		number=$((${path##*/vhca} + 1))
+	while read -r number adapter; do
+		[[ -n $adapter ]] || continue
+		! fabric_has_no_connection "$adapter" || continue
 		ip -n "host$number" link set ib0 down 2>/dev/null || continue
-		fabric_wait "host$number's connections to end" fabric_has_no_connection "$path" || return
-	done
+		fabric_wait "host$number's connections to end" fabric_has_no_connection "$adapter" || return
+	done <<<"$(fabric_intree_hosts)"
 }
 
-# Removes all that fabric_up made, if anything. Fails if vhca counted a violation, leaks included.
+# Removes all that fabric_up made, if anything. Fails if an adapter counted a violation, leaks included.
 fabric_down() {
 	local module namespace commands='' status=0
 
@@ -288,8 +259,6 @@ fabric_down() {
 	done
 	fabric_stop_opensm
 	fabric_remove_adapters || status=1
-	fabric_stop_capture || status=1
-	[[ ! -d /sys/module/ib_vhca ]] || rmmod ib_vhca || status=1
 	if [[ -e $FABRIC_STATE/namespaces ]]; then
 		while read -r namespace; do
 			[[ ! -e /run/netns/$namespace || $commands == *" $namespace"$'\n'* ]] ||

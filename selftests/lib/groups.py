@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .fabric import run
 from .host import FabricHost
+from .vhca import adapter_at
 
 BROADCAST_GROUP = "ff12:401b:ffff::ffff:ffff"
 
@@ -29,7 +30,7 @@ def wanted_by(host: FabricHost) -> set[str]:
 
 def _records(*selection: str) -> list[dict[str, str]]:
     """Only the subnet manager's key shows the members."""
-    query = ["-C", "vhca0", "-t", "20000", "--smkey", "1", *selection, "MCMR"]
+    query = ["-C", adapter_at(0).name, "-t", "20000", "--smkey", "1", *selection, "MCMR"]
     records = run("saquery", *query).stdout.split("MCMember Record dump:")[1:]
     return [dict(re.findall(r"(\w+)\.\.+(\S+)", record)) for record in records]
 
@@ -51,5 +52,5 @@ def settings(group_gid: str) -> dict[str, str]:
 
 def known_to_the_administrator() -> set[str]:
     """With or without members."""
-    listing = run("saquery", "-C", "vhca0", "-t", "20000", "-g").stdout
+    listing = run("saquery", "-C", adapter_at(0).name, "-t", "20000", "-g").stdout
     return set(re.findall(r"MGID\.+(\S+)", listing))

@@ -163,7 +163,7 @@ def plug_in(name: str, options: str = "") -> list[Link]:
 
 
 def _unplug(adapter: Adapter) -> None:
-    if adapter.controls.exists():
+    if adapter.sysfs.exists():
         adapter.remove()
 
 

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .host import FabricHost, Host
-from .kselftest import KsftFailEx, defer
+from .kselftest import KsftFailEx
 from .traffic import PROBE, Background, Flow, Stream, new_group, payload
-from .vhca import set_latency
+from .vhca import lengthen_links, set_latency
 from .wait import DEADLINE, wait_equal, wait_for
 
 SO_TIMESTAMPNS = 35
@@ -43,8 +43,7 @@ class Flood(Background):
             flow.tx.setblocking(False)
             flow.discard()
 
-        defer(set_latency, 0)
-        set_latency(latency)
+        lengthen_links(latency)
         tally = ours.port.tally()
         super().__init__(self._send_one_of_each)
         for name in "rc_tx_packets", "rc_rx_packets", "mcast_tx_packets", "mcast_rx_packets":

@@ -33,9 +33,8 @@ def use_qdisc(host: FabricHost, qdisc: str) -> None:
         host.run(f"tc qdisc replace dev {host.interface} parent 1:1 {qdisc}")
 
 
-def lengthen_links(round_trip: float) -> None:
-    defer(vhca.set_latency, 0)
-    vhca.set_latency(round(round_trip * 500_000))
+def set_round_trip(seconds: float) -> None:
+    vhca.lengthen_links(round(seconds * 500_000))
 
 
 def use_mtu(mtu: int, *hosts: FabricHost) -> None:
@@ -74,7 +73,7 @@ def overload_peer(near: FabricHost, far: FabricHost) -> None:
 
 def flood_long_link(near: FabricHost, far: FabricHost) -> None:
     """A send queue carries 3,200 packets a second here."""
-    lengthen_links(0.04)
+    set_round_trip(0.04)
     offer_steadily(Flow(near, far), 4500)
 
 
@@ -83,7 +82,7 @@ def forward_tcp_on_long_link(near: FabricHost, far: FabricHost) -> None:
     outsider = Outsider(near)
     outsider.route_through(near, 4)
     far.run(f"ip route replace {outsider.addresses[4]} via {near.addresses[4]}")
-    lengthen_links(0.04)
+    set_round_trip(0.04)
     for _ in range(4):
         Bulk(outsider, far)
 
@@ -128,7 +127,7 @@ def lost_on_long_link(near: FabricHost, far: FabricHost) -> int:
     defer(near.restart)
     flow = warm_both_ways(near, far)
     use_qdisc(near, "pfifo limit 100000")
-    lengthen_links(0.3)
+    set_round_trip(0.3)
     return lost_by_blocking_socket(flow, 2000)
 
 
@@ -137,7 +136,7 @@ def tcp_on_long_link(near: FabricHost, far: FabricHost) -> float:
     defer(near.restart)
     use_mtu(1500, near, far)
     warm_both_ways(near, far)
-    lengthen_links(0.02)
+    set_round_trip(0.02)
     bulk = Bulk(near, far)
     time.sleep(RUN_UP)
     return bulk.mbps(1)

@@ -15,7 +15,7 @@ from .host import FabricHost
 from .kselftest import defer
 from .load import Pulse
 from .traffic import RC, Flow, join, new_group
-from .vhca import Fault, Port
+from .vhca import Fault, Port, on_vhca
 from .wait import wait_for
 
 OTHER_PKEY = 0x8123
@@ -167,7 +167,10 @@ def change_pkey(_near: FabricHost, _far: FabricHost) -> None:
 def reboot(host: FabricHost, new_qp_numbers: bool) -> None:
     """No peer is told that its connections are gone."""
     host.port.drop("cm")
-    host.adapter.replace(qpn_seed=int(host.adapter.options()["qpn_seed"]) + 100 * new_qp_numbers)
+    if new_qp_numbers:
+        host.adapter.replace(qpn_seed=int(host.adapter.options()["qpn_seed"]) + 100)
+    else:
+        host.adapter.replace()
     fabric.configure(host)
     host.set_link(up=True)
 
@@ -176,7 +179,7 @@ def reboot(host: FabricHost, new_qp_numbers: bool) -> None:
 UPHEAVALS: dict[str, Callable[[FabricHost, FabricHost], None]] = {
     "cable_flap": flap_cable,
     "reboot_with_same_qps": lambda near, far: reboot(far, new_qp_numbers=False),
-    "reboot_with_new_qps": lambda near, far: reboot(far, new_qp_numbers=True),
+    **on_vhca({"reboot_with_new_qps": lambda near, far: reboot(far, new_qp_numbers=True)}),
     "new_pkey": change_pkey,
     "sm_restart": restart_sm,
     "sm_handover": hand_sm_over,

@@ -1,40 +1,64 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The controls and counters of Documentation/vhca.md."""
+"""The controls and counters of Documentation/vhca.md, of which the model of ConnectX has most."""
 
 import contextlib
 import ipaddress
+import os
 from pathlib import Path
+from typing import Any
 
+from . import connectx
 from .kselftest import defer
 from .wait import wait_equal, wait_for
 
-CONTROLS = Path("/sys/kernel/debug/ib_vhca")
+HCA = os.environ.get("FABRIC_HCA") or "vhca"
+ON_VHCA = HCA == "vhca"
+ON_MLX5 = HCA == "mlx5"
+
+File = Path | connectx.File
+CONTROLS: File = Path("/sys/kernel/debug/ib_vhca") if ON_VHCA else connectx.File()
 
 # Of opensm's default broadcast group, less the IPoIB header.
 UD_MTU = 2044
 
-APART_FROM_PROFILES = ("ports", "dma", "intree", "vectors", "qpn_seed")
+# The options that give vhca what the cards of ConnectX have.
+OFFLOADS = "csum=1,lso=1,cq_moderation=1,guids=8,max_inline=956"
 
 Count = int | str
 
 
-def read_counts(path: Path) -> dict[str, int]:
+def on_vhca(variants: dict[str, Any]) -> dict[str, Any]:
+    """For the variants of a case that need what only vhca can do."""
+    return variants if ON_VHCA else {}
+
+
+def read_counts(path: File) -> dict[str, int]:
     words = path.read_text().split()
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
 def violations() -> dict[str, int]:
-    return read_counts(CONTROLS / "violations")
+    """vhca has none to tell of while it is not loaded."""
+    try:
+        return read_counts(CONTROLS / "violations")
+    except FileNotFoundError:
+        return {}
 
 
 def set_latency(microseconds: int) -> None:
     (CONTROLS / "latency_us").write_text(str(microseconds))
 
 
+def lengthen_links(microseconds: int) -> None:
+    """Until the case ends."""
+    defer(set_latency, 0)
+    set_latency(microseconds)
+
+
 class Tally:
     """How far each count in a file has risen since this object was made."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: File) -> None:
         self._path = path
         self._start = read_counts(path)
 
@@ -45,15 +69,14 @@ class Tally:
         return self.read()[name]
 
     def wait(self, name: str, least: int = 1) -> None:
-        place = self._path.parent.relative_to(CONTROLS)
-        wait_equal(f"rise of {name} on {place}", lambda: min(self[name], least), least)
+        wait_equal(f"rise of {name} in {self._path}", lambda: min(self[name], least), least)
 
 
 class Fault:
     """Strikes until its count is used up, end() is called or the case ends."""
 
     def __init__(
-        self, file: Path, kind: str, count: Count, after: int, tally: Tally, counter: str
+        self, file: File, kind: str, count: Count, after: int, tally: Tally, counter: str
     ) -> None:
         self._file = file
         self._kind = kind
@@ -81,10 +104,16 @@ class Adapter:
         self.sysfs = Path("/sys/class/infiniband") / name
 
     def add(self, options: str = "") -> None:
-        (CONTROLS / "add").write_text(f"{self.name} {options}")
+        if ON_VHCA:
+            (CONTROLS / "add").write_text(f"{self.name} {options}")
+        else:
+            connectx.bind(self.name, options)
 
     def remove(self) -> None:
-        (CONTROLS / "remove").write_text(self.name)
+        if ON_VHCA:
+            (CONTROLS / "remove").write_text(self.name)
+        else:
+            connectx.unbind(self.name)
 
     def objects(self) -> dict[str, int]:
         return read_counts(self.controls / "objects")
@@ -102,9 +131,6 @@ class Adapter:
     def replace(self, **changes: object) -> None:
         """Unplugs the adapter and plugs in one like it."""
         options = self.options()
-        if "profile" in changes:
-            # The others would override it.
-            options = {name: options[name] for name in APART_FROM_PROFILES}
         self.remove()
         self.add(" ".join(f"{name}={value}" for name, value in (options | changes).items()))
 
@@ -130,6 +156,11 @@ class Adapter:
         """The sysfs directories of those in the first namespace, by port."""
         found = (self.sysfs / "device/net").glob("*")
         return sorted(found, key=lambda path: (path / "dev_port").read_text())
+
+
+def adapter_at(index: int) -> Adapter:
+    """That of the fabric's host with the number after `index`."""
+    return Adapter(f"vhca{index}" if ON_VHCA else f"{HCA}_{index}")
 
 
 def spare_adapter(name: str, options: str = "") -> Adapter:

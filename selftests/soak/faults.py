@@ -114,8 +114,7 @@ def slow_fabric(rng: Random, _hosts: Hosts) -> list[Step]:
     microseconds = rng.choice([100, 2_000, 20_000])
 
     def strike() -> None:
-        defer(vhca.set_latency, 0)
-        vhca.set_latency(microseconds)
+        vhca.lengthen_links(microseconds)
 
     return [Step(f"latency {microseconds} us", strike)]
 
