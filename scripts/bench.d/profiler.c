@@ -13,11 +13,11 @@
 
 #include "marks.h"
 
-/* Debian does not ship qemu-plugin.h. This is what we use of version 4 of its interface. */
-int qemu_plugin_version = 4;
+/* Debian does not ship qemu-plugin.h. This is what we use of version 7 of its interface. */
+int qemu_plugin_version = 7;
 #define NO_REGISTERS 0
-void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*call)(uint64_t, void *));
-void qemu_plugin_register_atexit_cb(uint64_t id, void (*call)(uint64_t, void *), void *data);
+void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*call)(void *, void *), void *data);
+void qemu_plugin_register_atexit_cb(uint64_t id, void (*call)(void *), void *data);
 void qemu_plugin_register_vcpu_tb_exec_cb(void *tb, void (*call)(unsigned int, void *), int flags,
 					  void *data);
 void qemu_plugin_register_vcpu_insn_exec_cb(void *insn, void (*call)(unsigned int, void *),
@@ -60,7 +60,7 @@ static void watch_if_mark(void *insn)
 						       (void *)(uintptr_t)number);
 }
 
-static void block_translated(uint64_t id, void *tb)
+static void block_translated(void *tb, void *unused)
 {
 	struct block *block = malloc(sizeof(*block));
 
@@ -73,7 +73,7 @@ static void block_translated(uint64_t id, void *tb)
 		watch_if_mark(qemu_plugin_tb_get_insn(tb, index));
 }
 
-static void write_counts(uint64_t id, void *file)
+static void write_counts(void *file)
 {
 	for (struct block *block = blocks; block; block = block->next)
 		if (block->runs)
@@ -87,7 +87,7 @@ int qemu_plugin_install(uint64_t id, const void *info, int argc, char **argv)
 
 	if (!file)
 		return -1;
-	qemu_plugin_register_vcpu_tb_trans_cb(id, block_translated);
+	qemu_plugin_register_vcpu_tb_trans_cb(id, block_translated, NULL);
 	qemu_plugin_register_atexit_cb(id, write_counts, file);
 	return 0;
 }

@@ -41,7 +41,7 @@ def check(record: Record) -> None:
     """Refuses a measurement of something else than it claims."""
     what = f"{record.get('case', record['kind'])} on {record.get('link')}"
     if "rc_tx_packets" in record:
-        other = "rc" if record["link"].endswith("-datagram") else "ud"
+        other = "rc" if "datagram" in record["link"] or "enhanced" in record["link"] else "ud"
         sent = record["rc_tx_packets"] + record["ud_tx_packets"]
         if record[f"{other}_tx_packets"] >= MAX_SHARE * sent:
             raise ValueError(f"{what} went by {other.upper()}")
@@ -115,7 +115,12 @@ class Results:
         """The rate of each turn."""
         return [run["kilobits_per_second"] / 1000 for run in self.select("flows", link=link)]
 
-    def round_spread(self) -> float:
+    def instructions(self, *, on_model: bool) -> list[Record]:
+        """The counts on the model of ConnectX, or the others."""
+        records = self.select("instructions")
+        return [record for record in records if record["link"].startswith("mlx") == on_model]
+
+    def round_spread(self, *, on_model: bool) -> float:
         """How far the rounds of a case differ, at most."""
-        cases = [record["rounds"] for record in self.select("instructions")]
+        cases = [record["rounds"] for record in self.instructions(on_model=on_model)]
         return max(((max(each) - min(each)) / statistics.median(each) for each in cases), default=0)

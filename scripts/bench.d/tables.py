@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The figures of a run in the lab, as Markdown."""
 
+from cards import card_tables
 from layout import ABSENT, number, paragraphs, table
 from results import CASES, COMPARISONS, DRIVERS, PEER_COUNTS, Record, Results, quotient
 from targets import ALLOCATIONS, BURST_EVENTS, figure_table, target_table
@@ -33,7 +34,7 @@ def instruction_table(results: Results) -> str:
         ratio = results.ratio(link, case) if link in COMPARISONS else None
         return number(results.cost(link, case)) + (f" ({ratio:.2f})" if ratio else "")
 
-    records = [record for record in results.select("instructions") if record["case"] in CASES]
+    records = [each for each in results.instructions(on_model=False) if each["case"] in CASES]
     links, cases = (dict.fromkeys(record[key] for record in records) for key in ("link", "case"))
     rows = [[f"`{link}`", *(cell(link, case) for case in cases)] for link in links]
     return table(["Total cost (over in-tree's)", *(f"`{case}`" for case in cases)], rows)
@@ -100,9 +101,11 @@ def spread_table(results: Results) -> str:
 def all_tables(results: Results, *, with_targets: bool) -> str:
     """Every table that has a figure."""
     note = f"Linux {results.find('machine')['kernel']}."
-    if results.select("instructions"):
-        note += f" A case's rounds differ by at most {results.round_spread():.1%}."
+    if results.instructions(on_model=False):
+        spread = results.round_spread(on_model=False)
+        note += f" On vhca and veth, a case's rounds differ by at most {spread:.1%}."
     return paragraphs(
+        card_tables(results),
         target_table(results) if with_targets else figure_table(results),
         instruction_table(results),
         count_table(results, "instructions", EVENTS),

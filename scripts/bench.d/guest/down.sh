@@ -7,7 +7,7 @@ DOWN_INTERFACES=16
 
 # Prints how many RC queue pairs an adapter has.
 rc_queue_pairs() {
-	fabric_value "$FABRIC_VHCA/$1/objects" qp_rc
+	fabric_value "$1/objects" qp_rc
 }
 
 # connect_hosts FROM TO

@@ -3,6 +3,9 @@
 #
 # Builds a link from host1, which sends the TCP and the bursts, to host2.
 
+# The namespaces of the load's two ends, and the second one's address.
+ENDS=(host1 host2 192.0.2.2)
+
 # veth_up MTU
 veth_up() {
 	local host
@@ -19,12 +22,9 @@ veth_up() {
 	done
 }
 
-negotiating_up() {
-	local host
-	fabric_up ours ours
-	for host in host1 host2; do
-		ip netns exec $host ethtool --set-priv-flags ib0 negotiate-checksums on
-	done
+on_both() {
+	ip netns exec host1 "$@"
+	ip netns exec host2 "$@"
 }
 
 # reach FROM TO: waits until those hosts, given by number, have talked.
@@ -34,14 +34,17 @@ reach() {
 
 # Both drivers get the same adapters.
 link_up() {
+	ENDS=(host1 host2 192.0.2.2)
 	case $1 in
+	mlx5-*) card_link_up "${1#*-}" ;;
 	veth) veth_up 65520 ;;
 	veth-datagram) veth_up 2044 ;;
 	*-datagram) FABRIC_MODE=datagram fabric_up "${1%-*}" "${1%-*}" ;;
 	mixed) fabric_up ours intree ;;
 	mixed-receiving) fabric_up intree ours ;;
-	negotiating) negotiating_up ;;
+	negotiating) fabric_up ours ours ;;
 	*) fabric_up "$1" "$1" ;;
 	esac
-	reach 1 2
+	[[ $1 != *negotiating ]] || on_both ethtool --set-priv-flags ib0 negotiate-checksums on
+	ip netns exec "${ENDS[0]}" ping -c 2 -w 30 "${ENDS[2]}" >/dev/null
 }

@@ -16,7 +16,13 @@ declare -A LOADS=(
 
 # Prints "NAME VALUE" lines for both ports. veth has none.
 port_counters() {
-	[[ ! -d $FABRIC_VHCA ]] || grep -hE "^($PORT_COUNTERS) " "$FABRIC_VHCA"/vhca[01]/port1/counters
+	local index
+	[[ -d $FABRIC_STATE ]] || return 0
+	for index in 0 1; do
+		fabric_adapter $index
+		fabric_read "$REPLY/port1/counters"
+		grep -E "^($PORT_COUNTERS) " <<<"$REPLY"
+	done
 }
 
 # run_load READER ADDRESS UNITS LOAD_ARGUMENT...
@@ -25,7 +31,7 @@ port_counters() {
 run_load() {
 	local before after rounds name value load
 	local -A counts=()
-	coproc /build/bench/load /run/netns/host{1,2} "$2" "${@:4}"
+	coproc /build/bench/load "/run/netns/${ENDS[0]}" "/run/netns/${ENDS[1]}" "$2" "${@:4}"
 	load=$!
 	read -r <&"${COPROC[0]}"
 	before=$($1)
@@ -53,10 +59,19 @@ record_load() {
 	record "${@:3}" "${fields[@]}"
 }
 
+# has_case LINK CASE: the links on the model have fewer, for the time that they take.
+has_case() {
+	case $1 in
+	*-forwarded | *-vxlan | *-2044) [[ $2 == tcp ]] ;;
+	mlx5-*) [[ $2 == @(udp64|udp1400|tcp) ]] ;;
+	esac
+}
+
 # measure_instructions LINK CASE...
 measure_instructions() {
 	local case
 	for case in "${@:2}"; do
-		record_load port_counters "192.0.2.2 ${LOADS[$case]}" kind=instructions "link=$1" "case=$case"
+		has_case "$1" "$case" || continue
+		record_load port_counters "${ENDS[2]} ${LOADS[$case]}" kind=instructions "link=$1" "case=$case"
 	done
 }

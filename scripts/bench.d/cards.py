@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The figures on the model of ConnectX, each beside that of enhanced mode on the same work."""
+
+from layout import number, paragraphs, table
+from results import CASES, Results, quotient
+
+REPEATABLE = 0.02
+
+# A link whose name ends so is set beside the enhanced one whose name does.
+SETTINGS = ("-4k", "-forwarded", "-vxlan")
+
+# The README's rows: a title, a link, a case, and the link beside it if that is not its rival.
+HEADLINES = [
+    ("UDP round trip, 64 bytes", "mlx5-ours", "udp64", ""),
+    ("The same, enhanced mode's interrupts merged", "mlx5-ours", "udp64", "mlx5-enhanced-merged"),
+    ("TCP, MTU 65520, a KiB", "mlx5-ours", "tcp", ""),
+    ("The same, with checksum negotiation", "mlx5-negotiating", "tcp", ""),
+    ("TCP, MTU 65520, on a fabric with an MTU of 4096", "mlx5-ours-4k", "tcp", ""),
+    ("TCP, MTU 2044", "mlx5-ours-2044", "tcp", ""),
+    ("TCP, forwarded from and to veth", "mlx5-ours-forwarded", "tcp", ""),
+    ("The same, through VXLAN", "mlx5-ours-vxlan", "tcp", ""),
+    ("TCP, datagram mode", "mlx5-ours-datagram", "tcp", ""),
+    ("TCP to a host in enhanced mode", "mlx5-to-enhanced", "tcp", ""),
+    ("TCP from a host in enhanced mode", "mlx5-from-enhanced", "tcp", ""),
+]
+
+
+def rival(link: str) -> str:
+    """The link that a link is set beside."""
+    return "mlx5-enhanced" + next(filter(link.endswith, SETTINGS), "")
+
+
+def over_rival(results: Results, link: str, case: str, other: str = "") -> float | None:
+    """A link's cost over its rival's, or over the other link's."""
+    return quotient(results.cost(link, case), results.cost(other or rival(link), case))
+
+
+def has_every_headline(results: Results) -> bool:
+    """Whether the README's table would be whole."""
+    return all(over_rival(results, *row[1:]) for row in HEADLINES)
+
+
+def headline_table(results: Results) -> str:
+    """The README's."""
+    rows = [
+        [
+            title,
+            *(number(results.cost(each, case)) for each in (other or rival(link), link)),
+            number(over_rival(results, link, case, other), 2),
+        ]
+        for title, link, case, other in HEADLINES
+    ]
+    return table(["Instructions at both ends", "Enhanced mode", "Ours", "Ratio"], rows)
+
+
+def repeatability(results: Results) -> str:
+    """How far the figures can be trusted, and why if that is not far."""
+    spread = results.round_spread(on_model=True)
+    text = f"On the model, a case's rounds differ by at most {spread:.1%}."
+    if not all(record["lockstep"] for record in results.select("model")):
+        return (
+            f"{text} Figures may differ by more than {REPEATABLE:.0%}, because QEMU could not run "
+            "in lockstep, which needs CAP_SYS_NICE. The guest then spins until an interrupt comes."
+        )
+    if spread > REPEATABLE:
+        return (
+            f"{text} That is more than {REPEATABLE:.0%}, although in lockstep: a timer of the "
+            "guest's or the model's ran in one round. Each figure is the median round."
+        )
+    return text
+
+
+def card_tables(results: Results) -> str:
+    """The total cost of each case on each link, with veth's for scale."""
+
+    def cell(link: str, case: str) -> str:
+        ratio = over_rival(results, link, case) if link != rival(link) else None
+        return number(results.cost(link, case)) + (f" ({ratio:.2f})" if ratio else "")
+
+    records = results.instructions(on_model=True)
+    if not records:
+        return ""
+    links = dict.fromkeys(["veth", *(record["link"] for record in records)])
+    cases = [case for case in CASES if any(record["case"] == case for record in records)]
+    rows = [[f"`{link}`", *(cell(link, case) for case in cases)] for link in links]
+    head = ["Total cost (over enhanced mode's)", *(f"`{case}`" for case in cases)]
+    return paragraphs(table(head, rows), repeatability(results))
