@@ -4,7 +4,6 @@
 import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -57,9 +56,6 @@ def serving(cards: list[str], log: Path) -> Iterator[list[str]]:
         yield failures
         return
     SOCKETS.mkdir()
-    # Behind an IOMMU, the model holds a descriptor for each DMA mapping.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with (
         open(log, "wb") as errors,
         subprocess.Popen(

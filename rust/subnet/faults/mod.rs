@@ -36,6 +36,7 @@ kinds! {
         Ack: "ack",
         Rnr: "rnr",
         Runt: "runt",
+        Bit: "bit",
         UdSendWc: "ud_send_wc",
         UdRecvWc: "ud_recv_wc",
         RcSendWc: "rc_send_wc",

@@ -8,7 +8,7 @@ use core::{fmt, marker::PhantomData};
 pub type Set = u64;
 
 /// Fewer than a [`Set`] has bits, since [`Rules`] are copied on the stack.
-const MAX_KINDS: usize = 34;
+const MAX_KINDS: usize = 35;
 
 /// An enum of things that a fault can strike.
 pub trait Named: Copy + 'static {

@@ -8,12 +8,17 @@ use std::{
     fs::File,
     io::Write,
     ops::Range,
-    sync::atomic::{fence, Ordering},
+    sync::{
+        atomic::{fence, Ordering},
+        Arc,
+    },
 };
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
 struct Mapping {
-    region: MmapRegion,
+    ram: Arc<MmapRegion>,
+    /// The part of `ram` that is mapped.
+    part: Range<usize>,
     is_writable: bool,
 }
 
@@ -22,11 +27,18 @@ struct Mapping {
 pub struct Memory(BTreeMap<u64, Mapping>);
 
 impl Memory {
-    pub fn map(&mut self, address: u64, region: MmapRegion, is_writable: bool) {
+    pub fn map(
+        &mut self,
+        address: u64,
+        ram: Arc<MmapRegion>,
+        part: Range<usize>,
+        is_writable: bool,
+    ) {
         self.0.insert(
             address,
             Mapping {
-                region,
+                ram,
+                part,
                 is_writable,
             },
         );
@@ -56,13 +68,13 @@ impl Memory {
                 .and_then(|(start, mapping)| {
                     let offset = usize::try_from(at - start).ok()?;
                     let room = mapping
-                        .region
+                        .part
                         .len()
                         .checked_sub(offset)
                         .filter(|room| *room != 0)?;
                     let piece = mapping
-                        .region
-                        .get_slice(offset, room.min(len - done))
+                        .ram
+                        .get_slice(mapping.part.start + offset, room.min(len - done))
                         .ok()?;
                     Some((piece, mapping.is_writable))
                 });

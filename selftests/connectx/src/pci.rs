@@ -166,6 +166,8 @@ enum Role {
 }
 
 pub struct Function {
+    /// All of the guest's memory, which is one file.
+    ram: Option<Arc<MmapRegion>>,
     machine: Arc<Machine>,
     role: Role,
     identity: Identity,
@@ -175,6 +177,7 @@ pub struct Function {
 impl Function {
     fn new(machine: &Arc<Machine>, role: Role, identity: Identity) -> Self {
         Self {
+            ram: None,
             machine: machine.clone(),
             role,
             config: identity.config(),
@@ -247,11 +250,22 @@ impl ServerBackend for Function {
     ) -> io::Result<()> {
         // Only the guest's RAM comes with a file.
         let Some(file) = file else { return Ok(()) };
-        let region = MmapRegion::from_file(FileOffset::new(file, offset), size as usize)
-            .inspect_err(|error| eprintln!("connectx: cannot map the guest's memory: {error}"))
-            .map_err(io::Error::other)?;
+        // Behind an IOMMU there are too many mappings for each to keep its descriptor.
+        let ram = match self.ram.take() {
+            Some(ram) => ram,
+            None => {
+                let len = file.metadata()?.len() as usize;
+                let ram =
+                    MmapRegion::from_file(FileOffset::new(file, 0), len).inspect_err(|error| {
+                        eprintln!("connectx: cannot map the guest's memory: {error}")
+                    });
+                Arc::new(ram.map_err(io::Error::other)?)
+            }
+        };
+        self.ram = Some(ram.clone());
+        let part = offset as usize..offset.saturating_add(size) as usize;
         let is_writable = flags.contains(DmaMapFlags::WRITE);
-        self.with_adapter(|adapter| adapter.hca.memory.map(address, region, is_writable))
+        self.with_adapter(|adapter| adapter.hca.memory.map(address, ram, part, is_writable))
     }
 
     fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {

@@ -40,9 +40,12 @@ fn memory_that_is_not_mapped_for_the_access() {
     assert_eq!(rig.syndromes(&mut near), [PROTECTION]);
 
     let (mut near, mut far) = rig.connected();
-    rig.hca()
-        .memory
-        .map(MEMORY, MmapRegion::new(PAGE as usize).unwrap(), false);
+    rig.hca().memory.map(
+        MEMORY,
+        MmapRegion::new(PAGE as usize).unwrap().into(),
+        0..PAGE as usize,
+        false,
+    );
     rig.post_receive(&mut far, &entry(1, rig.lkey, MEMORY));
     rig.send(&mut near, b"x");
     assert_eq!(rig.syndromes(&mut far), [PROTECTION]);
@@ -53,9 +56,12 @@ fn memory_that_is_not_mapped_for_the_access() {
 fn buffer_that_is_unmapped_before_its_send_completes() {
     let mut rig = Rig::new();
     let (mut near, _) = rig.connected();
-    rig.hca()
-        .memory
-        .map(MEMORY, MmapRegion::new(PAGE as usize).unwrap(), false);
+    rig.hca().memory.map(
+        MEMORY,
+        MmapRegion::new(PAGE as usize).unwrap().into(),
+        0..PAGE as usize,
+        false,
+    );
     rig.post(&mut near, SEND, &entry(1, rig.lkey, MEMORY));
     rig.hca().memory.unmap(MEMORY..MEMORY + PAGE);
     rig.wait(240);

@@ -85,9 +85,12 @@ impl Rig {
             lkey: 0,
             eq: Ring::default(),
         };
-        rig.hca()
-            .memory
-            .map(0, MmapRegion::new(MEMORY as usize).unwrap(), true);
+        rig.hca().memory.map(
+            0,
+            MmapRegion::new(MEMORY as usize).unwrap().into(),
+            0..MEMORY as usize,
+            true,
+        );
         rig.write(0x14, &0u32.to_be_bytes());
         rig.make(ifc::MLX5_CMD_OP_INIT_HCA, &[]);
         let info = &mut rig.hca().ports[0].agent.info;

@@ -283,10 +283,12 @@ impl Fabric {
         if header.dest_qpn > 1 && port.strikes(Action::Fail, Kind::Runt) {
             payload = &payload[..RUNT_LEN.min(payload.len())];
         }
+        let is_damaged = header.dest_qpn > 1 && port.strikes(Action::Fail, Kind::Bit);
+        let damaged = is_damaged.then(|| port.damage(payload));
         let arrival = Arrival {
             header,
             path_bits: (header.dlid & port.agent.info.path_mask()) as u8,
-            payload,
+            payload: damaged.as_deref().unwrap_or(payload),
         };
         let result = card.receive(hca, qpn, &arrival);
         if result.is_err_and(|refusal| refusal != Refusal::NoBuffer) {

@@ -91,7 +91,7 @@ static MENUS: [Menu; Action::ALL.len()] = [
     },
     Menu {
         struck: "failed",
-        counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid RepQpn RepSize Rnr Runt),
+        counted: SA_REPLIES | SENDS | bits!(Kind: PathDgid RepQpn RepSize Rnr Runt Bit),
         switched: 0,
         groups: &[],
     },
@@ -115,6 +115,8 @@ pub struct Port {
     pub(super) wants_training: bool,
     pub(super) sent_mads: SentMads,
     pub(super) held: Vec<HeldMad>,
+    /// How many messages [`Port::damage`] has had.
+    damaged: usize,
     counts: [u64; Count::ALL.len()],
     rules: [Rules<Kind>; Action::ALL.len()],
 }
@@ -129,6 +131,7 @@ impl Port {
             wants_training: false,
             sent_mads: SentMads::default(),
             held: Vec::new(),
+            damaged: 0,
             counts: [0; Count::ALL.len()],
             rules: MENUS.each_ref().map(Rules::new),
         }
@@ -141,6 +144,19 @@ impl Port {
         for rules in &mut self.rules {
             rules.set("none");
         }
+    }
+
+    /// A copy of a message with one bit wrong. Any 256 in a row have each of the first and the last
+    /// 128 bits wrong once.
+    pub(super) fn damage(&mut self, message: &[u8]) -> Vec<u8> {
+        self.damaged += 1;
+        let (bit, mut copy) = (self.damaged / 2 % 128, message.to_vec());
+        let byte = match self.damaged % 2 {
+            0 => copy.get_mut(bit / 8),
+            _ => copy.iter_mut().nth_back(bit / 8),
+        };
+        byte.into_iter().for_each(|byte| *byte ^= 1 << (bit % 8));
+        copy
     }
 
     pub(super) fn carries_data(&self) -> bool {
