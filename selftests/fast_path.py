@@ -17,6 +17,7 @@ from lib.traffic import (
     SIZES,
     UD,
     UDP_HEADERS,
+    UDP_SEGMENT,
     Flow,
     Stream,
     carried_by,
@@ -34,7 +35,6 @@ INLINE = f"ours:max_inline={MAX_INLINE} ours intree"
 
 IPOIB_HEADER = 4
 VECTORS = 4
-UDP_SEGMENT = 103
 UDP_GRO = 104
 SIOCOUTQ = 0x5411
 
@@ -47,6 +47,10 @@ TRANSPORTS = {"rc": RC, "ud": UD}
 
 
 def flow_by(transport, sender, receiver):
+    if sender.ours:
+        # A burst would otherwise be one message.
+        sender.run("ethtool -K ib0 tx-udp-segmentation off")
+        defer(sender.run, "ethtool -K ib0 tx-udp-segmentation on")
     if transport == UD:
         sender.pin_neighbour(receiver, flags=0)
         defer(sender.run, f"ip neighbour delete {receiver.addresses[4]} dev ib0")

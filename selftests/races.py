@@ -19,7 +19,7 @@ from lib.load import offer
 from lib.outsider import Outsider
 from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
 from lib.scenarios import first_flow
-from lib.traffic import RC, Background, Flow, check_both_ways, join, new_group, payload
+from lib.traffic import RC, UDP_SEGMENT, Background, Flow, check_both_ways, join, new_group, payload
 from lib.vhca import Adapter, lengthen_links, set_latency
 from lib.wait import settle, wait_equal, wait_for
 
@@ -28,7 +28,6 @@ LAYOUT = f"ours ours;{PARAMETERS}"
 PAIR = [OURS_TO_OURS]
 # By how many seconds the second of two events follows the first.
 OFFSETS = [0, 0.01] if BRIEF else [0, 0.002, 0.01, 0.05] * (10 if THOROUGH else 1)
-UDP_SEGMENT = 103
 
 
 def together(*steps):

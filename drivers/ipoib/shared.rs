@@ -4,7 +4,7 @@
 //! interface is up or down.
 
 use crate::{budget::Budget, stats::Stats};
-use ipoib_proto::mtu::Mode;
+use ipoib_proto::{mtu::Mode, wire::Features};
 use kernel::{
     prelude::*,
     sync::{
@@ -89,8 +89,10 @@ pub(crate) struct Shared {
     /// Whether the interface is in connected mode, as opposed to datagram mode.
     is_connected: InlineAtomic<bool>,
     has_umcast: InlineAtomic<bool>,
-    /// The ethtool flag `negotiate-checksums`. Changes under the control mutex.
+    /// The ethtool flags `negotiate-checksums` and `negotiate-gso`. They change under the control
+    /// mutex.
     negotiates_checksums: InlineAtomic<bool>,
+    negotiates_gso: InlineAtomic<bool>,
     /// Whether adaptive interrupt moderation is on. Changes under the control mutex.
     is_adaptive: InlineAtomic<bool>,
     events: Bits,
@@ -120,6 +122,7 @@ impl Shared {
             lanes: InlineAtomic::new(online_cpus().min(device.queues().into())),
             has_umcast: InlineAtomic::new(false),
             negotiates_checksums: InlineAtomic::new(false),
+            negotiates_gso: InlineAtomic::new(true),
             device,
             worker: Worker::new(c"ipoib_rs")?,
             stats: Stats::zero(),
@@ -174,14 +177,22 @@ impl Shared {
         self.has_umcast.store(has_umcast, Relaxed);
     }
 
-    /// Whether connections may carry packets with unfinished checksums, if the peer offers that
-    /// too.
-    pub(crate) fn negotiates_checksums(&self) -> bool {
-        self.negotiates_checksums.load(Relaxed)
+    /// The extensions that this interface offers and accepts.
+    pub(crate) fn offers(&self) -> Features {
+        Features::SEND_DEADLINE
+            .with(
+                Features::UNFINISHED_CHECKSUMS,
+                self.negotiates_checksums.load(Relaxed),
+            )
+            .with(Features::GSO, self.negotiates_gso.load(Relaxed))
     }
 
-    pub(crate) fn set_negotiates_checksums(&self, negotiates: bool) {
-        self.negotiates_checksums.store(negotiates, Relaxed);
+    /// Sets those of the extensions that the operator can turn off.
+    pub(crate) fn set_offers(&self, features: Features) {
+        self.negotiates_checksums
+            .store(features.has(Features::UNFINISHED_CHECKSUMS), Relaxed);
+        self.negotiates_gso
+            .store(features.has(Features::GSO), Relaxed);
     }
 
     /// Whether the moderation of receive interrupts follows the load.

@@ -3,7 +3,10 @@
 //! An interface's counters.
 
 use crate::params::MAX_LANES;
-use kernel::sync::atomic::Relaxed;
+use kernel::{
+    error::{code::ENOMEM, Error},
+    sync::atomic::Relaxed,
+};
 use net::{DropReason, QueueCounters, Skb};
 use sync_ext::InlineAtomic;
 
@@ -61,6 +64,12 @@ counters! {
     ReceiveLinkDown = "rx_drop_link_down",
     OwnMulticast = "rx_own_multicast",
     DropLate = "tx_drop_late",
+    GsoSent = "tx_gso_messages",
+    GsoSegmented = "tx_gso_segmented",
+    GsoReceived = "rx_gso_messages",
+    GsoSegmentedOnReceipt = "rx_gso_segmented",
+    GsoMalformed = "rx_error_gso_header",
+    GsoChecksum = "rx_error_gso_checksum",
 }
 
 impl Counter {
@@ -84,6 +93,16 @@ impl Counter {
     }
 }
 
+/// The cause of a drop, for a failure to change an outgoing skb.
+impl From<Error> for Counter {
+    fn from(error: Error) -> Self {
+        match error {
+            ENOMEM => Self::DropNoMemory,
+            _ => Self::DropMalformed,
+        }
+    }
+}
+
 /// Like `?`, for a `$step` that only borrows `$skb`. If the step fails, the skb is freed with
 /// [`Counter::discard`] before the error is returned.
 macro_rules! or_discard {
@@ -100,13 +119,33 @@ pub(crate) use or_discard;
 #[derive(Default)]
 #[repr(align(64))]
 struct LaneCounters {
+    /// Each message counts as one packet here.
     all: QueueCounters,
     multicast: QueueCounters,
+    /// The further segments of GSO packets, and the bytes of the headers that they repeat.
+    segments: QueueCounters,
+}
+
+impl LaneCounters {
+    fn add_segments(&self, segments: u32, headers_len: u32) {
+        let further = segments.saturating_sub(1);
+        self.segments
+            .add_many(further, further.saturating_mul(headers_len));
+    }
+
+    /// The counts as they would be if each segment had crossed by itself.
+    fn read(&self) -> net::QueueStats {
+        let (all, segments) = (self.all.read(), self.segments.read());
+        net::QueueStats {
+            packets: all.packets.wrapping_add(segments.packets),
+            bytes: all.bytes.wrapping_add(segments.bytes),
+        }
+    }
 }
 
 fn read_lane(lanes: &[LaneCounters], lane: u16) -> net::QueueStats {
     let counters = lanes.get(usize::from(lane));
-    counters.map(|lane| lane.all.read()).unwrap_or_default()
+    counters.map(LaneCounters::read).unwrap_or_default()
 }
 
 /// An interface's counters. Its `Shared` owns them, and readers take no lock.
@@ -139,13 +178,37 @@ impl Stats {
     }
 
     #[inline]
-    pub(crate) fn count_received(&self, lane: u16, bytes: usize, is_multicast: bool) {
+    pub(crate) fn count_received(&self, lane: u16, packets: u32, bytes: usize) {
         if let Some(counters) = self.received.get(usize::from(lane)) {
-            counters.all.add(bytes as u32);
-            if is_multicast {
-                counters.multicast.add(bytes as u32);
-            }
+            counters.all.add_many(packets, bytes as u32);
         }
+    }
+
+    /// Completes [`Stats::count_received`] for a multicast packet.
+    pub(crate) fn count_multicast(&self, lane: u16, bytes: usize) {
+        if let Some(counters) = self.received.get(usize::from(lane)) {
+            counters.multicast.add(bytes as u32);
+        }
+    }
+
+    /// Completes [`Stats::count_sent`] for a GSO packet.
+    pub(crate) fn count_sent_segments(&self, lane: u16, segments: u32, headers_len: u32) {
+        if let Some(counters) = self.sent.get(usize::from(lane)) {
+            counters.add_segments(segments, headers_len);
+        }
+    }
+
+    /// Completes [`Stats::count_received`] for a GSO packet.
+    pub(crate) fn count_received_segments(&self, lane: u16, segments: u32, headers_len: u32) {
+        if let Some(counters) = self.received.get(usize::from(lane)) {
+            counters.add_segments(segments, headers_len);
+        }
+    }
+
+    /// What a lane has received, in messages. Those cause its interrupts.
+    pub(crate) fn messages_received_by(&self, lane: u16) -> net::QueueStats {
+        let counters = self.received.get(usize::from(lane));
+        counters.map(|lane| lane.all.read()).unwrap_or_default()
     }
 
     pub(crate) fn received_by(&self, lane: u16) -> net::QueueStats {
@@ -185,11 +248,13 @@ impl Stats {
     /// The totals for `ndo_get_stats64`.
     pub(crate) fn summary(&self) -> net::LinkStats64 {
         net::LinkStats64 {
-            rx_packets: total(&self.received, |lane| lane.all.read().packets),
-            tx_packets: total(&self.sent, |lane| lane.all.read().packets),
-            rx_bytes: total(&self.received, |lane| lane.all.read().bytes),
-            tx_bytes: total(&self.sent, |lane| lane.all.read().bytes),
-            rx_errors: self.sum(Counter::ReceiveLengthError, Counter::ReceiveError),
+            rx_packets: total(&self.received, |lane| lane.read().packets),
+            tx_packets: total(&self.sent, |lane| lane.read().packets),
+            rx_bytes: total(&self.received, |lane| lane.read().bytes),
+            tx_bytes: total(&self.sent, |lane| lane.read().bytes),
+            rx_errors: self
+                .sum(Counter::ReceiveLengthError, Counter::ReceiveError)
+                .wrapping_add(self.sum(Counter::GsoMalformed, Counter::GsoChecksum)),
             tx_errors: self.sum(Counter::PostError, Counter::SendError),
             rx_dropped: self
                 .get(Counter::ReceiveNoMemory)

@@ -18,6 +18,15 @@ void rs_helper_netdev_log(const struct net_device *dev, const char *level, const
 #endif
 }
 
+/* The last arguments of __udp4_lib_lookup() and __udp6_lib_lookup(). */
+#if !defined(LACKS_UDP_LOOKUP_WITHOUT_TABLE)
+#define RS_UDP_LOOKUP_REST(net) NULL
+#elif !defined(LACKS_NETNS_UDP_TABLE)
+#define RS_UDP_LOOKUP_REST(net) (net)->ipv4.udp_table, NULL
+#else
+#define RS_UDP_LOOKUP_REST(net) &udp_table, NULL
+#endif
+
 #ifdef LACKS_STAT_OPS
 struct netdev_queue_stats_rx {
 	u64 bytes;

@@ -8,6 +8,7 @@
 #include <linux/rtnetlink.h>
 #include <net/rtnetlink.h>
 #include <net/sock.h>
+#include <net/udp.h>
 #include <rdma/ib_verbs.h>
 
 /* Older kernels have what these declare in <linux/netdevice.h> and <linux/skbuff.h>, or not at all. */

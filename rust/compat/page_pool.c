@@ -29,6 +29,12 @@ void rs_helper_skb_add_rx_page(struct sk_buff *skb, int i, struct page *page, in
 {
 	skb_add_rx_frag(skb, i, page, off, size, truesize);
 }
+
+/* For an skb that has its head and one fragment in @page. */
+static void rs_share_rx_page(struct sk_buff *skb, struct page *page)
+{
+	get_page(page);
+}
 #else
 /* Linux 7.3 lowers a larger size to this, and some kernels refuse one. */
 #define RS_MAX_POOL_SIZE 16384U
@@ -72,6 +78,12 @@ void rs_helper_skb_add_rx_page(struct sk_buff *skb, int i, struct page *page, in
 			       unsigned int truesize)
 {
 	skb_add_rx_frag(skb, i, page, off, size, truesize);
+	skb_mark_for_recycle(skb);
+}
+
+static void rs_share_rx_page(struct sk_buff *skb, struct page *page)
+{
+	page_pool_fragment_page(page, 2);
 	skb_mark_for_recycle(skb);
 }
 #endif

@@ -5,25 +5,7 @@
 use crate::{bindings, Skb};
 use kernel::{error::to_result, prelude::*};
 
-/// The transmit offloads that a device currently offers to the stack.
-#[derive(Clone, Copy)]
-pub enum SendOffloads {
-    /// No offloads.
-    None,
-    /// The hardware's IPv4 checksum offload and TSO; see
-    /// [`Config::offloads_sends`](crate::Config::offloads_sends).
-    Hardware,
-    /// `NETIF_F_HW_CSUM` without TSO: the driver takes care of the checksum of any protocol.
-    Checksums,
-}
-
 impl Skb {
-    /// Whether this is a GSO packet, which the device must segment. Equivalent to `skb_is_gso()`.
-    #[inline]
-    pub fn is_gso(&self) -> bool {
-        self.gso_size() != 0
-    }
-
     /// For a `CHECKSUM_PARTIAL` packet whose checksum starts within its data, returns
     /// `skb_checksum_start_offset()` and `csum_offset`.
     #[inline]
@@ -47,24 +29,19 @@ impl Skb {
         unsafe { bindings::skb_iif(self.as_raw()) == 0 }
     }
 
-    /// Completes a `CHECKSUM_PARTIAL` checksum in software, with `skb_checksum_help()`. Fails for a
-    /// GSO packet.
-    #[inline]
-    pub fn checksum_help(&mut self) -> Result {
-        match self.needs_offload() {
-            true => self.compute_checksum(),
-            false => Ok(()),
-        }
+    /// The Internet checksum of `prefix`, whose length is even, followed by all of the packet.
+    pub fn checksum_after(&self, prefix: &[u8]) -> [u8; 2] {
+        let len = prefix.len().try_into().unwrap_or(0);
+        // SAFETY: The packet is valid, and `prefix` has at least that many bytes.
+        unsafe { bindings::skb_checksum_after(self.as_raw(), prefix.as_ptr().cast(), len) }
+            .to_ne_bytes()
     }
 
-    fn compute_checksum(&mut self) -> Result {
-        // Check the offsets first. A packet socket can set any, and `skb_checksum_help()` warns if
-        // they lie outside the linear data.
-        let is_in_head = |(start, offset)| start + offset + 2 <= self.linear().len();
-        if self.is_gso() || !self.csum_partial().is_some_and(is_in_head) {
-            return Err(EINVAL);
-        }
+    /// Completes a `CHECKSUM_PARTIAL` checksum in software, with `skb_checksum_help()`. Fails for a
+    /// GSO packet.
+    #[inline(always)]
+    pub fn checksum_help(&mut self) -> Result {
         // SAFETY: The packet is valid and ours.
-        to_result(unsafe { bindings::skb_checksum_help(self.as_raw()) })
+        to_result(unsafe { bindings::skb_finish_checksum(self.as_raw()) })
     }
 }

@@ -12,6 +12,8 @@ use kernel::prelude::*;
 pub enum DropReason {
     /// The packet's link header, or the offload that it asks for, is not valid.
     DevHdr,
+    /// The packet has been damaged.
+    Checksum,
     /// The link does not carry the packet's protocol.
     UnhandledProto,
     /// The device cannot send.
@@ -36,6 +38,7 @@ impl DropReason {
     pub(crate) fn as_raw(self) -> bindings::skb_drop_reason {
         match self {
             Self::DevHdr => bindings::SKB_DROP_REASON_DEV_HDR,
+            Self::Checksum => bindings::SKB_DROP_REASON_SKB_CSUM,
             Self::UnhandledProto => bindings::SKB_DROP_REASON_UNHANDLED_PROTO,
             Self::DevReady => bindings::SKB_DROP_REASON_DEV_READY,
             Self::NoMem => bindings::SKB_DROP_REASON_NOMEM,

@@ -52,6 +52,11 @@ impl PoolPage {
     }
 
     #[inline]
+    pub(crate) fn as_raw(&self) -> *mut bindings::page {
+        self.raw.as_ptr()
+    }
+
+    #[inline]
     pub(crate) fn into_raw(self) -> *mut bindings::page {
         ManuallyDrop::new(self).raw.as_ptr()
     }

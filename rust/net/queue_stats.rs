@@ -45,8 +45,14 @@ impl QueueCounters {
     /// Counts one packet of `bytes`.
     #[inline]
     pub fn add(&self, bytes: u32) {
+        self.add_many(1, bytes);
+    }
+
+    /// Like [`QueueCounters::add`], for several packets that have this many bytes together.
+    #[inline]
+    pub fn add_many(&self, packets: u32, bytes: u32) {
         // SAFETY: By the type invariants.
-        unsafe { bindings::queue_counters_add(self.0.get(), bytes) }
+        unsafe { bindings::queue_counters_add(self.0.get(), packets, bytes) }
     }
 
     /// Reads both counts.

@@ -7,7 +7,8 @@ use crate::{
     device::raw_device,
     ethtool,
     family::Presence,
-    operations::{header_ops, work, SEND_OFFLOADS},
+    features,
+    operations::{header_ops, work},
     queue_stats,
     rtnl_link::RtnlLink,
     sysfs, Device, Family, Operations, Rtnl,
@@ -60,6 +61,11 @@ pub struct Config<'a, T: 'static> {
     pub scatter_gather: bool,
     /// Whether the hardware offloads IPv4 checksums and TSO (`NETIF_F_IP_CSUM` and `NETIF_F_TSO`).
     pub offloads_sends: bool,
+    /// Whether the driver itself takes any checksum (`NETIF_F_HW_CSUM`), and GSO packets of TCP and
+    /// UDP, also in tunnels. It must then have [`Operations::fix_features`].
+    pub carries_gso: bool,
+    /// Whether the driver gives received packets a flow hash (`NETIF_F_RXHASH`).
+    pub hashes_flows: bool,
     /// Whether the hardware verifies receive checksums (`NETIF_F_RXCSUM`).
     pub verifies_checksums: bool,
     /// How long a queue may be stopped before [`Operations::tx_timeout`].
@@ -184,9 +190,12 @@ impl<T: Driver> RegisteredDevice<T> {
     /// RTNL is held, and the device has never been registered.
     unsafe fn configure(&self, config: &Config<'_, T>) -> Result {
         let (raw, queues) = (self.device.as_raw(), config.real_num_queues.into());
+        let in_software = bindings::NETIF_F_HW_CSUM | features::GSO;
         let optional = [
             (config.scatter_gather, bindings::NETIF_F_SG),
-            (config.offloads_sends, SEND_OFFLOADS),
+            (config.offloads_sends, features::HARDWARE),
+            (config.carries_gso, in_software),
+            (config.hashes_flows, bindings::NETIF_F_RXHASH),
             (config.verifies_checksums, bindings::NETIF_F_RXCSUM),
         ];
         let optional = optional
@@ -210,6 +219,7 @@ impl<T: Driver> RegisteredDevice<T> {
                 bindings::net_device_flags_IFF_BROADCAST | bindings::net_device_flags_IFF_MULTICAST;
             (*raw).watchdog_timeo = msecs_to_jiffies(config.watchdog_ms) as c_int;
             (*raw).hw_features = optional;
+            (*raw).hw_enc_features = optional & in_software;
             (*raw).features =
                 optional | bindings::NETIF_F_HIGHDMA | bindings::NETIF_F_VLAN_CHALLENGED;
             bindings::netif_keep_dst(raw);

@@ -131,16 +131,22 @@ impl Skb {
         unsafe { (*self.as_raw()).data_len == 0 }
     }
 
-    /// Calls `skb_linearize()` if the skb has a `frag_list`, or if its linear data and fragments
-    /// together need more than `limit` SGEs.
+    /// Whether the skb has no `frag_list`, and its linear data and fragments together need at most
+    /// `limit` SGEs.
     #[inline]
-    pub fn limit_frags(&mut self, limit: u32) -> Result {
+    pub fn fits_sges(&self, limit: u32) -> bool {
         if self.is_linear() {
-            return Ok(());
+            return true;
         }
         let info = self.shared_info();
         // SAFETY: The shared info is valid, and these fields do not change while it is shared.
-        if unsafe { u32::from((*info).nr_frags) < limit && (*info).frag_list.is_null() } {
+        unsafe { u32::from((*info).nr_frags) < limit && (*info).frag_list.is_null() }
+    }
+
+    /// Calls `skb_linearize()` unless the skb [fits](Skb::fits_sges) `limit` SGEs.
+    #[inline]
+    pub fn limit_frags(&mut self, limit: u32) -> Result {
+        if self.fits_sges(limit) {
             return Ok(());
         }
         // SAFETY: By the type invariants.

@@ -54,6 +54,17 @@ def _queue_directories(count: int) -> list[str]:
     return [" ".join(f"ib0/queues/{side}-{n}" for side in ("rx", "tx") for n in range(count))]
 
 
+def _features(*names: str, ours: str = "off [requested on]") -> tuple[list[str], list[str]]:
+    """Transmit features that the in-tree driver cannot have."""
+    return [f"tx-{name}: off [fixed]" for name in names], [f"tx-{name}: {ours}" for name in names]
+
+
+_SUM, _TSO, _TSO6 = "checksum-ip-generic", "tcp-segmentation", "tcp6-segmentation"
+_MORE_GSO = [
+    f"{kind}-segmentation"
+    for kind in ("tcp-ecn", "udp", "gre", "gre-csum", "udp_tnl", "udp_tnl-csum")
+]
+
 _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("parameters", "module", "stat -c", [], ["connected 444", "hcas 444", "tx_memory_mib 444"]),
     ("queues", "parent", "ib0/queues", _queue_directories(1), _queue_directories(2)),
@@ -105,6 +116,16 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("gathering", "adapters", "ib2/mode", *GATHERING),
     ("gathering", "adapters", "vhca2", *GATHERING),
     ("gathering", "adapters", "vhca3", *GATHERING),
+    ("gso", "ethtool", "-k", *_features(_SUM, _TSO, _TSO6, *_MORE_GSO)),
+    ("gso", "ethtool", "-k", *_features("tcp-mangleid-segmentation", ours="off")),
+    ("gso", "adapters", "=offloads ib2", *_features(_SUM, _TSO6)),
+    ("gso", "adapters", "ib2/mode", *_features(_SUM, _TSO6, ours="on")),
+    ("gso", "adapters", "ib2/mode", [f"tx-{_TSO}: off [requested on]"], [f"tx-{_TSO}: on"]),
+    ("gso", "adapters", "vhca2", *_features(_SUM, _TSO6)),
+    ("gso", "adapters", "vhca3", *_features(_SUM, _TSO, _TSO6)),
+    ("gso", "adapters", "vhca5", *_features(_TSO, _TSO6)),
+    ("gso", "adapters", "vhca5", *_features(_SUM, ours="on")),
+    ("hash", "ethtool", "-k", ["receive-hashing: off [fixed]"], ["receive-hashing: on"]),
     ("messages", "ethtool", "rx-usecs 65536", [], TOO_LARGE),
     ("messages", "ethtool", "rx-frames 65536", [], TOO_LARGE),
     ("tuning", "ethtool", "=ethtool -c ib0", *ADAPTIVE),

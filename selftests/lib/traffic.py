@@ -5,6 +5,7 @@ import contextlib
 import errno
 import ipaddress
 import itertools
+import os
 import random
 import socket
 import struct
@@ -28,6 +29,7 @@ SIZES = [1, 64, 255, 1400, 2017, 4096, 9000, 32768, 60000, 65472, 65492, LARGEST
 
 SO_SNDBUFFORCE = 32
 SO_RCVBUFFORCE = 33
+UDP_SEGMENT = 103
 BUFFER_BYTES = 64 << 20
 
 LEVELS = {4: socket.IPPROTO_IP, 6: socket.IPPROTO_IPV6}
@@ -279,8 +281,17 @@ class Stream:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def move_chunk(self, size: int = CHUNK) -> None:
+        self.expect(self.write(size))
+
+    def write(self, size: int) -> bytes:
         sent = payload(size)
         self._tx.sendall(sent)
+        return sent
+
+    def send_file(self, descriptor: int, size: int) -> None:
+        os.sendfile(self._tx.fileno(), descriptor, 0, size)
+
+    def expect(self, sent: bytes) -> None:
         received = bytearray()
         while len(received) < len(sent) and (part := self._rx.recv(len(sent))):
             received += part

@@ -174,8 +174,7 @@ impl<'a> WorkCtx<'a> {
 
     /// The extensions that this interface offers and accepts.
     pub(super) fn features(&self) -> Features {
-        let negotiates = self.datapath.shared.negotiates_checksums();
-        Features::SEND_DEADLINE.with(Features::UNFINISHED_CHECKSUMS, negotiates)
+        self.datapath.shared.offers()
     }
 
     /// The private data that this interface puts in its CM messages.

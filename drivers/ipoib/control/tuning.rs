@@ -4,7 +4,7 @@
 
 use super::{hw::UdQp, Control};
 use core::mem;
-use ipoib_proto::wire::{Gid, Guid};
+use ipoib_proto::wire::{Features, Gid, Guid};
 use kernel::prelude::*;
 use net::{
     ethtool::{Coalesce, Rings},
@@ -117,10 +117,10 @@ impl Control {
         result
     }
 
-    /// Turns checksum negotiation on or off. Each connection negotiates when it is set up, so
-    /// they are opened again.
-    pub(crate) fn negotiate_checksums(&mut self, negotiates: bool) {
-        self.ib.shared.set_negotiates_checksums(negotiates);
+    /// Changes the extensions that the interface offers. Each connection negotiates when it is set
+    /// up, so they are opened again.
+    pub(crate) fn set_offers(&mut self, features: Features) {
+        self.ib.shared.set_offers(features);
         if let Some(session) = &mut self.session {
             session.renegotiate();
             self.ib.shared.notify();

@@ -4,9 +4,10 @@
 //!
 //! This file has [`Datapath`], which holds that state, its [`Lane`]s, and the methods through which
 //! the control path's worker reads and changes it. [`tx`] sends, [`rx`] has the NAPI poll,
-//! [`neigh`] has the tables of peers and multicast groups, and [`reap`] tells the worker when the
-//! send CQs need polling.
+//! [`neigh`] has the tables of peers and multicast groups, [`gso`] has the messages that are
+//! GSO packets, and [`reap`] tells the worker when the send CQs need polling.
 
+mod gso;
 mod neigh;
 mod reap;
 mod rx;
@@ -22,7 +23,7 @@ use crate::{
 };
 use ipoib_proto::{
     backpressure::Sharing,
-    wire::{Gid, LinkAddress, Pkey},
+    wire::{Features, Gid, LinkAddress, Pkey},
     Millis,
 };
 use kernel::{
@@ -298,6 +299,7 @@ impl Datapath {
         lane: u16,
         rc_tx: KBox<RcTx>,
     ) -> Option<KBox<RcTx>> {
+        to.set_takes_gso(rc_tx.features.has(Features::GSO));
         let mut spare = Some(rc_tx);
         self.with_tx_ctx(lane, |ctx| {
             let mut tx = to.tx(ctx.queue)?;

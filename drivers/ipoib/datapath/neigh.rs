@@ -91,6 +91,8 @@ pub(crate) struct Neigh {
     is_on_demand: bool,
     /// The RC flag was set in the address of the stack's latest packet for this neighbour.
     accepts_rc: InlineAtomic<bool>,
+    /// The latest connection to this peer was one for GSO packets too. It may have closed since.
+    takes_gso: InlineAtomic<bool>,
     /// The node in [`NeighTable::arrivals`].
     #[pin]
     links: ListLinks,
@@ -124,6 +126,14 @@ impl Neigh {
 
     pub(crate) fn announced_lid(&self) -> u32 {
         self.announced_lid.load(Relaxed)
+    }
+
+    pub(crate) fn takes_gso(&self) -> bool {
+        self.takes_gso.load(Relaxed)
+    }
+
+    pub(super) fn set_takes_gso(&self, takes_gso: bool) {
+        self.takes_gso.store(takes_gso, Relaxed);
     }
 
     fn wake_worker(&self, shared: &Shared) {
@@ -269,16 +279,17 @@ impl NeighTable {
             lanes.push(NeighLane(tx.ok_or(EINVAL)?), flags)?;
         }
         let neigh = try_pin_init!(Neigh {
-            address,
-            lanes,
-            events: Bits::empty(),
-            announced_at: InlineAtomic::new(0),
-            announced_lid: InlineAtomic::new(0),
-            number: InlineAtomic::new(usize::MAX),
-            is_on_demand,
-            accepts_rc: InlineAtomic::new(true),
-            links <- ListLinks::new(),
-        });
+                    address,
+                    lanes,
+                    events: Bits::empty(),
+                    announced_at: InlineAtomic::new(0),
+                    announced_lid: InlineAtomic::new(0),
+                    number: InlineAtomic::new(usize::MAX),
+                    is_on_demand,
+                    accepts_rc: InlineAtomic::new(true),
+        takes_gso: InlineAtomic::new(false),
+                    links <- ListLinks::new(),
+                });
         let neigh = ListArc::pin_init(neigh, flags)?;
         let added = neigh.clone_arc();
         self.table.insert(added.clone(), flags)?;

@@ -4,6 +4,7 @@
 
 use super::Interface;
 use crate::stats::Stats;
+use ipoib_proto::wire::Features;
 use kernel::prelude::*;
 use net::{
     ethtool::{self, Bounded, Coalesce, Rings},
@@ -14,10 +15,13 @@ use rdma::Moderation;
 
 const VERSION: &[u8] = b"ipoib-rs 0.1.0";
 
+/// What each of the private flags offers to peers.
+const FLAG_FEATURES: [Features; 2] = [Features::UNFINISHED_CHECKSUMS, Features::GSO];
+
 #[vtable]
 impl ethtool::Operations for Interface {
     const STATS_COUNT: u16 = Stats::NAMED as u16 + 1;
-    const PRIV_FLAGS: &'static [&'static str] = &["negotiate-checksums"];
+    const PRIV_FLAGS: &'static [&'static str] = &["negotiate-checksums", "negotiate-gso"];
 
     fn get_drvinfo(&self, report: impl FnOnce(ethtool::DrvInfo<'_>)) {
         let adapter = self.port.device();
@@ -119,15 +123,19 @@ impl ethtool::Operations for Interface {
     }
 
     fn get_priv_flags(&self) -> u32 {
-        self.shared.negotiates_checksums().into()
+        let offers = self.shared.offers();
+        let on = Iterator::zip(0.., FLAG_FEATURES).filter(|&(_, feature)| offers.has(feature));
+        on.fold(0, |flags, (bit, _)| flags | (1 << bit))
     }
 
     fn set_priv_flags(&self, rtnl: &Rtnl, flags: u32) -> Result {
         if flags == self.get_priv_flags() {
             return Ok(());
         }
+        let add = |all: Features, (bit, feature)| all.with(feature, flags & (1u32 << bit) != 0);
+        let features = Iterator::zip(0u32.., FLAG_FEATURES).fold(Features::NONE, add);
         let result = self.reconfigure(rtnl, |control| {
-            control.negotiate_checksums(flags != 0);
+            control.set_offers(features);
             Ok(())
         });
         self.shared.device.update_features(rtnl);

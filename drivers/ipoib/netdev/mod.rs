@@ -112,6 +112,8 @@ impl Interface {
             real_num_queues: self.shared.lanes(),
             scatter_gather: adapter.limits().max_send_sge > 1,
             offloads_sends: adapter.offloads_sends(),
+            carries_gso: true,
+            hashes_flows: true,
             verifies_checksums: adapter.verifies_checksums(),
             watchdog_ms: WATCHDOG_MS,
             attributes,

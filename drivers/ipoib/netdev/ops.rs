@@ -4,7 +4,7 @@
 
 use super::Interface;
 use crate::{
-    datapath::{Packet, TxCtx},
+    datapath::{Neigh, Packet, TxCtx},
     params::MAX_LANES,
     stats::{or_discard, Counter},
 };
@@ -13,7 +13,7 @@ use ipoib_proto::{
     lane::{flow_of_addresses, lane},
     mtu::Mode,
     route::{heralds_rc, may_connect, prefers_rc},
-    wire::{HardHeader, Header, LinkAddress, Traffic, Unclassified},
+    wire::{Features, HardHeader, Header, LinkAddress, Traffic, Unclassified},
 };
 use kernel::{prelude::*, sync::Arc};
 use net::{
@@ -62,14 +62,30 @@ impl Interface {
     fn submit(&self, mut skb: Skb, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let (address, traffic) = or_discard!(classify(&mut skb), skb);
         let mode = self.shared.mode();
-        // A GSO skb goes by UD, because RC has no TSO. The stack may have built the skb while the
-        // interface was still in datagram mode.
-        let prefers_rc = prefers_rc(mode, &address, traffic) && !skb.is_gso();
-        let packet = Packet::new(skb, prefers_rc);
+        let packet = Packet::new(skb, prefers_rc(mode, &address, traffic));
         if traffic != Traffic::Data && (!address.is_multicast() || packet.is_question()) {
             ctx.note_discovery(address, heralds_rc(mode, &address, traffic));
         }
         ctx.submit(&address, packet, traffic == Traffic::Data)
+    }
+
+    /// The offloads for packets that go by UD.
+    fn ud_offloads(&self) -> SendOffloads {
+        match self.shared.offloads_sends {
+            true => SendOffloads::Hardware,
+            false => SendOffloads::None,
+        }
+    }
+
+    /// The offloads for packets that go by RC, where GSO packets may cross whole or not.
+    fn rc_offloads(&self, has_gso: bool) -> SendOffloads {
+        if has_gso {
+            SendOffloads::Gso
+        } else if self.shared.offers().has(Features::UNFINISHED_CHECKSUMS) {
+            SendOffloads::Checksums
+        } else {
+            SendOffloads::None
+        }
     }
 }
 
@@ -147,7 +163,7 @@ impl net::Operations for Interface {
         let (datapath, lane) = (self.datapath.get(napi.section()), napi.index());
         let done = datapath.map_or(0, |datapath| datapath.poll(napi, budget));
         if self.shared.is_adaptive() {
-            napi.dim_sample(|| self.shared.stats.received_by(lane));
+            napi.dim_sample(|| self.shared.stats.messages_received_by(lane));
         }
         done
     }
@@ -176,10 +192,23 @@ impl net::Operations for Interface {
 
     fn fix_features(&self) -> SendOffloads {
         match self.shared.mode() {
-            Mode::Datagram => SendOffloads::Hardware,
-            Mode::Connected if self.shared.negotiates_checksums() => SendOffloads::Checksums,
-            Mode::Connected => SendOffloads::None,
+            Mode::Datagram => self.ud_offloads(),
+            Mode::Connected => self.rc_offloads(self.shared.offers().has(Features::GSO)),
         }
+    }
+
+    /// The stack segments for a peer that needs it, and stops between two segments if the queue
+    /// does. The driver segments only where this answer turns out wrong.
+    fn features_check(&self, skb: &Skb, section: ReadSection<'_>) -> SendOffloads {
+        let Ok((address, _)) = LinkAddress::ref_from_prefix(skb.linear()) else {
+            return SendOffloads::None;
+        };
+        if !may_connect(self.shared.mode(), address) {
+            return self.ud_offloads();
+        }
+        let datapath = self.datapath.get(section);
+        let peer = datapath.and_then(|datapath| datapath.peers.get(address, section));
+        self.rc_offloads(peer.is_some_and(Neigh::takes_gso))
     }
 
     fn virtual_functions(&self) -> &dyn VirtualFunctions {

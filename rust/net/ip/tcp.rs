@@ -2,10 +2,9 @@
 
 //! Splitting a TCP segment into smaller ones, with the stack's GSO.
 
-use super::{drop_reason, Layout, Packet};
-use crate::{bindings, Skb};
-use core::{mem, ptr};
-use kernel::{error::from_err_ptr, prelude::*};
+use super::{Layout, Packet};
+use crate::{bindings, gso, Skb};
+use kernel::prelude::*;
 
 const TCP: u8 = 6;
 const FIXED_LEN: usize = 20;
@@ -49,7 +48,7 @@ pub(super) fn segment(
     packet: &mut Packet<'_>,
     headers_len: usize,
     mtu: u32,
-    mut emit: impl FnMut(Skb) -> Result,
+    emit: impl FnMut(Skb) -> Result,
 ) -> Result {
     let (skb, info) = (packet.skb.as_raw(), packet.skb.shared_info());
     let payload = u16::try_from(mtu as usize - headers_len)?;
@@ -58,24 +57,11 @@ pub(super) fn segment(
         false => bindings::SKB_GSO_TCPV4,
     };
     // SAFETY: By `Packet`'s invariants the shared info is ours to write, and the packet is TCP with
-    // its network header set. With no checksum feature the segments get finished checksums.
-    let mut next = from_err_ptr(unsafe {
+    // its device and network header set.
+    unsafe {
         (*info).gso_size = payload;
         (*info).gso_type = kind as c_uint;
         (*info).gso_segs = 0;
-        bindings::__skb_gso_segment(skb, bindings::NETIF_F_SG, true)
-    })?;
-    let mut result = if next.is_null() { Err(EINVAL) } else { Ok(()) };
-    while !next.is_null() {
-        // SAFETY: The segments are new packets of ours, and each is taken off the list.
-        let segment = unsafe {
-            let after = mem::replace(&mut *bindings::skb_next(next), ptr::null_mut());
-            Skb::from_raw(mem::replace(&mut next, after))
-        };
-        match result {
-            Ok(()) => result = emit(segment),
-            Err(error) => segment.free_reason(drop_reason(error)),
-        }
+        gso::segment(skb, emit)
     }
-    result
 }

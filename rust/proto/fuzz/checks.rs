@@ -6,8 +6,8 @@ use ipoib_proto::{
     lane::lane,
     mtu::Mode,
     wire::{
-        headers_len, is_announcement, Delivery, Gid, Grh, HardHeader, Header, Hello, HelloError,
-        Pkey, Traffic, Unclassified,
+        is_announcement, Delivery, Gid, Grh, GsoHeader, HardHeader, Header, Hello, HelloError,
+        Outline, Pkey, Segmented, Traffic, Unclassified,
     },
 };
 use zerocopy::{FromBytes, IntoBytes};
@@ -89,10 +89,47 @@ pub fn packet(input: &[u8]) {
         } else {
             assert_eq!(early, class);
         }
-        assert!(headers_len(ether_type, &packet[..len]) <= len);
+        assert!(Outline::of(ether_type, &packet[..len]).headers_len <= len);
     }
-    assert!(headers_len(ether_type, packet) <= LONGEST_HEADERS);
+    assert!(Outline::of(ether_type, packet).headers_len <= LONGEST_HEADERS);
     if is_announcement(ether_type, packet) {
         assert!(matches!(class, Ok(Traffic::Discovery | Traffic::Answer)));
     }
+}
+
+/// Checks the parser of GSO messages. `input` is the length of a packet, and the message's start.
+pub fn gso(input: &[u8]) {
+    let Some((len, message)) = input.split_first_chunk() else {
+        return;
+    };
+    let len = usize::from(u16::from_be_bytes(*len));
+    let Ok((header, head)) = GsoHeader::read_from_prefix(message) else {
+        return assert!(message.len() < 12);
+    };
+    let Some(layout) = header.layout(head, len) else {
+        return;
+    };
+    let [size, segments, transport, headers_len] = [
+        layout.segment_size,
+        layout.segments,
+        layout.transport,
+        layout.headers_len,
+    ]
+    .map(usize::from);
+    assert!(segments >= 2 && (len - headers_len).div_ceil(size) == segments);
+    match layout.protocol {
+        Segmented::Tcp { .. } => assert!(size >= 8 && transport + 20 <= headers_len),
+        Segmented::Udp => assert!(segments <= 128 && transport + 8 == headers_len),
+    }
+    let network = layout.tunnel.map_or(0, |tunnel| {
+        assert!(20 <= tunnel.transport && tunnel.transport + 4 <= tunnel.inner_mac);
+        assert!(tunnel.inner_mac <= tunnel.inner_network);
+        tunnel.inner_network.into()
+    });
+    assert!(network + 20 <= transport);
+    assert_eq!(head[network] >> 4, if layout.is_ipv6 { 6 } else { 4 });
+    // Only the headers decide, and all of them are needed.
+    assert_eq!(header.layout(&head[..headers_len], len), Some(layout));
+    assert_eq!(header.layout(&head[..headers_len - 1], len), None);
+    assert_eq!(header.layout(head, len + 1), None);
 }

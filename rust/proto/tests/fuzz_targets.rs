@@ -7,7 +7,7 @@ mod checks;
 
 use crate::{
     seeded::{for_seeds, Rng},
-    wire::packets::Packet,
+    wire::{gso::Message, packets::Packet},
 };
 
 fn fuzz(check: fn(&[u8]), good_input: impl Fn(&mut Rng) -> Vec<u8>) {
@@ -40,6 +40,14 @@ fn address() {
             input.copy_within(4..20, 36);
         }
         input.to_vec()
+    });
+}
+
+#[test]
+fn gso() {
+    fuzz(checks::gso, |rng| {
+        let message = Message::any(rng);
+        [&(message.len as u16).to_be_bytes()[..], &message.bytes].concat()
     });
 }
 

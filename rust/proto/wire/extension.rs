@@ -33,6 +33,10 @@ impl Features {
     /// The sender gives up by itself on a connection that delivers nothing, and its other peers do
     /// not wait meanwhile. So it may be told to retry RNR NAKs without a limit.
     pub const SEND_DEADLINE: Self = Self(1 << 1);
+    /// A GSO packet may cross as one message.
+    pub const GSO: Self = Self(1 << 2);
+    /// Those that give the reserved bytes of the IPoIB header a meaning.
+    pub const MARKS: Self = Self(Self::UNFINISHED_CHECKSUMS.0 | Self::GSO.0);
 
     /// Reads the features from a REQ's or a REP's private data.
     pub fn parse(private_data: &[u8]) -> Self {
@@ -54,7 +58,7 @@ impl Features {
         Self(self.0 & other.0)
     }
 
-    /// Whether `feature` is one of these.
+    /// Whether any of `feature` is among these.
     #[inline]
     pub const fn has(self, feature: Self) -> bool {
         self.0 & feature.0 != 0

@@ -49,6 +49,21 @@ impl Header {
     pub fn has_unfinished_checksum(&self) -> bool {
         self.reserved == [0, 1]
     }
+
+    /// Sets the mark with which a [`GsoHeader`](super::GsoHeader) starts. It has two bits, so that
+    /// no error in one bit makes a plain packet of the message.
+    #[inline]
+    pub(super) fn with_gso_mark(self) -> Self {
+        let reserved = [0, 6];
+        Self { reserved, ..self }
+    }
+
+    /// Whether the reserved bytes have anything but zeros or the mark for an unfinished checksum.
+    /// On a connection that carries GSO packets, the message is then one of them, or is damaged.
+    #[inline]
+    pub fn has_other_mark(&self) -> bool {
+        u16::from_be_bytes(self.reserved) > 1
+    }
 }
 
 /// The header that Linux's stack and packet sockets see. The address never goes on the wire.

@@ -3,6 +3,7 @@
 //! Looks into a packet just far enough to choose its transport (RFC 4755 section 7), to recognise
 //! an announcement, and to find its headers and its checksum.
 
+use crate::lane::{flow_of_addresses, mix};
 use core::ops::Range;
 
 /// IPv4's EtherType.
@@ -13,8 +14,8 @@ const RARP: u16 = 0x8035;
 pub const IPV6: u16 = 0x86dd;
 const TIPC: u16 = 0x88ca;
 
-const TCP: u8 = 6;
-const UDP: u8 = 17;
+pub(super) const TCP: u8 = 6;
+pub(super) const UDP: u8 = 17;
 const ICMPV6: u8 = 58;
 
 const ARP_REPLY: u16 = 2;
@@ -24,8 +25,11 @@ const REDIRECT: u8 = 137;
 const DHCP_PORTS: [u16; 2] = [67, 68];
 const DHCPV6_PORTS: [u16; 2] = [546, 547];
 
-const IPV6_HEADER_LEN: usize = 40;
-const UDP_HEADER_LEN: usize = 8;
+const MORE_FRAGMENTS: u16 = 0x2000;
+const FRAGMENT_OFFSET: u16 = 0x1fff;
+
+pub(super) const IPV6_HEADER_LEN: usize = 40;
+pub(super) const UDP_HEADER_LEN: usize = 8;
 
 /// The class of an outgoing packet, which decides whether it may use a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,36 +115,64 @@ pub fn is_announcement(ether_type: u16, packet: &[u8]) -> bool {
     }
 }
 
-/// How many of `packet`'s first bytes are network and transport headers, as far as is cheap to
-/// tell. The result never exceeds the length of `packet`.
-///
-/// A receiver copies these and leaves the payload in its pages, which is how GRO merges best.
-#[inline]
-pub fn headers_len(ether_type: u16, packet: &[u8]) -> usize {
-    const GUESS: usize = 64;
-    let transport = match ether_type {
-        IPV4 => ipv4_transport(packet),
-        IPV6 => packet.get(6).map(|&next| (Some(next), IPV6_HEADER_LEN)),
-        _ => None,
-    };
-    let len = match transport {
-        Some((Some(TCP), start)) => packet
-            .get(start.saturating_add(12))
-            .map_or(GUESS, |&byte| start.saturating_add(words(byte >> 4))),
-        Some((Some(UDP), start)) => start.saturating_add(UDP_HEADER_LEN),
-        _ => GUESS,
-    };
-    len.min(packet.len())
+/// What a receiver needs to know of a packet to build its skb, as far as is cheap to tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outline {
+    /// How many of the first bytes are network and transport headers. Never more than there are.
+    ///
+    /// A receiver copies these and leaves the payload in its pages, which is how GRO merges best.
+    pub headers_len: usize,
+    /// Whether an SCTP header directly follows the IP header.
+    pub is_sctp: bool,
+    /// A hash of the addresses and ports of a TCP or UDP packet that is no fragment. GRO uses its
+    /// low bits, and RPS its high ones.
+    pub flow_hash: Option<u32>,
 }
 
-/// Whether an SCTP header directly follows the IP header.
-#[inline]
-pub fn is_sctp(ether_type: u16, packet: &[u8]) -> bool {
-    const SCTP: u8 = 132;
-    matches!(
-        (ether_type, packet.get(9), packet.get(6)),
-        (IPV4, Some(&SCTP), _) | (IPV6, _, Some(&SCTP))
-    )
+impl Outline {
+    /// Reads the packet that starts with `packet`, at its network header.
+    #[inline(always)]
+    pub fn of(ether_type: u16, packet: &[u8]) -> Self {
+        const GUESS: usize = 64;
+        const SCTP: u8 = 132;
+        let word = |ip: &[u8; 20], at| {
+            let bytes = ip.get(at..).and_then(<[u8]>::first_chunk);
+            bytes.map_or(0, |bytes| u32::from_le_bytes(*bytes))
+        };
+        let unknown = |is_sctp| Self {
+            headers_len: GUESS.min(packet.len()),
+            is_sctp,
+            flow_hash: None,
+        };
+        let (protocol, start, fragment, addresses) = match (ether_type, packet.first_chunk::<20>())
+        {
+            (IPV4, Some(ip @ [first, _, _, _, _, _, high, low, _, protocol, ..])) => (
+                *protocol,
+                words(first & 0xf),
+                u16::from_be_bytes([*high, *low]) & (MORE_FRAGMENTS | FRAGMENT_OFFSET),
+                mix([word(ip, 12) ^ word(ip, 16).rotate_left(16)]),
+            ),
+            (IPV6, Some(ip)) => (ip[6], IPV6_HEADER_LEN, 0, flow_of_addresses(IPV6, packet)),
+            _ => return unknown(false),
+        };
+        let transport = packet.get(start..).unwrap_or_default();
+        let (ports, len) = match (protocol, transport) {
+            _ if fragment & FRAGMENT_OFFSET != 0 => return unknown(protocol == SCTP),
+            (TCP, &[a, b, c, d, _, _, _, _, _, _, _, _, offset, ..]) => {
+                ([a, b, c, d], words(offset >> 4))
+            }
+            (UDP, &[a, b, c, d, ..]) => ([a, b, c, d], UDP_HEADER_LEN),
+            _ => return unknown(protocol == SCTP),
+        };
+        // A product's low bits depend on few of the bits that went in.
+        let fold = |mixed: u32| mixed ^ (mixed >> 16);
+        let hash = fold(mix([fold(addresses ^ u32::from_le_bytes(ports))]));
+        Self {
+            headers_len: start.wrapping_add(len).min(packet.len()),
+            is_sctp: false,
+            flow_hash: (fragment == 0).then_some(hash),
+        }
+    }
 }
 
 /// Where the checksum of a TCP or UDP header is.
@@ -160,7 +192,6 @@ impl ChecksumPlace {
     /// harm by having us finish any other.
     #[inline]
     pub fn of(ether_type: u16, packet: &[u8]) -> Option<Self> {
-        const MORE_FRAGMENTS: u16 = 0x2000;
         let (protocol, start) = match ether_type {
             IPV4 if be16(packet, 6)? & MORE_FRAGMENTS == 0 => ipv4_transport(packet)?,
             IPV6 => (packet.get(6).copied(), IPV6_HEADER_LEN),
@@ -188,7 +219,6 @@ impl ChecksumPlace {
 /// of the IPv4 header.
 #[inline]
 fn ipv4_transport(packet: &[u8]) -> Option<(Option<u8>, usize)> {
-    const FRAGMENT_OFFSET: u16 = 0x1fff;
     let header: &[u8; 20] = packet.first_chunk()?;
     let is_first_fragment = be16(header, 6)? & FRAGMENT_OFFSET == 0;
     Some((
@@ -199,11 +229,11 @@ fn ipv4_transport(packet: &[u8]) -> Option<(Option<u8>, usize)> {
 
 /// The bytes in `count` 32-bit words.
 #[inline]
-fn words(count: u8) -> usize {
+pub(super) fn words(count: u8) -> usize {
     usize::from(count) << 2
 }
 
 #[inline]
-fn be16(bytes: &[u8], at: usize) -> Option<u16> {
+pub(super) fn be16(bytes: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }

@@ -124,6 +124,8 @@ pub(super) struct Buffer<Page> {
     entries: [bindings::ib_sge; 1 + MAX_PAGES],
     /// The CPU address of the separately stored GRH. Valid while the buffer is posted or claimed.
     header: *const u8,
+    /// `header` and its SGE are set, and that memory is synchronised for the device.
+    is_header_ready: bool,
     pages: [Option<Page>; MAX_PAGES],
     touched: usize,
     /// Whether the buffer uses only order-0 pages.
@@ -142,6 +144,7 @@ impl<Page> Buffer<Page> {
             request: pin_init::zeroed(),
             entries: [entry; 1 + MAX_PAGES],
             header: ptr::null(),
+            is_header_ready: false,
             pages: [const { None }; MAX_PAGES],
             touched: 0,
             is_split: false,
@@ -155,7 +158,7 @@ impl<Page> Buffer<Page> {
     #[cold]
     pub(super) fn clear(&mut self, shape: Shape, is_split: bool) {
         self.pages = [const { None }; MAX_PAGES];
-        (self.touched, self.is_split) = (shape.size, is_split);
+        (self.touched, self.is_split, self.is_header_ready) = (shape.size, is_split, false);
         self.request.num_sge = c_int::from(shape.grh_len != 0);
         for (entry, len) in self.entries[1..].iter_mut().zip(shape.lengths(is_split)) {
             entry.length = len as u32;
@@ -187,8 +190,8 @@ impl<Page> Buffer<Page> {
         })
     }
 
-    /// Synchronises a message of `len` bytes for the CPU. Returns the GRH if it is stored
-    /// separately, and otherwise an empty slice.
+    /// Synchronises a message of `len` bytes for the CPU. Returns the GRH area if it is stored
+    /// separately, and otherwise an empty slice. The area is up to date only if the message `has_grh`.
     ///
     /// # Safety
     ///
@@ -196,7 +199,13 @@ impl<Page> Buffer<Page> {
     /// with it. The pool that it was filled from outlives `'a`, and the buffer is not posted during
     /// `'a`.
     #[inline(always)]
-    pub(super) unsafe fn open<'a>(&mut self, pd: &Pd, shape: Shape, len: u32) -> &'a [u8] {
+    pub(super) unsafe fn open<'a>(
+        &mut self,
+        pd: &Pd,
+        shape: Shape,
+        len: u32,
+        has_grh: bool,
+    ) -> &'a [u8] {
         let device = pd.device().as_raw();
         self.touched = shape.size.min((len as usize).saturating_sub(shape.grh_len));
         let sync = |address, used| {
@@ -215,7 +224,10 @@ impl<Page> Buffer<Page> {
         }
         // SAFETY: That many bytes of one of the pool's mapped pages are this buffer's alone.
         unsafe {
-            bindings::ib_dma_sync_in_for_cpu(device, self.entries[0].addr, shape.grh_len);
+            if has_grh {
+                bindings::ib_dma_sync_in_for_cpu(device, self.entries[0].addr, shape.grh_len);
+                self.is_header_ready = false;
+            }
             core::slice::from_raw_parts(self.header, shape.grh_len)
         }
     }
@@ -226,10 +238,23 @@ impl<Page> Buffer<Page> {
         self.touched
     }
 
-    /// The buffer's first page, which is always of order 0.
+    /// The bytes of the open message that are in the first page, which is always of order 0.
+    ///
+    /// # Safety
+    ///
+    /// The page stays in the buffer while the result is used, and the buffer is not posted.
     #[inline]
-    pub(super) fn first_page(&self) -> Option<&Page> {
-        self.pages.first()?.as_ref()
+    pub(super) unsafe fn head<'a, P: PageSource<Page = Page>>(&self) -> &'a [u8] {
+        let len = self.touched.min(PAGE_SIZE);
+        // SAFETY: By the type invariants and the function's contract.
+        let bytes = |page| unsafe { core::slice::from_raw_parts(P::address(page), len) };
+        self.pages[0].as_ref().map_or(&[], bytes)
+    }
+
+    /// Takes the first page of the open message, unless that is empty.
+    #[inline]
+    pub(super) fn take_first_page(&mut self) -> Option<Page> {
+        self.pages[0].take_if(|_| self.touched != 0)
     }
 
     /// Takes the pages of the open message, each with the number of its bytes that are used.
@@ -298,13 +323,18 @@ impl<Page> Buffer<Page> {
         }
     }
 
-    /// Points the first SGE of buffer number `index` at its space for a separately stored GRH.
+    /// Points the first SGE of buffer number `index` at its space for a separately stored GRH, and
+    /// gives that to the device. Does nothing if that is so already.
+    #[inline]
     pub(super) fn place_header<P: PageSource<Page = Page>>(
         &mut self,
         pd: &Pd,
         index: u32,
         pool: &Pool<P>,
     ) -> Result {
+        if self.is_header_ready {
+            return Ok(());
+        }
         let place = index as usize * HEADER_STRIDE;
         let (page, offset) = (&pool.headers[place / PAGE_SIZE], place % PAGE_SIZE);
         let entry = &mut self.entries[0];
@@ -313,6 +343,7 @@ impl<Page> Buffer<Page> {
         let (device, len) = (pd.device().as_raw(), entry.length as usize);
         // SAFETY: That part of the page's mapping is this buffer's alone.
         unsafe { bindings::ib_dma_sync_in_for_device(device, entry.addr, len) };
+        self.is_header_ready = true;
         Ok(())
     }
 

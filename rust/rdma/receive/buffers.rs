@@ -26,6 +26,8 @@ pub(super) const GRH_SIZE: usize = 40;
 
 /// The maximum number of idle buffers that are collected before they are posted as a batch.
 const REFILL_BATCH: usize = 16;
+/// The same for UD, whose buffers are far smaller.
+const UD_REFILL_BATCH: usize = 32;
 
 /// The maximum number of WRs in one post. The provider posts a chain with interrupts off.
 const CHAIN_LIMIT: usize = 64;
@@ -149,7 +151,7 @@ impl<P: PageSource> Buffers<P> {
                 level: InlineAtomic::new(slots.len()),
                 unused: InlineAtomic::new(slots.len()),
                 is_abandoned: InlineAtomic::new(false),
-                batch: (slots.len() / 8).min(REFILL_BATCH) as u64,
+                batch: (slots.len() / 8).min(if is_ud { UD_REFILL_BATCH } else { REFILL_BATCH }) as u64,
                 slots,
                 shape,
                 recycled: InlineAtomic::new(0),
@@ -241,9 +243,14 @@ impl<P: PageSource> Buffers<P> {
     ///
     /// The caller has claimed `buffer` here, and ends its use of the result before it recycles it.
     #[inline(always)]
-    pub(super) unsafe fn open(&self, buffer: &mut Buffer<P::Page>, len: u32) -> &[u8] {
+    pub(super) unsafe fn open(
+        &self,
+        buffer: &mut Buffer<P::Page>,
+        len: u32,
+        has_grh: bool,
+    ) -> &[u8] {
         // SAFETY: By the function's contract. The pool lasts while a buffer is claimed.
-        unsafe { buffer.open(&self.pd, self.shape, len) }
+        unsafe { buffer.open(&self.pd, self.shape, len, has_grh) }
     }
 
     /// Adds a claimed buffer to `batch`.

@@ -20,9 +20,8 @@ use crate::{
 };
 use buffer::Buffer;
 use buffers::{Batch, GRH_SIZE};
-use core::slice;
 use dma_ext::PageSource;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use kernel::{prelude::*, sync::Arc};
 use queue::Owner;
 use sync_ext::Notify;
 
@@ -36,6 +35,8 @@ pub struct Message<'a, P: PageSource> {
     buffer: &'a mut Buffer<P::Page>,
     /// The GRH, if it is stored separately from the pages.
     separate_grh: &'a [u8],
+    /// Lent only for as long as the message is, since [`Message::into_pages`] gives the page away.
+    head: &'a [u8],
     /// The QP on which the message arrived.
     pub qp: QpKey,
     /// Whether this message's CQE was the only one that the poll found.
@@ -51,7 +52,8 @@ pub struct Message<'a, P: PageSource> {
 }
 
 impl<'a, P: PageSource> Message<'a, P> {
-    /// On UD: returns the GRH area, and the offset in the pages at which the payload starts.
+    /// On UD: returns the GRH area, and the offset in the pages at which the payload starts. The area
+    /// means nothing unless the message [has a GRH](Message::has_grh).
     #[inline]
     pub fn grh(&self) -> Option<(&[u8; GRH_SIZE], usize)> {
         match self.separate_grh.first_chunk() {
@@ -69,10 +71,13 @@ impl<'a, P: PageSource> Message<'a, P> {
     /// The part of the message that is in the first page.
     #[inline]
     pub fn head(&self) -> &[u8] {
-        let len = self.size().min(PAGE_SIZE);
-        // SAFETY: By the type invariants, and the adapter has finished writing.
-        let bytes = |page| unsafe { slice::from_raw_parts(P::address(page), len) };
-        self.buffer.first_page().map_or(&[], bytes)
+        self.head
+    }
+
+    /// Takes the page that has [`Message::head`]. Any others stay with the buffer.
+    #[inline]
+    pub fn into_first_page(self) -> Option<P::Filled> {
+        self.buffer.take_first_page().map(P::into_filled)
     }
 
     /// Takes the message's pages, each with the number of bytes that are used in it.
@@ -255,7 +260,7 @@ impl<P: PageSource> RecvCq<P> {
         budget: u32,
         mut handle: impl FnMut(Result<Message<'_, P>, WcStatus>),
     ) -> Polled {
-        const BATCH: usize = 8;
+        const BATCH: usize = 16;
         let mut polled = Polled::default();
         if self.cq.is_armed() {
             return polled;
@@ -276,7 +281,9 @@ impl<P: PageSource> RecvCq<P> {
                     match completion.recv(self.is_ud) {
                         Ok(recv) => handle(Ok(Message {
                             // SAFETY: The buffer stays claimed until after `handle`.
-                            separate_grh: unsafe { buffers.open(buffer, recv.len) },
+                            separate_grh: unsafe { buffers.open(buffer, recv.len, recv.has_grh) },
+                            // SAFETY: As above, and the adapter has finished writing.
+                            head: unsafe { buffer.head::<P>() },
                             buffer,
                             qp: completion.qp(),
                             is_alone: batch == 1 && polled.count == 0,

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The NAPI poll of a lane, and the delivery of received packets to the stack.
+//! The NAPI poll of a lane.
 //!
 //! A poll first does the lane's pending transmit work: send completions, packets from other lanes,
-//! and turns at the UD QP. It then polls the lane's receive CQs and builds an skb for each packet.
-//! [`queues`] has the receive state that NAPI shares with the worker.
+//! and turns at the UD QP. It then polls the lane's receive CQs. [`mod@deliver`] builds an skb for each
+//! message, and [`queues`] has the receive state that NAPI shares with the worker.
 
+mod deliver;
 mod queues;
 
 pub(crate) use queues::{OwnRq, RcRx};
@@ -15,91 +16,15 @@ use crate::{
     shared::{Shared, UD_LANE},
     stats::Counter,
 };
-use core::mem;
-use ipoib_proto::wire::{
-    headers_len, is_announcement, is_sctp, ChecksumPlace, Delivery, Features, Grh, HardHeader,
-    Header, LinkAddress, Qpn,
-};
+use deliver::{deliver, deliver_gso, Message};
+use ipoib_proto::wire::{is_announcement, Delivery, Features, Grh, Header, LinkAddress, Qpn};
 use kernel::{
-    page::PAGE_SIZE,
     prelude::*,
     sync::atomic::{Acquire, Relaxed, Release},
 };
-use net::{DropReason, Napi, PacketType, PagePool};
+use net::{Napi, PacketType};
 use rdma::{Polled, WcStatus};
 use sync_ext::{Notify, PendingSet, ReadSection};
-
-/// A packet up to this size is copied, which costs less than replacing its page.
-///
-/// A socket is charged for the whole page, so with large pages all datagrams are copied. A default
-/// socket would otherwise hold only three.
-const COPY_LIMIT: usize = if PAGE_SIZE > 4096 { PAGE_SIZE / 4 } else { 256 };
-
-/// A completed receive: the fields of its CQE, and its buffer.
-type Message<'a> = rdma::Message<'a, PagePool>;
-
-/// Builds an skb from the frame that starts at `offset` of `message`, and passes it to the stack.
-/// Returns the packet's size without the IPoIB header.
-///
-/// `leaves_checksums` says that the connection has negotiated unfinished checksums, so that the
-/// IPoIB header may mark the packet as having one.
-#[inline(always)]
-fn deliver(
-    napi: &mut Napi<'_>,
-    message: Message<'_>,
-    offset: usize,
-    packet_type: PacketType,
-    leaves_checksums: bool,
-) -> Result<usize, Counter> {
-    let frame = message.head().get(offset..).unwrap_or_default();
-    let (header, head) =
-        Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
-    // The header was read successfully, so neither operation can wrap.
-    let start = offset.wrapping_add(Header::LEN);
-    let size = message.size().wrapping_sub(start);
-    // Skip GRO only for a lone packet that fits its first buffer. For a large packet, GRO's single
-    // pass over the checksum saves more than GRO costs.
-    let skips_gro = message.is_alone && head.len() == size;
-    let place = match leaves_checksums && header.has_unfinished_checksum() {
-        true => ChecksumPlace::of(header.ether_type(), head),
-        false => None,
-    };
-    let header = place.map_or(header, |_| header.with_unfinished_checksum(false));
-    let copied = match size {
-        ..=COPY_LIMIT => head,
-        _ => {
-            let least = place.map_or(0, ChecksumPlace::end);
-            head.get(..headers_len(header.ether_type(), head).max(least))
-                .unwrap_or(head)
-        }
-    };
-    let mut packet = napi
-        .alloc_skb(HardHeader::received(header).as_bytes(), copied)
-        .map_err(|_| Counter::ReceiveNoMemory)?;
-    let (mut start, has_rest) = (start.wrapping_add(copied.len()), copied.len() < size);
-    let mut result = Ok(());
-    if let Some(place) = place {
-        result = packet.partial_csum_set(place.start, place.offset);
-    } else if message.has_good_checksums {
-        packet.set_csum_unnecessary();
-    }
-    if has_rest && result.is_ok() {
-        let is_sctp = is_sctp(header.ether_type(), head);
-        let add = |(page, end)| packet.add_rx_frag(page, mem::take(&mut start), end);
-        result = message.into_pages().try_for_each(add);
-        if is_sctp {
-            // SCTP would make this copy too, but go on counting the freed pages. Its socket's
-            // backlog would then overflow much sooner.
-            packet.linearize();
-        }
-    }
-    if result.is_err() {
-        packet.free_reason(DropReason::DevHdr);
-        return Err(Counter::ReceiveLengthError);
-    }
-    packet.deliver(header.ether_type(), packet_type, skips_gro);
-    Ok(size)
-}
 
 /// Drops the packets that have arrived on `recv_cq` since NAPI last polled it. The [`Datapath`]
 /// must no longer be published.
@@ -182,14 +107,22 @@ impl Datapath {
 
     #[inline(never)]
     fn poll_datagrams(&self, napi: &mut Napi<'_>, budget: u32) -> u32 {
-        let own = &self.datagrams;
-        self.poll_queue(
+        let (own, mut packets, mut bytes) = (&self.datagrams, 0u32, 0usize);
+        let done = self.poll_queue(
             &own.recv_cq,
             Some(own),
             budget,
             #[inline(always)]
-            |message| self.receive_datagram(napi, message),
-        )
+            |message| {
+                bytes = bytes.wrapping_add(self.receive_datagram(napi, message)?);
+                packets = packets.wrapping_add(1);
+                Ok(())
+            },
+        );
+        self.shared
+            .stats
+            .count_received(napi.index(), packets, bytes);
+        done
     }
 
     /// Polls one CQ of RC receives.
@@ -310,15 +243,42 @@ impl Datapath {
         if let Some(rc_rx) = rc_rx {
             rc_rx.note_packet();
         }
-        let leaves_checksums =
-            rc_rx.is_some_and(|rc_rx| rc_rx.features.has(Features::UNFINISHED_CHECKSUMS));
-        let size = deliver(napi, message, 0, PacketType::Host, leaves_checksums)?;
-        self.shared.stats.count_received(napi.index(), size, false);
+        let header = Header::ref_from_prefix(message.head());
+        if header.is_ok_and(|(header, _)| header.has_other_mark()) {
+            // Once the connection is forgotten, nothing says what the mark meant.
+            let features = rc_rx.ok_or(Counter::GsoMalformed)?.features;
+            if features.has(Features::GSO) {
+                return self.receive_gso(napi, message, features);
+            }
+        }
+        let features = rc_rx.map_or(Features::NONE, |rc_rx| rc_rx.features);
+        let size = deliver(napi, message, 0, PacketType::Host, Some(features))?;
+        self.shared.stats.count_received(napi.index(), 1, size);
         Ok(())
     }
 
+    #[inline(never)]
+    fn receive_gso(
+        &self,
+        napi: &mut Napi<'_>,
+        message: Message<'_>,
+        features: Features,
+    ) -> Result<(), Counter> {
+        let (size, layout) = deliver_gso(napi, message, features, &self.shared.stats)?;
+        let (stats, lane) = (&self.shared.stats, napi.index());
+        stats.add(Counter::GsoReceived, 1);
+        stats.count_received(lane, 1, size);
+        stats.count_received_segments(lane, layout.segments.into(), layout.headers_len.into());
+        Ok(())
+    }
+
+    /// Returns the packet's size.
     #[inline(always)]
-    fn receive_datagram(&self, napi: &mut Napi<'_>, message: Message<'_>) -> Result<(), Counter> {
+    fn receive_datagram(
+        &self,
+        napi: &mut Napi<'_>,
+        message: Message<'_>,
+    ) -> Result<usize, Counter> {
         let (grh, offset) = message.grh().ok_or(Counter::ReceiveLengthError)?;
         let grh = Grh::ref_from_bytes(grh).map_err(|_| Counter::ReceiveLengthError)?;
         let delivery = match message.has_grh {
@@ -336,12 +296,11 @@ impl Datapath {
             let frame = message.head().get(offset..).unwrap_or_default();
             self.look_for_announcement(&source, message.slid, frame, napi.section());
         }
-        let size = deliver(napi, message, offset, packet_type, false)?;
-        let is_multicast = packet_type == PacketType::Multicast;
-        self.shared
-            .stats
-            .count_received(napi.index(), size, is_multicast);
-        Ok(())
+        let size = deliver(napi, message, offset, packet_type, None)?;
+        if packet_type == PacketType::Multicast {
+            self.shared.stats.count_multicast(napi.index(), size);
+        }
+        Ok(size)
     }
 
     /// Tells the worker if a multicast frame announces that a known peer has restarted or moved.

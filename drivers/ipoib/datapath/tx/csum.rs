@@ -4,16 +4,9 @@
 //! `CHECKSUM_PARTIAL` skb.
 
 use crate::{shared::Shared, stats::Counter};
-use ipoib_proto::wire::{ChecksumPlace, Header, IPV4};
+use ipoib_proto::wire::{ChecksumPlace, Features, Header, IPV4};
 use kernel::prelude::*;
 use net::Skb;
-
-fn reason(error: Error) -> Counter {
-    match error {
-        ENOMEM => Counter::DropNoMemory,
-        _ => Counter::DropMalformed,
-    }
-}
 
 /// The packet's EtherType, if its checksum is unfinished and is that of plain TCP or UDP.
 #[inline]
@@ -31,20 +24,26 @@ pub(super) fn prepare_for_ud(skb: &mut Skb, shared: &Shared) -> Result<(), Count
     if skb.is_gso() || (shared.offloads_sends && plain_kind(skb) == Some(IPV4)) {
         return Ok(());
     }
-    skb.checksum_help().map_err(reason)
+    skb.checksum_help().map_err(Counter::from)
+}
+
+/// Whether a packet may cross a connection with these `features` with no checksum to protect it.
+#[inline(always)]
+pub(super) fn may_skip(skb: &Skb, features: Features) -> bool {
+    features.has(Features::UNFINISHED_CHECKSUMS) && skb.is_local()
 }
 
 /// Finishes the checksum in software, unless it may stay unfinished on this connection.
 ///
-/// It may if both ends have agreed to that (`has_agreement`) and the packet is plain TCP or UDP
-/// that this host has generated. The IPoIB header then tells the peer.
+/// It may if both ends have agreed to that, in `features`, and the packet is plain TCP or UDP that
+/// this host has generated. The IPoIB header then tells the peer.
 #[inline(always)]
-pub(super) fn prepare_for_rc(skb: &mut Skb, has_agreement: bool) -> Result<(), Counter> {
-    let stays_unfinished = has_agreement && skb.is_local() && plain_kind(skb).is_some();
+pub(super) fn prepare_for_rc(skb: &mut Skb, features: Features) -> Result<(), Counter> {
+    let stays_unfinished = may_skip(skb, features) && plain_kind(skb).is_some();
     if !stays_unfinished {
-        skb.checksum_help().map_err(reason)?;
+        skb.checksum_help().map_err(Counter::from)?;
     }
-    match has_agreement {
+    match features.has(Features::MARKS) {
         // Always set or clear the mark, since a raw frame may have anything in the header's
         // reserved bytes.
         true => mark(skb, stays_unfinished),
@@ -58,6 +57,7 @@ pub(super) fn withdraw(skb: &mut Skb) -> Result<(), Counter> {
 }
 
 /// Sets or clears the unfinished-checksum mark in the IPoIB header.
+#[inline(always)]
 fn mark(skb: &mut Skb, is_unfinished: bool) -> Result<(), Counter> {
     let (old, _) = Header::read_from_prefix(skb.linear()).map_err(|_| Counter::DropMalformed)?;
     let new = old.with_unfinished_checksum(is_unfinished);
@@ -66,5 +66,5 @@ fn mark(skb: &mut Skb, is_unfinished: bool) -> Result<(), Counter> {
     }
     skb.pull(Header::LEN)
         .and_then(|()| skb.push(new.as_bytes()))
-        .map_err(reason)
+        .map_err(Counter::from)
 }

@@ -33,16 +33,17 @@ use crate::{
     stats::{or_discard, Counter, Stats},
 };
 use core::cell::Cell;
+use dma_ext::{Gather, Offload};
 use ipoib_proto::{
     backpressure::{Sharing, CONTROL_PRIORITY},
-    wire::LinkAddress,
+    wire::{Header, LinkAddress},
     Millis,
 };
 use kernel::sync::{
     atomic::{Full, Relaxed},
     Arc,
 };
-use net::{Skb, TxQueue};
+use net::{Gso, GsoKind, Skb, TxQueue};
 use rdma::UdDest;
 use sync_ext::PendingSet;
 
@@ -162,6 +163,15 @@ impl<'a> TxCtx<'a> {
         }
     }
 
+    /// Whether the adapter can cut this GSO packet into datagrams. It knows only plain TCP over IPv4.
+    fn cuts_on_ud(&self, packet: &Packet) -> bool {
+        let is_plain =
+            |gso: Gso| gso.kind == GsoKind::TcpV4 && !gso.has_ecn && gso.tunnel.is_none();
+        self.shared().offloads_sends
+            && packet.skb.gso(Header::LEN).is_some_and(is_plain)
+            && packet.datagram_size() <= self.datapath.ud_mtu()
+    }
+
     /// Passes a packet that fits the UD MTU to the [`UdTx`]. The doorbell is deferred unless the
     /// packet `is_last` and the stack has no more.
     ///
@@ -176,6 +186,7 @@ impl<'a> TxCtx<'a> {
         is_last: bool,
     ) -> Result<(), Counter> {
         let (shared, size) = (self.shared(), skb.len());
+        let offload = skb.is_gso().then(|| skb.offload());
         or_discard!(csum::prepare_for_ud(&mut skb, shared), skb);
         let mut ud_tx = self.datapath.ud_tx.lock();
         let result = ud_tx.push(skb, target.clone(), is_fallback, shared);
@@ -189,7 +200,21 @@ impl<'a> TxCtx<'a> {
         self.datapath.reap_pending.set(&shared.worker);
         drop(ud_tx);
         self.lane.has_deferred_datagrams.store(defers, Relaxed);
-        result.map(|()| shared.stats.count_sent(self.queue.index(), size))
+        result?;
+        let lane = self.queue.index();
+        shared.stats.count_sent(lane, size);
+        if let Some(Offload::Segmentation {
+            header_len,
+            payload_len,
+        }) = offload
+        {
+            let payload = size.saturating_sub(header_len.into());
+            let segments = payload.div_ceil(payload_len.max(1).into());
+            shared
+                .stats
+                .count_sent_segments(lane, segments, header_len.into());
+        }
+        Ok(())
     }
 
     /// Runs `visit` on the lane's [`Sharing`], with the time for it.

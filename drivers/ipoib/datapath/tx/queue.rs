@@ -96,11 +96,11 @@ impl Packet {
     /// The size that the UD MTU limits. For a TSO packet this is the size of one segment.
     #[inline]
     pub(super) fn datagram_size(&self) -> u32 {
-        match self.skb.offload() {
-            Offload::Segmentation {
+        match self.skb.is_gso().then(|| self.skb.offload()) {
+            Some(Offload::Segmentation {
                 header_len,
                 payload_len,
-            } => u32::from(header_len)
+            }) => u32::from(header_len)
                 .saturating_add(payload_len.into())
                 .saturating_sub(Header::LEN as u32),
             _ => self.ip_size(),
@@ -109,6 +109,7 @@ impl Packet {
 }
 
 /// The fields of a [`Packet`] other than the skb, as kept in `skb->cb` while the packet waits.
+#[derive(Clone, Copy)]
 pub(super) struct Cb {
     prefers_rc: bool,
     is_repeat: bool,

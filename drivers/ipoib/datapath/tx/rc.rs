@@ -5,15 +5,17 @@
 use super::{csum, flows::FlowQueues, queue::Packet, ring::TxRing, TxCtx};
 use crate::{
     budget::Budget,
+    datapath::gso,
     stats::{or_discard, Counter, Stats},
 };
 use core::mem;
 use ipoib_proto::{
     cm::health::{Health, Monitor, Sends},
     failure::Failure,
-    wire::Features,
+    wire::{Features, GsoHeader, Header},
 };
 use kernel::sync::Arc;
+use net::Skb;
 use rdma::WcStatus;
 
 /// The sending side of an RC connection that this interface has opened.
@@ -59,12 +61,35 @@ impl RcTx {
         }
     }
 
-    /// Adds `packet` to the send queue, which must have room for it.
+    /// Whether `packet`, which is a GSO packet, can cross as one message. If so, it is made ready.
+    #[inline(never)]
+    pub(super) fn takes_whole(&self, packet: &mut Packet) -> bool {
+        let size = packet
+            .ip_size()
+            .saturating_add((GsoHeader::LEN - Header::LEN) as u32);
+        let skb = &mut packet.skb;
+        self.features.has(Features::GSO)
+            && size <= self.mtu
+            && gso::describe(skb).is_some_and(|(_, layout)| {
+                !gso::is_summed(&layout, csum::may_skip(skb, self.features))
+                    || skb.unshare_frags().is_ok()
+            })
+            && skb.fits_sges(self.ring.max_sge())
+    }
+
+    /// Adds `packet` to the send queue, which must have room for it. A GSO packet must be one that
+    /// the connection [takes whole](RcTx::takes_whole).
     #[inline(always)]
     pub(super) fn push(&mut self, packet: Packet, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let (size, mut skb) = (packet.skb.len(), packet.skb);
-        let leaves_checksums = self.features.has(Features::UNFINISHED_CHECKSUMS);
-        or_discard!(csum::prepare_for_rc(&mut skb, leaves_checksums), skb);
+        let mut segments = None;
+        if skb.is_gso() {
+            let may_skip = csum::may_skip(&skb, self.features);
+            let (wrapped, layout) = gso::wrap(skb, may_skip)?;
+            (skb, segments) = (wrapped, Some((layout.segments, layout.headers_len)));
+        } else {
+            or_discard!(csum::prepare_for_rc(&mut skb, self.features), skb);
+        }
         // The ring keeps only the skb, so `is_repeat` is saved in the skb's tag.
         skb.set_tag(packet.is_repeat);
         self.ring.push(skb, ())?;
@@ -73,8 +98,22 @@ impl RcTx {
             ctx.lane.busy.insert(self.slot);
         }
         ctx.datapath.reap_pending.set(&ctx.shared().worker);
-        ctx.stats().count_sent(ctx.queue.index(), size);
+        let (stats, lane) = (ctx.stats(), ctx.queue.index());
+        stats.count_sent(lane, size);
+        if let Some((segments, headers_len)) = segments {
+            let headers_len = u32::from(headers_len).saturating_add(Header::LEN as u32);
+            stats.add(Counter::GsoSent, 1);
+            stats.count_sent_segments(lane, segments.into(), headers_len);
+        }
         Ok(())
+    }
+
+    /// Undoes what [`RcTx::push`] has done to the header of an skb that was not delivered.
+    pub(super) fn withdraw(skb: &mut Skb) -> Result<(), Counter> {
+        match skb.is_gso() {
+            true => Ok(gso::unwrap(skb)?),
+            false => csum::withdraw(skb),
+        }
     }
 
     /// Shortens the time that the connection may go without a completion, until it next delivers a

@@ -152,6 +152,10 @@ impl<A: Addressing> TxRing<A> {
         self.queue.qp()
     }
 
+    pub(super) fn max_sge(&self) -> u32 {
+        self.queue.max_sge()
+    }
+
     pub(crate) fn outstanding(&self) -> u32 {
         self.queue.outstanding()
     }

@@ -5,6 +5,7 @@
 mod address;
 mod extension;
 mod frame;
+pub mod gso;
 mod handshake;
 pub mod packets;
 mod traffic;

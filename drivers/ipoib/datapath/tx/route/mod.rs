@@ -5,15 +5,16 @@
 //!
 //! This file has the path of a packet and of a send completion. [`fallback`] shares the UD QP among
 //! peers that lack a connection, [`full`] deals with a full send queue, [`memory`] applies the
-//! port's memory budget, and [`update`] has the methods that the worker calls.
+//! port's memory budget, [`oversize`] cuts packets that are too large, and [`update`] has the
+//! methods that the worker calls.
 
 mod fallback;
 mod full;
 mod memory;
+mod oversize;
 mod update;
 
 use super::{
-    frag::Oversize,
     queue::{Backlog, Packet},
     rc::RcTx,
     ud::Waiter,
@@ -172,7 +173,7 @@ impl NeighTx {
     /// Adds `packet` to the connection's send queue, or has it wait if that is full or earlier
     /// packets wait.
     #[inline(always)]
-    fn send_rc(&mut self, packet: Packet, to: &Neigh, ctx: &TxCtx<'_>) -> Result<(), Counter> {
+    fn send_rc(&mut self, mut packet: Packet, to: &Neigh, ctx: &TxCtx<'_>) -> Result<(), Counter> {
         let is_scarce = !ctx.shared().budget.usage().is_low();
         if is_scarce {
             or_discard!(self.admit(&packet, ctx), packet.skb);
@@ -180,7 +181,11 @@ impl NeighTx {
         let Some(rc_tx) = &mut self.rc_tx else {
             return self.hold(packet, to, ctx);
         };
-        if packet.ip_size() > rc_tx.mtu {
+        if packet.skb.is_gso() {
+            if !rc_tx.takes_whole(&mut packet) {
+                return self.segment_and_send(packet, to, ctx);
+            }
+        } else if packet.ip_size() > rc_tx.mtu {
             let mtu = rc_tx.mtu;
             return self.split_and_send_rc(packet, mtu, to, ctx);
         }
@@ -193,27 +198,6 @@ impl NeighTx {
             rc_tx.ring.await_all();
         }
         Ok(())
-    }
-
-    /// Handles a packet that exceeds the connection's `mtu`: fragments it if that is allowed, and
-    /// otherwise drops it and queues a too-big error.
-    #[cold]
-    fn split_and_send_rc(
-        &mut self,
-        packet: Packet,
-        mtu: u32,
-        to: &Neigh,
-        ctx: &TxCtx<'_>,
-    ) -> Result<(), Counter> {
-        let oversize = Oversize::new(packet.skb, &ctx.shared().device)?;
-        if !oversize.may_split(mtu) {
-            return Err(ctx.datapath.pmtu_queue.add(oversize, mtu, ctx.shared()));
-        }
-        oversize.split(mtu, ctx.stats(), |fragment| {
-            let mut fragment = Packet::new(fragment, true);
-            (fragment.is_repeat, fragment.is_patient) = (packet.is_repeat, packet.is_patient);
-            self.dispatch(fragment, to, ctx)
-        })
     }
 
     /// Handles a packet that this lane cannot send by RC now. The packet is handed to the lane
@@ -229,6 +213,9 @@ impl NeighTx {
             _ if !packet.prefers_rc => {}
             Some(lane) => return ctx.datapath.hand_off(lane, to.address, packet),
             None => self.request_rc(to, ctx),
+        }
+        if route == Route::Ud && packet.skb.is_gso() && !ctx.cuts_on_ud(&packet) {
+            return self.segment_and_send(packet, to, ctx);
         }
         let is_fallback = route == Route::Ud && packet.prefers_rc;
         if is_fallback && !self.may_fall_back(&packet, ctx) {
@@ -246,36 +233,6 @@ impl NeighTx {
                 self.split_and_send_ud(packet, target.clone(), to, ctx)
             }
             _ => Err(Counter::DropUnreachable.discard(packet.skb)),
-        }
-    }
-
-    /// Handles a packet that exceeds the UD MTU: fragments it if that is allowed. Otherwise the
-    /// packet waits for a connection that may still come, or is dropped with a too-big error.
-    fn split_and_send_ud(
-        &mut self,
-        mut packet: Packet,
-        target: Arc<UdDest>,
-        to: &Neigh,
-        ctx: &TxCtx<'_>,
-    ) -> Result<(), Counter> {
-        let (mtu, is_fallback) = (ctx.datapath.ud_mtu(), packet.prefers_rc);
-        let oversize = Oversize::new(packet.skb, &ctx.shared().device)?;
-        match route(
-            is_fallback.then_some(self.rc),
-            UdStatus::Up,
-            oversize.may_split(mtu),
-        ) {
-            Route::Ud => {
-                ctx.stats().add(Counter::UdFallback, is_fallback.into());
-                oversize.split(mtu, ctx.stats(), |fragment| {
-                    ctx.send_ud(fragment, &target, is_fallback, false)
-                })
-            }
-            Route::Wait => {
-                packet.skb = oversize.into_skb()?;
-                self.hold(packet, to, ctx)
-            }
-            _ => Err(ctx.datapath.pmtu_queue.add(oversize, mtu, ctx.shared())),
         }
     }
 

@@ -9,7 +9,6 @@ use crate::{
     datapath::{
         neigh::Neigh,
         tx::{
-            csum,
             frag::Oversize,
             queue::{Backlog, Packet},
             rc::RcTx,
@@ -127,7 +126,7 @@ impl NeighTx {
         };
         let (shared, mtu) = (ctx.shared(), ctx.datapath.ud_mtu());
         let reason = match self.ud {
-            UdRoute::Up(_) if packet.datagram_size() > mtu => {
+            UdRoute::Up(_) if !packet.skb.is_gso() && packet.ip_size() > mtu => {
                 match Oversize::new(packet.skb, &shared.device) {
                     // The packet could have been fragmented and only lacked a turn at the UD ring,
                     // so a too-big error would be wrong.
@@ -187,7 +186,7 @@ impl NeighTx {
         let prefers_rc = ctx.shared().mode() == Mode::Connected;
         for (mut skb, ()) in closed.ring.recover().drain() {
             let was_repeat = skb.tag();
-            let result = match csum::withdraw(&mut skb) {
+            let result = match RcTx::withdraw(&mut skb) {
                 Ok(()) if was_repeat && may_have_arrived => Err(Counter::DropExpired.discard(skb)),
                 Ok(()) => {
                     ctx.stats().count(Counter::Requeued);
