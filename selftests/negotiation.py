@@ -18,6 +18,7 @@ from lib.fabric import fabric
 from lib.host import FLAG_RC
 from lib.kselftest import defer, ksft_eq, ksft_in
 from lib.packets import ETH_P_IP, HEADER_BYTES, Tap, header, udp_packet
+from lib.segments import NEEDS_CHECKSUM, PACKET_VNET_HDR
 from lib.traffic import MULTICAST, RC, UD, Flow, Stream, new_group, payload
 from lib.vhca import OFFLOADS, ON_VHCA
 
@@ -26,8 +27,6 @@ LAYOUT = f"ours ours ours{f':{OFFLOADS}' if ON_VHCA else ''} intree"
 SIZES = [1, 2, 200, 1400, 9000, 60000]
 # The header's reserved bytes, when a checksum is unfinished.
 MARK = bytes([0, 1])
-PACKET_VNET_HDR = 15
-NEEDS_CHECKSUM = 1
 
 
 def set_flag(host, state):

@@ -11,6 +11,8 @@ NAPI_NETLINK = _VERSION >= (6, 8)
 QUEUE_STATISTICS = _VERSION >= (6, 9)
 # UDP_SEGMENT works on a device that has no checksum offload.
 UDP_SEGMENT_IN_SOFTWARE = _VERSION >= (6, 11)
+# A packet socket can send a UDP GSO packet.
+VIRTIO_UDP_SEGMENT = _VERSION >= (6, 2)
 # Each received packet needs the slab allocator. Before, its head came from a page fragment, and its
 # sk_buff mostly from NAPI's cache.
 RECEIVING_USES_SLAB = _VERSION >= (6, 14)

@@ -14,6 +14,7 @@ ROOT = Path("/sys/kernel/tracing")
 
 class Record(NamedTuple):
     task: str
+    seconds: float
     event: str
     text: str
 
@@ -71,5 +72,5 @@ class Trace:
 
     def read(self) -> list[Record]:
         text = (self._directory / "trace").read_text()
-        found = re.findall(r"^ *(.*)-\d+ +\[\d+\] \S+ +[\d.]+: (\w+): (.*)$", text, re.MULTILINE)
-        return [Record(*record) for record in found]
+        found = re.findall(r"^ *(.*)-\d+ +\[\d+\] \S+ +([\d.]+): (\w+): (.*)$", text, re.MULTILINE)
+        return [Record(task, float(time), *rest) for task, time, *rest in found]
