@@ -6,6 +6,11 @@ from results import CASES, Results, quotient
 
 REPEATABLE = 0.02
 
+BETWEEN_RUNS = (
+    "Between runs, `tcp` can differ by 6% with either driver: a connection settles into one of two "
+    "ways to cut its writes into packets, and keeps to it."
+)
+
 # A link whose name ends so is set beside the enhanced one whose name does.
 SETTINGS = ("-4k", "-forwarded", "-vxlan")
 
@@ -84,4 +89,18 @@ def card_tables(results: Results) -> str:
     cases = [case for case in CASES if any(record["case"] == case for record in records)]
     rows = [[f"`{link}`", *(cell(link, case) for case in cases)] for link in links]
     head = ["Total cost (over enhanced mode's)", *(f"`{case}`" for case in cases)]
-    return paragraphs(table(head, rows), repeatability(results))
+    return paragraphs(table(head, rows), repeatability(results), BETWEEN_RUNS * ("tcp" in cases))
+
+
+def polling_table(results: Results) -> str:
+    """What the CPU that polls UD spends with RPS, and how well GRO merges."""
+    rows = [
+        [
+            f"{record['flows']}, `rxhash {record['rxhash']}`",
+            number(quotient(record["instructions"], record["bytes"] / 1024)),
+            number(quotient(record["segments"], record["packets"]), 1),
+        ]
+        for record in results.select("polling")
+    ]
+    head = ["TCP flows by UD", "Polling CPU's instructions a KiB", "Segments a packet after GRO"]
+    return table(head, rows) if rows else ""

@@ -37,13 +37,19 @@ def quotient(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
+def packets(record: Record, way: str) -> int:
+    """What both ports counted. Each datagram of a burst is one, though they cross as a message."""
+    messages = record[f"rc_{way}_packets"] + record[f"ud_{way}_packets"]
+    is_burst = record.get("case") == "burst" and "rounds" in record
+    return int(max(messages, record["units"] * len(record["rounds"]) if is_burst else 0))
+
+
 def check(record: Record) -> None:
     """Refuses a measurement of something else than it claims."""
     what = f"{record.get('case', record['kind'])} on {record.get('link')}"
     if "rc_tx_packets" in record:
         other = "rc" if "datagram" in record["link"] or "enhanced" in record["link"] else "ud"
-        sent = record["rc_tx_packets"] + record["ud_tx_packets"]
-        if record[f"{other}_tx_packets"] >= MAX_SHARE * sent:
+        if record[f"{other}_tx_packets"] >= MAX_SHARE * packets(record, "tx"):
             raise ValueError(f"{what} went by {other.upper()}")
     if record["kind"] == "peers" and record["queue_pairs"] < 2 * record["peers"]:
         raise ValueError(f"{what} had only {record['queue_pairs']} RC queue pairs")
@@ -92,10 +98,10 @@ class Results:
         return quotient(ours, intree)
 
     def per_packet(self, kind: str, counter: str, cases: Container[str], link: str) -> float | None:
-        """A count in these cases, over the messages that both ports received."""
+        """A count in these cases, over the packets that both ports received."""
         records = [record for record in self.select(kind, link=link) if record["case"] in cases]
-        packets = sum(record["rc_rx_packets"] + record["ud_rx_packets"] for record in records)
-        return quotient(sum(record[counter] for record in records), packets)
+        received = sum(packets(record, "rx") for record in records)
+        return quotient(sum(record[counter] for record in records), received)
 
     def down_mib(self, state: str, link: str) -> float | None:
         """The memory of an interface that is down: `never_up`, or `after_use`."""

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The figures of a run in the lab, as Markdown."""
 
-from cards import card_tables
+from cards import card_tables, polling_table
 from layout import ABSENT, number, paragraphs, table
 from results import CASES, COMPARISONS, DRIVERS, PEER_COUNTS, Record, Results, quotient
 from targets import ALLOCATIONS, BURST_EVENTS, figure_table, target_table
@@ -106,6 +106,7 @@ def all_tables(results: Results, *, with_targets: bool) -> str:
         note += f" On vhca and veth, a case's rounds differ by at most {spread:.1%}."
     return paragraphs(
         card_tables(results),
+        polling_table(results),
         target_table(results) if with_targets else figure_table(results),
         instruction_table(results),
         count_table(results, "instructions", EVENTS),
