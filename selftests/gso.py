@@ -213,17 +213,18 @@ def forwarded_segments_equal_those_of_a_veth_without_offloads(near, far, kind, o
 
 @case([OURS_TO_OURS])
 def counters_are_those_of_the_segments(sender, receiver):
+    def are_exact():
+        sent, received = Statistics(sender), Statistics(receiver)
+        datagrams = send_segments(flow, 60)
+        flow.expect(datagrams)
+        size = sum(28 + len(datagram) for datagram in datagrams)
+        names = "packets", "bytes", "gso_messages"
+        counts = [sent[f"tx_{name}"] for name in names], [received[f"rx_{name}"] for name in names]
+        return counts == ([60, size + 4 * 60, 1], [60, size, 1])
+
     flow = Flow(sender, receiver).warm(RC)
-    sent, received = Statistics(sender), Statistics(receiver)
-    datagrams = send_segments(flow, 60)
-    flow.expect(datagrams)
-    received.wait("rx_packets", 60)
-    size = sum(28 + len(datagram) for datagram in datagrams)
-    for counts, way, expected in (sent.read(), "tx", size + 4 * 60), (received.read(), "rx", size):
-        # The hosts also send ARP and MLD unasked, which are of 56 to 120 bytes.
-        others = counts[f"{way}_packets"] - 60
-        ksft_in(counts[f"{way}_bytes"] - expected, range(56 * others, 120 * others + 1))
-        ksft_eq(counts[f"{way}_gso_messages"], 1)
+    # A try is spoilt if the hosts talk unasked meanwhile.
+    wait_for("the counts of 60 segments", are_exact)
 
 
 @case([OURS_TO_OURS], IP_VERSIONS)
@@ -339,11 +340,11 @@ def any_wrong_bit_is_caught_and_counted(sender, receiver):
     for way in (sender, receiver), (receiver, sender):
         way[0].pin_neighbour(way[1])
     flow = Flow(sender, receiver).warm(RC)
-    counts, fault = Statistics(receiver), receiver.port.fail("bit", 256)
-    sent = 0
-    while fault.strikes() < 256:
+    counts, fault, sent = Statistics(receiver), receiver.port.fail("bit"), 256
+    for _ in range(sent):
         send_segments(flow, 2)
-        sent += 1
+    wait_for("each to be refused", lambda: sum(counts[name] for name in ERRORS) >= sent)
+    fault.end()
     flow.expect(send_segments(flow, 2))
     ksft_eq(sum(counts[name] for name in ERRORS), sent)
     ksft_gt(min(counts[name] for name in ERRORS), 32)
