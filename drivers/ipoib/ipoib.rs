@@ -22,11 +22,12 @@ mod port;
 mod settings;
 mod shared;
 mod stats;
+mod uapi;
 
 use control::RingMemory;
 use dma_ext::HeldNetdev;
 use kernel::{prelude::*, sync::Arc};
-use net::{rtnl_link::RtnlLink, Notifier};
+use net::{genl, rtnl_link::RtnlLink, Notifier};
 use netdev::{Interface, Root};
 use port::ServedPort;
 use rdma::{sa, NetDevParams};
@@ -41,6 +42,7 @@ module! {
 
 /// The loaded module. Dropping it unregisters the IB client, which removes every interface.
 struct Module {
+    _family: genl::Registration,
     _client: rdma::Registration<Client>,
 }
 
@@ -58,8 +60,11 @@ impl kernel::Module for Module {
             debugfs: Root::new(c"ib_ipoib_rs").ok(),
             _notifier: Notifier::new::<Interface>()?,
         };
+        pr_info!("version {}\n", param_ext::version().unwrap_or_default());
+        let _client = rdma::Registration::new(client)?;
         Ok(Self {
-            _client: rdma::Registration::new(client)?,
+            _family: genl::Registration::new::<Interface, LocalModule>()?,
+            _client,
         })
     }
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Module parameters that can be strings and can be read in sysfs. The parameters of `module!`
-//! support neither.
+//! support neither. It does not support a version either; see [`version`].
 //!
 //! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
 //!
@@ -143,6 +143,15 @@ impl Parameter<i32> {
     #[doc(hidden)]
     pub const fn writable(&'static self, name: &'static CStr) -> KernelParam {
         self.describe(name, 0o644)
+    }
+}
+
+/// The module's `MODULE_VERSION()`, which `version.c` declares.
+pub fn version() -> Option<&'static CStr> {
+    // SAFETY: The result is null, or a C string that is unchanged until the module has exited.
+    unsafe {
+        let version = ffi_ext::this_module_version();
+        (!version.is_null()).then(|| CStr::from_char_ptr(version))
     }
 }
 

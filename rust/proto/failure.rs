@@ -3,7 +3,7 @@
 //! What can go wrong with a path, a connection or a join.
 
 /// Why a path query, a connection or a join has failed. `Documentation/diagnostics.md` tells
-/// operators what each means.
+/// operators what each means. Netlink numbers the variants in this order, so new ones go at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// A working SA has refused the path query or the join.

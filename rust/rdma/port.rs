@@ -145,6 +145,19 @@ impl Port {
         (status == 0).then_some(index)
     }
 
+    /// Whether the port's P_Key table has the partition of `pkey` only with limited membership.
+    pub fn is_limited_member(&self, pkey: u16) -> bool {
+        const FULL_MEMBER: u16 = 0x8000;
+        self.find_pkey(pkey).is_some_and(|index| {
+            let (device, mut entry) = (self.device.as_raw(), 0);
+            // SAFETY: The device has this port, and the result is valid for writes.
+            let status = unsafe {
+                bindings::ib_get_cached_pkey(device, self.number, index.into(), &mut entry)
+            };
+            status == 0 && entry & FULL_MEMBER == 0
+        })
+    }
+
     /// Whether `rdma_find_gid_by_port()` finds `gid` in the port's GID table.
     pub fn has_gid(&self, gid: &Gid) -> bool {
         let gid = bindings::ib_gid { raw: *gid };

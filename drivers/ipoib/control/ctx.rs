@@ -3,6 +3,7 @@
 //! The context that a session's state machines share during one run of the worker.
 
 use super::{
+    change,
     hw::{Drains, IbResources, SrqRef},
     sa::SaRef,
     time::{NEVER, RETRY_INTERVAL},
@@ -127,7 +128,7 @@ impl<'a> WorkCtx<'a> {
         &mut self,
         table: &NeighTable,
         list: &mut KVVec<T>,
-        adopt: impl Fn(Arc<Neigh>, &Self) -> T,
+        mut adopt: impl FnMut(Arc<Neigh>, &Self) -> T,
     ) {
         while table.has_arrivals() {
             if list.reserve(1, GFP_KERNEL).is_err() {
@@ -183,9 +184,6 @@ impl<'a> WorkCtx<'a> {
     }
 }
 
-/// The `cause` to report for an event that has none.
-pub(super) const NO_CAUSE: &str = "none";
-
 impl WorkCtx<'_> {
     pub(super) fn note_connection(
         &self,
@@ -205,7 +203,7 @@ impl WorkCtx<'_> {
         self.note(Subject::Group, group, lid.into(), event, cause);
     }
 
-    /// Reports an event to the tracepoint and, if debug logging is on, to the kernel log.
+    /// Reports an event, and logs it if debug logging is on.
     fn note(&self, subject: Subject, address: &LinkAddress, lid: u32, event: &str, cause: &str) {
         let (device, gid, qpn) = (
             &self.datapath.shared.device,
@@ -220,7 +218,7 @@ impl WorkCtx<'_> {
             event,
             cause,
         };
-        change.trace(self.ib.port(), device);
+        change::report(&change, self.ib.port(), &self.datapath.shared);
         if params::wants_log(address.is_multicast()) {
             let what = match subject {
                 Subject::Connection(_) => "connection",

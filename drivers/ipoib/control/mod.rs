@@ -5,6 +5,7 @@
 //!
 //! This file starts and stops the interface's [`Session`], and replaces one that has failed.
 
+mod change;
 mod cm;
 mod ctx;
 mod hw;
@@ -13,7 +14,7 @@ mod peers;
 mod refill;
 mod sa;
 mod session;
-mod status;
+pub(crate) mod status;
 mod table;
 mod tables;
 mod time;
@@ -23,9 +24,9 @@ pub(crate) use hw::{IbResources, Leaves, Overrides, RingMemory};
 pub(crate) use mcast::GroupRow;
 pub(crate) use peers::PeerRow;
 pub(crate) use session::Session;
-pub(crate) use status::NoCarrier;
 
 use crate::{datapath::Datapath, params, settings::Settings, shared::Events, stats::Counter};
+use change::NO_CAUSE;
 use core::mem;
 use hw::{Identity, UdQp};
 use ipoib_proto::{
@@ -39,6 +40,7 @@ use kernel::{prelude::*, sync::Arc};
 use net::netdev_log;
 use rdma::{PortEvents, PortState};
 use session::Fault;
+use status::NoCarrier;
 use sync_ext::{now_ms, random_u32, Notify, RcuCell};
 use time::{delay_until, NEVER, RETRY_INTERVAL};
 
@@ -52,7 +54,7 @@ const INACTIVE_CHECK_INTERVAL: Millis = 500;
 /// How long a bond gets to notice that its active member has lost the carrier.
 const BOND_PATIENCE: Millis = 5000;
 
-/// How an interface was created.
+/// How an interface was created. Netlink numbers the variants in this order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
     /// The parent interface, which the driver creates for each port.
@@ -319,7 +321,7 @@ impl Control {
         let old = mem::replace(&mut self.port, port);
         self.plan_port_check();
         if (old.active, old.lid) != (port.active, port.lid) {
-            self.trace(if port.active { "active" } else { "inactive" }, "none");
+            self.note(if port.active { "active" } else { "inactive" }, NO_CAUSE);
         }
         let had_event = mem::take(&mut self.has_port_event);
         self.follow_identity();
@@ -415,7 +417,7 @@ impl Control {
         let shared = self.ib.shared.clone();
         let stats = &shared.stats;
         stats.count(Counter::Restart);
-        self.trace("restart", fault.describe());
+        self.note("restart", fault.describe());
         stats.add(Counter::TxTimeout, matches!(fault, Fault::Stall).into());
         if self.ib.shared.failure_log.allow() {
             netdev_log!(
@@ -464,8 +466,8 @@ impl Control {
         if mem::replace(&mut self.no_carrier, reason) == reason {
             return reason;
         }
-        let (shared, name) = (&self.ib.shared, NoCarrier::name(reason));
-        self.trace(reason.map_or("carrier", |_| "no-carrier"), name);
+        let (shared, name) = (&self.ib.shared, reason.map_or(NO_CAUSE, NoCarrier::name));
+        self.note(reason.map_or("carrier", |_| "no-carrier"), name);
         match (shared.state_log.allow(), reason) {
             (true, None) => netdev_log!(shared.device, Info, "carrier is on\n"),
             (true, Some(_)) => netdev_log!(shared.device, Info, "no carrier: {}\n", name),
@@ -474,7 +476,7 @@ impl Control {
         reason
     }
 
-    fn trace(&self, event: &str, cause: &str) {
+    fn note(&self, event: &str, cause: &str) {
         let change = Change {
             subject: Subject::Port,
             gid: &self.identity.gid.0,
@@ -483,6 +485,6 @@ impl Control {
             event,
             cause,
         };
-        change.trace(self.ib.port(), &self.ib.shared.device);
+        change::report(&change, self.ib.port(), &self.ib.shared);
     }
 }

@@ -10,7 +10,7 @@ use super::{
     peers::Peers,
     refill::Refill,
     sa::SaRef,
-    status::NoCarrier,
+    status::{NoCarrier, SaStatus},
     time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
 };
 use crate::{
@@ -76,12 +76,12 @@ pub(crate) struct Session {
     pub(super) groups: Groups,
     pub(super) peers: Peers,
     /// Comes after `peers`, whose paths must be dropped first.
-    sa: SaRef,
-    drains: Drains,
+    pub(super) sa: SaRef,
+    pub(super) drains: Drains,
     refill: Refill,
     ud_qp: Arc<Qp>,
     pub(super) datapath: Arc<Datapath>,
-    srq_ref: Option<SrqRef>,
+    pub(super) srq_ref: Option<SrqRef>,
     is_online: bool,
     /// The settings that all peers depend on, as of the last run.
     common: Option<Common>,
@@ -199,6 +199,18 @@ impl Session {
     /// Why the interface has not joined the broadcast group. Meaningful only while it has not.
     pub(super) fn no_carrier(&self) -> NoCarrier {
         self.groups.no_carrier()
+    }
+
+    /// What is known of the SA, or `None` while the port is not active. If that is older than
+    /// `max_age`, a probe is sent.
+    pub(crate) fn sa_status(&self, max_age: Option<Millis>) -> Option<SaStatus> {
+        self.is_online.then(|| self.sa.status(max_age))
+    }
+
+    /// Has the path and the connections of the peers that `is_meant` accepts forgotten, at the
+    /// worker's next run. Returns whether there is such a peer.
+    pub(super) fn forget_peers(&mut self, is_meant: impl Fn(&LinkAddress) -> bool) -> bool {
+        self.peers.forget(&is_meant) | self.listeners.forget(&is_meant)
     }
 
     pub(super) fn note_new_groups(&mut self) {

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An operator's changes to an interface's address and queues.
+//! An operator's changes to an interface's address, queues and peers.
 
 use super::{hw::UdQp, Control};
 use core::mem;
-use ipoib_proto::wire::{Features, Gid, Guid};
+use ipoib_proto::wire::{Features, Gid, Guid, LinkAddress};
 use kernel::prelude::*;
 use net::{
     ethtool::{Coalesce, Rings},
@@ -125,6 +125,16 @@ impl Control {
             session.renegotiate();
             self.ib.shared.notify();
         }
+    }
+
+    /// Forgets the path and the connections of the peers that have `gid`, and `qpn` if that is
+    /// given. Returns whether there was one.
+    pub(crate) fn forget_peer(&mut self, gid: Gid, qpn: Option<u32>) -> bool {
+        let is_meant = |address: &LinkAddress| {
+            address.gid == gid && qpn.is_none_or(|qpn| address.qpn.get() == qpn)
+        };
+        self.ib.shared.notify();
+        (self.session.as_mut()).is_some_and(|session| session.forget_peers(is_meant))
     }
 
     /// Ends the session. The worker starts the next one as soon as it gets the control mutex.

@@ -3,16 +3,18 @@
 //! An interface's debugfs directory, which is named after the adapter, the port and the interface.
 
 use super::Interface;
-use crate::control::{GroupRow, PeerRow, Session};
+use crate::control::{
+    status::{age, UdReason},
+    GroupRow, PeerRow,
+};
 use core::{
     fmt::{self, Write},
     net::Ipv6Addr,
 };
 use debugfs_ext::{Dir, Handlers};
-use ipoib_proto::{failure::Failure, Millis};
+use ipoib_proto::failure::Failure;
 use kernel::{prelude::*, str::CString, sync::Arc};
 use net::Rtnl;
-use sync_ext::now_ms;
 
 /// The driver's top-level debugfs directory.
 pub(crate) type Root = Dir<crate::LocalModule>;
@@ -22,26 +24,23 @@ static FILES: [(&CStr, Handlers<Arc<Interface>>); 2] = [
     (c"groups", Handlers::Read(show_groups)),
 ];
 
-fn seconds_since(time: Millis) -> u64 {
-    now_ms().saturating_sub(time) / 1000
-}
-
 fn show_peers(interface: &Arc<Interface>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let control = interface.control.lock();
-    let Some(session) = control.session() else {
-        return Ok(());
-    };
-    let result = session.for_each_peer(|row| Ok(write_peer(out, &row)?));
+    let result = interface.visit_peers(&mut 0, &mut |row| Ok(write_peer(out, row)?));
     result.map_err(|_| fmt::Error)
 }
 
 fn write_peer(out: &mut dyn Write, row: &PeerRow) -> fmt::Result {
     let (gid, qpn) = (Ipv6Addr::from(row.address.gid.0), row.address.qpn.get());
     write!(out, "gid={gid} qpn={qpn:#08x} lid={:#06x} ", row.lid)?;
-    write!(out, "transport={} state={} ", row.transport, row.state)?;
+    write!(
+        out,
+        "transport={} state={} ",
+        row.transport.name(),
+        row.state.name()
+    )?;
     write!(out, "mtu={} lanes={} ", row.mtu, row.lanes)?;
     write!(out, "accepted={} ", row.accepted)?;
-    write!(out, "age={} ", seconds_since(row.made_at))?;
+    write!(out, "age={} ", age(row.made_at))?;
     write!(out, "tx_packets={} ", row.tx_packets)?;
     write!(out, "rx_packets={} ", row.rx_packets)?;
     write!(out, "reconnects={} ", row.reconnects)?;
@@ -50,13 +49,16 @@ fn write_peer(out: &mut dyn Write, row: &PeerRow) -> fmt::Result {
         "last_error={} ",
         row.last_error.map_or("none", Failure::name)
     )?;
-    writeln!(out, "ud_reason={}", row.ud_reason.unwrap_or("none"))
+    writeln!(
+        out,
+        "ud_reason={}",
+        row.ud_reason.map_or("none", UdReason::name)
+    )
 }
 
 fn show_groups(interface: &Arc<Interface>, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let control = interface.control.lock();
-    let mut rows = control.session().into_iter().flat_map(Session::groups);
-    rows.try_for_each(|row| write_group(out, &row))
+    let result = interface.visit_groups(&mut 0, &mut |row| Ok(write_group(out, row)?));
+    result.map_err(|_| fmt::Error)
 }
 
 fn write_group(out: &mut dyn Write, row: &GroupRow) -> fmt::Result {
@@ -67,8 +69,8 @@ fn write_group(out: &mut dyn Write, row: &GroupRow) -> fmt::Result {
         Ipv6Addr::from(row.gid.0),
         row.lid
     )?;
-    write!(out, "membership={membership} state={} ", row.state)?;
-    write!(out, "mtu={} age={} ", row.mtu, seconds_since(row.made_at))?;
+    write!(out, "membership={membership} state={} ", row.state.name())?;
+    write!(out, "mtu={} age={} ", row.mtu, age(row.made_at))?;
     write!(
         out,
         "tx_packets={} rejoins={} ",

@@ -5,15 +5,13 @@
 use super::Interface;
 use crate::stats::Stats;
 use ipoib_proto::wire::Features;
-use kernel::prelude::*;
+use kernel::{prelude::*, str::CString};
 use net::{
     ethtool::{self, Bounded, Coalesce, Rings},
     rtnl_link::ExtAckError,
     Rtnl,
 };
 use rdma::Moderation;
-
-const VERSION: &[u8] = b"ipoib-rs 0.1.0";
 
 /// What each of the private flags offers to peers.
 const FLAG_FEATURES: [Features; 2] = [Features::UNFINISHED_CHECKSUMS, Features::GSO];
@@ -26,9 +24,11 @@ impl ethtool::Operations for Interface {
     fn get_drvinfo(&self, report: impl FnOnce(ethtool::DrvInfo<'_>)) {
         let adapter = self.port.device();
         let firmware = adapter.firmware_version();
+        let version = param_ext::version().unwrap_or_default();
+        let version = CString::try_from_fmt(fmt!("ipoib-rs {}", version));
         report(ethtool::DrvInfo {
             driver: b"ib_ipoib",
-            version: VERSION,
+            version: version.as_ref().map_or(b"ipoib-rs", |text| text.to_bytes()),
             fw_version: firmware.as_ref().map_or(b"", |text| text.to_bytes()),
             bus_info: adapter.parent().map_or(b"", |bus| bus.name().to_bytes()),
         });

@@ -5,6 +5,7 @@
 mod child;
 mod debugfs;
 mod ethtool;
+mod genl;
 mod netlink;
 mod ops;
 mod sysfs;
@@ -13,7 +14,7 @@ pub(crate) use debugfs::Root;
 pub(crate) use sysfs::PARENT_FILES;
 
 use crate::{
-    control::{Control, IbResources, Origin, Plan},
+    control::{Control, GroupRow, IbResources, Origin, PeerRow, Plan, Session},
     datapath::Datapath,
     settings::Settings,
     shared::Shared,
@@ -133,6 +134,32 @@ impl Interface {
         let result = change(&mut self.control.lock());
         drop(noio);
         result.and(self.settings.apply(rtnl))
+    }
+
+    /// Calls `batch` under the control mutex until it returns false, or there is no session. The
+    /// worker can have the mutex between two calls.
+    fn in_batches(&self, mut batch: impl FnMut(&Session) -> Result<bool>) -> Result {
+        while self
+            .control
+            .lock()
+            .session()
+            .map_or(Ok(false), &mut batch)?
+        {}
+        Ok(())
+    }
+
+    /// Calls `visit` with each peer's row from `position` on; see [`Session::visit_peers`].
+    fn visit_peers(&self, position: &mut u64, visit: &mut dyn FnMut(&PeerRow) -> Result) -> Result {
+        self.in_batches(|session| session.visit_peers(position, visit))
+    }
+
+    /// The same for the groups.
+    fn visit_groups(
+        &self,
+        position: &mut u64,
+        visit: &mut dyn FnMut(&GroupRow) -> Result,
+    ) -> Result {
+        self.in_batches(|session| session.visit_groups(position, visit))
     }
 
     /// Passes the netdev's broadcast address to the control path, since the operator may have set

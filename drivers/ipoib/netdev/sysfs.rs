@@ -3,7 +3,7 @@
 //! An interface's files in `/sys/class/net`, under `ib_ipoib`'s names.
 
 use super::Interface;
-use crate::control::NoCarrier;
+use crate::control::status::NoCarrier;
 use ipoib_proto::{mtu::Mode, text::parse_switch};
 use kernel::prelude::*;
 use net::sysfs::{Access, Attribute};
@@ -42,7 +42,7 @@ const LINK_STATE_REASON: Attribute<Interface> = Attribute(
     c"link_state_reason",
     Access::Read(|interface, out| {
         let reason = interface.control.lock().update_no_carrier();
-        writeln!(out, "{}", NoCarrier::name(reason))
+        writeln!(out, "{}", reason.map_or("none", NoCarrier::name))
     }),
 );
 

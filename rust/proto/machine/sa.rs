@@ -16,6 +16,10 @@ pub const SUSPICION_GAP: Millis = 10_000;
 /// [`Event::Suspected`] is ignored for this long after the SA has granted a request.
 pub const TRUST_TIME: Millis = 2_000;
 
+/// [`Machine::check`] sends no probe sooner than this after the last answer or timeout, because any
+/// user can ask for one.
+pub const LEAST_CHECK_AGE: Millis = 1_000;
+
 /// An input to [`Machine::handle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -56,6 +60,10 @@ pub struct Machine {
     /// The earliest time of a probe for [`Event::Suspected`].
     rested_at: Millis,
     trusted_until: Millis,
+    /// When the SA last granted a request, or a probe failed.
+    known_at: Option<Millis>,
+    /// The probe that [`Machine::check`] has asked for last.
+    checked_by: Ticket,
     /// How many probes have started, and how many have ended. At most one is in flight.
     started: u64,
     ended: u64,
@@ -71,6 +79,8 @@ impl Machine {
             due_at: None,
             rested_at: 0,
             trusted_until: 0,
+            known_at: None,
+            checked_by: Ticket(0),
             started: 0,
             ended: 0,
             was_granted: false,
@@ -93,16 +103,19 @@ impl Machine {
             }
             Event::Granted if is_probing => {
                 (self.ended, self.was_granted, self.is_silent) = (self.started, true, false);
+                self.known_at = Some(now);
                 self.backoff.reset();
             }
             Event::Denied | Event::Unsent if is_probing => {
                 (self.ended, self.was_granted) = (self.started, false);
                 self.is_silent |= event == Event::Denied;
+                self.known_at = Some(now);
                 let retry_at = self.backoff.retry_at(now);
                 self.probe_by(retry_at);
             }
             Event::Heard => {
                 (self.is_silent, self.trusted_until) = (false, now.saturating_add(TRUST_TIME));
+                self.known_at = Some(now);
             }
             Event::Suspected if now >= self.trusted_until => self.probe_by(self.rested_at),
             Event::PortChanged => {
@@ -111,7 +124,7 @@ impl Machine {
                 if is_probing {
                     (self.ended, self.was_granted) = (self.started, false);
                 }
-                self.is_silent = false;
+                (self.is_silent, self.known_at) = (false, None);
                 self.backoff.reset();
             }
             _ => {}
@@ -123,6 +136,23 @@ impl Machine {
     pub fn inquire(&mut self) -> Ticket {
         self.probe_by(0);
         Ticket(self.started.wrapping_add(1))
+    }
+
+    /// Asks for a probe if what is known of the SA is older than `max_age`. A probe that is in
+    /// flight serves.
+    pub fn check(&mut self, max_age: Millis, now: Millis) {
+        let is_fresh = |at: Millis| now.saturating_sub(at) < max_age.max(LEAST_CHECK_AGE);
+        if !self.known_at.is_some_and(is_fresh) {
+            self.checked_by = match self.started == self.ended {
+                true => self.inquire(),
+                false => Ticket(self.started),
+            };
+        }
+    }
+
+    /// Whether a probe that [`Machine::check`] has asked for has yet to end.
+    pub fn is_checking(&self) -> bool {
+        self.verdict(self.checked_by).is_none()
     }
 
     /// Whether the SA has worked since `ticket` was issued, or `None` until that probe has ended.

@@ -30,7 +30,8 @@ pub enum Event {
     Unanswered,
     /// LIDs may have changed, or a query was refused and it is not yet known whether the SA works.
     Suspected,
-    /// The SA has given the record's LID for another GID. Only aliases of one port share a LID.
+    /// The SA has given the record's LID for another GID, or the operator distrusts the record. Only
+    /// aliases of one port share a LID.
     Disputed,
 }
 
@@ -48,7 +49,7 @@ enum State {
     },
     /// The record is in doubt, but is used because the SA has not answered.
     Unconfirmed,
-    /// Another GID has the record's LID, so the record is not used.
+    /// The record is not used until the SA has given it again.
     Disputed,
 }
 

@@ -107,10 +107,12 @@ impl Listener {
         Ok(listener)
     }
 
-    /// Whether any REQ waits.
-    pub fn has_requests(&self) -> bool {
-        let peek = |requests: &mut Requests| (!requests.tree.is_empty()).then_some(());
-        self.context.requests.collect(peek).is_some()
+    /// How many REQs wait.
+    pub fn waiting(&self) -> usize {
+        let count = |requests: &mut Requests| {
+            (!requests.tree.is_empty()).then(|| requests.arrived - requests.taken)
+        };
+        self.context.requests.collect(count).unwrap_or(0) as usize
     }
 
     /// Removes and returns a waiting REQ: the oldest and the newest in turn, so that a new peer

@@ -7,7 +7,8 @@
 
 use crate::{
     control::{
-        ctx::{WorkCtx, NO_CAUSE},
+        change::NO_CAUSE,
+        ctx::WorkCtx,
         hw::{ReqSlot, Role, CONN_PARAM},
         time::NEVER,
     },

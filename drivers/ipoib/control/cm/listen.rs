@@ -5,8 +5,10 @@
 use super::passive::{PassiveConn, RxQp};
 use crate::{
     control::{
-        ctx::{WorkCtx, NO_CAUSE},
+        change::NO_CAUSE,
+        ctx::WorkCtx,
         hw::IbResources,
+        status::{Cap, Resource},
         table::{Index, Link, Table},
         time::POLL_INTERVAL,
     },
@@ -66,6 +68,13 @@ pub(crate) struct Listeners {
     pacer: Pacer,
 }
 
+fn most_connections(datapath: &Datapath) -> usize {
+    match datapath.srq_cq(0) {
+        Some(_) => MAX_PASSIVE,
+        None => params::max_connections_without_srq(),
+    }
+}
+
 /// Returns the peer's address if the REQ is meant for this interface and is well-formed.
 fn examine(request: &Request, ctx: &WorkCtx<'_>) -> Option<LinkAddress> {
     let req = Req {
@@ -113,8 +122,30 @@ impl Listeners {
         })
     }
 
-    pub(crate) fn connections(&self) -> impl Iterator<Item = &PassiveConn> {
-        self.table.iter().map(|entry| &entry.connection)
+    /// The numbers that connections may have.
+    pub(crate) fn numbers(&self) -> Range<usize> {
+        self.table.numbers()
+    }
+
+    pub(crate) fn connection(&self, number: usize) -> Option<&PassiveConn> {
+        Some(&self.table.get(number)?.connection)
+    }
+
+    pub(crate) fn caps(&self, datapath: &Datapath) -> [Cap; 3] {
+        let waiting = self.listeners.iter().map(Listener::waiting).max();
+        [
+            Cap(
+                Resource::IncomingConnections,
+                self.table.len(),
+                most_connections(datapath),
+            ),
+            Cap(
+                Resource::HalfOpenConnections,
+                self.half_open.len(),
+                MAX_HALF_OPEN,
+            ),
+            Cap(Resource::WaitingReqs, waiting.unwrap_or(0), BACKLOG),
+        ]
     }
 
     /// The connections that `peer` has opened.
@@ -128,8 +159,9 @@ impl Listeners {
 
     /// The receive CQs of the connections that have their own receive queue instead of the SRQ.
     pub(crate) fn own_rqs(&self) -> impl Iterator<Item = &RecvCq> {
-        self.connections()
-            .filter_map(|connection| connection.rx_qp.own_rq())
+        self.table
+            .iter()
+            .filter_map(|entry| entry.connection.rx_qp.own_rq())
     }
 
     /// Has every connection visited, after a change that concerns them all.
@@ -145,18 +177,21 @@ impl Listeners {
         }
     }
 
-    /// Marks the connections that pass `test`, for [`Listeners::close_marked`].
-    fn mark(&mut self, cause: &'static str, test: impl Fn(&PassiveConn) -> bool) {
+    /// Marks the connections that pass `test`, for [`Listeners::close_marked`]. Returns whether any
+    /// does.
+    fn mark(&mut self, cause: &'static str, test: impl Fn(&PassiveConn) -> bool) -> bool {
+        let mut is_found = false;
         for number in self.table.numbers() {
             if let Some(entry) = self
                 .table
                 .get_mut(number)
                 .filter(|entry| test(&entry.connection))
             {
-                entry.closes_for = Some(cause);
+                (entry.closes_for, is_found) = (Some(cause), true);
             }
         }
         self.marked = self.table.numbers();
+        is_found
     }
 
     /// Closes some of the marked connections. Thousands at once would hold the worker up, and leave
@@ -178,6 +213,12 @@ impl Listeners {
     /// Has every connection closed soon.
     pub(crate) fn close_all(&mut self, cause: &'static str) {
         self.mark(cause, |_| true);
+    }
+
+    /// Has the connections of the peers that `is_meant` accepts closed soon. Returns whether there
+    /// is one.
+    pub(crate) fn forget(&mut self, is_meant: impl Fn(&LinkAddress) -> bool) -> bool {
+        self.mark("operator", |connection| is_meant(&connection.peer))
     }
 
     /// Has peers open their connections again if these are on a lane from `first_lane` on. Only
@@ -223,7 +264,11 @@ impl Listeners {
 
     /// Answers REQs until none waits, or returns the time until which the rest must wait.
     fn answer_all(&mut self, ctx: &mut WorkCtx<'_>) -> Option<Millis> {
-        while self.listeners.iter().any(Listener::has_requests) {
+        while self
+            .listeners
+            .iter()
+            .any(|listener| listener.waiting() != 0)
+        {
             if let Some(time) = self.pacer.wait_until(ctx.now) {
                 return Some(time);
             }
@@ -311,10 +356,7 @@ impl Listeners {
 
     /// Evicts connections until `peer` can have another, or fails.
     fn make_room(&mut self, peer: &LinkAddress, ctx: &mut WorkCtx<'_>) -> Result {
-        let limit = match ctx.datapath.srq_cq(0) {
-            Some(_) => MAX_PASSIVE,
-            None => params::max_connections_without_srq(),
-        };
+        let limit = most_connections(ctx.datapath);
         loop {
             let (total, all) = (self.table.len(), self.table.numbers());
             let size = if total >= limit {

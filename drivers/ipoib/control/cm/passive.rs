@@ -4,7 +4,8 @@
 
 use crate::{
     control::{
-        ctx::{WorkCtx, NO_CAUSE},
+        change::NO_CAUSE,
+        ctx::WorkCtx,
         hw::{passive_param, Role},
     },
     datapath::{OwnRq, RcRx, RecvCq},

@@ -31,6 +31,10 @@ impl ReqSlots {
         let slots = pin_init!(Self { state <- new_mutex!(State::default()) });
         Arc::pin_init(slots, GFP_KERNEL)
     }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.state.lock().in_flight as usize
+    }
 }
 
 /// The right to have one REQ in flight, until this is dropped. The connection attempt owns it.

@@ -251,6 +251,11 @@ impl SrqRef {
         }
     }
 
+    /// How many buffers the SRQ is kept filled with, and how many it can hold.
+    pub(crate) fn level(&self) -> (u32, u32) {
+        (self.srq.level(), self.srq.count())
+    }
+
     /// Whether the SRQ has failed or been given up, so that the interface must restart its session
     /// and take a new reference.
     pub(crate) fn is_void(&self) -> bool {

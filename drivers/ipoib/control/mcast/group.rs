@@ -9,9 +9,10 @@
 use super::{broadcast::Broadcast, diagnosis::Diagnosis};
 use crate::{
     control::{
-        ctx::{WorkCtx, NO_CAUSE},
+        change::NO_CAUSE,
+        ctx::WorkCtx,
         hw::FullMember,
-        status::NoCarrier,
+        status::{GroupState, NoCarrier},
         time::{NEVER, POLL_INTERVAL, RETRY_INTERVAL},
     },
     datapath::{Datapath, Neigh, NeighEvents, UdRoute},
@@ -53,12 +54,12 @@ enum Leaving {
     Since(Millis),
 }
 
-/// A row of the debugfs table `groups`. `Documentation/diagnostics.md` describes the fields.
+/// A row of the table `groups`. `Documentation/diagnostics.md` describes the fields.
 pub(crate) struct GroupRow {
     pub(crate) gid: Gid,
     pub(crate) lid: u16,
     pub(crate) listens: bool,
-    pub(crate) state: &'static str,
+    pub(crate) state: GroupState,
     pub(crate) mtu: u32,
     pub(crate) made_at: Millis,
     pub(crate) tx_packets: u64,
@@ -70,6 +71,8 @@ pub(crate) struct GroupRow {
 /// `Groups` owns it, under the control mutex.
 pub(crate) struct Group {
     pub(super) neigh: Arc<Neigh>,
+    /// Higher than that of each group that came before it.
+    pub(crate) serial: u64,
     is_broadcast: bool,
     machine: Machine,
     leaving: Leaving,
@@ -106,10 +109,17 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub(crate) fn new(neigh: Arc<Neigh>, is_broadcast: bool, listens: bool, now: Millis) -> Self {
+    pub(crate) fn new(
+        neigh: Arc<Neigh>,
+        serial: u64,
+        is_broadcast: bool,
+        listens: bool,
+        now: Millis,
+    ) -> Self {
         Self {
             machine: Machine::new(JoinState::of(&neigh.address.gid, listens), random_u32()),
             neigh,
+            serial,
             is_broadcast,
             leaving: Leaving::No,
             refusal: None,
@@ -159,9 +169,9 @@ impl Group {
                 self.machine.is_due_to_join(),
                 &self.route,
             ) {
-                (false, false, _) => "joined",
-                (.., UdRoute::Down) => "refused",
-                _ => "joining",
+                (false, false, _) => GroupState::Joined,
+                (.., UdRoute::Down) => GroupState::Refused,
+                _ => GroupState::Joining,
             },
             made_at: self.made_at,
             rejoins: self.joins.saturating_sub(1),

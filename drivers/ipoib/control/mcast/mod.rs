@@ -8,7 +8,11 @@ mod group;
 
 pub(crate) use group::GroupRow;
 
-use super::{ctx::WorkCtx, status::NoCarrier, time::RETRY_INTERVAL};
+use super::{
+    ctx::WorkCtx,
+    status::{Cap, NoCarrier, Resource},
+    time::RETRY_INTERVAL,
+};
 use crate::{datapath::MAX_GROUPS, stats::Counter};
 use broadcast::Broadcast;
 use core::{cell::Cell, iter, mem};
@@ -72,7 +76,9 @@ fn is_foreign(gid: &Gid, ctx: &WorkCtx<'_>) -> bool {
 /// All multicast groups of an interface, including the broadcast group. The session owns them,
 /// under the control mutex.
 pub(super) struct Groups {
+    /// The groups, in the order of their serial numbers.
     pub(super) list: KVVec<Group>,
+    last_serial: u64,
     broadcast: Broadcast,
     /// The host's multicast list has changed.
     has_new_list: bool,
@@ -87,6 +93,7 @@ impl Groups {
     pub(crate) fn new(ud_qp: Arc<Qp>, port_mtu: u32) -> Self {
         Self {
             list: KVVec::new(),
+            last_serial: 0,
             broadcast: Broadcast::new(ud_qp, port_mtu),
             has_new_list: true,
             is_short: false,
@@ -104,6 +111,19 @@ impl Groups {
 
     pub(super) fn no_carrier(&self) -> NoCarrier {
         self.broadcast.diagnosis.reason
+    }
+
+    pub(super) fn caps(&self) -> [Cap; 3] {
+        let count = |test: fn(&Group) -> bool| self.list.iter().filter(|group| test(group)).count();
+        [
+            Cap(Resource::Groups, self.list.len(), MAX_GROUPS),
+            Cap(
+                Resource::SendOnlyGroups,
+                count(|group| !group.listens()),
+                MAX_SEND_ONLY_GROUPS,
+            ),
+            Cap(Resource::JoinsInFlight, count(Group::is_joining), MAX_JOINS),
+        ]
     }
 
     pub(super) fn note_new_list(&mut self) {
@@ -143,7 +163,14 @@ impl Groups {
         let datapath = ctx.datapath;
         ctx.take_arrivals(&datapath.groups, &mut self.list, |neigh, ctx| {
             let gid = neigh.address.gid;
-            Group::new(neigh, gid == broadcast_gid, listens(&gid, ctx), ctx.now)
+            self.last_serial = self.last_serial.saturating_add(1);
+            Group::new(
+                neigh,
+                self.last_serial,
+                gid == broadcast_gid,
+                listens(&gid, ctx),
+                ctx.now,
+            )
         });
 
         let mut joins = self.list.iter().filter(|group| group.is_joining()).count();

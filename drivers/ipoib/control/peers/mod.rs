@@ -12,6 +12,7 @@ use super::{
     cm::ActiveConn,
     ctx::WorkCtx,
     hw::ReqSlot,
+    status::{Cap, Resource},
     table::{Table, Turns},
     time::RETRY_INTERVAL,
 };
@@ -19,9 +20,11 @@ use crate::{
     datapath::{Datapath, MAX_ACTIVE, MAX_PEERS},
     stats::Counter,
 };
+use core::ops::Range;
 use ipoib_proto::{
     cm::pacing::{Rank, TURN_POLL},
     lru::Eviction,
+    wire::LinkAddress,
     Millis,
 };
 use peer::Peer;
@@ -56,8 +59,30 @@ impl Peers {
         }
     }
 
-    pub(super) fn rows<'a>(&'a self, datapath: &'a Datapath) -> impl Iterator<Item = PeerRow> + 'a {
-        self.table.iter().map(|peer| peer.row(datapath))
+    /// The numbers that peers may have.
+    pub(super) fn numbers(&self) -> Range<usize> {
+        self.table.numbers()
+    }
+
+    pub(super) fn row(&self, number: usize, datapath: &Datapath) -> Option<PeerRow> {
+        Some(self.table.get(number)?.row(datapath))
+    }
+
+    pub(super) fn cap(&self) -> Cap {
+        Cap(Resource::Peers, self.table.len(), MAX_PEERS)
+    }
+
+    /// Marks the peers that `is_meant` accepts to be forgotten. Returns whether there is one.
+    pub(super) fn forget(&mut self, is_meant: impl Fn(&LinkAddress) -> bool) -> bool {
+        let mut is_found = false;
+        for number in self.table.numbers() {
+            let peer = self.table.get_mut(number);
+            if let Some(peer) = peer.filter(|peer| is_meant(&peer.neigh.address)) {
+                (peer.pending.forget, is_found) = (true, true);
+                self.table.visit_by(number, 0);
+            }
+        }
+        is_found
     }
 
     /// Has every peer visited, after a change that concerns them all.

@@ -4,8 +4,9 @@
 
 use crate::{
     control::{
+        change::NO_CAUSE,
         cm::ActiveConn,
-        ctx::{WorkCtx, NO_CAUSE},
+        ctx::WorkCtx,
         hw::ReqSlot,
         sa::{PathKey, PathRef, PathView},
         table::Link,
@@ -35,13 +36,17 @@ const FRESH_AGE: Millis = 1000;
 /// A repeated ARP request or solicitation casts no doubt on a record that is younger than this.
 const TRUSTED_AGE: Millis = 2000;
 
+/// A peer that the operator has had forgotten is removed after this time, unless it is used again.
+/// Its connections have drained by then.
+const FORGETTING_TIME: Millis = 1000;
+
 /// A peer's path record, and the AH that was made from it for that peer's UD QP.
 pub(super) struct PeerPath {
     pub(super) path: Path,
     target: Arc<UdDest>,
 }
 
-/// What has happened to the whole interface since a peer's last visit.
+/// What has happened outside the packet path since a peer's last visit.
 #[derive(Default)]
 pub(crate) struct Pending {
     /// There has been a port event. Open connections must show that they still deliver packets, and
@@ -49,6 +54,8 @@ pub(crate) struct Pending {
     pub(crate) doubt: bool,
     /// The interface offers other features, so connections must be opened again.
     pub(crate) renegotiate: bool,
+    /// The operator has asked that the path and the connections be forgotten.
+    pub(crate) forget: bool,
 }
 
 /// The control path's state for one unicast [`Neigh`]. `Peers` owns it, under the control mutex.
@@ -73,6 +80,8 @@ pub(super) struct Peer {
     pub(super) pending: Pending,
     pub(super) used_at: Millis,
     pub(super) made_at: Millis,
+    /// When the operator had the peer forgotten, unless it has been used since.
+    forgotten_at: Option<Millis>,
     pub(super) failure: Option<Failure>,
 }
 
@@ -95,6 +104,7 @@ impl Peer {
             pending: Pending::default(),
             used_at: ctx.now,
             made_at: ctx.now,
+            forgotten_at: None,
             failure: None,
         })
     }
@@ -211,6 +221,13 @@ impl Peer {
             .for_each(|lane| lane.start_over(cause, ctx));
     }
 
+    /// Closes the connections, and stops using the path record until the SA has given it again.
+    fn forget(&mut self, ctx: &mut WorkCtx<'_>) {
+        self.close_all("operator", ctx);
+        self.path.iter().for_each(|path| path.discard(ctx.now));
+        (self.failure, self.forgotten_at) = (None, Some(ctx.now));
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         self.lanes.iter().any(|lane| lane.mtu().is_some())
     }
@@ -231,6 +248,9 @@ impl Peer {
     pub(super) fn advance(&mut self, ctx: &mut WorkCtx<'_>) -> Option<Millis> {
         let (events, pending) = (self.neigh.take_events(), mem::take(&mut self.pending));
         let mut next = self.add_lanes(events, ctx);
+        if pending.forget {
+            self.forget(ctx);
+        }
         let mut is_outdated = false;
         if let Some(traffic_class) = ctx.traffic_class {
             next = next.min(match self.view_path(traffic_class, ctx) {
@@ -281,7 +301,13 @@ impl Peer {
             _ => {}
         }
         let sample_at = next_sample(self.used_at, ctx.idle_limit, ctx.now);
-        (is_busy || !ctx.is_idle(self.used_at)).then_some(next.min(sample_at))
+        self.forgotten_at
+            .take_if(|at| is_busy || self.used_at > *at);
+        let ends_at = self
+            .forgotten_at
+            .map_or(NEVER, |at| at.saturating_add(FORGETTING_TIME));
+        let is_idle = ctx.is_idle(self.used_at) || ctx.now >= ends_at;
+        (is_busy || !is_idle).then_some(next.min(sample_at).min(ends_at))
     }
 
     /// Sends the REQ of one lane that waits with this `rank`.

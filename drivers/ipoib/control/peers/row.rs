@@ -3,15 +3,21 @@
 //! What operators can see of a peer.
 
 use super::peer::Peer;
-use crate::{control::cm::ActiveConn, datapath::Datapath};
+use crate::{
+    control::{
+        cm::ActiveConn,
+        status::{PeerState, Transport, UdReason},
+    },
+    datapath::Datapath,
+};
 use ipoib_proto::{failure::Failure, mtu::Mode, route::UdStatus, wire::LinkAddress, Millis};
 
-/// A row of the debugfs table `peers`. `Documentation/diagnostics.md` describes the fields.
+/// A row of the table `peers`. `Documentation/diagnostics.md` describes the fields.
 pub(crate) struct PeerRow {
     pub(crate) address: LinkAddress,
     pub(crate) lid: u32,
-    pub(crate) transport: &'static str,
-    pub(crate) state: &'static str,
+    pub(crate) transport: Transport,
+    pub(crate) state: PeerState,
     pub(crate) mtu: u32,
     pub(crate) lanes: usize,
     pub(crate) accepted: usize,
@@ -20,7 +26,7 @@ pub(crate) struct PeerRow {
     pub(crate) rx_packets: u64,
     pub(crate) reconnects: u32,
     pub(crate) last_error: Option<Failure>,
-    pub(crate) ud_reason: Option<&'static str>,
+    pub(crate) ud_reason: Option<UdReason>,
 }
 
 impl PeerRow {
@@ -29,8 +35,8 @@ impl PeerRow {
         Self {
             address,
             lid,
-            transport: "none",
-            state: "receiving",
+            transport: Transport::None,
+            state: PeerState::Receiving,
             mtu: 0,
             lanes: 0,
             accepted: 0,
@@ -46,16 +52,16 @@ impl PeerRow {
 
 impl Peer {
     /// Why packets go by UD, if they do.
-    fn ud_reason(&self, mode: Mode) -> Option<&'static str> {
+    fn ud_reason(&self, mode: Mode) -> Option<UdReason> {
         Some(
             match self.lanes.iter().find_map(|lane| lane.policy.failure()) {
-                _ if mode == Mode::Datagram => "datagram-mode",
-                _ if !self.neigh.accepts_rc() => "peer-has-no-rc",
+                _ if mode == Mode::Datagram => UdReason::DatagramMode,
+                _ if !self.neigh.accepts_rc() => UdReason::PeerHasNoRc,
                 _ if self.is_connected() => return None,
-                Some(failure) if failure.is_refusal() => "refused",
-                Some(_) => "failed",
-                None if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
-                None => "idle",
+                Some(failure) if failure.is_refusal() => UdReason::Refused,
+                Some(_) => UdReason::Failed,
+                None if self.lanes.iter().any(ActiveConn::is_connecting) => UdReason::Connecting,
+                None => UdReason::Idle,
             },
         )
     }
@@ -65,16 +71,16 @@ impl Peer {
         let mtus = || self.lanes.iter().filter_map(ActiveConn::mtu);
         let ud_reason = lid.and(self.ud_reason(datapath.shared.mode()));
         let (transport, mtu) = match (lid, ud_reason) {
-            (None, _) => ("none", 0),
-            (_, Some(_)) => ("ud", datapath.ud_mtu()),
-            (_, None) => ("rc", mtus().min().unwrap_or(0)),
+            (None, _) => (Transport::None, 0),
+            (_, Some(_)) => (Transport::Ud, datapath.ud_mtu()),
+            (_, None) => (Transport::Rc, mtus().min().unwrap_or(0)),
         };
         let state = match lid {
-            None if self.status == UdStatus::Down => "unreachable",
-            None => "resolving",
-            _ if self.is_connected() => "connected",
-            _ if self.lanes.iter().any(ActiveConn::is_connecting) => "connecting",
-            _ => "resolved",
+            None if self.status == UdStatus::Down => PeerState::Unreachable,
+            None => PeerState::Resolving,
+            _ if self.is_connected() => PeerState::Connected,
+            _ if self.lanes.iter().any(ActiveConn::is_connecting) => PeerState::Connecting,
+            _ => PeerState::Resolved,
         };
         let reconnects = self.lanes.iter().map(|lane| lane.policy.reconnects());
         PeerRow {

@@ -11,17 +11,23 @@ mod probe;
 
 pub(super) use paths::{PathKey, PathView};
 
-use super::time::{delay_until, RETRY_INTERVAL};
+use super::{
+    change::{self, NO_CAUSE},
+    status::{Cap, SaStatus},
+    time::{delay_until, RETRY_INTERVAL},
+};
 use crate::shared::Shared;
 use core::mem;
 use ipoib_proto::{
     machine::{
         record,
         sa::{Event, Ticket},
+        validity,
     },
     wire::Gid,
     Millis,
 };
+use ipoib_trace::{Change, Subject};
 use kernel::{
     new_mutex,
     prelude::*,
@@ -98,13 +104,24 @@ impl State {
         self.notify_users();
     }
 
-    /// Logs that the SA has stopped or resumed answering, and has all records looked at again.
-    fn follow_silence(&mut self) {
+    /// Reports that the SA has stopped or resumed answering, and has all records looked at again.
+    fn follow_silence(&mut self, port: &Port) {
         let is_silent = self.probe.machine.is_silent();
         if mem::replace(&mut self.was_silent, is_silent) == is_silent {
             return;
         }
         self.paths.table.visit_all_by(0);
+        let change = Change {
+            subject: Subject::Port,
+            gid: &self.port.map(|state| state.gid).unwrap_or_default(),
+            qpn: 0,
+            lid: self.port.map_or(0, |state| state.lid),
+            event: if is_silent { "sm-silent" } else { "sm-answers" },
+            cause: NO_CAUSE,
+        };
+        self.users
+            .iter()
+            .for_each(|user| change::report(&change, port, user));
         match (
             self.users.first().filter(|user| user.sa_log.allow()),
             is_silent,
@@ -156,7 +173,7 @@ impl Job for SaJob {
         state.paths.take_answers(&mut state.probe, now);
         let has_evidence = matches!(verdict, Some(Event::Granted | Event::Denied));
         if has_evidence || was_silent {
-            state.follow_silence();
+            state.follow_silence(&self.port);
         }
         state.paths.visit_due(state.probe.machine.is_silent(), now);
 
@@ -243,6 +260,24 @@ impl SaRef {
         self.port.0.state.lock().probe.machine.is_silent()
     }
 
+    /// What is known of the SA. If that is older than `max_age`, a probe is sent.
+    pub(super) fn status(&self, max_age: Option<Millis>) -> SaStatus {
+        let machine = &mut self.port.0.state.lock().probe.machine;
+        max_age.inspect(|&age| machine.check(age, now_ms()));
+        let (is_silent, is_probing) = (machine.is_silent(), machine.is_checking());
+        if is_probing {
+            self.port.0.worker.wake();
+        }
+        SaStatus {
+            is_silent,
+            is_probing,
+        }
+    }
+
+    pub(super) fn caps(&self) -> [Cap; 2] {
+        self.port.0.state.lock().paths.caps()
+    }
+
     /// Asks for a probe at once, after the SA has refused a request or not answered it.
     pub(super) fn inquire(&self) -> Ticket {
         self.port.change(|state| state.probe.machine.inquire())
@@ -265,7 +300,7 @@ impl SaRef {
     pub(super) fn note_answer(&self, now: Millis) {
         self.port.change(|state| {
             state.probe.machine.handle(Event::Heard, now);
-            state.follow_silence();
+            state.follow_silence(&self.port.0.port);
             state.paused_until = 0;
         });
     }
@@ -341,6 +376,13 @@ impl PathRef {
             machine.refresh(now);
             true
         });
+    }
+
+    /// Stops all use of the record until the SA has given it again.
+    pub(super) fn discard(&self, now: Millis) {
+        let event = validity::Event::Disputed;
+        self.port
+            .change(|state| state.paths.doubt(self.number, event, 0, now));
     }
 
     /// Reports that packets wait for the path.

@@ -6,6 +6,7 @@
 //! subnet manager.
 
 use super::{probe::SaProbe, SaCtx};
+use crate::control::status::{Cap, Resource};
 use crate::control::table::{Index, Link, Table, Turns};
 use ipoib_proto::{
     failure::Failure,
@@ -173,6 +174,18 @@ impl Paths {
         }
     }
 
+    pub(super) fn caps(&self) -> [Cap; 2] {
+        let in_flight = self.queries.iter().flatten().count();
+        [
+            Cap(
+                Resource::UnusedPaths,
+                self.by_idleness.len(),
+                MAX_IDLE_PATHS,
+            ),
+            Cap(Resource::PathQueriesInFlight, in_flight, MAX_QUERIES),
+        ]
+    }
+
     fn remove(&mut self, number: usize) {
         self.abandon_query(number);
         if let Some(mut entry) = self.table.remove(number) {
@@ -195,7 +208,13 @@ impl Paths {
 
     /// Marks a record as possibly stale, and schedules a new query within `spread`. `event` decides
     /// how long packets wait for the answer.
-    fn doubt(&mut self, number: usize, event: validity::Event, spread: Millis, now: Millis) {
+    pub(super) fn doubt(
+        &mut self,
+        number: usize,
+        event: validity::Event,
+        spread: Millis,
+        now: Millis,
+    ) {
         // The answer to a query in flight may be stale already.
         self.abandon_query(number);
         if let Some(entry) = self.table.get_mut(number) {

@@ -80,3 +80,25 @@ fn a_suspicion_is_ignored_just_after_the_administrator_was_heard_but_a_refusal_i
     machine.handle(Suspected, 500 + TRUST_TIME);
     assert_eq!(machine.handle(Tick, 500 + TRUST_TIME), Some(Probe));
 }
+
+#[test]
+fn checks_send_a_probe_only_when_the_last_answer_is_old() {
+    let (mut machine, mut probes) = (Machine::new(1), vec![]);
+    machine.handle(Heard, 0);
+    for now in 0..3500 {
+        machine.check(0, now);
+        assert_eq!(
+            machine.is_checking(),
+            now >= 1000 && now % 1100 >= 1000 || now % 1100 == 0 && now != 0
+        );
+        probes.extend(machine.handle(Tick, now).map(|Probe| now));
+        if probes.last().is_some_and(|sent| now == sent + 100) {
+            machine.handle(Granted, now);
+        }
+    }
+    assert_eq!(probes, [1000, 2100, 3200]);
+    machine.check(60_000, 60_000);
+    assert!(!machine.is_checking());
+    machine.check(60_000, 64_000);
+    assert!(machine.is_checking());
+}
