@@ -15,6 +15,7 @@ Source0:        ipoib-rs-%{version}.tar.gz
 Source1:        refresh.sh
 BuildArch:      noarch
 Requires:       dkms >= 3, gcc, make, tar, rust >= 1.85, rust-src, rustfmt, /usr/bin/bindgen
+Requires:       python3 >= 3.9
 Requires(preun): dkms
 Recommends:     kernel-devel
 Conflicts:      ipoib-rs-common
@@ -33,6 +34,11 @@ in-tree driver, with a warning when they are installed.
 bash packaging/dkms/stage %{buildroot}
 # That hook is for Debian's kernels.
 rm -r %{buildroot}/etc
+gzip -9n %{buildroot}/usr/share/man/man8/ipoibctl.8
+
+%pre
+%include %{SOURCE1}
+keep_loaded_module
 
 %preun
 if [ -n "$(dkms status ipoib-rs/%{version})" ]; then
@@ -62,6 +68,9 @@ exit $status
 /usr/lib/kernel/install.d/99-ipoib-rs.install
 /usr/lib/modprobe.d/ipoib-rs-takeover.conf
 /usr/libexec/ipoib-rs
+/usr/bin/ipoibctl
+/usr/share/ipoib-rs
+/usr/share/man/man8/ipoibctl.8.gz
 /usr/share/initramfs-tools/hooks/ipoib-rs
 
 %changelog

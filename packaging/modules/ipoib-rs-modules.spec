@@ -21,9 +21,9 @@ The module ib_ipoib_rs, built for Linux %{ipoib_kernel}.
 It needs no compiler, and serves only that kernel.
 
 %package -n ipoib-rs-common
-Summary:        IP-over-InfiniBand driver in Rust (modprobe rules and hooks)
+Summary:        IP-over-InfiniBand driver in Rust (ipoibctl, modprobe rules and hooks)
 BuildArch:      noarch
-Requires:       kmod
+Requires:       kmod, python3 >= 3.9
 
 %description -n ipoib-rs-common
 Has modprobe load ib_ipoib_rs in place of the in-tree ib_ipoib, and warns when
@@ -37,6 +37,11 @@ cp -a %{_sourcedir}/staged/. .
 %install
 mkdir -p %{buildroot}
 cp -a common/usr modules/usr %{buildroot}
+gzip -9n %{buildroot}/usr/share/man/man8/ipoibctl.8
+
+%pre
+%include %{SOURCE0}
+keep_loaded_module
 
 %posttrans
 %include %{SOURCE0}
@@ -62,11 +67,14 @@ fi
 
 %files -n ipoib-rs-common
 %license COPYING
-%doc README.md Documentation
+%doc README.md CHANGELOG.md Documentation
 /usr/lib/dracut/dracut.conf.d/50-ipoib-rs.conf
 /usr/lib/kernel/install.d/99-ipoib-rs.install
 /usr/lib/modprobe.d/ipoib-rs-takeover.conf
 /usr/libexec/ipoib-rs
+/usr/bin/ipoibctl
+/usr/share/ipoib-rs
+/usr/share/man/man8/ipoibctl.8.gz
 /usr/share/initramfs-tools/hooks/ipoib-rs
 
 %changelog

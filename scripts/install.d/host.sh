@@ -16,6 +16,10 @@ declare -A HOST_FILES=(
 	[kernel-install-hook]=/usr/lib/kernel/install.d/99-ipoib-rs.install
 )
 
+# The directory that has ipoibctl, and the link to it and its man page.
+TOOL=/usr/share/ipoib-rs
+TOOL_FILES=(/usr/bin/ipoibctl /usr/share/man/man8/ipoibctl.8)
+
 say() {
 	echo "ipoib-rs: $*" >&2
 }
@@ -45,8 +49,9 @@ copy_files() {
 
 # copy_sources DIRECTORY: copies what builds the modules.
 copy_sources() {
-	copy_files "$1" --exclude=fuzz COPYING Kbuild Makefile drivers rust scripts/can-build \
+	copy_files "$1" --exclude=fuzz COPYING Kbuild Makefile drivers rust scripts/{can-build,version} \
 		scripts/install.d/{kernel.sh,refresh.sh,dkms-installed}
+	sh "$TOP/scripts/version" >"$1/.version"
 }
 
 # install_host_files ROOT
@@ -57,6 +62,15 @@ install_host_files() {
 		[[ $name != *.conf ]] || mode=644
 		install -D -m $mode "$TOP/scripts/install.d/$name" "$1${HOST_FILES[$name]}"
 	done
+	rm -rf "${1:-}$TOOL"
+	install -D -t "$1$TOOL" "$TOP/scripts/ipoibctl"
+	for name in ipoibctl.d/ipoibctl{,/reload}; do
+		install -D -m 644 -t "$1$TOOL/$name" "$TOP/scripts/$name"/*.py
+	done
+	install -m 644 -t "$1$TOOL" "$TOP/Documentation/netlink/specs/ipoib-rs.yaml"
+	install -D -m 644 "$TOP/Documentation/ipoibctl.8" "$1${TOOL_FILES[1]}"
+	mkdir -p "$1/usr/bin"
+	ln -sf "..${TOOL#/usr}/ipoibctl" "$1${TOOL_FILES[0]}"
 }
 
 # For install and uninstall, which with DESTDIR only stage files.

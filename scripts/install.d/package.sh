@@ -8,20 +8,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/host.sh"
 # shellcheck source=modules.sh
 source "$(dirname "${BASH_SOURCE[0]}")/modules.sh"
 
-# A later commit gives a higher version, so that apt and dnf upgrade. A tarball keeps its commit's.
-package_version() {
-	if [[ -f $TOP/.version ]]; then
-		cat "$TOP/.version"
-		return
-	fi
-	sed -n 's/^version = "\(.*\)"$/\1/p' "$TOP/rust/proto/Cargo.toml" | tr -d '\n'
-	[[ ! -e $TOP/.git ]] ||
-		TZ=UTC git -C "$TOP" log -1 --date=format-local:%Y%m%d%H%M%S --format=+git%cd.%h 2>/dev/null || true
-}
-
 # Sets version, and work to a directory that lasts until the script ends.
 start_work() {
-	version=$(package_version)
+	version=$(sh "$TOP/scripts/version")
 	work=$(mktemp -d)
 	trap 'rm -rf "$work"' EXIT
 }
@@ -42,7 +31,7 @@ stage_binaries() {
 	finish_modules "$TOP" "$1/modules/usr/lib/modules/$release/updates"
 	chmod 644 "$1/modules/usr/lib/modules/$release/updates"/*
 	install_host_files "$1/common"
-	copy_files "$1" COPYING README.md Documentation
+	copy_files "$1" COPYING README.md CHANGELOG.md Documentation
 	say "built $(describe_modules)"
 }
 

@@ -15,3 +15,11 @@ refresh_kernel() {
 		done
 	fi
 }
+
+# Call this before the running kernel's module is replaced. "ipoibctl reload" goes back to the copy if
+# the new module does not load.
+keep_loaded_module() {
+	[ -d /sys/module/ib_ipoib_rs ] || return 0
+	[ "$(cat /sys/module/ib_ipoib_rs/version 2>/dev/null)" != "$(modinfo -F version ib_ipoib_rs 2>/dev/null)" ] ||
+		install -D -m 644 -t /run/ipoib-rs/loaded "$(modinfo -F filename ib_ipoib_rs)" || true
+}
