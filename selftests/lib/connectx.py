@@ -74,27 +74,29 @@ class File:
 
 
 def _switch(card: str, control: str) -> None:
-    kind, _, number = card.partition("_")
-    _store(f"/sys/bus/pci/drivers/{kind}_core/{control}", _address(CONTROL_SLOT + 1 + int(number)))
+    slot = CONTROL_SLOT + 1 + int(File(f"{card}/index").read_text())
+    _store(f"/sys/bus/pci/drivers/{card.partition('_')[0]}_core/{control}", _address(slot))
 
 
 @contextlib.contextmanager
 def training(card: str) -> Iterator[None]:
-    """Keeps the link down while the driver starts, as long as a real one takes to train.
+    """Keeps the links down while the driver starts, as long as a real one takes to train.
 
-    mlx5_ib misses what a subnet manager sets while the device is being registered.
+    Both drivers miss what a subnet manager sets while the device is being registered.
     """
-    link = File(f"{card}/port1/link")
-    link.write_text("down")
+    links = [File(f"{card}/port{n}/link") for n in ((1, 2) if card.startswith("mlx4") else (1,))]
+    for link in links:
+        link.write_text("down")
     try:
         yield
     finally:
-        link.write_text("up")
+        for link in links:
+            link.write_text("up")
 
 
 def bind(card: str, options: str = "") -> None:
     """The IB core names a device by the lowest free number, so bind the cards in their order."""
-    File(f"{card}/options").write_text(options)
+    File(f"{card}/options").write_text(options.replace("ports=2", "second_port=1"))
     with training(card):
         _switch(card, "bind")
 

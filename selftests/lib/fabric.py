@@ -8,7 +8,7 @@ from typing import Any
 
 from .host import FabricHost
 from .kselftest import cmd
-from .vhca import ON_VHCA, Port, adapter_at
+from .vhca import HCA, ON_MLX5, ON_VHCA, Port, adapter_at
 from .wait import DEADLINE
 
 MIXED = "ours ours intree"
@@ -18,8 +18,9 @@ OURS_ONLY = "ours ours"
 INTREE_STANDS_IN = os.environ.get("IPOIB_DRIVER", "").lower() in ("intree", "in-tree")
 MODULE = "ib_ipoib" if INTREE_STANDS_IN else "ib_ipoib_rs"
 
-# Those that the model of ConnectX has, and vhca lacks.
-CARD_OPTIONS = {"basic_offloads", "enhanced", "deth_sqpn"}
+# The options that each kind of card has. vhca has many more, but not those of MLX5_ONLY.
+MLX5_ONLY = {"basic_offloads", "enhanced", "deth_sqpn"}
+CARD_OPTIONS = {"mlx5": MLX5_ONLY | {"cq_moderation"}, "mlx4": {"ports", "csum", "lso", "hca"}}
 
 SCRIPT = Path(__file__).with_name("fabric.sh")
 
@@ -37,9 +38,9 @@ def can_build(layout: str) -> bool:
     """Whether this kind of adapter has the layout's options, and its drivers."""
     hosts = layout.partition(";")[0]
     named = set(re.findall(r"(\w+)=", hosts))
-    if ON_VHCA:
-        return not named & CARD_OPTIONS and "enhanced" not in hosts
-    return named <= CARD_OPTIONS | {"cq_moderation"}
+    if "enhanced" in hosts and not (ON_MLX5 or "hca" in named):
+        return False
+    return not named & (MLX5_ONLY | {"hca"}) if ON_VHCA else named <= CARD_OPTIONS[HCA]
 
 
 class Fabric:

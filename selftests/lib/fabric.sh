@@ -9,9 +9,9 @@
 #
 # A HOST is a driver, with its adapter's options after a colon. The drivers are "ours", "intree", and on
 # mlx5 "enhanced", which is the in-tree driver in enhanced mode. Host N is the namespace hostN. Its ib0
-# is port 1 of vhca<N-1> or mlx5_<N-1>, with 192.0.2.N/24 and 2001:db8::N/64. opensm runs on host 1's.
+# is port 1 of the Nth adapter, such as vhca<N-1>, with 192.0.2.N/24 and 2001:db8::N/64. opensm runs on host 1's.
 #
-#   FABRIC_HCA             vhca (default) or mlx5; the lab sets it from --hca
+#   FABRIC_HCA             vhca (default), mlx4 or mlx5; the lab sets it from --hca
 #   FABRIC_PARAMS          parameters for ib_ipoib_rs
 #   FABRIC_INTREE_PARAMS   parameters for ib_ipoib
 #   FABRIC_ADAPTERS        options for every adapter, such as csum=1

@@ -6,7 +6,7 @@
 
 # fabric_adapter INDEX: sets REPLY to its name.
 fabric_adapter() {
-	REPLY=${FABRIC_HCA}_$1
+	read -r REPLY 2>/dev/null <"$FABRIC_STATE/adapter$1" || REPLY=${FABRIC_HCA}_$1
 }
 
 fabric_connectx() {
@@ -24,16 +24,21 @@ fabric_write() {
 }
 
 fabric_add_adapters() {
-	local host options index=0 cards=()
+	local host options kind index=0 cards=()
+	local -A used=([mlx4]=0 [mlx5]=0)
 
-	echo 0 >/sys/bus/pci/drivers_autoprobe && modprobe -a ib_umad "${FABRIC_HCA}_ib" || return
+	echo 0 >/sys/bus/pci/drivers_autoprobe && modprobe ib_umad || return
 	for host; do
-		options=${FABRIC_ADAPTERS-}
+		options=${FABRIC_ADAPTERS-} kind=$FABRIC_HCA
 		[[ $host == *:* ]] && options+=,${host#*:}
-		fabric_adapter $((index++))
+		[[ ! $options =~ hca=(mlx[45]) ]] || kind=${BASH_REMATCH[1]} options=${options/"${BASH_REMATCH[0]}"/}
+		[[ -d /sys/module/${kind}_ib ]] || modprobe "${kind}_ib" || return
+		[[ $host != enhanced* || $kind == mlx5 ]] || fabric_error "only mlx5 has enhanced mode" || return
+		REPLY=${kind}_$((used[$kind]++))
+		echo "$REPLY" >"$FABRIC_STATE/adapter$((index++))"
 		if [[ $host == intree* ]]; then
 			# The in-tree driver has connected mode only where it cannot have the enhanced one.
-			options+=,enhanced=0
+			[[ $kind != mlx5 ]] || options+=,enhanced=0
 			echo "$index $REPLY" >>"$FABRIC_STATE/intree"
 		fi
 		cards+=("$REPLY ${options//,/ }")
@@ -47,10 +52,16 @@ fabric_intree_hosts() {
 }
 
 fabric_remove_adapters() {
-	local path
+	local path jobs=() job
 
+	# mlx4_core sleeps for a second at the end.
 	for path in /sys/bus/pci/drivers/mlx?_core/0000:*; do
-		[[ ! -e $path ]] || echo "${path##*/}" >"$path/driver/unbind" || return
+		[[ -e $path ]] || continue
+		echo "${path##*/}" >"$path/driver/unbind" &
+		jobs+=($!)
+	done
+	for job in "${jobs[@]}"; do
+		wait "$job" || return
 	done
 	fabric_check_violations
 }

@@ -13,6 +13,7 @@ from .wait import wait_equal, wait_for
 
 HCA = os.environ.get("FABRIC_HCA") or "vhca"
 ON_VHCA = HCA == "vhca"
+ON_MLX4 = HCA == "mlx4"
 ON_MLX5 = HCA == "mlx5"
 
 File = Path | connectx.File
@@ -160,7 +161,9 @@ class Adapter:
 
 def adapter_at(index: int) -> Adapter:
     """That of the fabric's host with the number after `index`."""
-    return Adapter(f"vhca{index}" if ON_VHCA else f"{HCA}_{index}")
+    if ON_VHCA:
+        return Adapter(f"vhca{index}")
+    return Adapter(Path(f"/run/fabric/adapter{index}").read_text().strip())
 
 
 def spare_adapter(name: str, options: str = "") -> Adapter:

@@ -84,6 +84,28 @@ impl Mailbox {
     }
 }
 
+/// What differs from one card of a kind to another. Each option is 0 or 1.
+pub trait Options: Copy + Default {
+    fn switches(&mut self) -> Vec<(&'static str, &mut bool)>;
+
+    /// Those that `words` do not name get their defaults.
+    fn parse(words: &str) -> Option<Self> {
+        let mut options = Self::default();
+        for word in words.split_whitespace() {
+            let (name, value) = word.split_once('=')?;
+            let (_, switch) = options.switches().into_iter().find(|it| it.0 == name)?;
+            *switch = ["0", "1"].iter().position(|it| *it == value)? == 1;
+        }
+        Some(options)
+    }
+
+    fn words(mut self) -> String {
+        let switches = self.switches().into_iter();
+        let words = switches.map(|(name, is_on)| format!("{name}={}", u8::from(*is_on)));
+        words.collect::<Vec<_>>().join(" ")
+    }
+}
+
 /// A `name value` line for each count.
 pub fn lines<N: Display, V: Display>(counts: impl IntoIterator<Item = (N, V)>) -> String {
     let lines = counts
@@ -143,6 +165,7 @@ pub fn read(fabric: &Fabric, file: &str) -> Result<String, Errno> {
         (None, "violations") => violations([&hca.violations].into_iter()),
         (None, "options") => format!("{}\n", card.options()),
         (None, "objects") => lines(hca.objects().into_iter().chain(card.objects(hca))),
+        (None, "index") => format!("{index}\n"),
         (None, "moderation") => card.moderation(),
         (Some(port), "guid") => format!("{:#018x}\n", port.agent.guid()),
         (Some(port), "link") => format!("{}\n", Cable::ALL[port.cable.index()].1),

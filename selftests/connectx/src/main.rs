@@ -5,6 +5,7 @@
 
 use connectx::{
     fabric::{Card, Fabric},
+    mlx4::Mlx4,
     mlx5::Mlx5,
     pci::{Function, Machine},
 };
@@ -28,6 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut fabric = Fabric::default();
     for name in &names {
         let card: Box<dyn Card> = match name.split_once('_') {
+            Some(("mlx4", _)) => Box::<Mlx4>::default(),
             Some(("mlx5", _)) => Box::<Mlx5>::default(),
             _ => return Err(format!("'{name}' is no card's name, such as mlx5_0").into()),
         };

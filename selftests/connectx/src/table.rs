@@ -2,7 +2,7 @@
 
 //! The numbered objects of one kind that a card has.
 
-use crate::{violation, violation::Checked};
+use crate::{require, violation, violation::Checked};
 use std::{collections::BTreeMap, ops::Range};
 
 pub struct Table<T> {
@@ -31,6 +31,14 @@ impl<T> Table<T> {
         self.objects.insert(number, object);
         self.next = number + 1;
         Ok(number)
+    }
+
+    /// Adds an object whose number the driver has chosen.
+    pub fn put(&mut self, number: u32, object: T) -> Checked {
+        let is_free = self.numbers.contains(&number) && !self.objects.contains_key(&number);
+        require!(is_free, BadCommand, "{} {number:#x} is not free", self.name);
+        self.objects.insert(number, object);
+        Ok(())
     }
 
     pub fn get(&mut self, number: u32) -> Checked<&mut T> {

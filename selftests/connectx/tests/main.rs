@@ -6,5 +6,6 @@
 mod control;
 mod interrupts;
 mod misuse;
+mod mlx4;
 mod rig;
 mod transport;

@@ -4,7 +4,7 @@
 
 use connectx::{
     control,
-    fabric::{Fabric, Hca},
+    fabric::{Card, Fabric, Hca},
     field,
     mlx5::{
         ifc::{self, Bits, Field},
@@ -63,6 +63,7 @@ pub struct Qp {
 
 pub struct Rig {
     pub fabric: Fabric,
+    name: &'static str,
     now: Instant,
     next_page: u64,
     pub uar: u32,
@@ -73,11 +74,13 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new() -> Self {
+    /// A card of either kind, with memory, that no driver has touched.
+    pub fn bare(name: &'static str, card: Box<dyn Card>) -> Self {
         let mut fabric = Fabric::default();
-        fabric.add("mlx5_0", Box::<Mlx5>::default()).unwrap();
+        fabric.add(name, card).unwrap();
         let mut rig = Self {
             fabric,
+            name,
             now: Instant::now(),
             next_page: 4 * PAGE,
             uar: 0,
@@ -91,15 +94,24 @@ impl Rig {
             0..MEMORY as usize,
             true,
         );
-        rig.write(0x14, &0u32.to_be_bytes());
-        rig.make(ifc::MLX5_CMD_OP_INIT_HCA, &[]);
-        let info = &mut rig.hca().ports[0].agent.info;
+        rig
+    }
+
+    pub fn activate_port(&mut self) {
+        let info = &mut self.hca().ports[0].agent.info;
         let mut data = info.get(1);
         put(&mut data, 16, &LID.to_be_bytes());
         data[33] = 0;
         assert!(info.set(&data).is_ok());
         info.set_state(PortState::Active);
+    }
 
+    /// A ConnectX-5 that is ready for queues.
+    pub fn new() -> Self {
+        let mut rig = Self::bare("mlx5_0", Box::<Mlx5>::default());
+        rig.write(0x14, &0u32.to_be_bytes());
+        rig.make(ifc::MLX5_CMD_OP_INIT_HCA, &[]);
+        rig.activate_port();
         rig.uar = rig.make(ifc::MLX5_CMD_OP_ALLOC_UAR, &[]);
         rig.pd = rig.make(ifc::MLX5_CMD_OP_ALLOC_PD, &[]);
         rig.lkey = rig.mkey(rig.pd, true);
@@ -151,12 +163,12 @@ impl Rig {
     }
 
     pub fn set(&mut self, file: &str, value: &str) {
-        control::write(&mut self.fabric, &format!("mlx5_0/{file}"), value).unwrap();
+        control::write(&mut self.fabric, &format!("{}/{file}", self.name), value).unwrap();
         self.wait(0);
     }
 
     pub fn counted(&self, file: &str, name: &str) -> u64 {
-        let text = control::read(&self.fabric, &format!("mlx5_0/{file}")).unwrap();
+        let text = control::read(&self.fabric, &format!("{}/{file}", self.name)).unwrap();
         let mut lines = text.lines().filter_map(|line| line.split_once(' '));
         lines
             .find(|line| line.0 == name)

@@ -75,7 +75,7 @@ impl Fabric {
             slid: agent.source_lid(address.path.path_bits),
             dlid: address.path.dlid,
             sl: address.path.sl,
-            pkey: agent.pkey(context.pkey_index),
+            pkey: address.pkey.unwrap_or(agent.pkey(context.pkey_index)),
             src_qpn: match qp.kind {
                 QpKind::Smi => 0,
                 QpKind::Gsi => 1,

@@ -34,6 +34,8 @@ pub struct Hca {
     pub guid: u64,
     pub description: Data,
     pub ports: Vec<Port>,
+    /// How many of `ports` the card has with its present options.
+    pub fitted_ports: usize,
     pub qps: BTreeMap<u32, Qp>,
     pub memory: Memory,
     pub interrupts: Interrupts,
@@ -63,6 +65,7 @@ impl Hca {
                 .zip(sockets)
                 .map(|(guid, at)| Port::new(guid, *at))
                 .collect(),
+            fitted_ports: sockets.len(),
             qps: BTreeMap::new(),
             memory: Memory::default(),
             interrupts: Interrupts::default(),
@@ -118,7 +121,7 @@ impl Hca {
     /// A port whose link is to come up or go down, and which of the two.
     pub(super) fn link_to_train(&self) -> Option<(usize, bool)> {
         self.ports.iter().enumerate().find_map(|(index, port)| {
-            let up = self.is_running && port.cable != Cable::Down;
+            let up = self.is_running && port.is_open && port.cable != Cable::Down;
             (up != port.is_trained || port.wants_training).then_some((index, up))
         })
     }
@@ -142,6 +145,12 @@ impl Hca {
         smp::respond(request, |query| self.answer(index, query))
     }
 
+    /// The reply to a request that the driver passes to the firmware.
+    pub fn process_mad(&mut self, index: usize, request: &Mad) -> Mad {
+        self.ask_agent(index, request)
+            .unwrap_or_else(|| smp::unsupported(request))
+    }
+
     fn answer(&mut self, index: usize, query: &Query<'_>) -> Result<Data, Rejection> {
         let local = index as u8 + 1;
         match query.attribute {
@@ -160,7 +169,7 @@ impl Hca {
             }
             _ => Node {
                 is_switch: false,
-                ports: self.ports.len() as u8,
+                ports: self.fitted_ports as u8,
                 guid: self.guid,
                 description: &self.description,
             }
@@ -181,7 +190,7 @@ impl Hca {
 
     /// Gives a QP a new context and state, if the context makes sense in that state.
     pub fn modify_qp(&mut self, qpn: u32, context: Context, state: QpState) -> Checked {
-        let (ports, qp) = (self.ports.len(), self.qp(qpn)?);
+        let (ports, qp) = (self.fitted_ports, self.qp(qpn)?);
         require!(
             context.port < ports,
             BadModify,

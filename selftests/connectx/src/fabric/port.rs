@@ -107,6 +107,8 @@ pub(super) struct HeldMad {
 pub struct Port {
     pub agent: Agent,
     pub cable: Cable,
+    /// Whether the card lets the link come up.
+    pub is_open: bool,
     /// The switch's port at the other end of the cable.
     pub(super) socket: u8,
     /// Whether the switch has the link up.
@@ -126,6 +128,7 @@ impl Port {
         Self {
             agent: Agent::new(guid, MAX_GUIDS),
             cable: Cable::Up,
+            is_open: true,
             socket,
             is_trained: false,
             wants_training: false,

@@ -69,6 +69,8 @@ pub struct Address {
     pub path: Path,
     pub qpn: u32,
     pub qkey: u32,
+    /// The P_Key of a datagram whose headers the driver has built, in place of the QP's.
+    pub pkey: Option<u16>,
 }
 
 /// What the driver has set. Timeouts, timers and the MTU are in the specification's codes.

@@ -3,11 +3,9 @@
 //! What the firmware says that it can do. The limits are those that a ConnectX-5 is thought to have.
 
 use super::ifc::Bits;
-use crate::{field, violation, violation::Checked};
-use std::fmt;
+use crate::{control, field, queues::events::LOG_MAX_CQ, violation, violation::Checked};
 
 pub const LOG_MAX_QUEUE: u32 = 15;
-pub const LOG_MAX_CQ: u32 = 22;
 pub const MAX_SEND_WQE: u32 = 1024;
 pub const VECTORS: u16 = 16;
 
@@ -33,26 +31,18 @@ impl Default for Options {
     }
 }
 
-impl Options {
-    fn switches(&mut self) -> [(&'static str, &mut bool); 4] {
-        [
+impl control::Options for Options {
+    fn switches(&mut self) -> Vec<(&'static str, &mut bool)> {
+        vec![
             ("basic_offloads", &mut self.basic_offloads),
             ("enhanced", &mut self.enhanced),
             ("cq_moderation", &mut self.cq_moderation),
             ("deth_sqpn", &mut self.deth_sqpn),
         ]
     }
+}
 
-    pub fn parse(words: &str) -> Option<Self> {
-        let mut options = Self::default();
-        for word in words.split_whitespace() {
-            let (name, value) = word.split_once('=')?;
-            let (_, switch) = options.switches().into_iter().find(|it| it.0 == name)?;
-            *switch = ["0", "1"].iter().position(|it| *it == value)? == 1;
-        }
-        Some(options)
-    }
-
+impl Options {
     /// Fills in the answer to QUERY_HCA_CAP for one `kind` of capability.
     pub fn describe(&self, kind: u32, answer: &mut [u8]) -> Checked {
         const GENERAL: u32 = 0;
@@ -128,14 +118,5 @@ impl Options {
             _ => return Err(violation!(UnknownCommand, "capabilities of kind {kind}")),
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = { *self }
-            .switches()
-            .map(|(name, on)| format!("{name}={}", u8::from(*on)));
-        f.write_str(&words.join(" "))
     }
 }

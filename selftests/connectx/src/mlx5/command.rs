@@ -3,22 +3,23 @@
 //! The command queue, and the commands that concern the whole card.
 
 use super::{
+    events,
     ifc::{self, Bits, Field},
-    Mlx5, Objects,
+    receive, Mlx5, Objects,
 };
 use crate::{
     fabric::{Count, Hca},
     field,
+    firmware::{get64, status, Failure},
     host::Memory,
     require,
     table::Table,
     violation,
-    violation::{Checked, Misuse, Violation},
+    violation::Checked,
 };
 use subnet::{
     faults::Verb,
     smp::{self, get32},
-    Mad,
 };
 
 const SLOT_LEN: usize = 64;
@@ -39,34 +40,8 @@ mod at {
     pub const OWNER: usize = 63;
 }
 
-mod status {
-    pub const BAD_OPCODE: u8 = 0x02;
-    pub const BAD_PARAMETER: u8 = 0x03;
-    pub const NO_RESOURCES: u8 = 0x08;
-    pub const BAD_RESOURCE_STATE: u8 = 0x09;
-    pub const BAD_QP_STATE: u8 = 0x10;
-}
-
 /// Where nearly every command has the number of its object, and its answer that of a new one.
 pub const NUMBER: Field = field!(destroy_qp_in.qpn);
-
-pub enum Failure {
-    Violation(Violation),
-    /// The QP has failed since the driver last looked, which is not the driver's fault.
-    QpHasFailed,
-    /// A test has asked for it.
-    Refused,
-}
-
-impl From<Violation> for Failure {
-    fn from(violation: Violation) -> Self {
-        Self::Violation(violation)
-    }
-}
-
-pub fn get64(bytes: &[u8], at: usize) -> u64 {
-    (u64::from(get32(bytes, at)) << 32) | u64::from(get32(bytes, at + 4))
-}
 
 /// The addresses of the mailboxes that hold what a slot has no room for of `len` bytes.
 fn chain(memory: &Memory, mut next: u64, len: usize) -> Checked<Vec<u64>> {
@@ -108,7 +83,7 @@ impl Mlx5 {
             let had_eq = self.objects.events.reports_commands();
             self.run_command(hca, self.commands + slot * SLOT_LEN as u64)?;
             if had_eq {
-                self.objects.events.report_command(hca, 1 << slot)?;
+                events::report_command(&mut self.objects.events, hca, 1 << slot)?;
             }
         }
         Ok(())
@@ -132,21 +107,8 @@ impl Mlx5 {
         input.truncate(input_len);
 
         let mut output = vec![0; output_len.max(IN_SLOT)];
-        output[0] = match self.execute(hca, &input, &mut output) {
-            Ok(()) => 0,
-            Err(Failure::Refused) => status::NO_RESOURCES,
-            Err(Failure::QpHasFailed) => status::BAD_QP_STATE,
-            Err(Failure::Violation(Violation(misuse, text))) => {
-                let opcode = input.field(field!(nop_in.opcode));
-                hca.violate(Violation(misuse, format!("command {opcode:#x}: {text}")));
-                match misuse {
-                    Misuse::UnknownCommand => status::BAD_OPCODE,
-                    Misuse::BadModify => status::BAD_QP_STATE,
-                    Misuse::ObjectInUse => status::BAD_RESOURCE_STATE,
-                    _ => status::BAD_PARAMETER,
-                }
-            }
-        };
+        let result = self.execute(hca, &input, &mut output);
+        output[0] = status(hca, input.field(field!(nop_in.opcode)), result);
 
         let (first, rest) = output.split_at(IN_SLOT);
         for (mailbox, data) in outputs.into_iter().zip(rest.chunks(MAILBOX_DATA)) {
@@ -197,14 +159,14 @@ impl Mlx5 {
             ifc::MLX5_CMD_OP_ATTACH_TO_MCG => hca.attach(number, group)?,
             // The in-tree driver detaches from groups that it has only asked to join.
             ifc::MLX5_CMD_OP_DETACH_FROM_MCG => _ = hca.detach(number, group),
-            ifc::MLX5_CMD_OP_MODIFY_CQ => objects.events.modify_cq(input)?,
+            ifc::MLX5_CMD_OP_MODIFY_CQ => events::modify_cq(&mut objects.events, input)?,
             ifc::MLX5_CMD_OP_RST2INIT_QP..=ifc::MLX5_CMD_OP_2RST_QP
             | ifc::MLX5_CMD_OP_INIT2INIT_QP => objects.modify_qp(hca, opcode, input)?,
             ifc::MLX5_CMD_OP_QUERY_QP => super::queues::query_qp(hca.qp(number)?, output),
             ifc::MLX5_CMD_OP_MODIFY_SQ => objects.modify_sq(hca, input)?,
             ifc::MLX5_CMD_OP_MODIFY_RQ => objects.rqs.get(number)?.modify(input)?,
-            ifc::MLX5_CMD_OP_MODIFY_RMP => objects.rmps.get(number)?.modify(input),
-            ifc::MLX5_CMD_OP_QUERY_RMP => objects.rmps.get(number)?.query(output),
+            ifc::MLX5_CMD_OP_MODIFY_RMP => receive::modify_rmp(objects.rmps.get(number)?, input),
+            ifc::MLX5_CMD_OP_QUERY_RMP => receive::query_rmp(objects.rmps.get(number)?, output),
             _ if objects.destroy(hca, opcode, number)? => {}
             _ => objects.steering.execute(opcode, input, output)?,
         }
@@ -229,8 +191,8 @@ impl Objects {
             | ifc::MLX5_CMD_OP_ALLOC_XRCD
             | ifc::MLX5_CMD_OP_CREATE_XRC_SRQ => self.others.insert(()),
             ifc::MLX5_CMD_OP_CREATE_MKEY => self.create_mkey(input),
-            ifc::MLX5_CMD_OP_CREATE_EQ => self.events.create_eq(input),
-            ifc::MLX5_CMD_OP_CREATE_CQ => self.events.create_cq(input),
+            ifc::MLX5_CMD_OP_CREATE_EQ => events::create_eq(&mut self.events, input),
+            ifc::MLX5_CMD_OP_CREATE_CQ => events::create_cq(&mut self.events, input),
             ifc::MLX5_CMD_OP_CREATE_QP => self.create_qp(hca, options, input),
             ifc::MLX5_CMD_OP_CREATE_SQ => self.create_sq(hca, input),
             ifc::MLX5_CMD_OP_CREATE_RQ => self.create_rq(input),
@@ -277,9 +239,11 @@ impl Objects {
                 self.qps.remove(number).and_then(|_| hca.destroy_qp(number))
             }
             ifc::MLX5_CMD_OP_DESTROY_RQ => remove(&mut self.rqs, number, false),
-            ifc::MLX5_CMD_OP_DESTROY_RMP => {
-                remove(&mut self.rmps, number, qps.any(|qp| qp.uses_rmp(number)))
-            }
+            ifc::MLX5_CMD_OP_DESTROY_RMP => remove(
+                &mut self.rmps,
+                number,
+                qps.any(|qp| qp.receives.uses_srq(number)),
+            ),
             ifc::MLX5_CMD_OP_DESTROY_TIS => remove(&mut self.tises, number, false),
             _ => return Ok(false),
         }?;
@@ -333,10 +297,7 @@ fn access_register(hca: &mut Hca, input: &[u8], output: &mut [u8]) -> Checked {
 fn ask_agent(hca: &mut Hca, input: &[u8], output: &mut [u8]) -> Checked {
     let port = input.field(field!(mad_ifc_in.port));
     require!(port == 1, BadCommand, "a MAD for port {port}");
-    let request: Mad = input.bytes(field!(mad_ifc_in.mad));
-    let reply = hca
-        .ask_agent(0, &request)
-        .unwrap_or_else(|| smp::unsupported(&request));
+    let reply = hca.process_mad(0, &input.bytes(field!(mad_ifc_in.mad)));
     output.set_bytes(field!(mad_ifc_out.response_mad_packet), &reply);
     Ok(())
 }

@@ -16,15 +16,20 @@ mod send;
 mod steering;
 
 use crate::{
+    control::Options as _,
     fabric::{Arrival, Card, Event, Hca, Refusal, Status},
     pci::Identity,
+    queues::{
+        events::Events,
+        receive::{srq_counts, Flushing, Srq},
+    },
     require,
     table::Table,
     violation,
     violation::Checked,
 };
 use capabilities::Options;
-use std::{collections::BTreeSet, time::Instant};
+use std::time::Instant;
 use subnet::smp::get32;
 
 const PAGE: usize = 4096;
@@ -58,16 +63,15 @@ struct Objects {
     /// Those of kinds that nothing here refers to.
     others: Table<()>,
     mkeys: Table<queues::Mkey>,
-    events: events::Events,
+    events: Events,
     /// QPs, and the SQs of enhanced mode. They ring one doorbell, so they share their numbers.
     qps: Table<queues::Queues>,
     rqs: Table<receive::Rq>,
-    rmps: Table<receive::Rmp>,
+    rmps: Table<Srq>,
     /// The QP for which each TIS sends.
     tises: Table<u32>,
     steering: steering::Steering,
-    /// The QPs in error. No doorbell tells of a receive that is posted to one.
-    flushing: BTreeSet<u32>,
+    flushing: Flushing,
 }
 
 const NUMBERS_END: u32 = 1 << 24;
@@ -82,13 +86,13 @@ impl Default for Objects {
             q_counters: Table::new("counter set", 1..256),
             others: Table::new("object", RMPS_END..NUMBERS_END),
             mkeys: Table::new("memory key", 0x10..NUMBERS_END),
-            events: events::Events::default(),
+            events: Events::new(&events::FORMAT),
             qps: Table::new("QP", 0x100..1 << 18),
             rqs: Table::new("RQ", 0xc0_0000..NUMBERS_END),
             rmps: Table::new("RMP", 0x10..RMPS_END),
             tises: Table::new("TIS", 0x10..NUMBERS_END),
             steering: steering::Steering::default(),
-            flushing: BTreeSet::new(),
+            flushing: Flushing::default(),
         }
     }
 }
@@ -134,9 +138,15 @@ impl Mlx5 {
             "a write at {offset:#x}, in no UAR"
         );
         match (offset % PAGE, data.len()) {
-            (doorbell::ARM_CQ, 8) => objects.events.arm_cq(hca, get32(data, 0), get32(data, 4)),
-            (doorbell::ARM_EQ, 4) => objects.events.update_eq(hca, get32(data, 0), true),
-            (doorbell::UPDATE_EQ, 4) => objects.events.update_eq(hca, get32(data, 0), false),
+            (doorbell::ARM_CQ, 8) => {
+                events::arm_cq(&mut objects.events, hca, get32(data, 0), get32(data, 4))
+            }
+            (at @ (doorbell::ARM_EQ | doorbell::UPDATE_EQ), 4) => objects.events.update_eq(
+                hca,
+                data[0].into(),
+                get32(data, 0),
+                at == doorbell::ARM_EQ,
+            ),
             (doorbell::SEND.., 8) => objects.fetch_sends(hca, uar, get32(data, 4) >> 8),
             (_, len) => Err(violation!(BadDoorbell, "{len} bytes at {offset:#x}")),
         }
@@ -191,11 +201,15 @@ impl Card for Mlx5 {
     }
 
     fn notify(&mut self, hca: &mut Hca, event: Event) -> Checked {
-        if let Event::Flush(qpn) = event {
-            self.objects.flushing.insert(qpn);
-            return Ok(());
+        let objects = &mut self.objects;
+        match event {
+            Event::Flush(qpn) => _ = objects.flushing.0.insert(qpn),
+            Event::Port(index, change) => {
+                events::report_port(&mut objects.events, hca, index, change)?
+            }
+            _ => objects.events.report_qp(hca, event)?,
         }
-        self.objects.events.report(hca, event)
+        Ok(())
     }
 
     fn tick(&mut self, hca: &mut Hca, now: Instant) -> Checked<Option<Instant>> {
@@ -210,7 +224,7 @@ impl Card for Mlx5 {
     }
 
     fn options(&self) -> String {
-        self.options.to_string()
+        self.options.words()
     }
 
     fn set_options(&mut self, words: &str) -> Option<()> {
@@ -221,23 +235,16 @@ impl Card for Mlx5 {
     fn objects(&self, hca: &Hca) -> Vec<(&'static str, usize)> {
         let objects = &self.objects;
         // mlx5_ib keeps one of its own, for the QPs that have none to name.
-        let srqs = || {
-            objects
-                .rmps
-                .objects
-                .values()
-                .filter(|rmp| rmp.capacity() > 1)
-        };
-        vec![
+        let srqs = objects
+            .rmps
+            .objects
+            .values()
+            .filter(|rmp| rmp.capacity() > 1);
+        let own = [
             ("pd", objects.pds.objects.len()),
             ("cq", objects.events.cqs.objects.len()),
-            ("srq", srqs().count()),
-            ("srq_capacity", srqs().map(|rmp| rmp.capacity()).sum()),
-            (
-                "srq_receives",
-                srqs().flat_map(|rmp| rmp.queue.posted(hca)).sum(),
-            ),
-        ]
+        ];
+        [&own[..], &srq_counts(hca, srqs)].concat()
     }
 
     fn moderation(&self) -> String {

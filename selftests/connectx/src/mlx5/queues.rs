@@ -4,16 +4,19 @@
 
 use super::{
     capabilities::{Options, LOG_MAX_QUEUE},
-    command::{Failure, NUMBER},
+    command::NUMBER,
     ifc::{self, Bits},
-    receive::{ReceiveQueue, Receives},
     send::{SendQueue, BLOCK},
     Objects,
 };
 use crate::{
     fabric::{Context, Hca, Path, Qp, QpKind, QpState},
     field,
-    host::Pages,
+    firmware::{check_transition, Failure},
+    queues::{
+        receive::{ReceiveQueue, Receives},
+        Shape,
+    },
     require,
     table::Table,
     violation,
@@ -82,10 +85,6 @@ impl Queues {
         self.receive_cqn == cqn || self.sends.as_ref().is_some_and(|sends| sends.cqn == cqn)
     }
 
-    pub fn uses_rmp(&self, rmpn: u32) -> bool {
-        matches!(self.receives, Receives::Shared(it) if it == rmpn)
-    }
-
     fn reset(&mut self) {
         if let Some(sends) = &mut self.sends {
             sends.reset();
@@ -96,49 +95,19 @@ impl Queues {
     }
 }
 
-/// A work queue's place in memory.
-#[derive(Clone)]
-pub struct Shape {
-    pub pages: Pages,
-    pub offset: usize,
-    pub stride: usize,
-    pub entries: usize,
-    /// The address of the word in which the driver counts what it has posted.
-    pub record: u64,
+fn checked(shape: Shape) -> Checked<Shape> {
+    shape.checked(LOG_MAX_QUEUE)
 }
 
-impl Shape {
-    fn checked(self) -> Checked<Self> {
-        require!(
-            self.entries <= 1 << LOG_MAX_QUEUE,
-            BadCommand,
-            "{} entries",
-            self.entries
-        );
-        self.pages
-            .at(self.offset + self.entries * self.stride - 1)?;
-        Ok(self)
-    }
-
-    /// Of an SQ, an RQ or an RMP. A send queue's count is the second word of its record.
-    pub fn of_wq(wq: &[u8], word: u64) -> Checked<Self> {
-        Self {
-            pages: wq.pages(field!(wq.pas), wq.field(field!(wq.log_wq_pg_sz))),
-            offset: 0,
-            stride: 1 << wq.field(field!(wq.log_wq_stride)),
-            entries: 1 << wq.field(field!(wq.log_wq_sz)),
-            record: wq.long(field!(wq.dbr_addr)) + 4 * word,
-        }
-        .checked()
-    }
-
-    /// The entry that a count, which runs on, has reached.
-    pub fn read(&self, hca: &Hca, count: u16) -> Checked<Vec<u8>> {
-        let mut entry = vec![0; self.stride];
-        let offset = self.offset + usize::from(count) % self.entries * self.stride;
-        hca.memory.read_into(self.pages.at(offset)?, &mut entry)?;
-        Ok(entry)
-    }
+/// The shape of an SQ, an RQ or an RMP. A send queue's count is the second `word` of its record.
+pub fn shape_of_wq(wq: &[u8], word: u64) -> Checked<Shape> {
+    checked(Shape {
+        pages: wq.pages(field!(wq.pas), wq.field(field!(wq.log_wq_pg_sz))),
+        offset: 0,
+        stride: 1 << wq.field(field!(wq.log_wq_stride)),
+        entries: 1 << wq.field(field!(wq.log_wq_sz)),
+        record: wq.long(field!(wq.dbr_addr)) + 4 * word,
+    })
 }
 
 fn path(ads: &[u8]) -> Path {
@@ -244,7 +213,7 @@ impl Objects {
         };
         let receives = match qpc.field(field!(qpc.rq_type)) {
             OWN_RQ => {
-                let queue = ReceiveQueue::new(shape.clone().checked()?, pd);
+                let queue = ReceiveQueue::new(checked(shape.clone())?, pd);
                 shape.offset = shape.entries * shape.stride;
                 Receives::Own(queue)
             }
@@ -260,7 +229,7 @@ impl Objects {
         let sends = match qpc.flag(field!(qpc.no_sq)) {
             true => None,
             false => Some(SendQueue::new(
-                shape.checked()?,
+                checked(shape)?,
                 send_cqn,
                 qpc.field(field!(qpc.uar_page)),
             )),
@@ -297,15 +266,7 @@ impl Objects {
             ifc::MLX5_CMD_OP_2RST_QP => (qp.state(), Reset),
             _ => return Err(violation!(UnknownCommand, "a transition of QP {qpn:#x}").into()),
         };
-        if qp.state() != from && matches!(qp.state(), Error | SendError) && to == Rts {
-            return Err(Failure::QpHasFailed);
-        }
-        require!(
-            qp.state() == from,
-            BadModify,
-            "QP {qpn:#x} is in {:?}, not {from:?}",
-            qp.state()
-        );
+        check_transition(qpn, qp.state(), (from, to))?;
 
         let qpc = input.part(field!(rst2init_qp_in.qpc));
         let ads = qpc.part(field!(qpc.primary_address_path));
@@ -361,7 +322,7 @@ impl Objects {
         let sqn = self.qps.insert(Queues {
             pd: wq.field(field!(wq.pd)),
             sends: Some(SendQueue::new(
-                Shape::of_wq(wq, 1)?,
+                shape_of_wq(wq, 1)?,
                 cqn,
                 wq.field(field!(wq.uar_page)),
             )),

@@ -3,34 +3,25 @@
 //! Receive queues: a QP's own, the RMP that is an SRQ, and the RQ of enhanced mode.
 
 use super::{
-    command::get64,
-    events::Entry,
     ifc::{self, Bits},
-    queues::{Mkey, Shape},
+    queues::shape_of_wq,
     Objects,
 };
 use crate::{
-    fabric::{Arrival, Count, Hca, QpKind, QpState, Refusal, Status},
-    field, require,
-    table::Table,
+    fabric::{Arrival, Count, Hca, Refusal, Status},
+    field,
+    queues::{
+        events::Entry,
+        receive::{Buffer, ReceiveQueue, Receives, Srq},
+    },
+    require,
     violation::Checked,
 };
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use subnet::{
-    header::GRH_LEN,
     ip::{self, Layout},
-    smp::{get16, get32, put},
+    smp::put,
 };
-
-/// The unit of a WQE, and the size of an entry that names memory.
-pub const SEGMENT: usize = 16;
-/// In an entry's length: inline data in a send, and padding in a receive.
-pub const TOP_BIT: u32 = 1 << 31;
-/// The key that ends a scatter list.
-const END_OF_LIST: u32 = 0x100;
-/// In the first segment of an RMP's WQE: the index of the next.
-const NEXT_WQE: usize = 2;
-const FLUSH_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Offsets in a CQE, and what stands there.
 pub mod cqe {
@@ -69,143 +60,25 @@ pub mod cqe {
     }
 }
 
-pub enum Receives {
-    None,
-    Own(ReceiveQueue),
-    Shared(u32),
-    /// Flow tables choose an RQ for each packet.
-    Steered,
+fn queue_of_wq(wq: &[u8]) -> Checked<ReceiveQueue> {
+    Ok(ReceiveQueue::new(
+        shape_of_wq(wq, 0)?,
+        wq.field(field!(wq.pd)),
+    ))
 }
 
-pub struct ReceiveQueue {
-    shape: Shape,
-    pd: u32,
-    pub consumed: u16,
-}
-
-/// A receive that has been taken off its queue.
-struct Buffer {
-    /// How its CQE names it.
-    counter: u16,
-    entries: Vec<u8>,
-    pd: u32,
-}
-
-impl ReceiveQueue {
-    pub fn new(shape: Shape, pd: u32) -> Self {
-        Self {
-            shape,
-            pd,
-            consumed: 0,
-        }
-    }
-
-    fn of_wq(wq: &[u8]) -> Checked<Self> {
-        Ok(Self::new(Shape::of_wq(wq, 0)?, wq.field(field!(wq.pd))))
-    }
-
-    pub fn posted(&self, hca: &Hca) -> Checked<usize> {
-        let count = hca.memory.read_record(self.shape.record)? as u16;
-        let posted = count.wrapping_sub(self.consumed).into();
-        require!(
-            posted <= self.shape.entries,
-            RecvQueueFull,
-            "{posted} receives are posted"
-        );
-        Ok(posted)
-    }
-
-    /// Takes the WQE that `counter` names, if any is posted.
-    fn take_at(&mut self, hca: &Hca, counter: u16) -> Checked<Option<Buffer>> {
-        if self.posted(hca)? == 0 {
-            return Ok(None);
-        }
-        self.consumed = self.consumed.wrapping_add(1);
-        Ok(Some(Buffer {
-            counter,
-            entries: self.shape.read(hca, counter)?,
-            pd: self.pd,
-        }))
-    }
-
-    fn take(&mut self, hca: &Hca) -> Checked<Option<Buffer>> {
-        self.take_at(hca, self.consumed)
+pub fn modify_rmp(rmp: &mut Srq, input: &[u8]) {
+    if input.flag(field!(modify_rmp_in.bitmask.lwm)) {
+        rmp.limit = input.field(field!(modify_rmp_in.ctx.wq.lwm)) as usize;
     }
 }
 
-impl Buffer {
-    /// Writes `bytes`, after `skip` that it leaves alone. Says whether there was room.
-    fn fill(
-        &self,
-        hca: &Hca,
-        mkeys: &Table<Mkey>,
-        mut skip: usize,
-        mut bytes: &[u8],
-    ) -> Checked<bool> {
-        let entries = self.entries.chunks_exact(SEGMENT);
-        for entry in entries.take_while(|entry| get32(entry, 4) != END_OF_LIST) {
-            if skip == 0 && bytes.is_empty() {
-                break;
-            }
-            let len = (get32(entry, 0) & !TOP_BIT) as usize;
-            require!(
-                len != 0,
-                BadRequest,
-                "a receive entry's length of 0 means 2 GiB"
-            );
-            mkeys.check(get32(entry, 4), self.pd, true)?;
-            let skipped = skip.min(len);
-            let (part, rest) = bytes.split_at(bytes.len().min(len - skipped));
-            hca.memory
-                .write(get64(entry, 8).wrapping_add(skipped as u64), part)?;
-            (skip, bytes) = (skip - skipped, rest);
-        }
-        Ok(skip == 0 && bytes.is_empty())
-    }
-}
-
-/// Its WQEs form a list, since they complete in any order.
-pub struct Rmp {
-    pub queue: ReceiveQueue,
-    next: u16,
-    /// It raises an event when fewer receives than this are left. 0 is not armed.
-    limit: usize,
-}
-
-impl Rmp {
-    /// One WQE always stays behind, as the end of the list.
-    pub fn capacity(&self) -> usize {
-        self.queue.shape.entries - 1
-    }
-
-    pub fn modify(&mut self, input: &[u8]) {
-        if input.flag(field!(modify_rmp_in.bitmask.lwm)) {
-            self.limit = input.field(field!(modify_rmp_in.ctx.wq.lwm)) as usize;
-        }
-    }
-
-    pub fn query(&self, output: &mut [u8]) {
-        output.set_field(
-            field!(query_rmp_out.rmp_context.state),
-            ifc::MLX5_RMPC_STATE_RDY,
-        );
-        output.set_field(field!(query_rmp_out.rmp_context.wq.lwm), self.limit as u32);
-    }
-
-    fn take(&mut self, hca: &Hca) -> Checked<Option<Buffer>> {
-        let Some(mut buffer) = self.queue.take_at(hca, self.next)? else {
-            return Ok(None);
-        };
-        self.next = get16(&buffer.entries, NEXT_WQE);
-        require!(
-            usize::from(self.next) <= self.capacity(),
-            BadRequest,
-            "a link to WQE {}",
-            self.next
-        );
-        buffer.entries.drain(..SEGMENT);
-        Ok(Some(buffer))
-    }
+pub fn query_rmp(rmp: &Srq, output: &mut [u8]) {
+    output.set_field(
+        field!(query_rmp_out.rmp_context.state),
+        ifc::MLX5_RMPC_STATE_RDY,
+    );
+    output.set_field(field!(query_rmp_out.rmp_context.wq.lwm), rmp.limit as u32);
 }
 
 pub struct Rq {
@@ -234,25 +107,18 @@ impl Rq {
 impl Objects {
     pub(super) fn create_rmp(&mut self, input: &[u8]) -> Checked<u32> {
         let wq = input.part(field!(create_rmp_in.ctx.wq));
-        let queue = ReceiveQueue::of_wq(wq)?;
-        self.pds.get(queue.pd)?;
-        require!(
-            queue.shape.stride > SEGMENT,
-            BadCommand,
-            "an RMP's WQEs have no entry"
-        );
-        self.rmps.insert(Rmp {
-            queue,
-            next: 0,
-            limit: wq.field(field!(wq.lwm)) as usize,
-        })
+        self.pds.get(wq.field(field!(wq.pd)))?;
+        self.rmps.insert(Srq::new(
+            queue_of_wq(wq)?,
+            wq.field(field!(wq.lwm)) as usize,
+        )?)
     }
 
     pub(super) fn create_rq(&mut self, input: &[u8]) -> Checked<u32> {
         let rqc = input.part(field!(create_rq_in.ctx));
         let cqn = rqc.field(field!(rqc.cqn));
         self.events.cqs.get(cqn)?;
-        let queue = ReceiveQueue::of_wq(rqc.part(field!(rqc.wq)))?;
+        let queue = queue_of_wq(rqc.part(field!(rqc.wq)))?;
         self.rqs.insert(Rq {
             queue,
             cqn,
@@ -274,15 +140,7 @@ impl Objects {
         let buffer = match queues.receives {
             Receives::None => None,
             Receives::Own(ref mut queue) => queue.take(hca)?,
-            Receives::Shared(rmpn) => {
-                let rmp = self.rmps.get(rmpn)?;
-                let buffer = rmp.take(hca)?;
-                if buffer.is_some() && rmp.queue.posted(hca)? < rmp.limit {
-                    rmp.limit = 0;
-                    self.events.report_srq_limit(hca, rmpn)?;
-                }
-                buffer
-            }
+            Receives::Shared(rmpn) => self.rmps.get(rmpn)?.take(hca, &mut self.events, rmpn)?,
             Receives::Steered => {
                 let Some(choice) = self.steering.choose(qpn, frame) else {
                     return Ok(None);
@@ -306,45 +164,35 @@ impl Objects {
         &mut self,
         hca: &mut Hca,
         qpn: u32,
-        &Arrival {
+        arrival: &Arrival<'_>,
+    ) -> Checked<Result<(), Refusal>> {
+        let &Arrival {
             header,
             path_bits,
             payload,
-        }: &Arrival<'_>,
-    ) -> Checked<Result<(), Refusal>> {
+        } = arrival;
         let mut details = [0; size_of::<Entry>()];
         let Some((buffer, cqn)) = self.find_buffer(hca, qpn, payload, &mut details)? else {
             return Ok(Err(Refusal::NoBuffer));
         };
-        // A datagram's buffer starts with room for a GRH, whether it has one or not.
-        let start = if hca.qp(qpn)?.kind == QpKind::Rc {
-            0
-        } else {
-            GRH_LEN
+        let len = match buffer.land(hca, qpn, arrival, |key| {
+            self.mkeys.check(key, buffer.pd, true)
+        })? {
+            Ok(len) => len,
+            Err((status, refusal)) => {
+                let entry = cqe::new(cqe::RECEIVE_ERROR, qpn, buffer.counter, status);
+                self.events.complete(hca, cqn, entry, true)?;
+                // An RQ is not the QP's own, and does not take it down.
+                let is_steered = matches!(self.qps.get(qpn)?.receives, Receives::Steered);
+                return Ok(Err(if is_steered {
+                    Refusal::NoBuffer
+                } else {
+                    refusal
+                }));
+            }
         };
-        let filled = match &header.grh {
-            Some(grh) => buffer.fill(hca, &self.mkeys, 0, &[grh, payload].concat()),
-            None => buffer.fill(hca, &self.mkeys, start, payload),
-        };
-        hca.count(qpn, Count::RecvCompletions);
-        let (status, refusal) = match hca.check(filled) {
-            Some(true) => (Status::Success, None),
-            Some(false) => (Status::LocalLength, Some(Refusal::TooLong)),
-            None => (Status::LocalProtection, Some(Refusal::BadBuffer)),
-        };
-        if let Some(refusal) = refusal {
-            let entry = cqe::new(cqe::RECEIVE_ERROR, qpn, buffer.counter, status);
-            self.events.complete(hca, cqn, entry, true)?;
-            // An RQ is not the QP's own, and does not take it down.
-            let is_steered = matches!(self.qps.get(qpn)?.receives, Receives::Steered);
-            return Ok(Err(if is_steered {
-                Refusal::NoBuffer
-            } else {
-                refusal
-            }));
-        }
 
-        let mut entry = cqe::new(cqe::RECEIVED, qpn, buffer.counter, status);
+        let mut entry = cqe::new(cqe::RECEIVED, qpn, buffer.counter, Status::Success);
         entry[cqe::HASH..cqe::SLID].copy_from_slice(&details[cqe::HASH..cqe::SLID]);
         let has_grh = if header.grh.is_some() {
             cqe::HAS_GRH
@@ -356,11 +204,7 @@ impl Objects {
         put(&mut entry, cqe::SLID, &header.slid.to_be_bytes());
         put(&mut entry, cqe::SOURCE, &source.to_be_bytes());
         put(&mut entry, cqe::PKEY, &header.pkey.to_be_bytes());
-        put(
-            &mut entry,
-            cqe::LEN,
-            &((start + payload.len()) as u32).to_be_bytes(),
-        );
+        put(&mut entry, cqe::LEN, &len.to_be_bytes());
         let layout = self
             .qps
             .get(qpn)?
@@ -382,28 +226,16 @@ impl Objects {
         hca: &mut Hca,
         now: Instant,
     ) -> Checked<Option<Instant>> {
-        self.flushing.retain(|qpn| {
-            hca.qps
-                .get(qpn)
-                .is_some_and(|qp| qp.state() == QpState::Error)
-                && matches!(self.qps.objects[qpn].receives, Receives::Own(_))
-        });
-        for qpn in std::mem::take(&mut self.flushing) {
+        self.flushing.tick(hca, now, |hca, qpn| {
             let queues = self.qps.get(qpn)?;
             let Receives::Own(queue) = &mut queues.receives else {
-                continue;
+                return Ok(());
             };
-            // An overfull queue is what took the QP down, and has been counted.
-            if queue.posted(hca).is_err() {
-                continue;
-            }
-            while let Some(buffer) = queue.take(hca)? {
-                let entry = cqe::new(cqe::RECEIVE_ERROR, qpn, buffer.counter, Status::Flushed);
+            queue.flush(hca)?.into_iter().try_for_each(|counter| {
+                let entry = cqe::new(cqe::RECEIVE_ERROR, qpn, counter, Status::Flushed);
                 hca.count(qpn, Count::RecvCompletions);
-                self.events.complete(hca, queues.receive_cqn, entry, true)?;
-            }
-            self.flushing.insert(qpn);
-        }
-        Ok((!self.flushing.is_empty()).then(|| now + FLUSH_INTERVAL))
+                self.events.complete(hca, queues.receive_cqn, entry, true)
+            })
+        })
     }
 }

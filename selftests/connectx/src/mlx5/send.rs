@@ -2,19 +2,17 @@
 
 //! Send queues: from a doorbell to the fabric's requests, and from their ends to CQEs.
 
-use super::{
-    capabilities::MAX_SEND_WQE,
-    command::get64,
-    queues::{Mkey, Shape},
-    receive::{cqe, SEGMENT, TOP_BIT},
-    Objects,
-};
+use super::{capabilities::MAX_SEND_WQE, queues::Mkey, receive::cqe, Objects};
 use crate::{
     fabric::{Address, Count, Hca, Path, Piece, QpKind, Request, Status},
+    queues::{
+        send::{self, opcode, take, Sent},
+        Shape, SEGMENT,
+    },
     require,
     table::Table,
     violation,
-    violation::{Checked, Misuse},
+    violation::Checked,
 };
 use std::collections::VecDeque;
 use subnet::{
@@ -24,13 +22,6 @@ use subnet::{
 
 /// A WQE takes whole blocks, and the queue's counts are of blocks.
 pub const BLOCK: usize = 64;
-const LONGEST_MESSAGE: usize = 1 << 30;
-
-mod opcode {
-    pub const NOP: u8 = 0x00;
-    pub const SEND: u8 = 0x0a;
-    pub const LSO: u8 = 0x0e;
-}
 
 /// The segment with which every WQE starts.
 mod control {
@@ -68,13 +59,6 @@ mod eth {
     pub const HEADERS: usize = 30;
 
     pub const OUTER_CHECKSUMS: u8 = 0xc0;
-}
-
-/// A WQE that the fabric has yet to finish.
-struct Sent {
-    counter: u16,
-    opcode: u8,
-    is_signaled: bool,
 }
 
 pub struct SendQueue {
@@ -127,14 +111,6 @@ impl SendQueue {
     }
 }
 
-/// Takes `len` bytes off the front of a WQE, and what pads them to a whole segment.
-fn take<'a>(wqe: &mut &'a [u8], len: usize) -> Checked<&'a [u8]> {
-    let parts = wqe.split_at_checked(len.next_multiple_of(SEGMENT));
-    let (taken, rest) = parts.ok_or_else(|| violation!(BadRequest, "a WQE is cut short"))?;
-    *wqe = rest;
-    Ok(&taken[..len])
-}
-
 fn address(av: &[u8]) -> Address {
     let grh = get32(av, av::GRH);
     let global = GlobalRoute {
@@ -153,6 +129,7 @@ fn address(av: &[u8]) -> Address {
         },
         qpn: get32(av, av::QPN) & 0xff_ffff,
         qkey: get32(av, av::QKEY),
+        pkey: None,
     }
 }
 
@@ -186,32 +163,9 @@ impl Parser<'_> {
             request.segments = is_lso.then_some((headers_len, get16(segment, eth::MSS).into()));
             pieces.push(Piece::Inline(segment[eth::HEADERS..].to_vec()));
         }
-        let mut total = 0;
-        while !wqe.is_empty() {
-            let count = get32(wqe, 0);
-            let len = (count & !TOP_BIT) as usize;
-            total += len;
-            require!(
-                total <= LONGEST_MESSAGE,
-                OversizedSend,
-                "a message of {total} bytes or more"
-            );
-            pieces.push(if count & TOP_BIT != 0 {
-                Piece::Inline(take(&mut wqe, 4 + len)?[4..].to_vec())
-            } else {
-                let segment = take(&mut wqe, SEGMENT)?;
-                require!(
-                    len != 0,
-                    OversizedSend,
-                    "an entry's length of 0 means 2 GiB"
-                );
-                self.mkeys.check(get32(segment, 4), self.pd, false)?;
-                Piece::Memory {
-                    address: get64(segment, 8),
-                    len,
-                }
-            });
-        }
+        pieces.extend(send::pieces(wqe, |key| {
+            self.mkeys.check(key, self.pd, false)
+        })?);
         request.pieces = Some(pieces);
         Ok(request)
     }
@@ -251,17 +205,7 @@ impl Objects {
             let wqe = queue
                 .fetch(hca, qpn, posted)
                 .inspect_err(|_| hca.break_qp(qpn))?;
-            let request = parser.parse(&wqe).unwrap_or_else(|violation| {
-                let status = match violation.0 {
-                    Misuse::BadLkey => Status::LocalProtection,
-                    Misuse::OversizedSend => Status::LocalLength,
-                    _ => Status::LocalOperation,
-                };
-                Request {
-                    failure: Some(hca.fail_with(violation, status)),
-                    ..Request::default()
-                }
-            });
+            let request = send::or_failing(hca, parser.parse(&wqe));
             if let Some([.., Piece::Inline(_)]) = request.pieces.as_deref() {
                 hca.count(qpn, Count::SendWrsInline);
             }
@@ -280,11 +224,7 @@ impl Objects {
             return Ok(());
         };
         let has_failed = status != Status::Success;
-        let Some(sent) = queue
-            .sent
-            .pop_front()
-            .filter(|sent| sent.is_signaled || has_failed)
-        else {
+        let Some(sent) = queue.sent.pop_front().filter(|sent| sent.completes(status)) else {
             return Ok(());
         };
         let kind = if has_failed {
