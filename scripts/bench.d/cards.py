@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The figures on the model of ConnectX, each beside that of enhanced mode on the same work."""
+"""The figures on the model of ConnectX, each beside the in-tree driver's on the same work.
+
+That driver is in enhanced mode on mlx5, and in connected mode on mlx4.
+"""
 
 from layout import number, paragraphs, table
 from results import CASES, Results, quotient
@@ -32,6 +35,8 @@ HEADLINES = [
 
 def rival(link: str) -> str:
     """The link that a link is set beside."""
+    if link.startswith("mlx4"):
+        return "mlx4-intree"
     return "mlx5-enhanced" + next(filter(link.endswith, SETTINGS), "")
 
 
@@ -75,21 +80,33 @@ def repeatability(results: Results) -> str:
     return text
 
 
-def card_tables(results: Results) -> str:
-    """The total cost of each case on each link, with veth's for scale."""
+def card_table(results: Results, card: str, rival_name: str) -> str:
+    """The total cost of each case on each link of one kind of card, with veth's for scale."""
 
     def cell(link: str, case: str) -> str:
-        ratio = over_rival(results, link, case) if link != rival(link) else None
+        is_compared = link != rival(link) and (link, card) != ("veth", "mlx4")
+        ratio = over_rival(results, link, case) if is_compared else None
         return number(results.cost(link, case)) + (f" ({ratio:.2f})" if ratio else "")
 
-    records = results.instructions(on_model=True)
-    if not records:
-        return ""
+    records = [each for each in results.select("instructions") if each["link"].startswith(card)]
     links = dict.fromkeys(["veth", *(record["link"] for record in records)])
     cases = [case for case in CASES if any(record["case"] == case for record in records)]
     rows = [[f"`{link}`", *(cell(link, case) for case in cases)] for link in links]
-    head = ["Total cost (over enhanced mode's)", *(f"`{case}`" for case in cases)]
-    return paragraphs(table(head, rows), repeatability(results), BETWEEN_RUNS * ("tcp" in cases))
+    head = [f"Total cost (over {rival_name}'s)", *(f"`{case}`" for case in cases)]
+    return table(head, rows) if records else ""
+
+
+def card_tables(results: Results) -> str:
+    """Both kinds of card, and how well their figures repeat."""
+    cases = {record["case"] for record in results.instructions(on_model=True)}
+    if not cases:
+        return ""
+    return paragraphs(
+        card_table(results, "mlx5", "enhanced mode"),
+        card_table(results, "mlx4", "connected in-tree"),
+        repeatability(results),
+        BETWEEN_RUNS * ("tcp" in cases),
+    )
 
 
 def polling_table(results: Results) -> str:

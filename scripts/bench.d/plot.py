@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Draws our added cost, over in-tree's, as SVG."""
 
-from results import CASES, COMPARISONS, Results
+from results import CASES, VHCA_COMPARISONS, Results
 
 # Mid-tones on no background, which can be read on white and on black.
 INK, BAR = "#777777", "#3d85d1"
@@ -22,7 +22,7 @@ def plot(results: Results) -> str:
     """A bar for each link and case."""
     panels = {
         link: bars
-        for link in COMPARISONS
+        for link in VHCA_COMPARISONS
         if (bars := {case: cost for case in CASES if (cost := results.added(link, case))})
     }
     if not panels:
@@ -31,7 +31,7 @@ def plot(results: Results) -> str:
 
     shapes, y = [], TOP
     for link, bars in panels.items():
-        shapes.append(text(8, y, COMPARISONS[link][0], 'font-weight="bold"'))
+        shapes.append(text(8, y, VHCA_COMPARISONS[link][0], 'font-weight="bold"'))
         for case, cost in bars.items():
             y += ROW
             shapes += [

@@ -19,13 +19,19 @@ DRIVERS = {"intree": "In-tree", "ours": "Ours"}
 PEER_COUNTS = (25, 250)
 
 # Each link that has our driver: its title, and the links of veth and in-tree that it is set beside.
-COMPARISONS = {
+VHCA_COMPARISONS = {
     "ours": ("Connected", "veth", "intree"),
     "negotiating": ("Checksum negotiation", "veth", "intree"),
     "mixed": ("Ours to in-tree", "veth", "intree"),
     "mixed-receiving": ("In-tree to ours", "veth", "intree"),
     "ours-datagram": ("Datagram", "veth-datagram", "intree-datagram"),
 }
+MLX4_COMPARISONS = {
+    f"mlx4-{link}": (f"{title}, on mlx4", veth, f"mlx4-{intree}")
+    for link, (title, veth, intree) in VHCA_COMPARISONS.items()
+    if "datagram" not in link
+}
+COMPARISONS = VHCA_COMPARISONS | MLX4_COMPARISONS
 
 # ARP and neighbour discovery go by UD; more than this is the load itself.
 MAX_SHARE = 0.02

@@ -11,6 +11,7 @@ from results import CASES, COMPARISONS, DRIVERS, PEER_COUNTS, Results, quotient
 # The most that a link's added cost may be, over in-tree's.
 ADDED_LIMITS = {
     "ours": {"udp64": 0.8, "udp1400": 0.7, "udp60000": 0.7, "tcp": 0.7},
+    "mlx4-ours": {"udp64": 0.8, "udp1400": 0.8, "tcp": 0.7},
     **{link: dict.fromkeys(CASES, 0.9) for link in ("ours-datagram", "mixed", "mixed-receiving")},
 }
 BURST_EVENTS = {

@@ -47,7 +47,7 @@ card_link_up() {
 	[[ $1 != *datagram* ]] || mode=datagram
 	[[ $1 != *-4k ]] || partitions='Default=0x7fff,ipoib,mtu=5: ALL=full;'
 	# A wait for a moderated interrupt would count as instructions.
-	[[ $1 != *-merged ]] || options=''
+	[[ $1 != *-merged && $FABRIC_HCA == mlx5 ]] || options=''
 	FABRIC_MODE=$mode FABRIC_PARTITIONS=$partitions FABRIC_ADAPTERS=$options fabric_up "${hosts[@]}"
 
 	case $1 in

@@ -36,7 +36,7 @@ reach() {
 link_up() {
 	ENDS=(host1 host2 192.0.2.2)
 	case $1 in
-	mlx5-*) card_link_up "${1#*-}" ;;
+	mlx?-*) card_link_up "${1#*-}" ;;
 	veth) veth_up 65520 ;;
 	veth-datagram) veth_up 2044 ;;
 	*-datagram) FABRIC_MODE=datagram fabric_up "${1%-*}" "${1%-*}" ;;

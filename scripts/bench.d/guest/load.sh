@@ -63,7 +63,7 @@ record_load() {
 has_case() {
 	case $1 in
 	*-forwarded | *-vxlan | *-2044) [[ $2 == tcp ]] ;;
-	mlx5-*) [[ $2 == @(udp64|udp1400|tcp) ]] ;;
+	mlx?-*) [[ $2 == @(udp64|udp1400|tcp) ]] ;;
 	esac
 }
 
