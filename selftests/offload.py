@@ -12,15 +12,16 @@ from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in
 from lib.scenarios import first_flow
 from lib.traffic import MULTICAST, RC, UD, Background, Flow, Stream, check_both_ways
-from lib.vhca import OFFLOADS, ON_MLX5, UD_MTU, lengthen_links
+from lib.vhca import HCA, OFFLOADS, ON_MLX4, UD_MTU, lengthen_links
 
 # The last adapter advertises checksums but has no LSO. On mlx5 the first has the basic offloads
 # alone, the second both kinds, and the last only the enhanced ones.
-LAYOUT = (
-    "ours:enhanced=0,deth_sqpn=0 ours intree ours:basic_offloads=0"
-    if ON_MLX5
-    else f"ours:profile=connectx3 ours:{OFFLOADS} intree:{OFFLOADS} ours:csum=1"
-)
+LAYOUT = {
+    "vhca": f"ours:csum=1,lso=1 ours:{OFFLOADS} intree:{OFFLOADS} ours:csum=1",
+    "mlx4": "ours ours intree ours:lso=0",
+    "mlx5": "ours:enhanced=0,deth_sqpn=0 ours intree ours:basic_offloads=0",
+}[HCA]
+PLAIN = "csum=0,lso=0" if ON_MLX4 else "basic_offloads=0,enhanced=0"
 BETWEEN_OURS = [Pair("first_to_second", 0, 1), Pair("second_to_first", 1, 0)]
 WITH_INTREE = [
     Pair("first_to_intree", 0, 2),
@@ -149,7 +150,7 @@ def no_checksum_offload_without_lso(sender, receiver):
     ksft_eq(offloads_used(receiver, sender, UD), {"csum_inserted", "lso_sends"})
 
 
-@case([Pair("plain", 0, 1)], layout="ours:basic_offloads=0,enhanced=0 ours")
+@case([Pair("plain", 0, 1)], layout=f"ours:{PLAIN} ours")
 def firmware_without_offloads_carries_all(plain, other):
     check_both_ways(plain, other)
     use_datagram_mode(plain, other)

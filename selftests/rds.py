@@ -15,10 +15,7 @@ from lib.links import RED, is_ready, new_bond, second_port
 from lib.wait import settle, wait_for
 
 # Each adapter's second port is left in the first namespace.
-LAYOUT = (
-    "ours:ports=2,profile=connectx3 ours:ports=2,max_inline=956 ours:ports=2,dma=virtual;"
-    "recv_queue_size=32"
-)
+LAYOUT = "ours:ports=2 ours:ports=2,max_inline=956 ours:ports=2,dma=virtual;recv_queue_size=32"
 SIZES = [1, 4096, 4097, 60000]
 # More pages than one work request of RDS takes.
 REGION = 100_000

@@ -24,8 +24,7 @@ LAYOUT = "intree intree intree:dma=virtual,srq=0"
 PAIRS = [Pair("srq", 0, 1), Pair("to_no_srq", 0, 2), Pair("from_no_srq", 2, 0)]
 ONE_PAIR = PAIRS[:1]
 
-PROFILES = f"intree:profile=connectx3 intree:{vhca.OFFLOADS},vfs=2 intree"
-BETWEEN_PROFILES = [Pair("from_connectx3", 0, 1), Pair("to_connectx3", 1, 0)]
+OFFLOADING = f"intree:{vhca.OFFLOADS} intree:{vhca.OFFLOADS},vfs=2 intree"
 
 RETRYING = "ours intree"
 # That of our driver, in seconds.
@@ -183,7 +182,7 @@ def controls_refuse_bad_values(host, *_others):
         (vhca.CONTROLS / "add", b"mlx5_0", errno.EINVAL),
         (vhca.CONTROLS / "add", b"vhca7 ports=3", errno.EINVAL),
         (vhca.CONTROLS / "add", b"vhca7 colour=red", errno.EINVAL),
-        (vhca.CONTROLS / "add", b"vhca7 profile=connectx4", errno.EINVAL),
+        (vhca.CONTROLS / "add", b"vhca7 dma=none", errno.EINVAL),
         (vhca.CONTROLS / "add", b"vhca7 vf=1 vfs=1", errno.EINVAL),
         (vhca.CONTROLS / "remove", b"vhca7", errno.ENODEV),
         (vhca.CONTROLS / "latency_us", b"-1", errno.EINVAL),
@@ -205,12 +204,7 @@ def use_datagram_mode(*hosts):
         host.write("mode", "datagram\n")
 
 
-@case(BETWEEN_PROFILES, layout=PROFILES)
-def profiles_carry_rc(sender, receiver):
-    Stream(sender, receiver).check(RC, chunks=1)
-
-
-@case(BETWEEN_PROFILES, layout=PROFILES)
+@case(ONE_PAIR, layout=OFFLOADING)
 def offloads_satisfy_the_receivers_stack(sender, receiver):
     use_datagram_mode(sender, receiver)
     defer(receiver.run, "ethtool -K ib0 rx on")
@@ -225,13 +219,7 @@ def offloads_satisfy_the_receivers_stack(sender, receiver):
     ksft_ge(received["csum_verified"], Stream.CHUNK // vhca.UD_MTU)
 
 
-@case(layout=PROFILES)
-def profile_shows_its_speed_and_firmware(connectx3, *_others):
-    ksft_eq(connectx3.port.read("rate"), "56 Gb/sec (4X FDR)")
-    ksft_eq((connectx3.adapter.sysfs / "fw_ver").read_text().strip(), "2.42.5000")
-
-
-@case(layout=PROFILES)
+@case(layout=OFFLOADING)
 def moderation_is_shown_and_traffic_goes_on(sender, receiver, _other):
     ksft_eq(receiver.adapter.moderation(), [])
     defer(receiver.run, "ethtool -C ib0 rx-frames 0 rx-usecs 0")
@@ -240,7 +228,7 @@ def moderation_is_shown_and_traffic_goes_on(sender, receiver, _other):
     Flow(sender, receiver).warm(RC).check(RC, [64, 60000])
 
 
-@case(layout=PROFILES)
+@case(layout=OFFLOADING)
 def virtual_functions_keep_their_settings(without, host, _other):
     node, port = "02:00:00:00:00:00:00:0a", "02:00:00:00:00:00:00:0b"
     host.run(f"ip link set ib0 vf 1 state disable node_guid {node}")
@@ -255,7 +243,7 @@ def virtual_functions_keep_their_settings(without, host, _other):
     ksft_in("not supported", without.run("ip link set ib0 vf 0 state auto", fail=False).stderr)
 
 
-@case(layout=PROFILES)
+@case(layout=OFFLOADING)
 def an_interface_can_take_an_alias_guid(peer, host, _other):
     def set_address(address):
         host.set_link(up=False)
@@ -282,7 +270,7 @@ def add_child(parent, pkey, mode, home, address):
     return child
 
 
-@case((), {"default_pkey": 0xFFFF, "other_pkey": 0x8001}, MODES, layout=PROFILES)
+@case((), {"default_pkey": 0xFFFF, "other_pkey": 0x8001}, MODES, layout=OFFLOADING)
 def children_of_one_port_reach_each_other(first, parent, second, pkey, mode):
     """Modes are set while all is quiet: the in-tree driver loses the RTNL if another wants it."""
     if pkey != 0xFFFF:
@@ -300,7 +288,7 @@ def children_of_one_port_reach_each_other(first, parent, second, pkey, mode):
         Flow(one, other).warm().check(UD, [64, 1400])
 
 
-@case(layout=PROFILES)
+@case(layout=OFFLOADING)
 def adapter_with_more_ports_is_another_node(*_hosts):
     """opensm would write past the end of its record of the first."""
     adapter, guids = vhca.Adapter("vhca9"), set()
@@ -311,10 +299,10 @@ def adapter_with_more_ports_is_another_node(*_hosts):
     ksft_eq(len(guids), 4)
 
 
-@case(layout=PROFILES)
+@case(layout=OFFLOADING)
 def options_read_back_as_they_are_written(*_hosts):
     adapter = vhca.Adapter("vhca7")
-    adapter.add("profile=connectx3 vf=1")
+    adapter.add(f"{vhca.OFFLOADS} vf=1")
     defer(adapter.remove)
     options = adapter.options()
     adapter.replace()
@@ -323,7 +311,7 @@ def options_read_back_as_they_are_written(*_hosts):
     ksft_eq(adapter.interfaces(), [])
 
 
-@case(layout=PROFILES)
+@case(layout=OFFLOADING)
 def open_file_outlives_its_adapter_and_keeps_the_module(*_hosts):
     users = Path("/sys/module/ib_vhca/refcnt")
     adapter = vhca.Adapter("vhca7")

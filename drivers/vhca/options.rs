@@ -2,10 +2,7 @@
 
 //! What is chosen when an adapter is made.
 
-use crate::{
-    agent::{MAX_GUIDS, PKEYS},
-    profile::Profile,
-};
+use crate::agent::{MAX_GUIDS, PKEYS};
 use kernel::{fmt, prelude::*};
 use rdma_provider::{Features, Id, Limits};
 
@@ -27,7 +24,6 @@ const MAX_INLINE: u32 = 1024;
 pub(crate) struct Options {
     /// The N of `vhcaN`.
     pub(crate) number: u16,
-    pub(crate) profile: Profile,
     pub(crate) ports: u8,
     pub(crate) virtual_dma: bool,
     pub(crate) intree: bool,
@@ -74,18 +70,8 @@ impl Options {
     pub(crate) fn parse(line: &str) -> Result<Self> {
         let mut words = line.split_ascii_whitespace();
         let number = parse_name(words.next().ok_or(EINVAL)?)?;
-        // It gives the others their defaults, wherever it stands.
-        let mut profile = Profile::None;
-        for name in words
-            .clone()
-            .filter_map(|word| word.strip_prefix("profile="))
-        {
-            profile = Profile::parse(name)?;
-        }
-        let (facts, is_real) = (profile.facts(), profile != Profile::None);
         let mut this = Self {
             number,
-            profile,
             ports: 1,
             virtual_dma: false,
             intree: true,
@@ -94,24 +80,23 @@ impl Options {
             rc: true,
             srq: true,
             srq_limit: true,
-            max_srq_wr: facts.max_srq_wr,
-            max_srq_sge: facts.max_srq_sge,
-            max_send_sge: facts.max_send_sge,
+            max_srq_wr: MAX_WR,
+            max_srq_sge: MAX_SGE,
+            max_send_sge: MAX_SGE,
             max_inline: 0,
-            guids: if is_real { MAX_GUIDS } else { 1 },
-            cq_moderation: is_real,
+            guids: 1,
+            cq_moderation: false,
             features: Features {
-                checksum: is_real,
-                lso: is_real,
+                checksum: false,
+                lso: false,
                 block_loopback: true,
                 is_vf: false,
                 vfs: 0,
-                firmware: facts.firmware,
+                firmware: "1.0.0",
             },
         };
         for word in words {
             match word.split_once('=').ok_or(EINVAL)? {
-                ("profile", _) => {}
                 ("ports", value) => this.ports = parse_size(value, MAX_PORTS)?,
                 ("dma", "real") => this.virtual_dma = false,
                 ("dma", "virtual") => this.virtual_dma = true,
@@ -157,7 +142,7 @@ impl Options {
         let with_srq = |limit| if self.srq { limit } else { 0 };
         Limits {
             max_qp: MAX_QPS.into(),
-            max_qp_wr: self.profile.facts().max_qp_wr,
+            max_qp_wr: MAX_WR,
             max_send_sge: self.max_send_sge,
             max_recv_sge: MAX_SGE,
             max_cq: MAX_CQS.into(),
@@ -182,7 +167,7 @@ impl Options {
         writeln!(
             f,
             "ports={} dma={} intree={} vectors={} rc={} srq={} srq_limit={} max_srq_wr={} \
-             max_srq_sge={} max_send_sge={} qpn_seed={} profile={} csum={} lso={} \
+             max_srq_sge={} max_send_sge={} qpn_seed={} csum={} lso={} \
              block_loopback={} cq_moderation={} guids={} vf={} vfs={} \
              max_inline={}",
             self.ports,
@@ -196,7 +181,6 @@ impl Options {
             self.max_srq_sge,
             self.max_send_sge,
             self.qpn_seed,
-            self.profile.facts().name,
             u8::from(self.features.checksum),
             u8::from(self.features.lso),
             u8::from(self.features.block_loopback),

@@ -117,13 +117,25 @@ pub(crate) struct Qp {
 impl Qp {
     pub(crate) fn new(new: NewQp<'_>, options: &Options) -> Result<KBox<Self>> {
         let (kind, flags, srq) = (new.kind(), new.flags(), new.srq());
-        let (profile, limits) = (options.profile, options.limits());
-        profile.check_flags(kind, flags, &options.features)?;
-        let (max_sge, max_inline) = (limits.max_send_sge, options.max_inline);
-        let caps = profile.size(kind, flags.lso, new.caps(), max_sge, max_inline)?;
+        let (has, limits, asked) = (options.features, options.limits(), new.caps());
+        if flags.block_loopback && !has.block_loopback
+            || flags.lso && !(has.lso && kind == QpKind::Ud)
+        {
+            return Err(EOPNOTSUPP);
+        }
+        let caps = QpCaps {
+            max_inline_data: match kind {
+                QpKind::Smi | QpKind::Gsi => 0,
+                _ => options.max_inline,
+            },
+            ..asked
+        };
+        let sends_fit = asked.max_send_wr <= limits.max_qp_wr
+            && asked.max_send_sge <= limits.max_send_sge
+            && asked.max_inline_data <= caps.max_inline_data;
         let receives_fit =
-            caps.max_recv_wr <= limits.max_qp_wr && caps.max_recv_sge <= limits.max_recv_sge;
-        if !receives_fit && srq.is_none() {
+            asked.max_recv_wr <= limits.max_qp_wr && asked.max_recv_sge <= limits.max_recv_sge;
+        if !sends_fit || !receives_fit && srq.is_none() {
             return Err(EINVAL);
         }
         let (pd, port, signals_all) = (new.pd(), new.port(), new.signals_all());

@@ -31,7 +31,7 @@ mod mad_faults;
 mod misuse;
 mod moderation;
 mod offloads;
-mod profiles;
+mod options;
 mod rdma;
 mod refusals;
 mod reliable;

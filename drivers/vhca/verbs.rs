@@ -97,10 +97,7 @@ impl Drop for Hca {
 
 impl Provider for Hca {
     fn query_port(&self, port: u32) -> Result<PortAttrs> {
-        Ok(PortAttrs {
-            active_speed: self.options.profile.facts().speed,
-            ..self.with(|adapter, _| Ok(adapter.port(port)?.attrs()))?
-        })
+        self.with(|adapter, _| Ok(adapter.port(port)?.attrs()))
     }
 
     fn out_of_buffer(&self, port: u32) -> Result<u64> {

@@ -26,7 +26,6 @@ mod offload;
 mod options;
 mod port;
 mod post;
-mod profile;
 mod qp;
 mod rate;
 mod receive;

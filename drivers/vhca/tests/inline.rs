@@ -127,9 +127,6 @@ mod suite {
             ("max_inline=200", Ud, 0, Ok((128, 200))),
             ("max_inline=200", Rc, 200, Ok((128, 200))),
             ("max_inline=200", Rc, 201, Err(EINVAL)),
-            ("profile=connectx3", Rc, 0, Ok((239, 0))),
-            ("profile=connectx3", Rc, 200, Ok((251, 0))),
-            ("profile=connectx3", Rc, 941, Err(EINVAL)),
         ] {
             check!(create(&mut Rig::with_options(options)?, kind, asked) == given);
         }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the profiles and the other options make of an adapter.
+//! What the options make of an adapter.
 
 use super::{offloads::FOR_LSO, rig::*};
 use crate::smp::{self, attribute, DATA_LEN};
@@ -31,27 +31,18 @@ fn create(rig: &mut Rig, kind: QpKind, flags: CreateFlags, size: (u32, u32)) -> 
         .map(|caps| (caps.max_send_wr, caps.max_send_sge))
 }
 
-#[kunit_tests(vhca_profiles)]
+#[kunit_tests(vhca_options)]
 mod suite {
     use super::*;
 
     #[test]
-    fn connectx3_queues_and_flags() -> Result {
-        let rig = &mut Rig::with_options("profile=connectx3")?;
-        check!(create(rig, Rc, PLAIN, (128, 18)) == Ok((251, 28)));
-        check!(create(rig, Ud, FOR_LSO, (128, 18)) == Ok((251, 20)));
-        check!(create(rig, Rc, BLOCKING, (1, 32)) == Ok((1, 32)));
-        check!(create(rig, Rc, PLAIN, (16352, 1)) == Err(EINVAL));
-        check!(create(rig, Rc, FOR_LSO, (1, 1)) == Err(EINVAL));
-        check!(rig.create_srq(1, 31).is_ok() && rig.create_srq(1, 32).is_err());
-        Ok(())
-    }
-
-    #[test]
-    fn options_override_a_profile_that_follows_them() -> Result {
-        let rig = &mut Rig::with_options("block_loopback=0 max_send_sge=2 profile=connectx3")?;
+    fn queue_pairs_keep_to_the_limits() -> Result {
+        let rig = &mut Rig::with_options("block_loopback=0 max_send_sge=2")?;
         check!(create(rig, Ud, BLOCKING, (1, 1)) == Err(EOPNOTSUPP));
+        check!(create(rig, Ud, FOR_LSO, (1, 1)) == Err(EOPNOTSUPP));
         check!(create(rig, Ud, PLAIN, (1, 3)) == Err(EINVAL));
+        check!(create(rig, Rc, PLAIN, (16385, 1)) == Err(EINVAL));
+        check!(create(rig, Rc, PLAIN, (16384, 2)) == Ok((16384, 2)));
         Ok(())
     }
 
