@@ -6,12 +6,14 @@ import time
 
 from lib import netlink
 from lib.cases import case, main
+from lib.fabric import fabric
 from lib.host import CONNECTED_MTU
 from lib.kselftest import defer, ksft_eq, ksft_gt, ksft_in, ksft_pr
-from lib.links import is_ready, new_bond, second_port
+from lib.links import Link, is_ready, new_bond, second_port
 from lib.load import Pulse
 from lib.packets import ETH_P_ARP, Tap, announcement
 from lib.traffic import RC, Flow
+from lib.vhca import ON_VHCA
 from lib.wait import wait_for
 
 # The second port of each of the first two adapters is left in the first namespace.
@@ -27,9 +29,24 @@ def make_bond(members):
     return bond.start(0, 9)
 
 
-@case(layout=LAYOUT)
-def fails_over_and_back_in_time(ours, other, intree):
-    members = [second_port(host) for host in (ours, other)]
+def of_two_adapters(ours, other):
+    return [second_port(host) for host in (ours, other)]
+
+
+def of_one_adapter(_ours, other):
+    fabric.spoil()
+    other.set_link(up=False)
+    other.run("ip address flush dev ib0")
+    second = second_port(other)
+    second.run(f"ip link set {second.interface} name second")
+    second.interface = "second"
+    second.move(other.name)
+    return [Link(other.port, other.interface, other.name), second]
+
+
+@case((), {"one_adapter": of_one_adapter, "two_adapters": of_two_adapters}, layout=LAYOUT)
+def fails_over_and_back_in_time(ours, other, intree, ports):
+    members = ports(ours, other)
     bond = make_bond(members)
     ksft_eq(bond.read("type"), ours.read("type"))
     ways = [way for peer in (ours, intree) for way in ((bond, peer), (peer, bond))]
@@ -60,7 +77,7 @@ def fails_over_and_back_in_time(ours, other, intree):
         active.port.set_cable("up")
 
 
-@case(layout=LAYOUT)
+@case(layout=LAYOUT, needs=ON_VHCA)
 def bond_takes_a_members_new_address(ours, other, _intree):
     member = second_port(ours)
     bond = make_bond([member])
@@ -79,7 +96,7 @@ def bond_takes_a_members_new_address(ours, other, _intree):
     ksft_eq(bond.link_address(), member.link_address())
 
 
-@case(layout=LAYOUT)
+@case(layout=LAYOUT, needs=ON_VHCA)
 def member_announces_its_bond(ours, other, _intree):
     member = second_port(ours)
     bond = make_bond([member])

@@ -2,16 +2,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """What only the vendor's driver and its card can do to this driver: crashes, and real queues."""
 
+import socket
 import time
 
-from lib import connectx, ethtool, links, vhca
+from lib import ethtool, links, vhca
 from lib.cases import FROM_OURS, OURS_TO_OURS, TO_OURS, case, main
 from lib.ethtool import Statistics
 from lib.fabric import MODULE, OURS_ONLY, fabric, run
-from lib.kernel import Log
-from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in, ksft_ne
+from lib.kselftest import defer, ksft_eq, ksft_gt, ksft_in, ksft_ne
 from lib.load import Flood
-from lib.traffic import MULTICAST, RC, Flow, Stream, check_both_ways, check_recovery
+from lib.scenarios import crash
+from lib.traffic import MULTICAST, RC, UD, Flow, Stream, check_both_ways, check_recovery
 from lib.vhca import ON_MLX5, ON_VHCA
 from lib.wait import settle, wait_for
 
@@ -19,22 +20,11 @@ PAUSE = 0.02
 # With a delay, sends are sure to be outstanding when the firmware dies.
 LATENCIES = {"quick": 0, "slow": 20_000}
 FIRST_SRQ_LEVEL = 256
+IPOPT_NOOP = b"\1"
 
 
 def card_case(*arguments, needs=True, **options):
     return case(*arguments, needs=needs and not ON_VHCA, **options)
-
-
-def crash(host, meanwhile=lambda: None):
-    """Returns once the vendor's driver has noticed, and has started the card again."""
-    # mlx5_core recovers from only one crash in half an hour.
-    fabric.spoil()
-    log = Log()
-    host.port.wreck("device")
-    with connectx.training(host.adapter.name):
-        meanwhile()
-        wait_for("the card to be back", lambda: log.lines_with("health recovery succeeded"))
-    ksft_eq(log.lines_with("leak"), [])
 
 
 @card_case((), LATENCIES, brief="slow")
@@ -75,6 +65,10 @@ def driver_lets_go_of_a_card_that_has_just_crashed(peer, ours, end):
     flood.stop()
 
 
+def posted(host):
+    return host.adapter.objects()["srq_receives"]
+
+
 def burst(flows, count):
     """Has all of it arrive before the receiver can look."""
     holds = [flow.sender.port.hold("rc") for flow in flows]
@@ -98,26 +92,53 @@ def empty_srq_costs_no_packet(sender, receiver):
 
 @card_case(layout="ours intree intree", brief=False)
 def srq_grows_at_its_limit_event_and_shrinks_when_idle(ours, *peers):
-    def posted():
-        return ours.adapter.objects()["srq_receives"]
-
     flows = [Flow(peer, ours).warm(RC).allow_bursts() for peer in peers]
-    wait_for("the SRQ to be filled", lambda: posted() > FIRST_SRQ_LEVEL - 32)
+    wait_for("the SRQ to be filled", lambda: posted(ours) > FIRST_SRQ_LEVEL - 32)
     counts = Statistics(ours)
     burst(flows, 120)
     counts.wait("srq_low_events")
-    wait_for("the SRQ to grow", lambda: posted() > 2 * FIRST_SRQ_LEVEL - 32)
-    wait_for("the idle SRQ to shrink", lambda: posted() <= FIRST_SRQ_LEVEL)
+    wait_for("the SRQ to grow", lambda: posted(ours) > 2 * FIRST_SRQ_LEVEL - 32)
+    wait_for("the idle SRQ to shrink", lambda: posted(ours) <= FIRST_SRQ_LEVEL)
     flows[0].check(RC, [60000] * 4)
     ksft_eq(counts["restarts"], 0)
 
 
-@card_case(FROM_OURS[:1], needs=ON_MLX5)
-def small_packets_are_sent_inline(sender, receiver):
+@card_case(FROM_OURS[:1])
+def small_packets_are_sent_inline_on_mlx5(sender, receiver):
     flow = Flow(sender, receiver).warm(RC)
     sent = sender.port.tally()
     flow.check(RC, [1, 64, 200])
-    ksft_ge(sent["send_wrs_inline"], 3)
+    ksft_eq(sent["send_wrs_inline"] >= 3, ON_MLX5)
+
+
+@card_case(FROM_OURS[:1])
+def closed_connections_return_their_receives(ours, peer):
+    """Each connection ends while completions of its receives wait in the CQ."""
+    defer(fabric.restart_links)
+    flood, counts = Flood(ours, [peer], 1000), Statistics(ours)
+    for _ in range(6):
+        peer.restart()
+        flood.wait_progress()
+    flood.stop()
+    wait_for("the SRQ to be full", lambda: posted(ours) > FIRST_SRQ_LEVEL - 32)
+    ksft_eq(counts["restarts"], 0)
+
+
+@card_case(FROM_OURS[:1])
+def lso_takes_the_longest_headers(ours, peer):
+    for host in ours, peer:
+        defer(host.write, "mode", "connected\n")
+        host.write("mode", "datagram\n")
+    stream, sent = Stream(ours, peer), ours.port.tally()
+    stream.set_option(socket.IPPROTO_IP, socket.IP_OPTIONS, IPOPT_NOOP * 40)
+    stream.check(UD, chunks=1)
+    ksft_gt(sent["lso_sends"], 0)
+
+
+@card_case([OURS_TO_OURS], layout="ours:deth_sqpn=0 ours:deth_sqpn=0")
+def children_connect_though_mads_have_one_key(*hosts):
+    links.require_partitions()
+    check_both_ways(*(links.by_netlink(host, links.RED).start(1, host.number) for host in hosts))
 
 
 @card_case(FROM_OURS[:1])

@@ -106,7 +106,7 @@ _ROWS: list[tuple[str, str, str, list[str], list[str]]] = [
     ("child-address", "netlink_children", "odd", ["12"], ["11"]),
     ("child-namespace", "netlink_children", "link-netns", ["failed"], ["link-netnsid 0"]),
     ("child-namespace", "netlink_children", "test -e ib1.8002", [], ["failed"]),
-    ("version", "ethtool", "load", ["version: RELEASE"], ["version: ipoib-rs 0.1.0"]),
+    ("version", "ethtool", "load", ["version: RELEASE"], ["version: ipoib-rs VERSION"]),
     ("flags", "ethtool", "load", *FLAGS),
     ("flags", "ethtool", "create_child", *FLAGS),
     ("flags", "adapters", "vhca1", *FLAGS),

@@ -176,18 +176,19 @@ def find(port: Port, interface: str) -> Link:
 
 def second_port(host: FabricHost) -> Link:
     """Of an adapter with two. fabric.sh leaves its interface in the first namespace."""
-    (interface,) = host.adapter.interfaces()
+    # Nothing keeps the in-tree driver off a real card, so it may have interfaces there too.
+    (interface,) = (it for it in host.adapter.interfaces() if (it / "link_state_reason").exists())
     return Link(Port(host.adapter, 2), interface.name)
 
 
 def new_bond(members: Sequence[Link]) -> Link:
     """An active-backup bond in connected mode. Its `port` is the caller's to keep true."""
-    run("ip", "link", "add", "bond9", "type", "bond", "mode", "active-backup", "miimon", "100")
-    bond = Link(members[0].port, "bond9")
+    members[0].run("ip link add bond9 type bond mode active-backup miimon 100")
+    bond = Link(members[0].port, "bond9", members[0].name)
     defer(bond.delete)
     for member in members:
         member.write("mode", "connected\n")
-        run("ip", "link", "set", member.interface, "master", bond.interface)
+        member.run(f"ip link set {member.interface} master {bond.interface}")
     return bond
 
 

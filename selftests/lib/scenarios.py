@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Faults that the cases judge and outages.py measures.
 
-Each takes two hosts, of which the first has the subnet manager on its port.
+Most take two hosts, of which the first has the subnet manager on its port.
 """
 
 import ipaddress
@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import mad, netlink, opensm
+from . import connectx, mad, netlink, opensm
 from .fabric import fabric
 from .host import FabricHost
-from .kselftest import defer
+from .kernel import Log
+from .kselftest import defer, ksft_eq
 from .load import Pulse
 from .traffic import RC, Flow, join, new_group
-from .vhca import Fault, Port, on_vhca
+from .vhca import ON_MLX5, Fault, Port, on_vhca
 from .wait import wait_for
 
 OTHER_PKEY = 0x8123
@@ -213,3 +214,16 @@ def time_link_down_with_nothing_answering(host: FabricHost, peer: FabricHost) ->
     start = time.monotonic()
     host.set_link(up=False)
     return time.monotonic() - start
+
+
+def crash(host: FabricHost, meanwhile: Callable[[], object] = lambda: None) -> None:
+    """Returns once the vendor's driver has noticed, and has started the card again."""
+    recovered = "health recovery succeeded" if ON_MLX5 else "mlx4_restart_one was ended, ret=0"
+    # mlx5_core recovers from only one crash in half an hour.
+    fabric.spoil()
+    log = Log()
+    host.port.wreck("device")
+    with connectx.training(host.adapter.name):
+        meanwhile()
+        wait_for("the card to be back", lambda: log.lines_with(recovered))
+    ksft_eq(log.lines_with("leak"), [])

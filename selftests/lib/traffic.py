@@ -280,6 +280,9 @@ class Stream:
         for end in self._tx, self._rx:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
+    def set_option(self, level: int, name: int, value: bytes) -> None:
+        self._tx.setsockopt(level, name, value)
+
     def move_chunk(self, size: int = CHUNK) -> None:
         self.expect(self.write(size))
 

@@ -22,6 +22,7 @@ MASKS = [
     (r"/sys/module/\w+/parameters/", ""),
     (r"'ib_ipoib(_rs)?'", "MODULE"),
     (re.escape(os.uname().release), "RELEASE"),
+    (r"ipoib-rs \d\S+", "ipoib-rs VERSION"),
     (r"\s+", " "),
 ]
 
