@@ -132,6 +132,11 @@ fabric_load_drivers() {
 	done
 	if [[ $intree ]]; then
 		modprobe ib_ipoib "${intree_params[@]}" || return
+		# On mlx4 its spare interfaces have SRQs, which the tests must not take for ours.
+		for host in ${hcas//,/ }; do
+			[[ $host == mlx4* ]] || continue
+			fabric_read "$host/objects" && grep ^srq <<<"$REPLY" >"$FABRIC_STATE/$host.ours" || return
+		done
 		ours_params+=("hcas=$hcas")
 	fi
 	[[ -z $hcas ]] || modprobe ib_ipoib_rs "${ours_params[@]}"

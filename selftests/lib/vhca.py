@@ -18,6 +18,7 @@ ON_MLX5 = HCA == "mlx5"
 
 File = Path | connectx.File
 CONTROLS: File = Path("/sys/kernel/debug/ib_vhca") if ON_VHCA else connectx.File()
+FABRIC = Path("/run/fabric")
 
 # Of opensm's default broadcast group, less the IPoIB header.
 UD_MTU = 2044
@@ -117,7 +118,11 @@ class Adapter:
             connectx.unbind(self.name)
 
     def objects(self) -> dict[str, int]:
-        return read_counts(self.controls / "objects")
+        """Without the SRQs that the in-tree driver has made on a card of ours."""
+        counts, spare = read_counts(self.controls / "objects"), FABRIC / f"{self.name}.ours"
+        if ON_MLX4 and spare.exists():
+            counts |= {name: counts[name] - count for name, count in read_counts(spare).items()}
+        return counts
 
     def wait_objects(self, **expected: int) -> None:
         def read() -> dict[str, int]:
@@ -163,7 +168,7 @@ def adapter_at(index: int) -> Adapter:
     """That of the fabric's host with the number after `index`."""
     if ON_VHCA:
         return Adapter(f"vhca{index}")
-    return Adapter(Path(f"/run/fabric/adapter{index}").read_text().strip())
+    return Adapter((FABRIC / f"adapter{index}").read_text().strip())
 
 
 def spare_adapter(name: str, options: str = "") -> Adapter:
