@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lib import debugfs, features, ftrace, netdev
 from lib.cases import BRIEF, FROM_OURS, IP_VERSIONS, OURS_TO_OURS, case, main
-from lib.ethtool import Statistics, channels
+from lib.ethtool import Statistics, channels, use_channels
 from lib.fabric import MODULE, fabric
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_true
 from lib.load import Pulse
@@ -25,8 +25,7 @@ REFILL_BATCH = 16
 def use_lanes(*hosts):
     for host in hosts:
         if host.ours:
-            defer(host.run, f"ethtool -L {host.interface} combined {channels(host)[0]}")
-            host.run(f"ethtool -L {host.interface} combined {LANES}")
+            use_channels(host, LANES)
             # fq_codel takes a socket's fragments for another flow. The debug kernel has none.
             if not BRIEF:
                 defer(host.run, f"tc qdisc delete dev {host.interface} root")

@@ -8,7 +8,7 @@ import time
 
 from lib import links, mad, netlink, vhca
 from lib.cases import BRIEF, case, main
-from lib.ethtool import Statistics, channels
+from lib.ethtool import Statistics, use_channels
 from lib.fabric import fabric
 from lib.kernel import free_bytes
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_pr
@@ -158,12 +158,6 @@ def live_peers_at_the_cap_lose_nothing(sender, receiver):
     ksft_eq(counts["tx_dropped"], 0)
 
 
-def use_two_lanes(host):
-    defer(host.run, f"ethtool -L ib0 combined {channels(host)[0]}")
-    host.run("ethtool -L ib0 combined 2")
-    host.wait_carrier()
-
-
 @case(layout=LAYOUT)
 def fallback_to_a_dead_peer_costs_the_others_nothing(sender, live, dead):
     """One more peer is alive and takes no connection, so its packets stand in for RC too."""
@@ -173,7 +167,8 @@ def fallback_to_a_dead_peer_costs_the_others_nothing(sender, live, dead):
             is_accepted(flow.tx, flow.destination)
         time.sleep(0.01)
 
-    use_two_lanes(sender)
+    use_channels(sender, 2)
+    sender.wait_carrier()
     sender.pin_neighbour(dead)
     flows = [Flow(sender, dead, lane=(number % 2, 2)) for number in range(16)]
     for flow in flows:
@@ -197,7 +192,8 @@ def fallback_to_a_dead_peer_costs_the_others_nothing(sender, live, dead):
 @case(layout=LAYOUT)
 def fallback_keeps_its_order_on_every_lane(sender, receiver, _other):
     """The bursts are far larger than the UD ring."""
-    use_two_lanes(sender)
+    use_channels(sender, 2)
+    sender.wait_carrier()
     defer(sender.restart)
     receiver.adapter.refuse("create_qp")
     flows = [Flow(sender, receiver, lane=(lane, 2)).warm().allow_bursts() for lane in (0, 1)]

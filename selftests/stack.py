@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lib import features, netdev
 from lib.cases import OURS_TO_INTREE, OURS_TO_OURS, case, main
-from lib.ethtool import channels, rings
+from lib.ethtool import channels, rings, use_channels
 from lib.fabric import fabric
 from lib.ftrace import Trace
 from lib.host import FLAG_RC
@@ -34,11 +34,6 @@ def flow_by(transport, sender, receiver):
 def set_attribute(host, name, value):
     defer(host.write, name, host.read(name))
     host.write(name, value)
-
-
-def use_channels(host, count):
-    defer(host.run, f"ethtool -L ib0 combined {channels(host)[0]}")
-    host.run(f"ethtool -L ib0 combined {count}")
 
 
 @case([OURS_TO_OURS], TRANSPORTS)

@@ -7,6 +7,7 @@ import socket
 import struct
 
 from .host import FabricHost
+from .kselftest import defer
 from .wait import wait_equal
 
 SIOCETHTOOL = 0x8946
@@ -78,3 +79,9 @@ class Statistics:
 
     def wait(self, name: str, least: int = 1) -> None:
         wait_equal(f"rise of {name} at {self._host}", lambda: min(self[name], least), least)
+
+
+def use_channels(host: FabricHost, count: int) -> None:
+    """Until the case ends."""
+    defer(host.run, f"ethtool -L {host.interface} combined {channels(host)[0]}")
+    host.run(f"ethtool -L {host.interface} combined {count}")
