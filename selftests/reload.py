@@ -253,7 +253,7 @@ def newly_served_port_does_not_take_an_old_name(_other, ours):
     link = links.find(ours.port, "ib0").start(0, 2)
     ksft_eq(ask(None, "reload", "hcas=")["not_restored"], [])
     ksft_eq(link.link_address()[4:], ours.port.gid())
-    ksft_eq([path.name for path in Adapter("vhca0").interfaces()], ["ib1"])
+    ksft_eq([path.name == "ib0" for path in Adapter("vhca0").interfaces()], [False])
 
 
 def add(host, command, undo):

@@ -157,10 +157,10 @@ class Ipoib(Interface):
         kinds = self.link.attributes.keys() & {IFLA_ADDRESS, IFLA_PERM_ADDRESS}
         return {self.link.attributes[kind][GUID] for kind in kinds}
 
-    def create_child(self, child: Ipoib) -> None:
-        kind = _ipoib_option(IFLA_IPOIB_PKEY, child.pkey)
-        parent, new = put(rtnl.IFLA_LINK, self.link.index), child.link
-        self.namespace.create(new.index, new.name, parent, kind, inside=child.namespace)
+    def create(self, namespace: Namespace, parent: int, index: int, name: str) -> None:
+        """Makes a child like this one by netlink, beside its parent."""
+        kind = _ipoib_option(IFLA_IPOIB_PKEY, self.pkey)
+        namespace.create(index, name, put(rtnl.IFLA_LINK, parent), kind)
 
     def restore_addresses(self) -> None:
         old, now = self.link.attributes, self.now().attributes
@@ -201,7 +201,7 @@ class Bond(Interface):
             for kind in (IFLA_NUM_TX_QUEUES, IFLA_NUM_RX_QUEUES)
         )
         mode = _bond_options(put(IFLA_BOND_MODE, self.options[IFLA_BOND_MODE]))
-        self.namespace.create(self.link.index, self.link.name, mode, *queues, inside=self.namespace)
+        self.namespace.create(self.link.index, self.link.name, mode, *queues)
         self.restore_options(attempts, but=(IFLA_BOND_ACTIVE_SLAVE, IFLA_BOND_PRIMARY))
 
     def restore_options(self, attempts: Attempts, but: Sequence[int] = ()) -> None:

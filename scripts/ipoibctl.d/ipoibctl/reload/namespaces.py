@@ -87,16 +87,19 @@ class Namespace:
         header = rtnl.IFINFOMSG.pack(0, index, flags, mask)
         self.rtnl.request(rtnl.RTM_NEWLINK, header + b"".join(attributes))
 
-    def create(self, index: int, name: str, *attributes: bytes, inside: Namespace) -> None:
-        """A link of that name which a network manager has just made gives way."""
+    def make_way(self, name: str) -> None:
+        """Deletes any link of that name, which a network manager may just have made."""
         naming = put(rtnl.IFLA_IFNAME, name)
         try:
-            inside.rtnl.request(rtnl.RTM_DELLINK, bytes(rtnl.IFINFOMSG.size) + naming)
+            self.rtnl.request(rtnl.RTM_DELLINK, bytes(rtnl.IFINFOMSG.size) + naming)
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise
-        where = b"" if inside is self else put(IFLA_NET_NS_FD, inside.descriptor)
-        request = rtnl.IFINFOMSG.pack(0, index, 0, 0) + naming + where + b"".join(attributes)
+
+    def create(self, index: int, name: str, *attributes: bytes) -> None:
+        self.make_way(name)
+        naming = put(rtnl.IFLA_IFNAME, name)
+        request = rtnl.IFINFOMSG.pack(0, index, 0, 0) + naming + b"".join(attributes)
         self.rtnl.request(rtnl.RTM_NEWLINK, request, netlink.NLM_F_CREATE | netlink.NLM_F_EXCL)
 
     def move(self, index: int, to: Namespace, new_index: int, name: str) -> None:

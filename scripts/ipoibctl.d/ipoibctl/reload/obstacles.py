@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import struct
@@ -82,8 +83,18 @@ def _nft_chains(namespace: Namespace) -> Iterator[tuple[str, bytes]]:
                 yield text(chain[NFTA_CHAIN_NAME]), chain.get(NFTA_CHAIN_HOOK, b"")
 
 
+def _qdiscs(namespace: Namespace) -> list[bytes]:
+    try:
+        return list(namespace.rtnl.dump(RTM_GETQDISC, bytes(TCMSG.size)))
+    except OSError as error:
+        # The kernel was built without them.
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        return []
+
+
 def _attached(namespace: Namespace, own: dict[int, Interface]) -> Iterator[str]:
-    for message in namespace.rtnl.dump(RTM_GETQDISC, bytes(TCMSG.size)):
+    for message in _qdiscs(namespace):
         index, handle = TCMSG.unpack_from(message)
         # The qdiscs that the kernel makes have no handle.
         if index in own and handle:

@@ -91,6 +91,20 @@ class Restorer:
                     return link.index if is_there else self._set_aside((namespace, link.index))
         raise OSError(0, "it is not in any namespace")
 
+    def _create_child(self, child: Ipoib, parent: int) -> int:
+        """Returns its index in the waiting room, where its parent is."""
+        # Beside the in-tree driver, only sysfs can make our children.
+        if child.is_by_sysfs or not child.link.kind:
+            try:
+                return self._create_by_sysfs(child, parent)
+            except OSError as error:
+                # Only netlink can make a second interface in a partition.
+                if error.errno != errno.ENOTUNIQ:
+                    raise
+        number = next(self._numbers)
+        child.create(self._waiting_room, parent, number, f"reload{number}")
+        return number
+
     def _create(self, ports: dict[Port, Place]) -> None:
         """Gives each interface its namespace, name and index. Those that fail are given up."""
         waiting: dict[Interface | None, int] = {}
@@ -103,24 +117,15 @@ class Restorer:
                     if one.port not in ports:
                         raise OSError(0, "its port has no interface")
                     waiting[one] = self._set_aside(ports[one.port])
-                # Beside the in-tree driver, only sysfs can make our children.
-                elif (one.is_by_sysfs or not one.link.kind) and one.parent in waiting:
-                    try:
-                        waiting[one] = self._create_by_sysfs(one, waiting[one.parent])
-                    except OSError as error:
-                        # Only netlink can make a second interface in a partition.
-                        if error.errno != errno.ENOTUNIQ:
-                            raise
-        for one in self._own():
-            with self.attempts.to(str(one)):
-                if one in waiting:
-                    self._waiting_room.move(
-                        waiting[one], one.namespace, one.link.index, one.link.name
-                    )
-                elif one.parent:
-                    one.parent.create_child(one)
+                elif one.parent in waiting:
+                    waiting[one] = self._create_child(one, waiting[one.parent])
                 else:
-                    continue
+                    raise OSError(0, "its parent is not back")
+        for one in (one for one in self._own() if one in waiting):
+            with self.attempts.to(str(one)):
+                if one.parent:
+                    one.namespace.make_way(one.link.name)
+                self._waiting_room.move(waiting[one], one.namespace, one.link.index, one.link.name)
                 done.append(one)
         for bond in self._bonds():
             with self.attempts.to(str(bond)):
