@@ -296,6 +296,20 @@ def key_may_move_to_another_index(near, far):
         check_recovery(*children)
 
 
+@child_case(brief=False)
+def key_is_found_where_the_cores_cache_does_not_have_it(near, far):
+    """The CM goes by that cache, so there can be no connections."""
+    children = pair(near, far, RED, mode="datagram")
+    flows = [Flow(*way).warm() for way in (children, children[::-1])]
+    table = pkeys_of(far.port)
+    defer(mad.set_pkeys, far.port, *table)
+    lost = far.port.drop("port_event")
+    mad.set_pkeys(far.port, *({RED: BLUE, BLUE: RED}.get(key, key) for key in table))
+    lost.wait()
+    for flow in flows:
+        flow.warm()
+
+
 def pkeys_of(port):
     table = [int(port.read(f"pkeys/{index}"), 16) for index in range(8)]
     return table[: max(index for index, key in enumerate(table) if key) + 1]
@@ -502,6 +516,10 @@ def key_changes_meet_children_and_link_flaps(near, far):
             racer.wait_progress()
     for racer in racers:
         racer.stop()
+    if not ON_VHCA:
+        # The core's updates of its cache may have overtaken each other. Have it make one in peace.
+        time.sleep(1)
+        mad.set_pkeys(far.port, *table, 0x8123)
     for one, other in (near, far), children:
         other.wait_carrier()
         check_recovery(one, other)
@@ -548,6 +566,8 @@ def removal_meets_new_children(_peer, ours, remove):
 @case([OURS_TO_INTREE], brief=False)
 def children_of_both_drivers_meet(ours, intree):
     one, other = pair(ours, intree, make=by_sysfs)
+    # The in-tree driver may leak the queues of a child that is deleted with its connections.
+    defer(fabric.restart_links)
     check_both_ways(one, other)
     ksft_eq(one.mtu(), CONNECTED_MTU)
 

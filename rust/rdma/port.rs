@@ -134,28 +134,44 @@ impl Port {
         index.try_into().ok()
     }
 
-    /// Returns the index of `pkey` in the port's P_Key table, from `ib_find_cached_pkey()`. A
+    /// The index and the entry that the IB core's cache has for the partition of `pkey`. A
     /// full-member entry is preferred to a limited-member one.
-    pub fn find_pkey(&self, pkey: u16) -> Option<u16> {
-        let mut index = 0;
-        // SAFETY: The device has this port, and the result is valid for writes.
-        let status = unsafe {
-            bindings::ib_find_cached_pkey(self.device.as_raw(), self.number, pkey, &mut index)
+    fn cached_pkey(&self, pkey: u16) -> Option<(u16, u16)> {
+        let (device, mut index, mut entry) = (self.device.as_raw(), 0, 0);
+        // SAFETY: The device has this port, and the results are valid for writes.
+        let is_found = unsafe {
+            bindings::ib_find_cached_pkey(device, self.number, pkey, &mut index) == 0
+                && bindings::ib_get_cached_pkey(device, self.number, index.into(), &mut entry) == 0
         };
-        (status == 0).then_some(index)
+        is_found.then_some((index, entry))
+    }
+
+    /// Returns the index of `pkey`'s partition in the port's P_Key table. Sleeps.
+    ///
+    /// The cache stays wrong if an event is lost, or if two of its updates overtake each other. So
+    /// on an active port the adapter has the last word, which usually takes it one command.
+    pub fn find_pkey(&self, state: &PortState, pkey: u16) -> Option<u16> {
+        let (device, cached) = (self.device.as_raw(), self.cached_pkey(pkey));
+        let is_true = |(index, entry)| {
+            let mut found = entry;
+            // SAFETY: The device has this port, and the result is valid for writes.
+            let status = unsafe { bindings::ib_query_pkey(device, self.number, index, &mut found) };
+            status != 0 || found == entry
+        };
+        if state.active && !cached.is_some_and(is_true) {
+            let mut index = 0;
+            // SAFETY: The device has this port, and the result is valid for writes.
+            let status = unsafe { bindings::ib_find_pkey(device, self.number, pkey, &mut index) };
+            return (status == 0).then_some(index);
+        }
+        cached.map(|(index, _)| index)
     }
 
     /// Whether the port's P_Key table has the partition of `pkey` only with limited membership.
     pub fn is_limited_member(&self, pkey: u16) -> bool {
         const FULL_MEMBER: u16 = 0x8000;
-        self.find_pkey(pkey).is_some_and(|index| {
-            let (device, mut entry) = (self.device.as_raw(), 0);
-            // SAFETY: The device has this port, and the result is valid for writes.
-            let status = unsafe {
-                bindings::ib_get_cached_pkey(device, self.number, index.into(), &mut entry)
-            };
-            status == 0 && entry & FULL_MEMBER == 0
-        })
+        self.cached_pkey(pkey)
+            .is_some_and(|(_, entry)| entry & FULL_MEMBER == 0)
     }
 
     /// Whether `rdma_find_gid_by_port()` finds `gid` in the port's GID table.

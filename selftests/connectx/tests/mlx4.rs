@@ -71,7 +71,12 @@ fn make(rig: &mut Rig, opcode: u32, modifier: u32, words: Words<'_>) {
 
 fn ring(page: u64) -> [(usize, u32); 4] {
     let record = (page::RECORDS * PAGE) as u32;
-    [(12, 4 << 24), (20, EQN), (28, 8 * page as u32), (60, record)]
+    [
+        (12, 4 << 24),
+        (20, EQN),
+        (28, 8 * page as u32),
+        (60, record),
+    ]
 }
 
 fn started() -> Rig {

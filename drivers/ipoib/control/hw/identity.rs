@@ -44,7 +44,9 @@ impl Identity {
                 .unwrap_or(Gid::BROADCAST)
                 .with_pkey(pkey),
             // A port may have one partition twice, and the full member's entry is found first.
-            pkey_index: port.find_pkey(pkey.get()).filter(|_| pkey.is_valid()),
+            pkey_index: port
+                .find_pkey(state, pkey.get())
+                .filter(|_| pkey.is_valid()),
             is_ports_gid: gid == first_gid || port.has_gid(&gid.0),
         }
     }
