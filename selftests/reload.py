@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""ipoibctl reload. It asserts a bound on time, so run it with --icount."""
+"""ipoibctl reload. It asserts a bound on time, so run it with --icount.
+
+The brief scope leaves out what needs qdiscs or multipath routes, which the debug kernel lacks.
+"""
 
 import os
 import re
@@ -110,7 +113,7 @@ def reload_under_traffic(ways, *arguments, status=OK):
     return result
 
 
-@case(layout=f"ours:{OFFLOADS} ours")
+@case(layout=f"ours:{OFFLOADS} ours", brief=False)
 def everything_is_put_back(ours, peer):
     prepare()
     links.require_partitions()
@@ -167,7 +170,7 @@ def bond_is_put_back_beside_the_in_tree_driver(ours, other, intree):
     ksft_in(first, bond.read("bonding/slaves"))
 
 
-@case(layout="intree intree")
+@case(layout="intree intree", brief=False)
 def in_tree_driver_is_replaced_and_comes_back(one, other):
     def addressing():
         return [line for line in view(one) if not re.search(r"^\d+:|ipoib|link/", line)]
@@ -296,7 +299,7 @@ OBSTACLES = {
 }
 
 
-@case((), OBSTACLES, layout=OURS_ONLY)
+@case((), OBSTACLES, layout=OURS_ONLY, brief="in_use")
 def reload_is_refused_beforehand(ours, _peer, obstacle):
     (cause, words), address = obstacle, ours.link_address()
     cause(ours)
@@ -305,7 +308,7 @@ def reload_is_refused_beforehand(ours, _peer, obstacle):
     ksft_in(words, errors)
 
 
-@case(layout=MIXED)
+@case(layout=MIXED, brief=False)
 def dry_run_changes_nothing_and_force_goes_on(ours, _other, _intree):
     prepare()
     ours.run("tc qdisc add dev ib0 root prio")
