@@ -150,21 +150,25 @@ impl Port {
     ///
     /// The cache stays wrong if an event is lost, or if two of its updates overtake each other. So
     /// on an active port the adapter has the last word, which usually takes it one command.
-    pub fn find_pkey(&self, state: &PortState, pkey: u16) -> Option<u16> {
+    pub fn find_pkey(&self, state: &PortState, pkey: u16) -> Result<Option<u16>> {
         let (device, cached) = (self.device.as_raw(), self.cached_pkey(pkey));
-        let is_true = |(index, entry)| {
-            let mut found = entry;
-            // SAFETY: The device has this port, and the result is valid for writes.
-            let status = unsafe { bindings::ib_query_pkey(device, self.number, index, &mut found) };
-            status != 0 || found == entry
-        };
-        if state.active && !cached.is_some_and(is_true) {
-            let mut index = 0;
-            // SAFETY: The device has this port, and the result is valid for writes.
-            let status = unsafe { bindings::ib_find_pkey(device, self.number, pkey, &mut index) };
-            return (status == 0).then_some(index);
+        if !state.active {
+            return Ok(cached.map(|(index, _)| index));
         }
-        cached.map(|(index, _)| index)
+        if let Some((index, entry)) = cached {
+            let mut found = 0;
+            // SAFETY: The device has this port, and the result is valid for writes.
+            to_result(unsafe { bindings::ib_query_pkey(device, self.number, index, &mut found) })?;
+            if found == entry {
+                return Ok(Some(index));
+            }
+        }
+        let mut index = 0;
+        // SAFETY: The device has this port, and the result is valid for writes.
+        match to_result(unsafe { bindings::ib_find_pkey(device, self.number, pkey, &mut index) }) {
+            Err(error) if error == ENOENT => Ok(None),
+            result => result.map(|()| Some(index)),
+        }
     }
 
     /// Whether the port's P_Key table has the partition of `pkey` only with limited membership.

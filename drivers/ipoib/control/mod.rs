@@ -135,7 +135,7 @@ impl Control {
         let events = ib.watch()?;
         let port = ib.port().state()?;
         let ud_qp = UdQp::new(&ib, &port)?;
-        let identity = Identity::resolve(&overrides, ib.port(), &port);
+        let identity = Identity::resolve(&overrides, ib.port(), &port, None);
 
         let mut policy = MtuPolicy::new(ud_qp.mtu(), ib.connected_mode().mtu());
         // An adapter with no connected mode stays in datagram mode. The parent has logged why.
@@ -341,7 +341,12 @@ impl Control {
     /// Recomputes the interface's [`Identity`]. If that has changed, ends the session and publishes
     /// the new address.
     fn follow_identity(&mut self) {
-        let identity = Identity::resolve(&self.overrides, self.ib.port(), &self.port);
+        let identity = Identity::resolve(
+            &self.overrides,
+            self.ib.port(),
+            &self.port,
+            Some(&self.identity),
+        );
         if mem::replace(&mut self.identity, identity) != identity {
             if self.session.is_some() {
                 self.restart(Fault::NewIdentity);

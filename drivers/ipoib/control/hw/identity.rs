@@ -30,12 +30,21 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    pub(crate) fn resolve(overrides: &Overrides, port: &Port, state: &PortState) -> Self {
+    /// If the adapter fails to say where the P_Key is, the index that `old` has for it stays.
+    pub(crate) fn resolve(
+        overrides: &Overrides,
+        port: &Port,
+        state: &PortState,
+        old: Option<&Self>,
+    ) -> Self {
         let (first_gid, first_pkey) = (Gid(state.gid), Pkey::new(state.pkey));
         let gid = overrides
             .guid
             .map_or(first_gid, |guid| first_gid.with_guid(guid));
         let pkey = overrides.pkey.unwrap_or(first_pkey);
+        let known = old
+            .filter(|old| old.pkey == pkey)
+            .and_then(|old| old.pkey_index);
         Self {
             gid,
             pkey,
@@ -46,6 +55,7 @@ impl Identity {
             // A port may have one partition twice, and the full member's entry is found first.
             pkey_index: port
                 .find_pkey(state, pkey.get())
+                .unwrap_or(known)
                 .filter(|_| pkey.is_valid()),
             is_ports_gid: gid == first_gid || port.has_gid(&gid.0),
         }
