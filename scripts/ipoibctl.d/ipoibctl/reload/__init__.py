@@ -158,6 +158,8 @@ def _finish(plan: Plan, as_json: bool) -> int:
         result = plan.carry_out()
     except Failure as failure:
         print(f"ipoibctl: {output.printable(failure)}", file=sys.stderr)
+        if as_json:
+            output.print_json(plan.summary | {"errors": [str(failure)]})
         return CRITICAL
     status = CRITICAL if result["errors"] else WARNING if result["not_restored"] else OK
     lines = list(map(output.printable, _result_lines(result)))
