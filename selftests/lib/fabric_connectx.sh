@@ -35,7 +35,8 @@ fabric_add_adapters() {
 		[[ -d /sys/module/${kind}_ib ]] || modprobe "${kind}_ib" || return
 		[[ $host != enhanced* || $kind == mlx5 ]] || fabric_error "only mlx5 has enhanced mode" || return
 		REPLY=${kind}_$((used[$kind]++))
-		echo "$REPLY" >"$FABRIC_STATE/adapter$((index++))"
+		echo "$REPLY" >"$FABRIC_STATE/adapter$index"
+		index=$((index + 1))
 		if [[ $host == intree* ]]; then
 			# The in-tree driver has connected mode only where it cannot have the enhanced one.
 			[[ $kind != mlx5 ]] || options+=,enhanced=0

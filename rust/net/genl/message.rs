@@ -50,9 +50,8 @@ impl Message {
     fn append(&self, number: u16, value: &[u8], len: usize) -> Option<NonNull<bindings::nlattr>> {
         let fits = (value.len()..=MAX_ATTRIBUTE_LEN).contains(&len);
         // SAFETY: By the type invariants. The call checks the skb's room.
-        let reserved =
-            fits.then(|| unsafe { bindings::nla_reserve(self.skb, number.into(), len as c_int) });
-        let attribute = reserved.and_then(NonNull::new);
+        let reserve = || unsafe { bindings::nla_reserve(self.skb, number.into(), len as c_int) };
+        let attribute = fits.then(reserve).and_then(NonNull::new);
         self.is_cut.set(self.is_cut.get() || attribute.is_none());
         // SAFETY: `len` bytes follow the attribute's header, and `value` is no longer.
         unsafe {
