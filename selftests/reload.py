@@ -58,8 +58,9 @@ VIEWS = [
     "ip neighbour show nud permanent",
     "ip neighbour show proxy",
 ]
-# What must differ: lifetimes, the QP number, and the counts of a bond's members.
-VARYING = r"\d+sec|(infiniband|perm_hwaddr|permaddr) \S{11}|link_failure_count \d+"
+# What may differ: lifetimes, the QP number, the counts of a bond's members, and the default qdisc
+# of a child, which comes up with its parent for a moment.
+VARYING = r"\d+sec|(infiniband|perm_hwaddr|permaddr) \S{11}|link_failure_count \d+|qdisc (noop|mq)"
 
 
 def view(host, *more):

@@ -302,7 +302,7 @@ def adapter_with_more_ports_is_another_node(*_hosts):
 @case(layout=OFFLOADING)
 def options_read_back_as_they_are_written(*_hosts):
     adapter = vhca.Adapter("vhca7")
-    adapter.add(f"{vhca.OFFLOADS} vf=1")
+    adapter.add("csum=1 lso=1 cq_moderation=1 guids=8 vf=1")
     defer(adapter.remove)
     options = adapter.options()
     adapter.replace()
