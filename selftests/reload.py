@@ -5,15 +5,17 @@
 The brief scope leaves out what needs qdiscs or multipath routes, which the debug kernel lacks.
 """
 
+import ctypes
 import os
 import re
 import shutil
 import signal
 import socket
+import struct
 import time
 from pathlib import Path
 
-from lib import debugfs, links, opensm, tool
+from lib import debugfs, features, links, opensm, tool
 from lib.cases import case, main
 from lib.fabric import MIXED, OURS_ONLY, fabric, run
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_in, ksft_ne, ksft_pr, ksft_true
@@ -28,7 +30,8 @@ OK, WARNING, CRITICAL, UNABLE = range(4)
 LONGEST_GAP = 3
 OURS, INTREE = "ib_ipoib_rs", "ib_ipoib"
 
-SETTINGS = """
+NOBODY = "80:00:00:09:fe:80:00:00:00:00:00:00:00:00:00:00:00:00:00:09"
+SETTINGS = f"""
 link set ib0 mtu 9000 txqueuelen 77 alias storage group 5 allmulticast on gso_max_size 32000
 link property add dev ib0 altname fabric-a
 link add side type veth
@@ -48,7 +51,7 @@ route add 10.3.0.0/16 dev side src 192.0.2.77
 route add 2001:db8:1::/48 via 2001:db8::2 expires 9000
 route add 2001:db8:2::/48 nexthop via 2001:db8::2 nexthop via 2001:db8:51::2
 route add 2001:db8:3::/48 dev side src 2001:db8::1
-neighbour add 192.0.2.99 dev ib0 lladdr 80:00:00:09:fe:80:00:00:00:00:00:00:00:00:00:00:00:00:00:09
+neighbour add 192.0.2.99 dev ib0 lladdr {NOBODY}
 neighbour add proxy 192.0.2.98 dev ib0
 """
 VIEWS = [
@@ -137,6 +140,9 @@ def everything_is_put_back(ours, peer):
     more = [f"ethtool {option} ib0" for option in ("-g", "-l", "-c", "-k", "--show-priv-flags")]
     more += ["sysctl --pattern ib0 net", "sysctl --pattern ib0.8001 net"]
     ours.wait_carrier()
+    # These would not outlast the loss of carrier that the settings above cause.
+    ours.run(f"ip neighbour add 192.0.2.97 dev ib0 lladdr {NOBODY} nud noarp protocol static")
+    ours.run("ip neighbour add 192.0.2.96 dev ib0 managed")
     before, inside, old_address = view(ours, *more), view(container), ours.link_address()
 
     later = tool.upgrade()
@@ -145,6 +151,8 @@ def everything_is_put_back(ours, peer):
     ksft_ne(ours.link_address(), old_address)
     expect_view(ours, before, *more)
     expect_view(container, inside)
+    ksft_in("NOARP proto static", ours.run("ip neighbour show nud all 192.0.2.97").stdout)
+    ksft_in("managed", ours.run("ip neighbour show nud all 192.0.2.96").stdout)
     ksft_in("dev ib0", ours.run("ip route get 10.99.0.1").stdout)
     ksft_eq((ours.read("queues/rx-0/rps_cpus"), idle.read("operstate")), ("1", "down"))
     ours.write("delete_child", f"{RED:#x}")
@@ -274,6 +282,25 @@ def open_table(ours):
     defer(os.close, os.open(debugfs.directory(ours) / "peers", os.O_RDONLY))
 
 
+def bpf(command, attributes):
+    number = {"x86_64": 321, "aarch64": 280}[os.uname().machine]
+    result = ctypes.CDLL(None).syscall(number, command, attributes, len(attributes))
+    ksft_ge(result, 0)
+    defer(os.close, result)
+    return result
+
+
+def attach_by_tcx(ours, hook):
+    prog_load, link_create, sched_cls, index = 5, 28, 3, ours.index()
+    # r0 = TCX_PASS; exit
+    code = ctypes.create_string_buffer(struct.pack("=B7xB7x", 0xB7, 0x95))
+    licence = ctypes.create_string_buffer(b"GPL")
+    addresses = map(ctypes.addressof, (code, licence))
+    program = bpf(prog_load, struct.pack("IIQQ", sched_cls, 2, *addresses))
+    with ours.entered():
+        bpf(link_create, struct.pack("III", program, index, hook))
+
+
 def stack_in_container(ours):
     vxlan = "type vxlan id 1 dev ib0 dstport 4789 remote 192.0.2.2"
     ours.run(f"ip link add overlay netns {links.new_namespace()} {vxlan}")
@@ -298,6 +325,9 @@ OBSTACLES = {
     "other_kernel": (lambda _: tool.upgrade((b" mod_unload ", b" mod_reload ")), "kernel refuses"),
     "vxlan": (stack_in_container, "vxlan interface overlay is stacked on ib0"),
 }
+if features.TCX:
+    OBSTACLES["tcx_ingress"] = (lambda ours: attach_by_tcx(ours, 46), "tcx program")
+    OBSTACLES["tcx_egress"] = (lambda ours: attach_by_tcx(ours, 47), "tcx program")
 
 
 @case((), OBSTACLES, layout=OURS_ONLY, brief="in_use")

@@ -20,3 +20,5 @@ RECEIVING_USES_SLAB = _VERSION >= (6, 14)
 DEFAULT_QUEUE_LENGTH = _VERSION > (6, 12)
 # The tracepoint kfree_skb names the function that dropped the packet.
 DROP_LOCATIONS = _VERSION >= (6, 3)
+# BPF programs can be attached to an interface without a qdisc.
+TCX = _VERSION >= (6, 6)

@@ -19,8 +19,8 @@ IFLA_INFO_KIND, IFLA_INFO_DATA, IFLA_INFO_SLAVE_KIND, IFLA_INFO_SLAVE_DATA = 1, 
 IFF_UP = 1
 ARPHRD_INFINIBAND = 32
 
-NDA_DST, NDA_LLADDR = 1, 2
-NUD_PERMANENT = 0x80
+NDA_DST, NDA_LLADDR, NDA_PROTOCOL, NDA_FLAGS_EXT = 1, 2, 12, 15
+NUD_NOARP, NUD_PERMANENT = 0x40, 0x80
 NTF_PROXY, NTF_EXT_LEARNED = 0x08, 0x10
 NDTA_THRESH3, NDTA_CONFIG = 4, 5
 
@@ -66,6 +66,7 @@ class Neighbour(NamedTuple):
     flags: int
     address: bytes
     link_address: bytes
+    attributes: dict[int, bytes]
 
 
 def neighbours(channel: Socket, flags: int = 0) -> Iterator[Neighbour]:
@@ -74,7 +75,7 @@ def neighbours(channel: Socket, flags: int = 0) -> Iterator[Neighbour]:
         found = parse(message, NDMSG.size)
         family, ifindex, state, own_flags = NDMSG.unpack_from(message)
         yield Neighbour(
-            family, ifindex, state, own_flags, found[NDA_DST], found.get(NDA_LLADDR, b"")
+            family, ifindex, state, own_flags, found[NDA_DST], found.get(NDA_LLADDR, b""), found
         )
 
 

@@ -26,6 +26,8 @@ RTA_PRIORITY, RTA_TABLE, RTA_VIA, RTA_EXPIRES = 6, 15, 18, 23
 RTPROT_KERNEL, RTPROT_RA, RTN_UNICAST = 2, 9, 1
 RTNH_F_ONLINK, RTM_F_CLONED = 4, 0x200
 USER_HZ = 100
+MULTICAST_QPN = b"\xff\xff\xff"
+NEIGHBOUR_SETTINGS = rtnl.NDA_DST, rtnl.NDA_LLADDR, rtnl.NDA_PROTOCOL, rtnl.NDA_FLAGS_EXT
 
 IFADDRMSG = struct.Struct("BBBBi")
 RTMSG = struct.Struct("8BI")
@@ -94,20 +96,31 @@ class Route:
         namespace.rtnl.request(RTM_NEWROUTE, self.message + expiry, NLM_F_CREATE | flags)
 
 
+def _is_configured(neighbour: rtnl.Neighbour, link: rtnl.Link) -> bool:
+    """Whether somebody has added the entry. The others come back by themselves."""
+    if neighbour.state == rtnl.NUD_NOARP:
+        # The kernel makes these for groups, and with the interface's own address under "arp off".
+        is_group = neighbour.link_address[1:4] == MULTICAST_QPN
+        return not is_group and neighbour.link_address != link.attributes.get(rtnl.IFLA_ADDRESS)
+    return bool(
+        neighbour.state == rtnl.NUD_PERMANENT
+        or neighbour.flags & (rtnl.NTF_PROXY | rtnl.NTF_EXT_LEARNED)
+        # These flags are "managed" and "extern_valid".
+        or number(neighbour.attributes.get(rtnl.NDA_FLAGS_EXT, b""))
+    )
+
+
 class IpSettings:
     def __init__(self, namespace: Namespace, indexes: set[int]) -> None:
         self.namespace, self._indexes = namespace, indexes
         channel = namespace.rtnl
         every = map(Address, channel.dump(RTM_GETADDR, bytes(IFADDRMSG.size)))
         self.addresses = [one for one in every if one.index in indexes and one.family in FAMILIES]
+        links = {link.index: link for link in namespace.links()}
         self.neighbours = [
             one
             for one in (*rtnl.neighbours(channel), *rtnl.neighbours(channel, rtnl.NTF_PROXY))
-            if one.ifindex in indexes
-            and (
-                one.state == rtnl.NUD_PERMANENT
-                or one.flags & (rtnl.NTF_PROXY | rtnl.NTF_EXT_LEARNED)
-            )
+            if one.ifindex in indexes and _is_configured(one, links[one.ifindex])
         ]
         # A gateway must be reachable by the time its route is added.
         self.routes = sorted(self._read_routes(), key=lambda route: route.has_gateway)
@@ -163,10 +176,10 @@ class IpSettings:
     def add_neighbours(self, index: int, attempts: Attempts) -> None:
         """Call this once there is a carrier, since a new link address flushes the entries."""
         for one in (one for one in self.neighbours if one.ifindex == index):
-            request = rtnl.NDMSG.pack(one.family, index, one.state, one.flags) + put(
-                rtnl.NDA_DST, one.address
-            )
-            request += put(rtnl.NDA_LLADDR, one.link_address) if one.link_address else b""
+            kept = {
+                kind: data for kind, data in one.attributes.items() if kind in NEIGHBOUR_SETTINGS
+            }
+            request = rtnl.NDMSG.pack(one.family, index, one.state, one.flags) + _pack(kept)
             with attempts.to(f"the neighbour {to_text(one.address)}"):
                 self.namespace.rtnl.request(
                     rtnl.RTM_NEWNEIGH, request, NLM_F_CREATE | NLM_F_REPLACE

@@ -26,10 +26,10 @@ RTM_GETNSID, NETNSA_NSID, NETNSA_FD = 90, 1, 3
 IFLA_NET_NS_FD, IFLA_NEW_IFINDEX = 28, 49
 OWN = "/proc/thread-self/ns/net"
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _check(result: int) -> None:
+def check(result: int) -> None:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
@@ -40,7 +40,7 @@ def _and_back() -> Iterator[None]:
         try:
             yield
         finally:
-            _check(_libc.setns(home.fileno(), CLONE_NEWNET))
+            check(libc.setns(home.fileno(), CLONE_NEWNET))
 
 
 class Namespace:
@@ -55,24 +55,24 @@ class Namespace:
     @staticmethod
     def new() -> Namespace:
         with _and_back():
-            _check(_libc.unshare(CLONE_NEWNET))
+            check(libc.unshare(CLONE_NEWNET))
             return Namespace(OWN, "")
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         with _and_back():
-            _check(_libc.setns(self.descriptor, CLONE_NEWNET))
+            check(libc.setns(self.descriptor, CLONE_NEWNET))
             yield
 
     @functools.cached_property
     def sysfs(self) -> Path:
         """The namespace's /sys/class/net, in a mount that has no mount point."""
         with tempfile.TemporaryDirectory(dir="/run") as place, self.entered():
-            _check(_libc.mount(b"sysfs", os.fsencode(place), b"sysfs", ctypes.c_ulong(0), None))
+            check(libc.mount(b"sysfs", os.fsencode(place), b"sysfs", ctypes.c_ulong(0), None))
             try:
                 return Path(f"/proc/self/fd/{os.open(place, os.O_RDONLY)}/class/net")
             finally:
-                _check(_libc.umount2(os.fsencode(place), MNT_DETACH))
+                check(libc.umount2(os.fsencode(place), MNT_DETACH))
 
     def ethtool(self, name: str) -> Ethtool:
         return Ethtool(self._control, name)

@@ -14,6 +14,7 @@ from pathlib import Path
 from .. import modules, netlink, rtnl
 from ..addresses import joined_groups, to_text
 from ..netlink import number, parse, text
+from . import tcx
 from .interfaces import Interface, Ipoib
 from .ip import RTM_GETROUTE, RTMSG, Route
 from .namespaces import Namespace
@@ -110,6 +111,7 @@ def _attached(namespace: Namespace, own: dict[int, Interface]) -> Iterator[str]:
             if os.fsencode(one.link.name) + b"\0" in hook:
                 yield f"{one} has the nftables chain {name}"
     with namespace.entered():
+        yield from (f"{own[index]} has a tcx program" for index in own if tcx.has_program(index))
         for index, group in joined_groups():
             # The groups of link-local scope are the kernel's, or of daemons that follow interfaces.
             is_local = (
