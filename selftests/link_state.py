@@ -5,7 +5,7 @@
 import socket
 import time
 
-from lib import links, netlink, opensm
+from lib import ftrace, links, netlink, opensm
 from lib.alias import add_alias
 from lib.cases import case, main
 from lib.fabric import OURS_ONLY
@@ -130,6 +130,17 @@ def partition_is_wrong(manager, ours, fault):
     if "rate" in reason:
         restart_sm(manager, ours)
     watch.wait("none")
+
+
+@case(layout=OURS_ONLY, brief=False, needs=ON_VHCA)
+def absent_key_is_looked_for_once_a_minute(_manager, ours):
+    """Each search costs the adapter a command for every entry of the port's table."""
+    Watch(ours, GREEN + 1).start("P_Key not on the port")
+    time.sleep(10)
+    ftrace.add_probe("ipoib_pkey/search", "ib_core:ib_find_pkey")
+    trace = ftrace.Trace("ipoib_pkey")
+    time.sleep(140)
+    ksft_eq(len(trace.read()), 2)
 
 
 @case(layout=OURS_ONLY, brief=False)

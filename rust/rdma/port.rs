@@ -146,6 +146,11 @@ impl Port {
         is_found.then_some((index, entry))
     }
 
+    /// Whether the IB core's cache of the P_Key table has the partition of `pkey`.
+    pub fn has_cached_pkey(&self, pkey: u16) -> bool {
+        self.cached_pkey(pkey).is_some()
+    }
+
     /// Returns the index of `pkey`'s partition in the port's P_Key table. Sleeps.
     ///
     /// The cache stays wrong if an event is lost, or if two of its updates overtake each other. So

@@ -51,6 +51,10 @@ const PORT_CHECK_INTERVAL: Millis = 5000;
 /// until the port becomes active.
 const INACTIVE_CHECK_INTERVAL: Millis = 500;
 
+/// How often the adapter is searched without an event for a P_Key that the port lacks. That takes a
+/// command for each entry of its table.
+const PKEY_SEARCH_INTERVAL: Millis = 60_000;
+
 /// How long a bond gets to notice that its active member has lost the carrier.
 const BOND_PATIENCE: Millis = 5000;
 
@@ -107,6 +111,7 @@ pub(crate) struct Control {
     restarts: Schedule,
     has_port_event: bool,
     check_port_at: Millis,
+    search_pkey_at: Millis,
     /// The reason for having no carrier that was last logged.
     no_carrier: Option<NoCarrier>,
     events: Pin<KBox<PortEvents>>,
@@ -157,6 +162,7 @@ impl Control {
             restarts: Schedule::new(random_u32()),
             has_port_event: false,
             check_port_at: NEVER,
+            search_pkey_at: 0,
             no_carrier: Some(NoCarrier::InterfaceDown),
             is_parent: plan.origin == Origin::Port,
             settings,
@@ -323,9 +329,14 @@ impl Control {
         if (old.active, old.lid) != (port.active, port.lid) {
             self.note(if port.active { "active" } else { "inactive" }, NO_CAUSE);
         }
-        let had_event = mem::take(&mut self.has_port_event);
-        self.follow_identity();
-        if let Some(session) = self.session.as_mut().filter(|_| had_event || old != port) {
+        let has_changed = mem::take(&mut self.has_port_event) || old != port;
+        let lacks_pkey = self.identity.pkey_index() == Err(NoCarrier::NoPkey)
+            && !self.ib.port().has_cached_pkey(self.identity.pkey.get());
+        if has_changed || !lacks_pkey || now_ms() >= self.search_pkey_at {
+            self.search_pkey_at = now_ms().saturating_add(PKEY_SEARCH_INTERVAL);
+            self.follow_identity();
+        }
+        if let Some(session) = self.session.as_mut().filter(|_| has_changed) {
             session.follow_port(&old, &port, &self.settings);
         }
     }
