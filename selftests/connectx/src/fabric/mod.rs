@@ -72,7 +72,12 @@ pub trait Card: Send {
 
     /// The oldest send of that QP has ended.
     fn complete_send(&mut self, hca: &mut Hca, qpn: u32, status: Status) -> Checked;
-    fn receive(&mut self, hca: &mut Hca, qpn: u32, arrival: &Arrival<'_>) -> Result<(), Refusal>;
+    fn receive(
+        &mut self,
+        hca: &mut Hca,
+        qpn: u32,
+        arrival: &Arrival<'_>,
+    ) -> Checked<Result<(), Refusal>>;
     fn notify(&mut self, hca: &mut Hca, event: Event) -> Checked;
     /// Does what is due by `now`, and says when to call again.
     fn tick(&mut self, hca: &mut Hca, now: Instant) -> Checked<Option<Instant>>;
@@ -290,7 +295,8 @@ impl Fabric {
             path_bits: (header.dlid & port.agent.info.path_mask()) as u8,
             payload: damaged.as_deref().unwrap_or(payload),
         };
-        let result = card.receive(hca, qpn, &arrival);
+        let received = card.receive(hca, qpn, &arrival);
+        let result = hca.check(received).unwrap_or(Err(Refusal::BadBuffer));
         if result.is_err_and(|refusal| refusal != Refusal::NoBuffer) {
             hca.set_state(qpn, QpState::Error);
         }

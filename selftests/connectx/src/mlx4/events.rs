@@ -4,9 +4,9 @@
 //!
 //! An entry has 64 bytes, of which the card fills the second half.
 
-use super::{capabilities::VECTORS, icm::Icm};
+use super::{capabilities::VECTORS, icm::Icm, receive::cqe};
 use crate::{
-    fabric::Hca,
+    fabric::{Hca, Status},
     firmware::get64,
     queues::events::{kind, Arm, Cq, Eq, Events, Format, Ring, ENTRY_LEN, LOG_MAX_CQ},
     require,
@@ -48,6 +48,8 @@ pub static FORMAT: Format = Format {
     object: at::DATA,
     failed_cq: at::DATA,
     cq_syndrome: 47,
+    flushed_receive: |qpn, counter| cqe::of_receive(qpn, counter, Status::Flushed),
+    report_port,
 };
 
 fn ring(hca: &Hca, icm: &Icm, input: &[u8]) -> Checked<Ring> {
@@ -112,7 +114,7 @@ pub fn report_command(
     events.raise(hca, entry)
 }
 
-pub fn report_port(events: &mut Events, hca: &mut Hca, index: usize, change: Change) -> Checked {
+fn report_port(events: &mut Events, hca: &mut Hca, index: usize, change: Change) -> Checked {
     const GUID_INFO: u8 = 0x14;
     const PORT_INFO: u8 = 0x15;
     const PKEY_TABLE: u8 = 0x16;

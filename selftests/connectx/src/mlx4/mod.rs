@@ -22,7 +22,7 @@ use crate::{
     pci::Identity,
     queues::{
         events::Events,
-        receive::{srq_counts, Flushing, Srq},
+        receive::{srq_counts, Srq},
     },
     require,
     table::Table,
@@ -67,7 +67,6 @@ struct Objects {
     qps: Table<qp::Queues>,
     srqs: Table<Srq>,
     groups: multicast::Groups,
-    flushing: Flushing,
     /// The number of port 1's QP0. Port 2's follows, and then the two QP1s.
     special_qps: u32,
     /// Whether UD QPs verify the checksums of IPv4 packets.
@@ -81,7 +80,6 @@ impl Default for Objects {
             qps: Table::new("QP", 2..NUMBERS_END),
             srqs: Table::new("SRQ", 1..NUMBERS_END),
             groups: multicast::Groups::default(),
-            flushing: Flushing::default(),
             special_qps: 0,
             verifies_checksums: false,
         }
@@ -193,27 +191,25 @@ impl Card for Mlx4 {
         self.objects.complete_send(hca, qpn, status)
     }
 
-    fn receive(&mut self, hca: &mut Hca, qpn: u32, arrival: &Arrival<'_>) -> Result<(), Refusal> {
-        let received = self.objects.receive(hca, qpn, arrival);
-        hca.check(received).unwrap_or(Err(Refusal::BadBuffer))
+    fn receive(
+        &mut self,
+        hca: &mut Hca,
+        qpn: u32,
+        arrival: &Arrival<'_>,
+    ) -> Checked<Result<(), Refusal>> {
+        self.objects.receive(hca, qpn, arrival)
     }
 
     fn notify(&mut self, hca: &mut Hca, event: Event) -> Checked {
-        let objects = &mut self.objects;
-        match event {
-            Event::Flush(qpn) => _ = objects.flushing.0.insert(qpn),
-            Event::Port(index, change) => {
-                events::report_port(&mut objects.events, hca, index, change)?
-            }
-            _ => objects.events.report_qp(hca, event)?,
-        }
-        Ok(())
+        self.objects.events.notify(hca, event)
     }
 
     fn tick(&mut self, hca: &mut Hca, now: Instant) -> Checked<Option<Instant>> {
-        let flush = self.objects.flush_receives(hca, now)?;
-        let moderation = self.objects.events.tick(hca, now)?;
-        Ok(flush.into_iter().chain(moderation).min())
+        let Objects { events, qps, .. } = &mut self.objects;
+        events.tick(hca, now, |events, hca, qpn| {
+            let queues = qps.get(qpn)?;
+            queues.receives.flush(hca, events, qpn, queues.receive_cqn)
+        })
     }
 
     fn crash(&mut self) {

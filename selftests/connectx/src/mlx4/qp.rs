@@ -2,12 +2,13 @@
 
 //! The commands on QPs.
 
-use super::{capabilities::LOG_MAX_QUEUE, command::opcode, icm::Icm, send::SendQueue, Objects};
+use super::{capabilities::LOG_MAX_QUEUE, command::opcode, icm::Icm, Objects};
 use crate::{
     fabric::{Context, Hca, Path, Qp, QpKind, QpState},
     firmware::{check_transition, get64, Failure},
     queues::{
         receive::{ReceiveQueue, Receives},
+        send::SendQueue,
         Shape, SEGMENT,
     },
     require, violation,

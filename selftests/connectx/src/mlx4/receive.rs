@@ -13,7 +13,6 @@ use crate::{
     },
     violation::Checked,
 };
-use std::time::Instant;
 use subnet::{
     ip::Layout,
     smp::{get16, get32, put},
@@ -150,24 +149,5 @@ impl Objects {
         self.events
             .complete(hca, queues.receive_cqn, entry, header.solicited)
             .map(Ok)
-    }
-
-    /// Completes what is posted to the QPs that are in error, and says when to look again.
-    pub(super) fn flush_receives(
-        &mut self,
-        hca: &mut Hca,
-        now: Instant,
-    ) -> Checked<Option<Instant>> {
-        self.flushing.tick(hca, now, |hca, qpn| {
-            let queues = self.qps.get(qpn)?;
-            let Receives::Own(queue) = &mut queues.receives else {
-                return Ok(());
-            };
-            queue.flush(hca)?.into_iter().try_for_each(|counter| {
-                hca.count(qpn, Count::RecvCompletions);
-                let entry = cqe::of_receive(qpn, counter, Status::Flushed);
-                self.events.complete(hca, queues.receive_cqn, entry, true)
-            })
-        })
     }
 }

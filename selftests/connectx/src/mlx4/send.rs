@@ -6,13 +6,12 @@ use super::{capabilities::MAX_SEND_WQE, check_key, receive::cqe, Objects};
 use crate::{
     fabric::{Address, Count, Hca, Path, Piece, QpKind, Request, Status},
     queues::{
-        send::{self, opcode, take, Sent},
-        Shape, SEGMENT,
+        send::{self, opcode, take, SendQueue, Sent},
+        SEGMENT,
     },
     require, violation,
     violation::Checked,
 };
-use std::collections::VecDeque;
 use subnet::{
     agent::{Agent, MAX_GUIDS},
     header::{GlobalRoute, GRH_LEN},
@@ -48,48 +47,28 @@ mod av {
 
 const CACHE_LINE: usize = 64;
 
-pub struct SendQueue {
-    shape: Shape,
-    pub cqn: u32,
-    uar: u32,
-    fetched: u16,
-    sent: VecDeque<Sent>,
-}
-
-impl SendQueue {
-    pub fn new(shape: Shape, cqn: u32, uar: u32) -> Self {
-        Self {
-            shape,
-            cqn,
-            uar,
-            fetched: 0,
-            sent: VecDeque::new(),
-        }
+/// The next WQE, if its owner bit shows that the driver has written it in this pass.
+fn fetch(queue: &mut SendQueue, hca: &Hca, qpn: u32) -> Checked<Option<Vec<u8>>> {
+    let mut wqe = queue.shape.read(hca, queue.fetched)?;
+    if (wqe[0] >> 7 != 0) != (usize::from(queue.fetched) & queue.shape.entries != 0) {
+        return Ok(None);
     }
-
-    /// The next WQE, if its owner bit shows that the driver has written it in this pass.
-    fn fetch(&mut self, hca: &Hca, qpn: u32) -> Checked<Option<Vec<u8>>> {
-        let mut wqe = self.shape.read(hca, self.fetched)?;
-        if (wqe[0] >> 7 != 0) != (usize::from(self.fetched) & self.shape.entries != 0) {
-            return Ok(None);
-        }
-        require!(
-            self.sent.len() < self.shape.entries,
-            SendQueueFull,
-            "QP {qpn:#x}"
-        );
-        let len = usize::from(wqe[control::SEGMENTS] & 0x3f) * SEGMENT;
-        let fits = (1..=MAX_SEND_WQE.min(self.shape.stride)).contains(&len);
-        require!(
-            fits,
-            BadRequest,
-            "a WQE of {len} bytes, in a slot of {}",
-            self.shape.stride
-        );
-        wqe.truncate(len);
-        self.fetched = self.fetched.wrapping_add(1);
-        Ok(Some(wqe))
-    }
+    require!(
+        queue.sent.len() < queue.shape.entries,
+        SendQueueFull,
+        "QP {qpn:#x}"
+    );
+    let len = usize::from(wqe[control::SEGMENTS] & 0x3f) * SEGMENT;
+    let fits = (1..=MAX_SEND_WQE.min(queue.shape.stride)).contains(&len);
+    require!(
+        fits,
+        BadRequest,
+        "a WQE of {len} bytes, in a slot of {}",
+        queue.shape.stride
+    );
+    wqe.truncate(len);
+    queue.fetched = queue.fetched.wrapping_add(1);
+    Ok(Some(wqe))
 }
 
 /// What decides the form of a QP's WQEs.
@@ -269,10 +248,8 @@ impl Objects {
             queues.ok_or_else(|| violation!(BadDoorbell, "UAR {uar} has no QP {qpn:#x}"))?;
         let (kind, port) = hca.qp(qpn).map(|qp| (qp.kind, qp.context.port))?;
         hca.count(qpn, Count::SendDoorbells);
-        while let Some(wqe) = queues
-            .sends
-            .fetch(hca, qpn)
-            .inspect_err(|_| hca.break_qp(qpn))?
+        while let Some(wqe) =
+            fetch(&mut queues.sends, hca, qpn).inspect_err(|_| hca.break_qp(qpn))?
         {
             let parser = Parser {
                 kind,

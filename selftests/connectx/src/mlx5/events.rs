@@ -2,9 +2,9 @@
 
 //! The commands and doorbells of event and completion queues, and the form of an EQE.
 
-use super::{capabilities::VECTORS, command::NUMBER, ifc::Bits};
+use super::{capabilities::VECTORS, command::NUMBER, ifc::Bits, receive::cqe};
 use crate::{
-    fabric::Hca,
+    fabric::{Hca, Status},
     field,
     queues::events::{kind, Arm, Cq, Eq, Events, Format, Ring},
     require,
@@ -25,6 +25,8 @@ pub static FORMAT: Format = Format {
     object: 56,
     failed_cq: at::DATA,
     cq_syndrome: 43,
+    flushed_receive: |qpn, counter| cqe::new(cqe::RECEIVE_ERROR, qpn, counter, Status::Flushed),
+    report_port,
 };
 
 pub fn create_eq(events: &mut Events, input: &[u8]) -> Checked<u32> {
@@ -51,7 +53,7 @@ pub fn report_command(events: &mut Events, hca: &mut Hca, slots: u32) -> Checked
     events.raise(hca, FORMAT.eqe(kind::COMMAND, at::DATA, slots))
 }
 
-pub fn report_port(events: &mut Events, hca: &mut Hca, index: usize, change: Change) -> Checked {
+fn report_port(events: &mut Events, hca: &mut Hca, index: usize, change: Change) -> Checked {
     let mut entry = FORMAT.eqe(kind::PORT_CHANGE, at::PORT, (index as u32 + 1) << 28);
     entry[at::SUBTYPE] = match change {
         Change::Down => 1,

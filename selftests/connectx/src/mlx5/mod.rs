@@ -21,7 +21,7 @@ use crate::{
     pci::Identity,
     queues::{
         events::Events,
-        receive::{srq_counts, Flushing, Srq},
+        receive::{srq_counts, Srq},
     },
     require,
     table::Table,
@@ -71,7 +71,6 @@ struct Objects {
     /// The QP for which each TIS sends.
     tises: Table<u32>,
     steering: steering::Steering,
-    flushing: Flushing,
 }
 
 const NUMBERS_END: u32 = 1 << 24;
@@ -92,7 +91,6 @@ impl Default for Objects {
             rmps: Table::new("RMP", 0x10..RMPS_END),
             tises: Table::new("TIS", 0x10..NUMBERS_END),
             steering: steering::Steering::default(),
-            flushing: Flushing::default(),
         }
     }
 }
@@ -195,27 +193,25 @@ impl Card for Mlx5 {
         self.objects.complete_send(hca, qpn, status)
     }
 
-    fn receive(&mut self, hca: &mut Hca, qpn: u32, arrival: &Arrival<'_>) -> Result<(), Refusal> {
-        let received = self.objects.receive(hca, qpn, arrival);
-        hca.check(received).unwrap_or(Err(Refusal::BadBuffer))
+    fn receive(
+        &mut self,
+        hca: &mut Hca,
+        qpn: u32,
+        arrival: &Arrival<'_>,
+    ) -> Checked<Result<(), Refusal>> {
+        self.objects.receive(hca, qpn, arrival)
     }
 
     fn notify(&mut self, hca: &mut Hca, event: Event) -> Checked {
-        let objects = &mut self.objects;
-        match event {
-            Event::Flush(qpn) => _ = objects.flushing.0.insert(qpn),
-            Event::Port(index, change) => {
-                events::report_port(&mut objects.events, hca, index, change)?
-            }
-            _ => objects.events.report_qp(hca, event)?,
-        }
-        Ok(())
+        self.objects.events.notify(hca, event)
     }
 
     fn tick(&mut self, hca: &mut Hca, now: Instant) -> Checked<Option<Instant>> {
-        let flush = self.objects.flush_receives(hca, now)?;
-        let moderation = self.objects.events.tick(hca, now)?;
-        Ok(flush.into_iter().chain(moderation).min())
+        let Objects { events, qps, .. } = &mut self.objects;
+        events.tick(hca, now, |events, hca, qpn| {
+            let queues = qps.get(qpn)?;
+            queues.receives.flush(hca, events, qpn, queues.receive_cqn)
+        })
     }
 
     fn crash(&mut self) {

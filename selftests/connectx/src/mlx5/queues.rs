@@ -6,7 +6,7 @@ use super::{
     capabilities::{Options, LOG_MAX_QUEUE},
     command::NUMBER,
     ifc::{self, Bits},
-    send::{SendQueue, BLOCK},
+    send::BLOCK,
     Objects,
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     firmware::{check_transition, Failure},
     queues::{
         receive::{ReceiveQueue, Receives},
+        send::SendQueue,
         Shape,
     },
     require,

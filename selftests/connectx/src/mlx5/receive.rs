@@ -17,7 +17,6 @@ use crate::{
     require,
     violation::Checked,
 };
-use std::time::Instant;
 use subnet::{
     ip::{self, Layout},
     smp::put,
@@ -218,24 +217,5 @@ impl Objects {
         self.events
             .complete(hca, cqn, entry, header.solicited)
             .map(Ok)
-    }
-
-    /// Completes what is posted to the QPs that are in error, and says when to look again.
-    pub(super) fn flush_receives(
-        &mut self,
-        hca: &mut Hca,
-        now: Instant,
-    ) -> Checked<Option<Instant>> {
-        self.flushing.tick(hca, now, |hca, qpn| {
-            let queues = self.qps.get(qpn)?;
-            let Receives::Own(queue) = &mut queues.receives else {
-                return Ok(());
-            };
-            queue.flush(hca)?.into_iter().try_for_each(|counter| {
-                let entry = cqe::new(cqe::RECEIVE_ERROR, qpn, counter, Status::Flushed);
-                hca.count(qpn, Count::RecvCompletions);
-                self.events.complete(hca, queues.receive_cqn, entry, true)
-            })
-        })
     }
 }

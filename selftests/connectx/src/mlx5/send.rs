@@ -6,15 +6,14 @@ use super::{capabilities::MAX_SEND_WQE, queues::Mkey, receive::cqe, Objects};
 use crate::{
     fabric::{Address, Count, Hca, Path, Piece, QpKind, Request, Status},
     queues::{
-        send::{self, opcode, take, Sent},
-        Shape, SEGMENT,
+        send::{self, opcode, take, SendQueue, Sent},
+        SEGMENT,
     },
     require,
     table::Table,
     violation,
     violation::Checked,
 };
-use std::collections::VecDeque;
 use subnet::{
     header::GlobalRoute,
     smp::{get16, get32},
@@ -61,54 +60,29 @@ mod eth {
     pub const OUTER_CHECKSUMS: u8 = 0xc0;
 }
 
-pub struct SendQueue {
-    shape: Shape,
-    pub cqn: u32,
-    uar: u32,
-    fetched: u16,
-    sent: VecDeque<Sent>,
-}
-
-impl SendQueue {
-    pub fn new(shape: Shape, cqn: u32, uar: u32) -> Self {
-        Self {
-            shape,
-            cqn,
-            uar,
-            fetched: 0,
-            sent: VecDeque::new(),
-        }
+/// The next WQE, which must end by the count that the driver has `posted`.
+fn fetch(queue: &mut SendQueue, hca: &Hca, qpn: u32, posted: u16) -> Checked<Vec<u8>> {
+    let mut wqe = queue.shape.read(hca, queue.fetched)?;
+    let len = usize::from(wqe[control::SEGMENTS] & 0x3f) * SEGMENT;
+    let blocks = len.div_ceil(BLOCK) as u16;
+    let is_sound = (
+        get16(&wqe, control::COUNTER),
+        get32(&wqe, control::QPN) >> 8,
+    ) == (queue.fetched, qpn)
+        && (1..=MAX_SEND_WQE as usize).contains(&len)
+        && blocks <= posted.wrapping_sub(queue.fetched);
+    require!(
+        is_sound,
+        BadRequest,
+        "WQE {} of QP {qpn:#x}: {wqe:02x?}",
+        queue.fetched
+    );
+    for block in 1..blocks {
+        wqe.extend(queue.shape.read(hca, queue.fetched.wrapping_add(block))?);
     }
-
-    pub fn reset(&mut self) {
-        self.fetched = 0;
-        self.sent.clear();
-    }
-
-    /// The next WQE, which must end by the count that the driver has `posted`.
-    fn fetch(&mut self, hca: &Hca, qpn: u32, posted: u16) -> Checked<Vec<u8>> {
-        let mut wqe = self.shape.read(hca, self.fetched)?;
-        let len = usize::from(wqe[control::SEGMENTS] & 0x3f) * SEGMENT;
-        let blocks = len.div_ceil(BLOCK) as u16;
-        let is_sound = (
-            get16(&wqe, control::COUNTER),
-            get32(&wqe, control::QPN) >> 8,
-        ) == (self.fetched, qpn)
-            && (1..=MAX_SEND_WQE as usize).contains(&len)
-            && blocks <= posted.wrapping_sub(self.fetched);
-        require!(
-            is_sound,
-            BadRequest,
-            "WQE {} of QP {qpn:#x}: {wqe:02x?}",
-            self.fetched
-        );
-        for block in 1..blocks {
-            wqe.extend(self.shape.read(hca, self.fetched.wrapping_add(block))?);
-        }
-        wqe.truncate(len);
-        self.fetched = self.fetched.wrapping_add(blocks);
-        Ok(wqe)
-    }
+    wqe.truncate(len);
+    queue.fetched = queue.fetched.wrapping_add(blocks);
+    Ok(wqe)
 }
 
 fn address(av: &[u8]) -> Address {
@@ -202,9 +176,7 @@ impl Objects {
 
         while queue.fetched != posted {
             let counter = queue.fetched;
-            let wqe = queue
-                .fetch(hca, qpn, posted)
-                .inspect_err(|_| hca.break_qp(qpn))?;
+            let wqe = fetch(queue, hca, qpn, posted).inspect_err(|_| hca.break_qp(qpn))?;
             let request = send::or_failing(hca, parser.parse(&wqe));
             if let Some([.., Piece::Inline(_)]) = request.pieces.as_deref() {
                 hca.count(qpn, Count::SendWrsInline);

@@ -3,7 +3,7 @@
 //! Event queues, completion queues, and the moderation of their interrupts.
 
 use crate::{
-    fabric::{Count, Event, Hca},
+    fabric::{Count, Event, Hca, QpState},
     host::Pages,
     require,
     table::Table,
@@ -11,11 +11,12 @@ use crate::{
     violation::Checked,
 };
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
-use subnet::smp::put;
+use subnet::{agent::Change, smp::put};
 
+const FLUSH_INTERVAL: Duration = Duration::from_millis(2);
 pub const ENTRY_LEN: usize = 64;
 /// The indexes of both kinds of queue have 24 bits.
 const INDEX_MASK: u32 = 0xff_ffff;
@@ -46,6 +47,10 @@ pub struct Format {
     pub object: usize,
     pub failed_cq: usize,
     pub cq_syndrome: usize,
+    /// Makes the CQE for a QP's number and a WQE's counter.
+    pub flushed_receive: fn(u32, u16) -> Entry,
+    /// Raises the event for a change of the port with that index.
+    pub report_port: fn(&mut Events, &mut Hca, usize, Change) -> Checked,
 }
 
 impl Format {
@@ -205,11 +210,13 @@ impl Cq {
 }
 
 pub struct Events {
-    format: &'static Format,
+    pub(super) format: &'static Format,
     pub eqs: Table<Eq>,
     pub cqs: Table<Cq>,
     /// The CQs whose events are being held back, with the end of their periods once that is set.
     moderated: BTreeMap<u32, Option<Instant>>,
+    /// The QPs in error that have a receive queue. No doorbell tells of a receive posted to one.
+    flushing: BTreeSet<u32>,
 }
 
 impl Events {
@@ -219,6 +226,7 @@ impl Events {
             eqs: Table::new("EQ", 1..128),
             cqs: Table::new("CQ", 0x10..1 << 24),
             moderated: BTreeMap::new(),
+            flushing: BTreeSet::new(),
         }
     }
 
@@ -256,13 +264,16 @@ impl Events {
         self.raise(hca, self.format.eqe(kind, self.format.object, object))
     }
 
-    /// Raises the event, if it is one of a QP that the driver is told of.
-    pub fn report_qp(&mut self, hca: &mut Hca, event: Event) -> Checked {
+    pub fn notify(&mut self, hca: &mut Hca, event: Event) -> Checked {
         match event {
             Event::Established(qpn) => self.report(hca, kind::ESTABLISHED, qpn),
             Event::Fatal(qpn) => self.report(hca, kind::QP_FATAL, qpn),
             Event::LastWqe(qpn) => self.report(hca, kind::LAST_WQE, qpn),
-            Event::Flush(_) | Event::Port(..) => Ok(()),
+            Event::Port(index, change) => (self.format.report_port)(self, hca, index, change),
+            Event::Flush(qpn) => {
+                self.flushing.insert(qpn);
+                Ok(())
+            }
         }
     }
 
@@ -322,8 +333,22 @@ impl Events {
         )
     }
 
-    /// Starts and ends periods of moderation, and says when the next one ends.
-    pub fn tick(&mut self, hca: &mut Hca, now: Instant) -> Checked<Option<Instant>> {
+    /// Calls `flush` for each QP that is still in error, and starts and ends periods of moderation.
+    /// Says when to do so again.
+    pub fn tick(
+        &mut self,
+        hca: &mut Hca,
+        now: Instant,
+        mut flush: impl FnMut(&mut Self, &mut Hca, u32) -> Checked,
+    ) -> Checked<Option<Instant>> {
+        self.flushing.retain(|qpn| {
+            hca.qps
+                .get(qpn)
+                .is_some_and(|qp| qp.state() == QpState::Error)
+        });
+        for qpn in self.flushing.clone() {
+            flush(self, hca, qpn)?;
+        }
         let mut over = Vec::new();
         for (cqn, end) in &mut self.moderated {
             let period = self.cqs.objects.get(cqn).map_or(0, |cq| cq.period_us);
@@ -333,7 +358,14 @@ impl Events {
         }
         over.into_iter()
             .try_for_each(|cqn| self.consider(hca, cqn, true))?;
-        Ok(self.moderated.values().flatten().min().copied())
+        let next_flush = self.flushing.first().map(|_| now + FLUSH_INTERVAL);
+        Ok(self
+            .moderated
+            .values()
+            .flatten()
+            .copied()
+            .chain(next_flush)
+            .min())
     }
 
     pub fn moderation(&self) -> String {

@@ -7,14 +7,10 @@ use super::{
     Shape, SEGMENT, TOP_BIT,
 };
 use crate::{
-    fabric::{Arrival, Count, Hca, QpKind, QpState, Refusal, Status},
+    fabric::{Arrival, Count, Hca, QpKind, Refusal, Status},
     firmware::get64,
     require,
     violation::Checked,
-};
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
 };
 use subnet::{
     header::GRH_LEN,
@@ -25,7 +21,6 @@ use subnet::{
 const END_OF_LIST: u32 = 0x100;
 /// In the first segment of an SRQ's WQE: the index of the next.
 const NEXT_WQE: usize = 2;
-const FLUSH_INTERVAL: Duration = Duration::from_millis(2);
 
 pub enum Receives {
     None,
@@ -36,6 +31,23 @@ pub enum Receives {
 }
 
 impl Receives {
+    /// Completes all that is posted to a QP in error, unless it uses an SRQ.
+    pub fn flush(&mut self, hca: &mut Hca, events: &mut Events, qpn: u32, cqn: u32) -> Checked {
+        let Self::Own(queue) = self else {
+            return Ok(());
+        };
+        // An overfull queue is what took the QP down, and has been counted.
+        for _ in 0..queue.posted(hca).unwrap_or(0) {
+            let Some(buffer) = queue.take(hca)? else {
+                break;
+            };
+            hca.count(qpn, Count::RecvCompletions);
+            let entry = (events.format.flushed_receive)(qpn, buffer.counter);
+            events.complete(hca, cqn, entry, true)?;
+        }
+        Ok(())
+    }
+
     pub fn uses_srq(&self, number: u32) -> bool {
         matches!(self, Self::Shared(it) if *it == number)
     }
@@ -86,16 +98,6 @@ impl ReceiveQueue {
             entries: self.shape.read(hca, counter)?,
             pd: self.pd,
         }))
-    }
-
-    /// Takes all that is posted to a QP in error, and returns how the CQEs name them.
-    pub fn flush(&mut self, hca: &Hca) -> Checked<Vec<u16>> {
-        // An overfull queue is what took the QP down, and has been counted.
-        let posted = self.posted(hca).unwrap_or(0);
-        (0..posted)
-            .map_while(|_| self.take(hca).transpose())
-            .map(|it| Ok(it?.counter))
-            .collect()
     }
 
     pub fn take(&mut self, hca: &Hca) -> Checked<Option<Buffer>> {
@@ -229,26 +231,4 @@ pub fn srq_counts<'a>(
             srqs.flat_map(|srq| srq.queue.posted(hca)).sum(),
         ),
     ]
-}
-
-/// The QPs in error that have a receive queue. No doorbell tells of a receive that is posted to one.
-#[derive(Default)]
-pub struct Flushing(pub BTreeSet<u32>);
-
-impl Flushing {
-    /// Calls `flush` for each that is still in error, and says when to do so again.
-    pub fn tick(
-        &mut self,
-        hca: &mut Hca,
-        now: Instant,
-        mut flush: impl FnMut(&mut Hca, u32) -> Checked,
-    ) -> Checked<Option<Instant>> {
-        self.0.retain(|qpn| {
-            hca.qps
-                .get(qpn)
-                .is_some_and(|qp| qp.state() == QpState::Error)
-        });
-        self.0.iter().try_for_each(|qpn| flush(hca, *qpn))?;
-        Ok((!self.0.is_empty()).then(|| now + FLUSH_INTERVAL))
-    }
 }

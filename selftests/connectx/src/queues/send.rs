@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The parts of a send WQE.
+//! Send queues, and the parts of their WQEs.
 
-use super::{SEGMENT, TOP_BIT};
+use super::{Shape, SEGMENT, TOP_BIT};
 use crate::{
     fabric::{Hca, Piece, Request, Status},
     firmware::get64,
     require, violation,
     violation::{Checked, Misuse},
 };
+use std::collections::VecDeque;
 use subnet::smp::get32;
 
 const LONGEST_MESSAGE: usize = 1 << 30;
@@ -17,6 +18,32 @@ pub mod opcode {
     pub const NOP: u8 = 0x00;
     pub const SEND: u8 = 0x0a;
     pub const LSO: u8 = 0x0e;
+}
+
+pub struct SendQueue {
+    pub shape: Shape,
+    pub cqn: u32,
+    pub uar: u32,
+    /// How many entries the card has read.
+    pub fetched: u16,
+    pub sent: VecDeque<Sent>,
+}
+
+impl SendQueue {
+    pub fn new(shape: Shape, cqn: u32, uar: u32) -> Self {
+        Self {
+            shape,
+            cqn,
+            uar,
+            fetched: 0,
+            sent: VecDeque::new(),
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.fetched = 0;
+        self.sent.clear();
+    }
 }
 
 /// A WQE that the fabric has yet to finish.
