@@ -45,9 +45,9 @@ pub(super) fn deliver(
     packet_type: PacketType,
     connection: Option<Features>,
 ) -> Result<usize, Counter> {
-    let frame = message.head().get(offset..).unwrap_or_default();
-    let (header, head) =
-        Header::read_from_prefix(frame).map_err(|_| Counter::ReceiveLengthError)?;
+    let frame = message.head().get(offset..);
+    let parts = frame.and_then(|frame| Header::read_from_prefix(frame).ok());
+    let (header, head) = parts.ok_or(Counter::ReceiveLengthError)?;
     // The header was read successfully, so neither operation can wrap.
     let start = offset.wrapping_add(Header::LEN);
     let size = message.size().wrapping_sub(start);
@@ -65,7 +65,8 @@ pub(super) fn deliver(
     // All of UD's flows share one poll, where GRO would hold only eight of them without a hash.
     let hash = |outline: Outline| outline.flow_hash.filter(|_| connection.is_none());
     let (mut packet, mut result);
-    if size <= COPY_LIMIT {
+    // A head this short is the whole packet, and a longer one spares the parser its bounds checks.
+    if head.len() <= COPY_LIMIT {
         packet = napi
             .alloc_skb(link_header.as_bytes(), head)
             .map_err(no_memory)?;
