@@ -11,7 +11,7 @@ from lib.ethtool import Statistics
 from lib.fabric import MODULE, OURS_ONLY, fabric, run
 from lib.kselftest import defer, ksft_eq, ksft_gt, ksft_in, ksft_ne
 from lib.load import Flood
-from lib.scenarios import crash
+from lib.scenarios import MAY_CRASH, crash
 from lib.traffic import MULTICAST, RC, UD, Flow, Stream, check_both_ways, check_recovery
 from lib.vhca import ON_MLX5, ON_VHCA
 from lib.wait import settle, wait_for
@@ -27,7 +27,7 @@ def card_case(*arguments, needs=True, **options):
     return case(*arguments, needs=needs and not ON_VHCA, **options)
 
 
-@card_case((), LATENCIES, brief="slow")
+@card_case((), LATENCIES, brief="slow", needs=MAY_CRASH)
 def firmware_crashes_under_load(other, ours, intree, latency):
     flood = Flood(ours, [other, intree], latency, PAUSE)
     crash(ours)
@@ -38,7 +38,7 @@ def firmware_crashes_under_load(other, ours, intree, latency):
         check_recovery(ours, peer)
 
 
-@card_case([OURS_TO_OURS], layout=OURS_ONLY)
+@card_case([OURS_TO_OURS], layout=OURS_ONLY, needs=MAY_CRASH)
 def firmware_crashes_under_children(peer, ours):
     links.require_partitions()
     other, child = (links.by_netlink(it, links.RED).start(1, it.number) for it in (peer, ours))
@@ -57,7 +57,7 @@ ENDS = {
 }
 
 
-@card_case([OURS_TO_OURS], ENDS, layout=OURS_ONLY, brief=".")
+@card_case([OURS_TO_OURS], ENDS, layout=OURS_ONLY, brief=".", needs=MAY_CRASH)
 def driver_lets_go_of_a_card_that_has_just_crashed(peer, ours, end):
     """Its commands get no answer until the vendor's driver notices."""
     flood = Flood(ours, [peer], 20_000, PAUSE)

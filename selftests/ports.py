@@ -6,7 +6,7 @@ from lib.cases import case, main
 from lib.fabric import fabric
 from lib.kselftest import defer, ksft_eq
 from lib.load import Flood, Pulse
-from lib.scenarios import crash
+from lib.scenarios import MAY_CRASH, crash
 from lib.traffic import MULTICAST, RC, Flow, Stream, check_both_ways, check_recovery, new_group
 from lib.vhca import ON_MLX4, Port
 
@@ -86,7 +86,10 @@ def unbind(host):
     host.adapter.replace()
 
 
-@case((), {"crash": crash, "unbind": unbind}, layout=LAYOUT, needs=ON_MLX4, brief="crash")
+LOSSES = ({"crash": crash} if MAY_CRASH else {}) | {"unbind": unbind}
+
+
+@case((), LOSSES, layout=LAYOUT, needs=ON_MLX4)
 def card_is_lost_under_load_on_both(intree, other, ours, *rest):
     ports = both_ports(ours)
     floods = [Flood(host, [other, intree], 20_000, PAUSE) for host in ports]

@@ -3,6 +3,7 @@
 
 import os
 import re
+from pathlib import Path
 
 _VERSION = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
 
@@ -22,3 +23,6 @@ DEFAULT_QUEUE_LENGTH = _VERSION > (6, 12)
 DROP_LOCATIONS = _VERSION >= (6, 3)
 # BPF programs can be attached to an interface without a qdisc.
 TCX = _VERSION >= (6, 6)
+
+_PROVE_LOCKING = Path("/proc/sys/kernel/prove_locking")
+CHECKS_LOCK_ORDER = _PROVE_LOCKING.exists() and _PROVE_LOCKING.read_text() != "0\n"

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import connectx, mad, netlink, opensm
+from . import connectx, features, mad, netlink, opensm
 from .fabric import fabric
 from .host import FabricHost
 from .kernel import Log
 from .kselftest import defer, ksft_eq
 from .load import Pulse
 from .traffic import RC, Flow, join, new_group
-from .vhca import ON_MLX5, Fault, Port, on_vhca
+from .vhca import ON_MLX4, ON_MLX5, Fault, Port, on_vhca
 from .wait import wait_for
 
 OTHER_PKEY = 0x8123
@@ -214,6 +214,11 @@ def time_link_down_with_nothing_answering(host: FabricHost, peer: FabricHost) ->
     start = time.monotonic()
     host.set_link(up=False)
     return time.monotonic() - start
+
+
+# mlx4_core recovers under its devlink lock, and holds that lock when an unbind waits for recovery.
+# lockdep reports this once both have happened, and then checks nothing more.
+MAY_CRASH = not (ON_MLX4 and features.CHECKS_LOCK_ORDER)
 
 
 def crash(host: FabricHost, meanwhile: Callable[[], object] = lambda: None) -> None:
