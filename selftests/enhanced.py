@@ -5,19 +5,22 @@
 The cases between two enhanced hosts show that the model carries that mode without our help.
 """
 
+import array
 import errno
+import fcntl
 import os
 import re
 import socket
+import struct
 
-from lib import links
+from lib import links, tool
 from lib.cases import IP_VERSIONS, Pair, case, main
 from lib.checksums import checksum_errors, expect_good_checksums, send_bad
 from lib.ethtool import Statistics
 from lib.fabric import fabric
 from lib.host import CONNECTED_MTU, FLAG_RC
 from lib.kernel import errno_of_write
-from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt
+from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_gt, ksft_in, ksft_not_in
 from lib.traffic import LARGEST_DATAGRAM, MULTICAST, UD, Flow, Stream, new_group
 from lib.vhca import UD_MTU
 
@@ -118,6 +121,31 @@ def traffic_returns_after_either_link_was_down(one, other):
     one.restart()
     for way in (one, other), (other, one):
         Flow(*way).warm().check(UD, SIZES)
+
+
+def turn_timestamps_on(host):
+    siocshwtstamp, config = 0x89B0, array.array("i", [0, 1, 0])
+    request = struct.pack("16sP16x", host.interface.encode(), config.buffer_info()[0])
+    fcntl.ioctl(host.open(socket.AF_INET, socket.SOCK_DGRAM), siocshwtstamp, request)
+
+
+def add_flow_rule(host):
+    host.run(f"ethtool -N {host.interface} flow-type tcp4 dst-port 1 action 0")
+
+
+OWN_SETTINGS = {
+    "timestamps": (turn_timestamps_on, "hardware timestamps"),
+    "flow_rule": (add_flow_rule, "ethtool -N"),
+}
+
+
+@case((), OWN_SETTINGS, layout="enhanced enhanced", brief=False)
+def reload_would_not_lose_a_setting_of_enhanced_mode(enhanced, _other, setting):
+    make, words = setting
+    fabric.spoil()
+    ksft_not_in(words, tool.call(None, "reload", "--dry-run")[1])
+    make(enhanced)
+    ksft_in(words, tool.call(None, "reload", "--dry-run")[1])
 
 
 if __name__ == "__main__":

@@ -172,6 +172,7 @@ def bond_is_put_back_beside_the_in_tree_driver(ours, other, intree):
     wait_equal("the active member", lambda: bond.read("bonding/active_slave"), second)
     wait_for("both members to be ready", lambda: all(map(links.is_ready, members)))
     bond.port = members[1].port
+    bond.run(f"ip neighbour add 192.0.2.99 dev bond9 lladdr {NOBODY}")
     before, untouched = view(bond), intree.link_address()
     reload_under_traffic([(bond, intree), (intree, bond), (ours, intree)])
     expect_view(bond, before)
@@ -301,6 +302,14 @@ def attach_by_tcx(ours, hook):
         bpf(link_create, struct.pack("III", program, index, hook))
 
 
+def route_multicast(ours):
+    mrt_init, mrt_add_vif, by_index = 200, 202, 8
+    router = ours.open(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_IGMP)
+    router.setsockopt(socket.IPPROTO_IP, mrt_init, 1)
+    interface = struct.pack("HBBIi4x", 0, by_index, 1, 0, ours.index())
+    router.setsockopt(socket.IPPROTO_IP, mrt_add_vif, interface)
+
+
 def stack_in_container(ours):
     vxlan = "type vxlan id 1 dev ib0 dstport 4789 remote 192.0.2.2"
     ours.run(f"ip link add overlay netns {links.new_namespace()} {vxlan}")
@@ -321,6 +330,7 @@ OBSTACLES = {
         "239.1.1.1",
     ),
     "sm": (lambda _: (opensm.pause(), time.sleep(1)), "subnet manager does not answer"),
+    "mroute": (route_multicast, "multicast routing"),
     "in_use": (open_table, "is in use"),
     "other_kernel": (lambda _: tool.upgrade((b" mod_unload ", b" mod_reload ")), "kernel refuses"),
     "vxlan": (stack_in_container, "vxlan interface overlay is stacked on ib0"),

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from .netlink import text
 
-SIOCETHTOOL = 0x8946
-GDRVINFO, GSTRINGS, GSTATS, GSSET_INFO = 0x03, 0x1B, 0x1D, 0x37
+SIOCETHTOOL, SIOCGHWTSTAMP = 0x8946, 0x89B1
+GDRVINFO, GSTRINGS, GSTATS, GRXCLSRLCNT, GSSET_INFO = 0x03, 0x1B, 0x1D, 0x2E, 0x37
 SS_STATS, SS_PRIV_FLAGS, SS_FEATURES = 1, 2, 4
 NAME_BYTES = 32
 
@@ -28,11 +28,11 @@ class Ethtool:
     def __init__(self, control: socket.socket, name: str) -> None:
         self._control, self._name = control, os.fsencode(name)
 
-    def call(self, words: Sequence[int], room: int = 0) -> bytes:
+    def call(self, words: Sequence[int], room: int = 0, ioctl: int = SIOCETHTOOL) -> bytes:
         """Sends a structure of 32-bit words, and returns it with `room` more bytes."""
         buffer = array.array("B", struct.pack(f"{len(words)}I", *words) + bytes(room))
         request = struct.pack("16sP16x", self._name, buffer.buffer_info()[0])
-        fcntl.ioctl(self._control, SIOCETHTOOL, request)
+        fcntl.ioctl(self._control, ioctl, request)
         return buffer.tobytes()
 
     def words(self, command: int, count: int) -> list[int]:
@@ -43,6 +43,12 @@ class Ethtool:
 
     def is_ours(self) -> bool:
         return self.version().startswith("ipoib-rs")
+
+    def has_flow_rules(self) -> bool:
+        return any(struct.unpack_from("184xI", self.call([GRXCLSRLCNT], 188)))
+
+    def has_hardware_timestamps(self) -> bool:
+        return any(struct.unpack("4xII", self.call([], 12, SIOCGHWTSTAMP)))
 
     def names(self, kind: int) -> list[str]:
         (count,) = struct.unpack_from("16xI", self.call([GSSET_INFO, 0, *_mask(kind)], 4))

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import socket
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .. import modules, netlink, rtnl
-from ..addresses import joined_groups, to_text
+from ..addresses import PROC, joined_groups, to_text
 from ..netlink import number, parse, text
 from . import tcx
 from .interfaces import Interface, Ipoib
@@ -94,6 +95,18 @@ def _qdiscs(namespace: Namespace) -> list[bytes]:
         return []
 
 
+def _tcx_programs(own: dict[int, Interface]) -> list[str]:
+    try:
+        return [f"{own[index]} has a tcx program" for index in own if tcx.has_program(index)]
+    except PermissionError:
+        return ["a security policy denies bpf(2), so tcx programs would be lost unnoticed"]
+
+
+def _multicast_routing_names() -> set[str]:
+    tables = (table.read_bytes().splitlines()[1:] for table in PROC.glob("ip*_mr_vif"))
+    return {os.fsdecode(row.split()[1]) for rows in tables for row in rows}
+
+
 def _attached(namespace: Namespace, own: dict[int, Interface]) -> Iterator[str]:
     for message in _qdiscs(namespace):
         index, handle = TCMSG.unpack_from(message)
@@ -111,7 +124,10 @@ def _attached(namespace: Namespace, own: dict[int, Interface]) -> Iterator[str]:
             if os.fsencode(one.link.name) + b"\0" in hook:
                 yield f"{one} has the nftables chain {name}"
     with namespace.entered():
-        yield from (f"{own[index]} has a tcx program" for index in own if tcx.has_program(index))
+        yield from _tcx_programs(own)
+        routing = _multicast_routing_names()
+        for one in (one for one in own.values() if one.link.name in routing):
+            yield f"{one} is in use for multicast routing"
         for index, group in joined_groups():
             # The groups of link-local scope are the kernel's, or of daemons that follow interfaces.
             is_local = (
@@ -134,6 +150,14 @@ def _own(one: Interface, to_intree: bool) -> Iterator[str]:
     if any(parse(ipv6).get(IFLA_INET6_TOKEN, b"")):
         yield f"{one} has an IPv6 token"
     if isinstance(one, Ipoib):
+        # Only mlx5's enhanced mode has these two, and the other drivers refuse the question.
+        ethtool = one.namespace.ethtool(link.name)
+        with contextlib.suppress(OSError):
+            if ethtool.has_hardware_timestamps():
+                yield f"{one} has hardware timestamps on"
+        with contextlib.suppress(OSError):
+            if ethtool.has_flow_rules():
+                yield f"{one} has a rule of ethtool -N"
         if one.state.get("no_carrier") == "adapter-failed":
             yield f"the adapter of {one} has failed, so no driver could make that interface again"
         if link.has_carrier and one.state.get("sm_state") == "silent":

@@ -176,7 +176,7 @@ class Restorer:
                         self.attempts.failures.append(f"the carrier of {one}: see ipoibctl status")
                     if has_carrier and not ours:
                         one.announce()
-                    self.ip[one.namespace].add_neighbours(one.link.index, self.attempts)
+                    self.ip[one.namespace].add_neighbours(one.link.index, Attempts())
             time.sleep(0.01 * bool(waiting))
 
     def _finish(self) -> None:
@@ -192,6 +192,8 @@ class Restorer:
             with self.attempts.to(f"the MTU of {one}"):
                 one.restore_mtu()
             one.tunables.restore_sysctls(self.attempts)
+            # A bond has lost them again if it has taken another member's address.
+            self.ip[one.namespace].add_neighbours(one.link.index, self.attempts)
         for settings in self.ip.values():
             settings.finish(self.attempts)
 

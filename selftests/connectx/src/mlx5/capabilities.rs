@@ -65,6 +65,8 @@ impl Options {
                     xrc: 1,
                     block_lb_mc: 1,
                     vport_counters: 1,
+                    // The clock never advances, but enhanced mode lets timestamps be turned on.
+                    device_frequency_khz: 156_250,
                     max_qp_cnt: 255,
                     local_ca_ack_delay: 16,
                     stat_rate_support: 0xffff,
