@@ -314,8 +314,8 @@ struct sk_buff *rs_helper_napi_build_received(struct napi_struct *napi, unsigned
 	if (unlikely(!skb))
 		return NULL;
 	BUILD_BUG_ON(NET_SKB_PAD > L1_CACHE_BYTES);
-	skb_reserve(skb, NET_SKB_PAD + NET_IP_ALIGN);
 	skb->dev = napi->dev;
+	skb_reserve(skb, NET_SKB_PAD + NET_IP_ALIGN);
 	rs_put_received(skb, link_len, len);
 	rs_share_rx_page(skb, page);
 	/* skb_add_rx_frag(), less what building the head has done for this page. */
@@ -332,11 +332,11 @@ void rs_helper_skb_set_received(struct sk_buff *skb, u16 protocol, u8 pkt_type, 
 {
 	if (hash)
 		skb_set_hash(skb, hash, PKT_HASH_TYPE_L4);
+	skb->protocol = htons(protocol);
+	skb_record_rx_queue(skb, queue);
+	skb->pkt_type = pkt_type;
 	if (is_verified)
 		skb->ip_summed = CHECKSUM_UNNECESSARY;
-	skb->protocol = htons(protocol);
-	skb->pkt_type = pkt_type;
-	skb_record_rx_queue(skb, queue);
 }
 
 void rs_helper_skb_dst_update_pmtu(struct sk_buff *skb, u32 mtu)

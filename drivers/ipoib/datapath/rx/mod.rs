@@ -280,12 +280,11 @@ impl Datapath {
         message: Message<'_>,
     ) -> Result<usize, Counter> {
         let (grh, offset) = message.grh().ok_or(Counter::ReceiveLengthError)?;
+        if !message.has_grh {
+            return deliver(napi, message, offset, PacketType::Host, None);
+        }
         let grh = Grh::ref_from_bytes(grh).map_err(|_| Counter::ReceiveLengthError)?;
-        let delivery = match message.has_grh {
-            true => grh.delivery(message.src_qp, &self.address, &self.broadcast),
-            false => Delivery::Unicast,
-        };
-        let packet_type = match delivery {
+        let packet_type = match grh.delivery(message.src_qp, &self.address, &self.broadcast) {
             Delivery::Echo => return Err(Counter::OwnMulticast),
             Delivery::Unicast => PacketType::Host,
             Delivery::Broadcast => PacketType::Broadcast,
