@@ -12,8 +12,11 @@ from lib.load import Pulse, offer_steadily
 from lib.pressure import RUN_UP, slowest_ping, warm_both_ways
 from lib.traffic import Flow
 
+# By default fq_codel can delay a ping by itself: a flow's turn is one MTU, which takes 26 ms at
+# these rates, and once in 1,024 runs the ping has the same queue as the load.
+FQ_CODEL = "fq_codel quantum 1514 flows 65535"
 # The debug kernel has neither.
-QDISCS = {"fq_codel": "fq_codel", "prio": "prio"}
+QDISCS = {"fq_codel": FQ_CODEL, "prio": "prio"}
 # Each load, and the time of a ping without it.
 LOADS = {
     "saturated_port": (pressure.saturate_port, 0),
@@ -41,7 +44,7 @@ def ping_passes_the_load(near, far, load, qdisc):
 
 @case([OURS_TO_OURS], brief=False)
 def ping_passes_forwarded_tcp(near, far):
-    check_ping(pressure.ping_under(pressure.forward_tcp_on_long_link, near, far), 0.04)
+    check_ping(pressure.ping_under(pressure.forward_tcp_on_long_link, near, far, FQ_CODEL), 0.04)
 
 
 @case([OURS_TO_OURS], QDISCS, brief=False)
