@@ -111,16 +111,15 @@ def _is_configured(neighbour: rtnl.Neighbour, link: rtnl.Link) -> bool:
 
 
 class IpSettings:
-    def __init__(self, namespace: Namespace, indexes: set[int]) -> None:
-        self.namespace, self._indexes = namespace, indexes
+    def __init__(self, namespace: Namespace, links: dict[int, rtnl.Link]) -> None:
+        self.namespace, self._indexes = namespace, links.keys()
         channel = namespace.rtnl
         every = map(Address, channel.dump(RTM_GETADDR, bytes(IFADDRMSG.size)))
-        self.addresses = [one for one in every if one.index in indexes and one.family in FAMILIES]
-        links = {link.index: link for link in namespace.links()}
+        self.addresses = [one for one in every if one.index in links and one.family in FAMILIES]
         self.neighbours = [
             one
             for one in (*rtnl.neighbours(channel), *rtnl.neighbours(channel, rtnl.NTF_PROXY))
-            if one.ifindex in indexes and _is_configured(one, links[one.ifindex])
+            if one.ifindex in links and _is_configured(one, links[one.ifindex])
         ]
         # A gateway must be reachable by the time its route is added.
         self.routes = sorted(self._read_routes(), key=lambda route: route.has_gateway)

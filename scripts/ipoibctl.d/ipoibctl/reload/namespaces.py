@@ -20,18 +20,12 @@ from pathlib import Path
 from .. import netlink, rtnl
 from ..ethtool import Ethtool
 from ..netlink import put
+from .libc import check, libc
 
 CLONE_NEWNET, MNT_DETACH = 0x40000000, 2
 RTM_GETNSID, NETNSA_NSID, NETNSA_FD = 90, 1, 3
 IFLA_NET_NS_FD, IFLA_NEW_IFINDEX = 28, 49
 OWN = "/proc/thread-self/ns/net"
-
-libc = ctypes.CDLL(None, use_errno=True)
-
-
-def check(result: int) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @contextlib.contextmanager

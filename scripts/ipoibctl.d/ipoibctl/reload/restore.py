@@ -28,9 +28,13 @@ class Restorer:
     def __init__(self, namespaces: Sequence[Namespace], interfaces: Sequence[Interface]) -> None:
         self._namespaces, self.interfaces = namespaces, list(interfaces)
         self.ip = {
-            namespace: IpSettings(namespace, indexes)
+            namespace: IpSettings(namespace, links)
             for namespace in namespaces
-            if (indexes := {one.link.index for one in interfaces if one.namespace is namespace})
+            if (
+                links := {
+                    one.link.index: one.link for one in interfaces if one.namespace is namespace
+                }
+            )
         }
         # Interfaces pass through it to get their old index, and to make way for each other's names.
         self._waiting_room = Namespace.new()

@@ -8,7 +8,7 @@ import errno
 import os
 import struct
 
-from .namespaces import check, libc
+from .libc import check, libc
 
 # libc has no wrapper for bpf(2). Newer architectures all have the generic number.
 SYS_BPF = {"x86_64": 321, "ppc64le": 361, "s390x": 351}.get(os.uname().machine, 280)
