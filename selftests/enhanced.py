@@ -136,6 +136,7 @@ def add_flow_rule(host):
 OWN_SETTINGS = {
     "timestamps": (turn_timestamps_on, "hardware timestamps"),
     "flow_rule": (add_flow_rule, "ethtool -N"),
+    "hash": (lambda host: host.run("ethtool -N ib0 rx-flow-hash udp6 sd"), "rx-flow-hash"),
 }
 
 

@@ -13,9 +13,10 @@ import signal
 import socket
 import struct
 import time
+from functools import partial
 from pathlib import Path
 
-from lib import debugfs, features, links, opensm, tool
+from lib import debugfs, features, links, netdev, opensm, tool
 from lib.cases import case, main
 from lib.fabric import MIXED, OURS_ONLY, fabric, run
 from lib.kselftest import defer, ksft_eq, ksft_ge, ksft_in, ksft_ne, ksft_pr, ksft_true
@@ -133,7 +134,9 @@ def everything_is_put_back(ours, peer):
         "--set-priv-flags ib0 negotiate-gso off",
     ):
         ours.run(f"ethtool {options}")
-    ours.write("queues/rx-0/rps_cpus", "1")
+    files = "queues/rx-0/rps_cpus", "threaded", "napi_defer_hard_irqs", "gro_flush_timeout"
+    for file in files:
+        ours.write(file, "1")
     ours.write("umcast", "1")
     ours.sysctl("ipv4/conf/ib0/arp_ignore", "1")
     ours.sysctl("ipv6/neigh/ib0/base_reachable_time_ms", "77000")
@@ -154,7 +157,7 @@ def everything_is_put_back(ours, peer):
     ksft_in("NOARP proto static", ours.run("ip neighbour show nud all 192.0.2.97").stdout)
     ksft_in("managed", ours.run("ip neighbour show nud all 192.0.2.96").stdout)
     ksft_in("dev ib0", ours.run("ip route get 10.99.0.1").stdout)
-    ksft_eq((ours.read("queues/rx-0/rps_cpus"), idle.read("operstate")), ("1", "down"))
+    ksft_eq(({ours.read(file) for file in files}, idle.read("operstate")), ({"1"}, "down"))
     ours.write("delete_child", f"{RED:#x}")
     ksft_eq((red[0].exists(), idle.exists()), (False, True))
 
@@ -310,6 +313,12 @@ def route_multicast(ours):
     router.setsockopt(socket.IPPROTO_IP, mrt_add_vif, interface)
 
 
+def tune_one_napi(ours, setting):
+    napi_id = min(netdev.napi_ids(ours))
+    netdev.set_napi(ours, napi_id, setting, 1)
+    defer(netdev.set_napi, ours, napi_id, setting, 0)
+
+
 def stack_in_container(ours):
     vxlan = "type vxlan id 1 dev ib0 dstport 4789 remote 192.0.2.2"
     ours.run(f"ip link add overlay netns {links.new_namespace()} {vxlan}")
@@ -338,6 +347,9 @@ OBSTACLES = {
 if features.TCX:
     OBSTACLES["tcx_ingress"] = (lambda ours: attach_by_tcx(ours, 46), "tcx program")
     OBSTACLES["tcx_egress"] = (lambda ours: attach_by_tcx(ours, 47), "tcx program")
+if features.NAPI_SETTINGS:
+    for name in netdev.NAPI_SETTINGS:
+        OBSTACLES[f"napi_{name}"] = (partial(tune_one_napi, setting=name), "NAPI instance")
 
 
 @case((), OBSTACLES, layout=OURS_ONLY, brief="in_use")

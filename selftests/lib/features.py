@@ -9,6 +9,8 @@ _VERSION = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2
 
 # netlink lists a device's NAPI instances and the page pools.
 NAPI_NETLINK = _VERSION >= (6, 8)
+# netlink sets a NAPI instance's timeouts, and whether it has a thread.
+NAPI_SETTINGS = _VERSION >= (6, 17)
 QUEUE_STATISTICS = _VERSION >= (6, 9)
 # UDP_SEGMENT works on a device that has no checksum offload.
 UDP_SEGMENT_IN_SOFTWARE = _VERSION >= (6, 11)

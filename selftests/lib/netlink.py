@@ -75,8 +75,10 @@ def parse(attributes: bytes) -> dict[int, bytes]:
     return found
 
 
-def request(host: Host, kind: int, flags: int, body: bytes) -> Answer:
-    with host.new_socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
+def request(
+    host: Host, kind: int, flags: int, body: bytes, family: int = socket.NETLINK_ROUTE
+) -> Answer:
+    with host.new_socket(socket.AF_NETLINK, socket.SOCK_RAW, family) as sock:
         sock.setsockopt(SOL_NETLINK, NETLINK_CAP_ACK, 1)
         sock.setsockopt(SOL_NETLINK, NETLINK_EXT_ACK, 1)
         sock.send(struct.pack("IHH8x", 16 + len(body), kind, NLM_F_REQUEST_ACK | flags) + body)

@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from .netlink import text
 
 SIOCETHTOOL, SIOCGHWTSTAMP = 0x8946, 0x89B1
-GDRVINFO, GSTRINGS, GSTATS, GRXCLSRLCNT, GSSET_INFO = 0x03, 0x1B, 0x1D, 0x2E, 0x37
+GDRVINFO, GSTRINGS, GSTATS, GRXFH, GRXCLSRLCNT, GSSET_INFO = 0x03, 0x1B, 0x1D, 0x29, 0x2E, 0x37
+# TCP and UDP over IPv4 and IPv6, which mlx5 hashes by both addresses and both ports by default.
+HASHED_FLOWS, ADDRESSES_AND_PORTS = (1, 2, 5, 6), 0xF0
 SS_STATS, SS_PRIV_FLAGS, SS_FEATURES = 1, 2, 4
 NAME_BYTES = 32
 
@@ -46,6 +48,10 @@ class Ethtool:
 
     def has_flow_rules(self) -> bool:
         return any(struct.unpack_from("184xI", self.call([GRXCLSRLCNT], 188)))
+
+    def has_other_hash_fields(self) -> bool:
+        answers = (self.call([GRXFH, flow], 184) for flow in HASHED_FLOWS)
+        return any(struct.unpack_from("8xQ", one) != (ADDRESSES_AND_PORTS,) for one in answers)
 
     def has_hardware_timestamps(self) -> bool:
         return any(struct.unpack("4xII", self.call([], 12, SIOCGHWTSTAMP)))

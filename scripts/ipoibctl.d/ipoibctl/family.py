@@ -137,16 +137,15 @@ class Family:
     def __init__(self, channel: netlink.Socket, description: bytes) -> None:
         attributes = netlink.parse(description, HEADER.size)
         (_, first), *_ = netlink.each(attributes[CTRL_ATTR_MCAST_GROUPS])
-        self.id = number(attributes[CTRL_ATTR_FAMILY_ID])
+        self.id = id_of(description)
         self.group = number(netlink.parse(first)[CTRL_ATTR_MCAST_GRP_ID])
         self._channel = channel
 
     @staticmethod
     def find() -> Family | None:
-        # Asking for it by name would make the kernel run modprobe.
         channel = netlink.Socket(netlink.NETLINK_GENERIC)
-        families = channel.dump(GENL_ID_CTRL, HEADER.pack(CTRL_CMD_GETFAMILY, 1))
-        return next((Family(channel, one) for one in families if is_ours(one)), None)
+        description = describe(channel, NAME)
+        return Family(channel, description) if description else None
 
     def links(self, sm_max_age_ms: int | None = None) -> dict[int, Row]:
         """By interface index."""
@@ -178,6 +177,16 @@ class Family:
         self._channel.request(self.id, request)
 
 
-def is_ours(description: bytes) -> bool:
-    """Whether a message of the controller is about this family."""
-    return text(netlink.parse(description, HEADER.size).get(CTRL_ATTR_FAMILY_NAME, b"")) == NAME
+def name_of(description: bytes) -> str:
+    """The name of the family that a message of the controller is about."""
+    return text(netlink.parse(description, HEADER.size).get(CTRL_ATTR_FAMILY_NAME, b""))
+
+
+def id_of(description: bytes) -> int:
+    return number(netlink.parse(description, HEADER.size)[CTRL_ATTR_FAMILY_ID])
+
+
+def describe(channel: netlink.Socket, name: str) -> bytes | None:
+    """The controller's message about a family. Asking by name would run modprobe."""
+    families = channel.dump(GENL_ID_CTRL, HEADER.pack(CTRL_CMD_GETFAMILY, 1))
+    return next((one for one in families if name_of(one) == name), None)

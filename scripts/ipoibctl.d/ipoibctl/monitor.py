@@ -38,7 +38,7 @@ def _changes(driver: family.Family) -> Iterator[Row]:
         for kind, _, body in messages:
             if (kind, body[0]) == (driver.id, family.CHANGE_NTF):
                 yield family.decode(family.CHANGE, body, family.HEADER.size)
-            elif kind != family.GENL_ID_CTRL or not family.is_ours(body):
+            elif kind != family.GENL_ID_CTRL or family.name_of(body) != family.NAME:
                 continue
             elif body[0] == family.CTRL_CMD_NEWFAMILY:
                 driver = family.Family(channel, body)

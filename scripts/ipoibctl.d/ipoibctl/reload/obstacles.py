@@ -15,7 +15,7 @@ from pathlib import Path
 from .. import modules, netlink, rtnl
 from ..addresses import PROC, joined_groups, to_text
 from ..netlink import number, parse, text
-from . import tcx
+from . import napi, tcx
 from .interfaces import Interface, Ipoib
 from .ip import RTM_GETROUTE, RTMSG, Route
 from .namespaces import Namespace
@@ -125,6 +125,9 @@ def _attached(namespace: Namespace, own: dict[int, Interface]) -> Iterator[str]:
                 yield f"{one} has the nftables chain {name}"
     with namespace.entered():
         yield from _tcx_programs(own)
+        for index, one in own.items():
+            if napi.has_own_settings(index, namespace.sysfs / one.link.name):
+                yield f"{one} has a NAPI instance with settings of its own"
         routing = _multicast_routing_names()
         for one in (one for one in own.values() if one.link.name in routing):
             yield f"{one} is in use for multicast routing"
@@ -150,7 +153,7 @@ def _own(one: Interface, to_intree: bool) -> Iterator[str]:
     if any(parse(ipv6).get(IFLA_INET6_TOKEN, b"")):
         yield f"{one} has an IPv6 token"
     if isinstance(one, Ipoib):
-        # Only mlx5's enhanced mode has these two, and the other drivers refuse the question.
+        # Only mlx5's enhanced mode has these, and the other drivers refuse the question.
         ethtool = one.namespace.ethtool(link.name)
         with contextlib.suppress(OSError):
             if ethtool.has_hardware_timestamps():
@@ -158,6 +161,9 @@ def _own(one: Interface, to_intree: bool) -> Iterator[str]:
         with contextlib.suppress(OSError):
             if ethtool.has_flow_rules():
                 yield f"{one} has a rule of ethtool -N"
+        with contextlib.suppress(OSError):
+            if ethtool.has_other_hash_fields():
+                yield f"{one} has its own rx-flow-hash"
         if one.state.get("no_carrier") == "adapter-failed":
             yield f"the adapter of {one} has failed, so no driver could make that interface again"
         if link.has_carrier and one.state.get("sm_state") == "silent":
