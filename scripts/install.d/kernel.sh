@@ -26,7 +26,19 @@ kernel_obstacle() {
 		esac
 	elif [ -z "$(kernel_option "$1" INFINIBAND)" ]; then
 		echo "it was built without CONFIG_INFINIBAND"
+	elif [ ! -f "$1/rust/libkernel.rmeta" ]; then
+		runtime_obstacle "$1"
 	fi
+}
+
+# The private runtime cannot be built to match these kernels.
+runtime_obstacle() {
+	unmatched=$(sed -En 's/^CONFIG_(GCC_PLUGIN_)?(RANDSTRUCT|CFI|CFI_CLANG|KMSAN|KASAN_SW_TAGS|CPU_BIG_ENDIAN)=y$/\2/p' \
+		"$1/include/config/auto.conf" | sort -u | xargs)
+	[ -n "$(kernel_option "$1" X86_64)$(kernel_option "$1" ARM64)" ] ||
+		unmatched="an architecture other than x86-64 and arm64"
+	[ -z "$unmatched" ] || echo "the module cannot match this kernel, which has $unmatched." \
+		'See "Kernels that are refused" in Documentation/kernels.md'
 }
 
 # need COMMAND PACKAGE
@@ -50,10 +62,16 @@ tools_obstacle() {
 	[ -z "$missing" ] || echo "this host lacks what the build needs. On Debian: apt install$missing"
 }
 
+# is_new_enough COMMAND VARIABLE LEAST
+is_new_enough() {
+	version=$("$1" --version | cut -d' ' -f2)
+	printf '%s\n' "$3" "$version" | sort -C -V && return
+	echo "${1##*/} $version is older than $3. Install a newer one, and name it with $2="
+	return 1
+}
+
 compiler_obstacle() {
-	version=$("${RUSTC:-rustc}" --version | cut -d' ' -f2)
-	printf '1.85\n%s\n' "$version" | sort -C -V ||
-		echo "rustc $version is older than 1.85. Install a newer one, and name it with RUSTC="
+	is_new_enough "${RUSTC:-rustc}" RUSTC 1.85 && is_new_enough "${BINDGEN:-bindgen}" BINDGEN 0.71
 }
 
 obstacle() {

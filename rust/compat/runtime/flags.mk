@@ -10,16 +10,9 @@ mitigates = $(CONFIG_MITIGATION_$(1))$(CONFIG_$(1))
 rustc-options := $(shell $(RUSTC) -Chelp -Zhelp 2>/dev/null | sed -En 's/^ *(-[CZ]) +([a-z0-9-]+)=.*/\1\2/p')
 rustc-either = $(if $(filter $(firstword $(subst =, ,$(1))),$(rustc-options)),$(1),$(2))
 
-unmatched := $(strip \
-	$(if $(CONFIG_X86_64)$(CONFIG_ARM64),,an architecture other than x86-64 and arm64;) \
-	$(if $(CONFIG_CPU_BIG_ENDIAN),CPU_BIG_ENDIAN;) \
-	$(if $(CONFIG_RANDSTRUCT)$(CONFIG_GCC_PLUGIN_RANDSTRUCT),RANDSTRUCT;) \
-	$(if $(CONFIG_CFI_CLANG)$(CONFIG_CFI),CFI;) \
-	$(if $(CONFIG_KMSAN),KMSAN;) \
-	$(if $(CONFIG_KASAN_SW_TAGS),KASAN_SW_TAGS;))
+unmatched := $(shell . $(src)/scripts/install.d/kernel.sh; runtime_obstacle $(objtree))
 ifneq ($(unmatched),)
-$(error ipoib-rs: the module cannot match this kernel, which has $(unmatched:;=). \
-	See "Kernels that are refused" in Documentation/kernels.md)
+$(error ipoib-rs: $(unmatched))
 endif
 
 ifdef CONFIG_X86_64
