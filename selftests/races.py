@@ -20,7 +20,7 @@ from lib.outsider import Outsider
 from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
 from lib.scenarios import first_flow
 from lib.traffic import RC, UDP_SEGMENT, Background, Flow, check_both_ways, join, new_group, payload
-from lib.vhca import Adapter, lengthen_links, set_latency
+from lib.vhca import ON_MLX4, Adapter, lengthen_links, set_latency
 from lib.wait import settle, wait_equal, wait_for
 
 PARAMETERS = "recv_queue_size=64"
@@ -311,9 +311,9 @@ def unload_with_holders(module):
     run("rmmod", module)
 
 
-@case(layout=LAYOUT)
+@case(layout=LAYOUT, needs=not ON_MLX4)
 def adapter_moves_to_another_namespace(*_hosts):
-    """The IB core allows that only if it was loaded so."""
+    """The IB core allows that only if it was loaded so. mlx4_ib itself does not survive it."""
     fabric.remove()
     unload_with_holders("ib_core")
     run("modprobe", "ib_core", "netns_mode=0")
