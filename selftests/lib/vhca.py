@@ -23,7 +23,7 @@ FABRIC = Path("/run/fabric")
 # Of opensm's default broadcast group, less the IPoIB header.
 UD_MTU = 2044
 
-# The options that give vhca what the cards of ConnectX have.
+# The options that give vhca the offloads of a ConnectX-5.
 OFFLOADS = "csum=1,lso=1,cq_moderation=1,guids=8,max_inline=956"
 
 Count = int | str
