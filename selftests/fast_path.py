@@ -80,8 +80,9 @@ def count_bursts(transport, sender, receiver):
     return sent.read(), received.read()
 
 
-@case(FROM_OURS, TRANSPORTS, needs=features.UDP_SEGMENT_IN_SOFTWARE)
+@case(FROM_OURS, TRANSPORTS, needs=features.UDP_SEGMENT_IN_SOFTWARE, brief=False)
 def sends_are_chained_and_few_are_signalled(sender, receiver, transport):
+    """On the debug kernel a burst takes milliseconds, so the limit on packets in flight cuts it."""
     sent, _ = count_bursts(transport, sender, receiver)
     ksft_ge(PACKETS // 4, sent["send_doorbells"], "doorbells")
     ksft_ge(PACKETS // 4, sent["send_completions"], "completions")
