@@ -22,7 +22,7 @@ expect() {
 		echo "ok $((++number)) $1"
 	else
 		echo "not ok $((++number)) $1"
-		tail -n 40 "$OUTPUT" | sed 's/^/    /'
+		tail -n 40 "$OUTPUT" | awk '{ print "    " $0 }'
 		failures=$((failures + 1))
 	fi
 }
