@@ -8,7 +8,7 @@ from lib import mad
 from lib.cases import THOROUGH, Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
-from lib.kselftest import defer, ksft_eq
+from lib.kselftest import defer, deferring, ksft_eq
 from lib.load import Flood, Pulse
 from lib.packets import ETH_P_ARP, ArpExchange, Tap, announcement
 from lib.scenarios import OTHER_PKEY
@@ -232,7 +232,8 @@ def dying_connections_return_their_receives(ours, peer, fate):
     if fate:
         getattr(ours.port, fate)("last_wqe")
     for _ in range(10_000 if THOROUGH and not fate else 5):
-        Flow(peer, ours).warm(RC)
+        with deferring():
+            Flow(peer, ours).warm(RC)
         received = ours.port.tally()
         late = ours.port.hold("rc_recv_wc")
         flow.send([9000] * (RECEIVE_QUEUE // 4))
