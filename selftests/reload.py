@@ -85,6 +85,9 @@ def configure(host, batch):
         "duplicate address detection",
         lambda: "tentative" not in host.run("ip address show ib0").stdout,
     )
+    # The veth's routes show its lack of a carrier only after a moment.
+    subnet = "ip route show 198.51.100.0/24"
+    wait_for("the veth's state", lambda: "linkdown" in host.run(subnet).stdout)
 
 
 def loaded():
