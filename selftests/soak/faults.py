@@ -5,6 +5,7 @@ A step defers whatever lifts it.
 """
 
 import contextlib
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
@@ -134,7 +135,9 @@ def mode_or_mtu(rng: Random, hosts: Hosts) -> list[Step]:
 
     def configure(mode: str, mtu: int) -> None:
         host.write("mode", f"{mode}\n")
-        if (answer := netlink.set_mtu(host, mtu)).errno:
+        # An adapter that scatters to few pages has a lower limit.
+        (link,) = json.loads(host.run("ip -json -details link show ib0").stdout)
+        if (answer := netlink.set_mtu(host, min(mtu, link["max_mtu"]))).errno:
             raise KsftFailEx(f"{host} refused MTU {mtu} in {mode} mode: {answer}")
 
     def restore() -> None:
