@@ -45,8 +45,10 @@ RC_PROBE_BYTES = 1200
 
 MAX_LANES = 8
 
+FIRST_LANE_PORT = 10000
 # Below the ephemeral ones, and from another start in each program.
-_ports = itertools.islice(itertools.cycle(range(10000, 32000)), random.randrange(22000), None)
+_LANE_PORTS = range(FIRST_LANE_PORT, 32000)
+_ports = itertools.islice(itertools.cycle(_LANE_PORTS), random.randrange(len(_LANE_PORTS)), None)
 _random = random.Random(4755)
 _group_numbers = itertools.count(1)
 

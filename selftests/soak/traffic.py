@@ -13,7 +13,16 @@ from random import Random
 from lib.host import FabricHost
 from lib.kselftest import KsftFailEx
 from lib.load import offer
-from lib.traffic import MAX_LANES, PMTUDISC_PROBE, SIZES, Background, Flow, Stream, check_payload
+from lib.traffic import (
+    FIRST_LANE_PORT,
+    MAX_LANES,
+    PMTUDISC_PROBE,
+    SIZES,
+    Background,
+    Flow,
+    Stream,
+    check_payload,
+)
 from lib.wait import wait_equal
 
 NUMBER = struct.Struct("!I")
@@ -105,7 +114,7 @@ class Traffic(Background):
         self._lock = threading.Lock()
         self._groups: list[Datagrams] = []
         # A broadcast reaches every host, so it needs a port that none of them picks by itself.
-        self._group_ports = itertools.cycle(range(10_000, 30_000))
+        self._group_ports = itertools.cycle(range(1024, FIRST_LANE_PORT))
         self._unicast: list[Datagrams] = []
         for host in hosts:
             shorten_timers(host)
