@@ -108,31 +108,15 @@ def neighbour_is_found_after_its_group_was_made_anew(near, far):
     flow = Flow(near, far, 6).warm()
     far.set_link(up=False)
     settle()
-    wanted, member = many_groups(near, 8), near.open(socket.AF_INET, socket.SOCK_DGRAM)
+    wanted, member = groups.many(near, 8), near.open(socket.AF_INET, socket.SOCK_DGRAM)
     for group in wanted:
         join(near, member, group)
-    wait_joined(near, wanted)
+    groups.wait_joined(near, wanted)
     far.restart()
     # Its announcements are over by then.
     time.sleep(4)
     near.run("ip neighbour flush dev ib0")
     flow.expect(flow.send([1000]))
-
-
-def many_groups(host, count):
-    host.sysctl("ipv4/igmp_max_memberships", str(count))
-    host.sysctl("core/optmem_max", str(1 << 20))
-    return [new_group(4) for _ in range(count)]
-
-
-def wait_joined(host, wanted):
-    gids = set(map(groups.mgid, wanted))
-
-    def missing():
-        rows = debugfs.rows(host, "groups")
-        return len(gids - {row["gid"] for row in rows if row["state"] == "joined"})
-
-    wait_equal("the groups that are not joined", missing, 0)
 
 
 @case([OURS_TO_OURS], layout=OURS_ONLY, brief=False)
@@ -144,7 +128,7 @@ def groups_that_were_left_end_at_the_subnet_manager(_manager, ours):
             sock.sendto(b"", (group, 9))
 
     defer(ours.restart)
-    wanted = many_groups(ours, 10)
+    wanted = groups.many(ours, 10)
     sock, member = (ours.open(socket.AF_INET, socket.SOCK_DGRAM) for _ in range(2))
     sock.bind((ours.addresses[4], 0))
     late = ours.port.hold("join_query")
@@ -166,10 +150,10 @@ def groups_that_were_left_end_at_the_subnet_manager(_manager, ours):
 def adapter_is_removed_at_once_after_many_groups(_manager, ours):
     """The IB core would wait out each leave that unloading had left unanswered."""
     fabric.spoil()
-    wanted, member = many_groups(ours, 1000), ours.new_socket(socket.AF_INET, socket.SOCK_DGRAM, 0)
+    wanted, member = groups.many(ours, 1000), ours.new_socket(socket.AF_INET, socket.SOCK_DGRAM, 0)
     for group in wanted:
         join(ours, member, group)
-    wait_joined(ours, wanted)
+    groups.wait_joined(ours, wanted)
     start = time.monotonic()
     run("rmmod", MODULE)
     unloaded = time.monotonic()

@@ -20,7 +20,7 @@ from lib.outsider import Outsider
 from lib.packets import ETH_P_IP, Tap, header, phantom, udp_packet
 from lib.scenarios import first_flow
 from lib.traffic import RC, UDP_SEGMENT, Background, Flow, check_both_ways, join, new_group, payload
-from lib.vhca import ON_MLX4, Adapter, lengthen_links, set_latency
+from lib.vhca import ON_MLX4, ON_VHCA, Adapter, Port, lengthen_links, set_latency
 from lib.wait import settle, wait_equal, wait_for
 
 PARAMETERS = "recv_queue_size=64"
@@ -301,6 +301,28 @@ def mode_flips_and_new_peers_meet_unloading(ours, peer):
     ksft_eq(ours.attribute("mode").exists(), False)
     settle()
     load_again(ours, peer)
+
+
+@case(layout=f"intree ours:ports=2;{PARAMETERS}", needs=ON_VHCA)
+def adapter_removal_meets_unloading(peer, first):
+    """If the IB core took the adapter from its CM first, ending a connection would hang a CPU."""
+    fabric.spoil()
+    (second,) = fabric.attach({9: Port(first.adapter, 2)})
+    check_both_ways(second, peer)
+    # Unloading waits 500 ms for the first port's leaves, while the second is still connected.
+    wanted, member = groups.many(first, 40), first.open(socket.AF_INET, socket.SOCK_DGRAM)
+    for group in wanted:
+        join(first, member, group)
+    groups.wait_joined(first, wanted)
+    leaves, answered = first.port.drop("leave_query"), peer.port.tally()
+
+    def unplug():
+        wait_for("the first leave", leaves.strikes, longest_pause=0.01)
+        ksft_eq(second.attribute("mode").exists(), True)
+        first.adapter.remove()
+
+    together(unload, unplug)
+    answered.wait("cm_tx_drep")
 
 
 def unload_with_holders(module):

@@ -1,6 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! IB client registration, by which a module learns that an adapter was added or removed.
+//!
+//! The IB core removes a device from its clients one at a time, the newest first, so a client may
+//! use the CM and the SA until its `remove` returns. But it passes over a client whose `remove` is
+//! already running for `ib_unregister_client()`. The CM would then go while that client still has
+//! connections, and `ib_destroy_cm_id()` would spin for ever with interrupts off.
+//!
+//! So a [`Registration`] has a second `struct ib_client`, the fence, which is registered first and
+//! unregistered last. Its `remove` waits until nothing uses the [`Device`] any more.
 
 use crate::{bindings, device::gid_from_raw, Device, Gid};
 use core::{net::IpAddr, ptr};
@@ -12,7 +20,7 @@ use kernel::{
         atomic::{Acquire, Atomic, Full, Release},
         Arc, Completion,
     },
-    types::{Opaque, ScopeGuard},
+    types::{ForeignOwnable, Opaque, ScopeGuard},
 };
 
 /// A consumer of RDMA devices: the operations of `struct ib_client`.
@@ -82,9 +90,13 @@ unsafe fn ip_address(raw: *const bindings::sockaddr) -> Option<IpAddr> {
 /// At all other times it is null.
 static REGISTERED: Atomic<*const c_void> = Atomic::new(ptr::null());
 
-/// A `struct ib_client` and the [`Client`] that implements it. Owned by the [`Registration`].
+/// The two `struct ib_client`s, and the [`Client`] behind them. Owned by the [`Registration`].
 struct Registered<T> {
+    /// Its client data is a `KBox<PerDevice<T>>`.
     raw: Opaque<bindings::ib_client>,
+    /// Its client data is the `Arc<Completion>` that dropping the [`Device`] completes, or null if
+    /// `client` has not taken the device.
+    fence: Opaque<bindings::ib_client>,
     client: T,
 }
 
@@ -99,7 +111,7 @@ struct PerDevice<T: Client> {
 ///
 /// # Invariants
 ///
-/// The client is registered, and [`REGISTERED`] points to it.
+/// The client and its fence are registered, and [`REGISTERED`] points to them.
 pub struct Registration<T: Client>(Pin<KBox<Registered<T>>>);
 
 // SAFETY: A client may be unregistered from any thread, and `T` is `Send`.
@@ -131,13 +143,24 @@ impl<T: Client> Registration<T> {
             },
             ..pin_init::zeroed()
         });
-        let registered = KBox::pin(Registered { raw, client }, GFP_KERNEL)?;
+        let fence = Opaque::new(bindings::ib_client {
+            name: T::NAME.as_char_ptr(),
+            remove: Some(wait_until_released),
+            ..pin_init::zeroed()
+        });
+        let registered = KBox::pin(Registered { raw, fence, client }, GFP_KERNEL)?;
         REGISTERED
             .cmpxchg(ptr::null(), ptr::from_ref(&*registered).cast(), Full)
             .map_err(|_| EBUSY)?;
         let vacate = ScopeGuard::new(|| REGISTERED.store(ptr::null(), Release));
+        let fence = registered.fence.get();
+        // SAFETY: The fence is initialised and pinned. The guard or `drop` unregisters it.
+        to_result(unsafe { bindings::ib_register_client(fence) })?;
+        // SAFETY: The fence is registered, and the guard runs before `registered` is freed.
+        let unregister = ScopeGuard::new(|| unsafe { bindings::ib_unregister_client(fence) });
         // SAFETY: The client is initialised and pinned, and `drop` unregisters it.
         to_result(unsafe { bindings::ib_register_client(registered.raw.get()) })?;
+        unregister.dismiss();
         vacate.dismiss();
         Ok(Self(registered))
     }
@@ -162,9 +185,13 @@ impl<T: Client> Registration<T> {
                 .map_err(Error::from)
                 .and_then(|device| registered.client.add(device))
                 .inspect_err(|_| released.wait_for_completion())?;
+            let for_fence = released.clone().into_foreign();
             let per_device = KBox::into_raw(place.write(PerDevice { data, released }));
-            // SAFETY: The device and the client are valid. `remove` gets the pointer back.
-            unsafe { bindings::ib_set_client_data(raw, registered.raw.get(), per_device.cast()) };
+            // SAFETY: The device and both clients are valid. Each `remove` gets its pointer back.
+            unsafe {
+                bindings::ib_set_client_data(raw, registered.fence.get(), for_fence);
+                bindings::ib_set_client_data(raw, registered.raw.get(), per_device.cast());
+            }
             Ok(0)
         })
     }
@@ -217,10 +244,25 @@ impl<T: Client> Registration<T> {
     }
 }
 
+/// The fence's `remove`.
+///
+/// # Safety
+///
+/// Only the core calls this, once for each device that the fence had.
+unsafe extern "C" fn wait_until_released(_raw: *mut bindings::ib_device, released: *mut c_void) {
+    // SAFETY: The pointer is null, or `Registration::add` made it from this type.
+    if let Some(released) = unsafe { Arc::<Completion>::try_from_foreign(released) } {
+        released.wait_for_completion();
+    }
+}
+
 impl<T: Client> Drop for Registration<T> {
     fn drop(&mut self) {
         // SAFETY: By the type invariants.
-        unsafe { bindings::ib_unregister_client(self.0.raw.get()) };
+        unsafe {
+            bindings::ib_unregister_client(self.0.raw.get());
+            bindings::ib_unregister_client(self.0.fence.get());
+        }
         REGISTERED.store(ptr::null(), Release);
     }
 }

@@ -5,9 +5,12 @@ import ipaddress
 import re
 from pathlib import Path
 
+from . import debugfs
 from .fabric import run
 from .host import FabricHost
+from .traffic import new_group
 from .vhca import adapter_at
+from .wait import wait_equal
 
 BROADCAST_GROUP = "ff12:401b:ffff::ffff:ffff"
 
@@ -26,6 +29,23 @@ def wanted_by(host: FabricHost) -> set[str]:
     # The stack does not update an address when the P_Key changes.
     groups = [int(f"{text[8:16]}ffff{text[20:]}", 16) for text in addresses]
     return {BROADCAST_GROUP} | {str(ipaddress.IPv6Address(group)) for group in groups}
+
+
+def many(host: FabricHost, count: int) -> list[str]:
+    """New IPv4 groups, all of which one socket of the host may join."""
+    host.sysctl("ipv4/igmp_max_memberships", str(count))
+    host.sysctl("core/optmem_max", str(1 << 20))
+    return [new_group(4) for _ in range(count)]
+
+
+def wait_joined(host: FabricHost, wanted: list[str]) -> None:
+    gids = set(map(mgid, wanted))
+
+    def missing() -> int:
+        rows = debugfs.rows(host, "groups")
+        return len(gids - {row["gid"] for row in rows if row["state"] == "joined"})
+
+    wait_equal("the groups that are not joined", missing, 0)
 
 
 def _records(*selection: str) -> list[dict[str, str]]:
