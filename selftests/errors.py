@@ -8,7 +8,7 @@ from lib import mad
 from lib.cases import THOROUGH, Pair, case, main
 from lib.ethtool import Statistics
 from lib.fabric import fabric
-from lib.kselftest import defer, deferring, ksft_eq
+from lib.kselftest import defer, deferring, ksft_eq, ksft_ge
 from lib.load import Flood, Pulse
 from lib.packets import ETH_P_ARP, ArpExchange, Tap, announcement
 from lib.scenarios import OTHER_PKEY
@@ -79,11 +79,33 @@ def completion_between_poll_and_arm_is_seen(ours, peer, transport):
     ksft_eq((counts["tx_timeouts"], counts["restarts"], counts["tx_dropped"]), (0, 0, 0))
 
 
+@case(WITH_INTREE, {"ud": UD, "rc": RC}, layout=LAYOUT, brief=".")
+def idle_send_queue_gets_its_whole_ring_back(ours, peer, transport):
+    """Late completions cut its limit. The last packet then leaves its completion to a reap tick."""
+    flow = Flow(ours, peer, to=BROADCAST if transport == UD else None)
+    flow.warm(transport).allow_bursts()
+
+    def held_burst(count):
+        settle()
+        counts, stall = Statistics(ours), ours.port.hold("ud" if transport == UD else "rc")
+        datagrams = flow.send([1400] * count)
+        time.sleep(PAUSE)
+        ksft_ge(counts["tx_packets"], count)
+        stall.end()
+        flow.expect(datagrams)
+
+    held_burst(SEND_QUEUE // 8)
+    for _ in range(2):
+        flow.expect(flow.send([1400]))
+    held_burst(SEND_QUEUE // 2)
+
+
 @case(WITH_INTREE, layout=LAYOUT)
 def late_ud_sends_keep_their_slots(ours, peer):
     """RC sends complete meanwhile. A slot that they freed would overfill the UD queue."""
     multicast = Flow(ours, peer, to=BROADCAST).warm().allow_bursts()
     unicast = Flow(ours, peer).warm(RC)
+    settle()
     stall = ours.port.hold("ud")
     datagrams = multicast.send([1400] * (SEND_QUEUE // 2))
     unicast.expect(unicast.send([1400] * SEND_QUEUE))
@@ -98,6 +120,7 @@ def address_handle_outlives_its_sends(ours, peer):
     defer(ours.restart)
     ours.pin_neighbour(peer, flags=0)
     flow = Flow(ours, peer).warm()
+    settle()
     sent, counts = ours.port.tally(), Statistics(ours)
     stall = ours.port.hold("ud")
     datagrams = flow.send([1400] * 8)

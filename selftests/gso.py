@@ -31,7 +31,7 @@ from lib.segments import (
 )
 from lib.traffic import RC, UD, UDP_SEGMENT, Flow, Stream, check_payload, payload
 from lib.vhca import ON_VHCA
-from lib.wait import wait_for
+from lib.wait import settle, wait_for
 
 MSS = 1000
 ETHERNET_BYTES = 14
@@ -293,6 +293,7 @@ def packets_in_flight_survive_their_connection(sender, receiver, goes_by_ud, ver
     flow = Flow(sender, receiver, version).warm(RC)
     stream = Stream(sender, receiver, version, MSS)
     stream.move_chunk()
+    settle()
     counts = Statistics(sender)
     if goes_by_ud:
         sender.port.drop("req")

@@ -66,6 +66,11 @@ impl Limit {
         self.packets
     }
 
+    /// Whether fewer packets may be in flight than the queue has entries.
+    pub const fn is_cut(&self) -> bool {
+        self.packets < self.depth
+    }
+
     /// The limit, or what it was before a cut that is on trial.
     pub fn settled_packets(&self) -> u32 {
         self.trial.map_or(self.packets, |(_, before)| before)

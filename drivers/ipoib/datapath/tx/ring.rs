@@ -198,6 +198,12 @@ impl<A: Addressing> TxRing<A> {
         }
     }
 
+    /// Whether slow completions have cut the [`Limit`]. A reap tick that finds no send outstanding
+    /// lifts it again.
+    pub(super) fn is_limited(&self) -> bool {
+        self.limit.is_cut()
+    }
+
     /// Whether the ring has been silent for too long to stop a transmit queue.
     pub(super) fn is_too_silent(&self) -> bool {
         is_stalled(self.silent_ticks()) || has_held_queue_too_long(self.completions.silent_ticks)

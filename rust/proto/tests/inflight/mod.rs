@@ -139,8 +139,9 @@ fn after_any_samples_the_limit_is_in_range_and_idleness_restores_the_whole_ring(
             assert!((LEAST..=depth).contains(&limit.packets()));
             assert!(limit.round_trip() >= delay);
         }
+        assert_eq!(limit.is_cut(), limit.packets() != depth);
         limit.reset();
-        assert_eq!(limit.packets(), depth);
+        assert_eq!((limit.packets(), limit.is_cut()), (depth, false));
     });
 }
 

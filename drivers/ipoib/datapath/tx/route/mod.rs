@@ -328,12 +328,15 @@ impl NeighTx {
             to.notify_worker(NeighEvents::lane(ctx.queue.index()), ctx.shared());
         }
         if is_tick {
-            rc_tx.is_listed = rc_tx.ring.outstanding() != 0;
-            if rc_tx.is_listed {
-                ctx.lane.busy.insert(rc_tx.slot);
-            } else {
+            let is_idle = rc_tx.ring.outstanding() == 0;
+            if is_idle {
                 let delivered = rc_tx.ring.delivered();
                 rc_tx.monitor.note_idle(delivered);
+            }
+            // A limit that was cut needs one more tick, which lifts it if the ring is still idle.
+            rc_tx.is_listed = !is_idle || rc_tx.ring.is_limited();
+            if rc_tx.is_listed {
+                ctx.lane.busy.insert(rc_tx.slot);
             }
         }
         wakes
