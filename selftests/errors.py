@@ -26,6 +26,7 @@ WITH_INTREE = [Pair("with_intree", 1, 2)]
 
 BROADCAST = "255.255.255.255"
 PAUSE = 0.02
+REAP_TICK = 0.05
 # The seconds without a completion after which the UD queue is rebuilt.
 UD_STALL = 2
 
@@ -85,18 +86,19 @@ def idle_send_queue_gets_its_whole_ring_back(ours, peer, transport):
     flow = Flow(ours, peer, to=BROADCAST if transport == UD else None)
     flow.warm(transport).allow_bursts()
 
-    def held_burst(count):
-        settle()
+    def held_burst(count, seconds=PAUSE):
         counts, stall = Statistics(ours), ours.port.hold("ud" if transport == UD else "rc")
         datagrams = flow.send([1400] * count)
-        time.sleep(PAUSE)
+        time.sleep(seconds)
         ksft_ge(counts["tx_packets"], count)
         stall.end()
         flow.expect(datagrams)
 
+    settle()
     held_burst(SEND_QUEUE // 8)
-    for _ in range(2):
-        flow.expect(flow.send([1400]))
+    flow.expect(flow.send([1400]))
+    held_burst(1, seconds=2 * REAP_TICK)
+    settle()
     held_burst(SEND_QUEUE // 2)
 
 

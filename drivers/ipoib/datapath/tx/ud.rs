@@ -190,7 +190,9 @@ impl UdTx {
             ring.reap_tick(&shared.stats);
         }
         self.send_backlog(shared);
-        self.ring.as_ref().is_some_and(|ring| !ring.is_settled())
+        self.ring
+            .as_ref()
+            .is_some_and(|ring| !ring.is_settled() || ring.is_limited())
     }
 
     /// Moves packets from `overflow` to the ring and posts them. Then, as room allows, wakes the
